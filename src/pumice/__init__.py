@@ -1,0 +1,1 @@
+"""The open Python stack for the Rockchip RK3588 NPU."""

@@ -1,0 +1,1 @@
+"""The two Linux drivers of the NPU, behind one interface."""

@@ -1,0 +1,117 @@
+"""What the compiler needs of a kernel driver: memory, cache maintenance and jobs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from pumice.host.call import Call
+from pumice.host.types import Array
+from pumice.isa.task import Task
+
+
+class Role(Enum):
+    """Who writes a buffer. Keeping the roles apart keeps CPU and NPU off each other's lines."""
+
+    WEIGHT = auto()  # by the CPU, rarely
+    INPUT = auto()  # by the CPU, at each run
+    OUTPUT = auto()  # by the NPU, and read by the CPU
+    INTERNAL = auto()  # by the NPU, and never touched by the CPU
+    COMMANDS = auto()  # by the driver
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that both sides reach, on a 64-byte boundary. It is freed with its last reference.
+
+    A new buffer holds zeros, for the NPU as for the CPU, and has no dirty cache lines.
+    """
+
+    data: Array
+    iova: int
+    window: int
+
+    @property
+    def size(self) -> int:
+        return self.data.size
+
+    @property
+    def address(self) -> int:
+        """Where the CPU finds it."""
+        return self.data.ctypes.data
+
+    def span(self, offset: int = 0, size: int | None = None) -> "Span":
+        return Span(self, offset, self.size - offset if size is None else size)
+
+
+class Span(NamedTuple):
+    """The live bytes of a buffer."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+@dataclass(eq=False)
+class Job:
+    """Tasks that are verified, encoded and in device memory, which they hold while this lives.
+
+    `calls` run in order on one thread. When they have all succeeded, the tasks have run and the
+    CPU may read the results. They carry their own `counts`, the MACs aside.
+    """
+
+    core: int
+    calls: list[Call]
+    buffers: list[Buffer]
+
+
+class Driver(ABC):
+    """An open NPU."""
+
+    name: str
+    """rknpu or rocket."""
+
+    cores: tuple[int, ...]
+    """The cores in use."""
+
+    sleeps: bool
+    """As `Port.sleeps`."""
+
+    @abstractmethod
+    def window(self, core: int) -> int:
+        """The address window whose buffers a core's tasks can reach."""
+
+    @abstractmethod
+    def allocate(self, size: int, window: int, role: Role) -> Buffer:
+        """Raises `OutOfMemoryError`, with the sizes, when there is no room."""
+
+    @property
+    @abstractmethod
+    def bytes_allocated(self) -> int:
+        """The bytes of all live buffers."""
+
+    @abstractmethod
+    def flush(self, span: Span) -> list[Call]:
+        """The calls that show the NPU what the CPU wrote."""
+
+    @abstractmethod
+    def job(
+        self,
+        core: int,
+        tasks: Sequence[Task],
+        *,
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+        results: Sequence[Span],
+    ) -> Job:
+        """Builds a job that runs `tasks` in order.
+
+        `reads` and `writes` list every buffer that they touch, and `results` are the parts of
+        `writes` that the CPU reads afterwards. Raises `HazardError` if the verifier has any
+        objection.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Waits for running jobs, then frees everything."""

@@ -1,0 +1,74 @@
+"""The system calls through which pumice reaches a kernel driver, whether real or emulated."""
+
+import ctypes
+import os
+from abc import ABC, abstractmethod
+
+from pumice.errors import DeviceError
+from pumice.host.call import Call
+from pumice.host.types import Array
+
+IOCTL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p)
+"""A Port's C function. It takes a context, a request and an argument, and fails with -errno."""
+
+
+class Entry(ctypes.Structure):
+    """`pm_port` of pumice.h. Programs hold its address, so a recorder can stand in for `ioctl`."""
+
+    _fields_ = (("ioctl", ctypes.c_void_p), ("context", ctypes.c_void_p))
+
+
+class Port(ABC):
+    """One open file of a device node."""
+
+    entry: Entry
+
+    sleeps = True
+    """Whether a blocking ioctl leaves the CPU free, so that a thread for each core pays."""
+
+    @abstractmethod
+    def mmap(self, offset: int, size: int) -> Array:
+        """Maps a buffer, shared and writable, as bytes."""
+
+    @abstractmethod
+    def munmap(self, mapping: Array) -> None:
+        """Gives up what `mmap` returned. Views that outlive this stay safe to touch."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def diagnosis(self) -> BaseException | None:
+        """Takes what is known of the last failed ioctl beyond its errno."""
+        return None
+
+    def ioctl(self, request: int, argument: ctypes.Structure) -> int:
+        """Makes one ioctl now. A failure raises its diagnosis, or else `OSError`."""
+        function = IOCTL(self.entry.ioctl)
+        result: int = function(self.entry.context, request, ctypes.addressof(argument))
+        if result < 0:
+            raise self.diagnosis() or OSError(-result, os.strerror(-result))
+        return result
+
+    def call(self, request: int, argument: ctypes.Structure, purpose: str) -> Call:
+        """The same ioctl as a step of a program. `purpose` names it in an error."""
+        call = Call("port_ioctl", port=self.entry, request=request, argument=argument)
+        call.explain = lambda result: (
+            self.diagnosis() or DeviceError(f"{purpose} failed: {os.strerror(-result)}")
+        )
+        return call
+
+
+class System(ABC):
+    """A machine's device nodes and system files."""
+
+    @abstractmethod
+    def glob(self, pattern: str) -> list[str]:
+        """The paths that match an absolute pattern, sorted."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes:
+        """A file under /proc or /sys. Raises `OSError`."""
+
+    @abstractmethod
+    def open(self, path: str) -> Port:
+        """Opens a device node for reading and writing. Raises `OSError`."""

@@ -1,0 +1,41 @@
+"""The exceptions that pumice raises, beside `TypeError` and `ValueError` for wrong arguments."""
+
+
+class PumiceError(Exception):
+    """The base of every error of pumice's own."""
+
+
+class DeviceError(PumiceError):
+    """The device can't be opened or used, or a job on it failed."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device's address window or the machine's memory is exhausted."""
+
+
+class HazardError(PumiceError):
+    """A register program would hang a board or give a wrong result on it."""
+
+
+class EmulatorError(PumiceError):
+    """The emulator caught what a board would do silently, or met what it doesn't model."""
+
+
+class PlacementError(PumiceError):
+    """An operation can't run where it was asked to."""
+
+
+class TraceError(PumiceError):
+    """A trace file is malformed or too large."""
+
+
+class ModelError(PumiceError):
+    """A model can't be loaded or can't answer."""
+
+
+class ContextOverflowError(ModelError):
+    """A prompt is longer than the model's context."""
+
+
+class HazardWarning(UserWarning):
+    """A register program uses a setting that no public source reports from silicon."""

@@ -1,0 +1,66 @@
+"""The element types and matrix layouts that the C kernels and the NPU share."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+ATOM = 16
+"""The bytes that the NPU moves at a time for one row."""
+
+
+class Precision(IntEnum):
+    """An element type, numbered as the NPU's precision fields number it."""
+
+    INT8 = 0
+    INT16 = 1
+    FLOAT16 = 2
+    BFLOAT16 = 3
+    INT32 = 4
+    FLOAT32 = 5
+    INT4 = 6
+    TF32 = 7
+
+    @property
+    def bits(self) -> int:
+        """Bits in device memory. NumPy spends a whole byte on an int4."""
+        return (8, 16, 16, 16, 32, 32, 4, 32)[self]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return _DTYPES[self]
+
+    @property
+    def is_float(self) -> bool:
+        return self in (Precision.FLOAT16, Precision.BFLOAT16, Precision.FLOAT32, Precision.TF32)
+
+    @property
+    def group(self) -> int:
+        """The columns in one group of packed weights."""
+        return {Precision.INT4: 64, Precision.INT8: 32}.get(self, 16)
+
+    def nbytes(self, count: int) -> int:
+        return count * self.bits // 8
+
+    @staticmethod
+    def of(dtype: npt.DTypeLike) -> "Precision":
+        return Precision(_DTYPES.index(np.dtype(dtype)))
+
+
+_TYPES = ("i1", "i2", "f2", ml_dtypes.bfloat16, "i4", "f4", ml_dtypes.int4, "f4")
+_DTYPES: list[np.dtype[Any]] = [np.dtype(name) for name in _TYPES]
+
+
+class Piece(NamedTuple):
+    """`pm_piece` of pumice.h: where some columns of a matrix lie. Tables of them are int64."""
+
+    base: int
+    period: int
+    line: int
+    surface: int
+    first: int
+    columns: int
