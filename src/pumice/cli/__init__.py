@@ -1,0 +1,70 @@
+"""The `pumice` command: one module per subcommand, each with a function named `command`.
+
+A module imports what is heavy (NumPy, the runtime) inside its function, so that `--help` is quick.
+It ends with `raise typer.Exit(status)` to fail without a message, and raises `PumiceError`,
+`ValueError` or `OSError` to fail with one.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from pumice.cli.common import run_reporting_errors, use_utf8
+
+__all__ = ["main"]
+
+# The modules of this package, in the order of `--help`. A module may set `CONTEXT_SETTINGS`.
+_COMMANDS: list[str] = [
+    # One line per command.
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from pumice.version import VERSION
+
+        print(f"pumice {VERSION}")
+        raise typer.Exit()
+
+
+def _root(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """The open Python stack for the Rockchip RK3588 NPU."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def _application(arguments: Sequence[str]) -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    application.callback(invoke_without_command=True)(_root)
+    named = [name for name in _COMMANDS if name in arguments[:1]]
+    for name in named or _COMMANDS:
+        module = importlib.import_module(f"pumice.cli.{name}")
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        application.command(name, context_settings=settings)(module.command)
+    return application
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command line, by default the process's own, and returns its exit status."""
+    use_utf8()
+    words = list(sys.argv[1:] if arguments is None else arguments)
+
+    def run() -> int:
+        status = _application(words)(words, prog_name="pumice", standalone_mode=False)
+        return status if isinstance(status, int) else 0
+
+    return run_reporting_errors(run)

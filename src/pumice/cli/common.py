@@ -1,0 +1,98 @@
+"""What all commands share: two options, plain output, and errors as one line.
+
+Text goes out through `print`, so nothing that a user or a model wrote is ever read as markup.
+"""
+
+import io
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from pumice.errors import PumiceError
+
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="NAME",
+        help="auto, rknpu, rocket, emulator, emulator:rocket or cpu. "
+        "Default: $PUMICE_DEVICE, else auto.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+# Typer's releases take this class from Click or from a private copy of it, and export neither.
+_UsageError: Any = next(
+    base for base in typer.BadParameter.__mro__ if base.__name__ == "UsageError"
+)
+
+
+def note(message: str) -> None:
+    """Prints progress or a remark, which belongs on stderr."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(result: object) -> None:
+    """Prints a result as one line of JSON."""
+    print(json.dumps(result, ensure_ascii=False), flush=True)
+
+
+def report_error(error: BaseException) -> None:
+    """Prints an error as one line."""
+    lines = (line.strip() for line in _describe(error).splitlines())
+    note("pumice: error: " + " ".join(line for line in lines if line))
+
+
+def use_utf8() -> None:
+    """Makes stdout and stderr UTF-8, whatever the locale says."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def run_reporting_errors(command: Callable[[], int]) -> int:
+    """Runs a command, and turns the ways in which it may end into an exit status."""
+    try:
+        status = command()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except (KeyboardInterrupt, typer.Abort):
+        return 128 + signal.SIGINT
+    except _UsageError as error:
+        report_error(error)
+        return 2
+    except (PumiceError, ValueError, OSError, MemoryError) as error:
+        report_error(error)
+        _flush_or_discard_output()
+        return 1
+    return status
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, _UsageError):
+        command = error.ctx.command_path if error.ctx else "pumice"
+        return f"{error.format_message()} See '{command} --help'."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    return str(error) or type(error).__name__
+
+
+def _flush_or_discard_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _discard_output()
+
+
+def _discard_output() -> None:
+    """Python flushes stdout again as it exits, and would complain of the same failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
