@@ -67,6 +67,12 @@ typedef struct {
 void pm_parallel(int64_t count, void (*work)(void *context, int64_t index), void *context);
 PM_EXPORT int64_t pm_threads(void);
 PM_EXPORT void pm_set_threads(int64_t count);
+/* Confines the calling thread to the fastest kind of core that the process may use. */
+PM_EXPORT void pm_use_big_cores(void);
+
+/* The calling thread's one block of working memory, or NULL. It lasts until that thread asks again,
+ * which pm_gemm_run does: a sink must not. */
+void *pm_scratch(size_t size);
 
 /* One open file of a kernel driver, real or emulated. `ioctl` returns -errno on failure. */
 typedef struct {

@@ -1,0 +1,137 @@
+/* The inner loops of matrix multiplication, for gemm and attention.
+ *
+ * Operands are first widened to 32-bit words: a float, an int16 as an int32, or DOT int8 values.
+ * From there on all precisions have one shape, and differ in the multiply-add alone. Every function
+ * takes `type` as a constant, and is inlined into a copy for that type.
+ *
+ * Features lie in tiles, as [vector along K][TILE_ROWS]. Few rows stream the packed weights as they
+ * are. Many rows first transpose them into a panel, [word along K][PANEL columns].
+ */
+#pragma once
+
+#include "kernels/common.h"
+
+enum {
+    PANEL = 16,
+    PANEL_VECTORS = PANEL / LANES,
+    PANEL_WORDS = 256, /* 16 KiB, which stay in the first-level cache while features pass by */
+    RUN_VECTORS = 32 / LANES,
+    LARGEST_GROUP = 64,
+    PREFETCH_DISTANCE = 2048,
+};
+
+INLINE bool is_bytes(int type) { return type == PM_INT8 || type == PM_INT4; }
+INLINE int run_vectors(int type) { return run_of(type) / LANES / (is_bytes(type) ? DOT : 1); }
+
+INLINE vf add(int type, vf a, vf b) { return is_float(type) ? a + b : (vf)((vu)a + (vu)b); }
+
+INLINE vf multiply_add(int type, vf a, vf b, vf sums) {
+    if (is_float(type)) return vfma(a, b, sums);
+    if (is_bytes(type)) return (vf)vdot((vi)a, (vi)b, (vi)sums);
+    return (vf)((vu)a * (vu)b + (vu)sums);
+}
+
+INLINE vf multiply_add_lane(int type, vf a, const vf *b, int lane, vf sums) {
+    if (is_float(type)) return vfma_lane(a, vload_lanes(b), lane, sums);
+    if (is_bytes(type)) return (vf)vdot_lane((vi)a, vload_lanes(b), lane, (vi)sums);
+    return multiply_add(type, a, (vf)((vi){0} + ((vi)*b)[lane]), sums);
+}
+
+/* Vector `index` of a run. */
+INLINE vf widen(int type, const char *run, int index) {
+    if (type == PM_INT8) return (vf)vload_dot(run + index * LANES * DOT);
+    if (type == PM_FLOAT16) return vload_f16(run + index * LANES * 2);
+    if (type == PM_BFLOAT16) return vload_bf16(run + index * LANES * 2);
+    if (type == PM_INT16) return (vf)((vi)vload_bf16(run + index * LANES * 2) >> 16);
+    if (type == PM_TF32) return (vf)((vu)vload(run + index * LANES * 4) >> 13 << 13);
+    /* Both operands put a run's low nibbles before its high ones, which leaves their sum alone. */
+    const vu pairs = (vu)vload_dot(run + index * LANES * DOT % ATOM);
+    const int lane_bits = 32 / DOT, shift = lane_bits - (index * LANES * DOT < ATOM ? 4 : 8);
+    return (vf)(((vdot_values)(pairs << shift)) >> (lane_bits - 4));
+}
+
+INLINE void prefetch(const char *p, int bytes) {
+    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i);
+}
+
+/* sums[row][column] for one group of weights, which is read once, from first byte to last. */
+INLINE void stream_group(int type, int rows, const vf *tile, const char *weights, int64_t runs,
+                         float *sums, int64_t pitch) {
+    const int group = group_of(type), vectors = run_vectors(type);
+    vf partial[TILE_ROWS][LARGEST_GROUP];
+    for (int row = 0; row < rows; row++)
+        for (int column = 0; column < group; column++) partial[row][column] = (vf){0};
+    for (int64_t run = 0; run < runs; run++, tile += vectors * TILE_ROWS) {
+        for (int first = 0; first < group; first += 4) {
+            prefetch(weights + PREFETCH_DISTANCE, 4 * run_bytes(type));
+            UNROLL for (int column = first; column < first + 4; column++) {
+                UNROLL for (int row = 0; row < rows; row++) {
+                    /* Floats round less when a run is summed on its own. */
+                    vf sum = is_float(type) ? widen(type, weights, 0) * tile[row]
+                                            : partial[row][column];
+                    UNROLL for (int i = is_float(type); i < vectors; i++)
+                        sum = multiply_add(type, widen(type, weights, i), tile[i * TILE_ROWS + row], sum);
+                    partial[row][column] = is_float(type) ? partial[row][column] + sum : sum;
+                }
+                weights += run_bytes(type);
+            }
+        }
+    }
+    for (int row = 0; row < rows; row++) {
+        for (int column = 0; column < group; column += LANES) {
+            vf v[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) v[i] = partial[row][column + i];
+            vtranspose(v);
+            UNROLL for (int i = 1; i < LANES; i++) v[0] = add(type, v[0], v[i]);
+            vstore(sums + row * pitch + column, v[0]);
+        }
+    }
+}
+
+/* `weights` points at the first run of the panel's first column. */
+INLINE void pack_panel(int type, const char *weights, int64_t runs, vf *panel) {
+    for (int64_t run = 0; run < runs; run++, weights += group_of(type) * run_bytes(type)) {
+        prefetch(weights + 4 * group_of(type) * run_bytes(type), PANEL * run_bytes(type));
+        UNROLL for (int index = 0; index < run_vectors(type); index++, panel += PANEL) {
+            for (int part = 0; part < PANEL_VECTORS; part++) {
+                const char *first = weights + part * LANES * run_bytes(type);
+                vf v[LANES];
+                UNROLL for (int i = 0; i < LANES; i++) v[i] = widen(type, first + i * run_bytes(type), index);
+                vtranspose(v);
+                UNROLL for (int i = 0; i < LANES; i++) panel[i * PANEL_VECTORS + part] = v[i];
+            }
+        }
+    }
+}
+
+/* Stores a tile's first `rows` rows times a panel at `sums`, or adds them to it. */
+INLINE void multiply_tile(int type, int rows, const vf *tile, const vf *panel, int64_t vectors,
+                          float *sums, int64_t pitch, bool accumulate) {
+    vf totals[TILE_ROWS][PANEL_VECTORS];
+    UNROLL for (int row = 0; row < rows; row++)
+        UNROLL for (int part = 0; part < PANEL_VECTORS; part++) totals[row][part] = (vf){0};
+    for (const vf *end = tile + vectors * TILE_ROWS; tile < end; tile += TILE_ROWS) {
+        UNROLL for (int lane = 0; lane < LANES; lane++, panel += PANEL_VECTORS)
+            UNROLL for (int row = 0; row < rows; row++)
+                UNROLL for (int part = 0; part < PANEL_VECTORS; part++)
+                    totals[row][part] = multiply_add_lane(type, panel[part], tile + row, lane, totals[row][part]);
+    }
+    UNROLL for (int row = 0; row < rows; row++) {
+        UNROLL for (int part = 0; part < PANEL_VECTORS; part++) {
+            float *out = sums + row * pitch + part * LANES;
+            vstore(out, accumulate ? add(type, vload(out), totals[row][part]) : totals[row][part]);
+        }
+    }
+}
+
+/* The same for `rows` rows, rounded up to an even number, in tiles `tile_pitch` vectors apart. */
+INLINE void multiply_panel(int type, int64_t rows, const vf *tiles, int64_t tile_pitch,
+                           const vf *panel, int64_t vectors, float *sums, int64_t pitch,
+                           bool accumulate) {
+    for (; rows >= TILE_ROWS - 1; rows -= TILE_ROWS, tiles += tile_pitch, sums += TILE_ROWS * pitch)
+        multiply_tile(type, TILE_ROWS, tiles, panel, vectors, sums, pitch, accumulate);
+    if (TILE_ROWS > 4 && rows > 2)
+        multiply_tile(type, 4, tiles, panel, vectors, sums, pitch, accumulate);
+    else if (rows > 0)
+        multiply_tile(type, 2, tiles, panel, vectors, sums, pitch, accumulate);
+}

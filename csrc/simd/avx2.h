@@ -1,0 +1,78 @@
+/* The primitives of simd.h on AVX2 with FMA and F16C. */
+#pragma once
+
+#include <immintrin.h>
+
+/* Six rows of 16 sums leave four of the 16 registers for operands. */
+enum { DOT = 2, TILE_ROWS = 6 };
+typedef int16_t vdot_values __attribute__((vector_size(32)));
+
+INLINE vf vfma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vi vround(vf v) { return (vi)_mm256_cvtps_epi32(v); }
+
+INLINE vf vload_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vi vload_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+INLINE vu vload_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+
+INLINE void vstore_f16(void *p, vf v) {
+    _mm_storeu_si128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void vstore_i8(void *p, vi v) {
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v),
+                                           _mm256_extracti128_si256((__m256i)v, 1));
+    const int64_t bytes = _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves));
+    memcpy(p, &bytes, sizeof bytes);
+}
+
+INLINE vf vswap(vf v, int distance) {
+    if (distance == 1) return _mm256_permute_ps(v, _MM_SHUFFLE(2, 3, 0, 1));
+    if (distance == 2) return _mm256_permute_ps(v, _MM_SHUFFLE(1, 0, 3, 2));
+    return _mm256_permute2f128_ps(v, v, 1);
+}
+
+INLINE vf vload_atoms(const char *p, int64_t stride) {
+    const __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const void *)p));
+    return (vf)_mm256_inserti128_si256(low, _mm_loadu_si128((const void *)(p + stride)), 1);
+}
+
+INLINE vf vzip(vf first, vf second, int size, bool high) {
+    const __m256i a = (__m256i)first, b = (__m256i)second;
+    if (size == 1) return (vf)(high ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+    if (size == 2) return (vf)(high ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b));
+    return (vf)(high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b));
+}
+
+INLINE void vtranspose(vf v[LANES]) {
+    vf pairs[8], quads[8];
+    UNROLL for (int i = 0; i < 8; i++) pairs[i] = vzip(v[i / 4 * 4 + i / 2 % 2],
+                                                       v[i / 4 * 4 + i / 2 % 2 + 2], 4, i % 2);
+    UNROLL for (int i = 0; i < 8; i++) quads[i] = vzip(pairs[i / 4 * 4 + i / 2 % 2],
+                                                       pairs[i / 4 * 4 + i / 2 % 2 + 2], 4, i % 2);
+    UNROLL for (int i = 0; i < 4; i++) {
+        v[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+/* Widening to int16 is exact for -128, and takes no more multiplies than VPMADDUBSW would. */
+INLINE vi vload_dot(const void *p) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
+
+INLINE vi vdot(vi a, vi b, vi sums) {
+    sums = (vi)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+    /* Pins the order of the additions: regrouped, they need more registers than there are. */
+    __asm__("" : "+x"(sums));
+    return sums;
+}
+
+typedef const float *vlanes;
+INLINE vlanes vload_lanes(const vf *p) { return (const float *)p; }
+
+INLINE vf vfma_lane(vf a, vlanes b, int lane, vf sums) {
+    return vfma(a, _mm256_broadcast_ss(b + lane), sums);
+}
+
+INLINE vi vdot_lane(vi a, vlanes b, int lane, vi sums) {
+    return vdot(a, (vi)_mm256_broadcast_ss(b + lane), sums);
+}

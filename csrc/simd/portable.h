@@ -1,0 +1,80 @@
+/* The primitives of simd.h in plain C, for any little-endian CPU. */
+#pragma once
+
+enum { DOT = 1, TILE_ROWS = 2 };
+typedef vi vdot_values;
+
+INLINE vf vfma(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
+
+/* Adding 1.5 * 2^23 leaves no bits for a fraction. This serves magnitudes below 2^22. */
+INLINE vi vround(vf v) { return (vi)((vu)(v + 0x1.8p23f) - (vu)vsplat(0x1.8p23f)); }
+
+INLINE vi vload_i8(const void *p) {
+    const int8_t *x = p;
+    return (vi){x[0], x[1], x[2], x[3]};
+}
+
+INLINE void vstore_i8(void *p, vi v) {
+    for (int i = 0; i < LANES; i++) ((int8_t *)p)[i] = (int8_t)v[i];
+}
+
+INLINE vu vload_u16(const void *p) {
+    uint16_t x[LANES];
+    memcpy(x, p, sizeof x);
+    return (vu){x[0], x[1], x[2], x[3]};
+}
+
+/* With its bits in a float's places, a finite half is 2^112 too small. */
+INLINE vf vload_f16(const void *p) {
+    const vu half = vload_u16(p), magnitude = (half & 0x7fff) << 13;
+    const vf value = (vf)magnitude * 0x1p112f;
+    const vf special = (vf)(magnitude | 0x7f800000);
+    return (vf)((vu)vselect(value >= 65536.0f, special, value) | (half & 0x8000) << 16);
+}
+
+INLINE void vstore_f16(void *p, vf v) {
+    const vf magnitude = vabs(v);
+    const vu bits = (vu)magnitude, sign = ((vu)v >> 16) & 0x8000;
+    const vu normal = (bits - (112u << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
+    const vu subnormal = (vu)vround(magnitude * 0x1p24f);
+    const vu special = 0x7c00 | ((vu)(magnitude != magnitude) & 0x200);
+    const vf finite = vselect(magnitude < 0x1p-14f, (vf)subnormal, (vf)normal);
+    const vu half = (vu)vselect(magnitude < 65536.0f, finite, (vf)special) | sign;
+    const uint16_t x[LANES] = {half[0], half[1], half[2], half[3]};
+    memcpy(p, x, sizeof x);
+}
+
+INLINE vf vswap(vf v, int distance) {
+    return (vf){v[0 ^ distance], v[1 ^ distance], v[2 ^ distance], v[3 ^ distance]};
+}
+
+INLINE vf vload_atoms(const char *p, int64_t stride) {
+    (void)stride;
+    return vload(p);
+}
+
+INLINE vf vzip(vf a, vf b, int size, bool high) {
+    char out[16];
+    for (int i = 0; i < 8; i += size) {
+        memcpy(out + 2 * i, (char *)&a + 8 * high + i, size);
+        memcpy(out + 2 * i + size, (char *)&b + 8 * high + i, size);
+    }
+    return vload(out);
+}
+
+INLINE void vtranspose(vf v[LANES]) {
+    const vi a = (vi)v[0], b = (vi)v[1], c = (vi)v[2], d = (vi)v[3];
+    UNROLL for (int i = 0; i < LANES; i++) v[i] = (vf)(vi){a[i], b[i], c[i], d[i]};
+}
+
+INLINE vi vload_dot(const void *p) { return vload_i8(p); }
+INLINE vi vdot(vi a, vi b, vi sums) { return (vi)((vu)a * (vu)b + (vu)sums); }
+
+typedef vf vlanes;
+INLINE vlanes vload_lanes(const vf *p) { return *p; }
+INLINE vf vfma_lane(vf a, vlanes b, int lane, vf sums) { return a * b[lane] + sums; }
+
+INLINE vi vdot_lane(vi a, vlanes b, int lane, vi sums) {
+    return vdot(a, (vi){0} + ((vi)b)[lane], sums);
+}
