@@ -1,0 +1,69 @@
+/* A convolution task: the MAC array is the CPU's matrix multiplication, and the DPU is its sink. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "emulator/dpu.h"
+
+static int32_t *sum_rows(const pm_gemm *gemm) {
+    int32_t *sums = calloc((size_t)gemm->rows, sizeof *sums);
+    for (int64_t row = 0; sums && row < gemm->rows; row++) {
+        for (int64_t atom = 0; atom < gemm->depth / 16; atom++) {
+            const int8_t *x = (const int8_t *)pm_atom(&gemm->features, row, atom);
+            for (int i = 0; i < 16; i++) sums[row] += x[i];
+        }
+    }
+    return sums;
+}
+
+DPU_KERNEL(npu_convolve, DPU_FIELDS int64_t precision; char *features; int64_t period; int64_t line;
+           int64_t surface; const void *weights; int64_t rows; int64_t depth; int64_t columns;) {
+    dpu d = DPU_FROM(a);
+    d.float_sums = a->precision != PM_INT8 && a->precision != PM_INT4;
+    const pm_gemm gemm = {
+        .precision = a->precision,
+        .features = {a->features, a->period, a->line, a->surface},
+        .weights = a->weights,
+        .rows = a->rows,
+        .depth = a->depth,
+        .columns = a->columns,
+        .sink = PM_NAME(dpu_sink),
+        .context = &d,
+    };
+    int32_t *row_sums = NULL;
+    if (a->step_count && a->steps[0].op == STEP_ZERO_POINT) {
+        if (!(d.row_sums = row_sums = sum_rows(&gemm))) return -ENOMEM;
+    }
+    const int result = PM_NAME(pm_gemm_run)(&gemm);
+    free(row_sums);
+    return result;
+}
+
+/* Copies the first `bytes` of each row into rows of `pitch` bytes. The rest of `out` is kept. */
+PM_KERNEL(npu_pad_features, char *features; int64_t period; int64_t line; int64_t surface;
+          int64_t rows; int64_t bytes; char *out; int64_t pitch;) {
+    const pm_atoms atoms = {a->features, a->period, a->line, a->surface};
+    for (int64_t row = 0; row < a->rows; row++) {
+        for (int64_t done = 0; done < a->bytes; done += 16) {
+            const size_t size = (size_t)dpu_least(16, a->bytes - done);
+            memcpy(a->out + row * a->pitch + done, pm_atom(&atoms, row, done / 16), size);
+        }
+    }
+    return 0;
+}
+
+/* Spreads a dense stream whose last group and last block are partial over whole ones. A kernel has
+ * `bytes`, in blocks of `block` bytes. The rest of `out` is kept. */
+PM_KERNEL(npu_pad_weights, const char *weights; int64_t kernels; int64_t group; int64_t bytes;
+          int64_t block; char *out;) {
+    const char *from = a->weights;
+    char *to = a->out;
+    for (int64_t first = 0; first < a->kernels; first += a->group) {
+        const int64_t kernels = dpu_least(a->group, a->kernels - first);
+        for (int64_t done = 0; done < a->bytes; done += a->block, to += a->group * a->block) {
+            const size_t size = (size_t)dpu_least(a->block, a->bytes - done);
+            for (int64_t k = 0; k < kernels; k++, from += size) memcpy(to + k * a->block, from, size);
+        }
+    }
+    return 0;
+}

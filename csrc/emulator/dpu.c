@@ -1,0 +1,249 @@
+/* The DPU's readers, steps and writer. Atoms are gathered into a dense tile, so that each step is
+ * one flat loop. */
+#ifndef __clang__
+/* Nothing reads the floating-point flags, and GCC vectorises a choice only if it knows that. */
+#pragma GCC optimize("no-trapping-math")
+#endif
+
+#include "emulator/dpu.h"
+
+#include <math.h>
+
+#include "simd/simd.h"
+
+enum { ATOM = 16, TILE = 1024, TILE_COLUMNS = 64, SURFACES_AT_ONCE = 8, TILES_PER_SHARE = 16 };
+enum { LUT_ENTRIES = 513, LUT_STEP = 32, LUT_REACH = (LUT_ENTRIES - 1) * LUT_STEP };
+
+typedef struct {
+    int64_t row, rows, column, columns;
+} tile;
+
+typedef union {
+    int8_t i8[TILE];
+    int16_t i16[TILE];
+    uint16_t u16[TILE];
+    int32_t i32[TILE];
+    float f32[TILE];
+    char bytes[4 * TILE];
+} elements;
+
+/* A place on an axis, which steps without dividing. */
+typedef struct {
+    int64_t run, place;
+} cursor;
+
+INLINE cursor cursor_at(const dpu_axis *axis, int64_t index) {
+    return (cursor){index / axis->period * axis->pitch, index % axis->period};
+}
+
+INLINE int64_t take_offset(const dpu_axis *axis, cursor *at) {
+    const int64_t offset = at->run + at->place * axis->step;
+    if (++at->place == axis->period) *at = (cursor){at->run + axis->pitch, 0};
+    return offset;
+}
+
+/* Moves atoms between a stream and `local`, where they lie `pitch` and `step` bytes apart. `part`
+ * counts surfaces in place of columns. Surfaces that the stream lacks are skipped. */
+INLINE void move_atoms(const dpu *d, int stream, tile part, char *local, int64_t pitch,
+                       int64_t step) {
+    const dpu_layout layout = d->layouts[stream];
+    const int64_t count = dpu_least(part.columns, layout.surfaces.length - part.column);
+    if (count <= 0) return;
+    char *const base = d->bases[stream];
+    const cursor first_row = cursor_at(&layout.rows, part.row);
+    cursor surface = cursor_at(&layout.surfaces, part.column);
+    /* A cube's surfaces often lie a power of two apart, so only a few fit the cache at once. */
+    for (int64_t done = 0; done < count; done += SURFACES_AT_ONCE) {
+        const int64_t now = dpu_least(SURFACES_AT_ONCE, count - done);
+        int64_t offsets[SURFACES_AT_ONCE];
+        for (int64_t s = 0; s < now; s++) offsets[s] = take_offset(&layout.surfaces, &surface);
+        cursor row = first_row;
+        for (int64_t r = 0; r < part.rows; r++) {
+            char *far = base + take_offset(&layout.rows, &row);
+            char *near = local + r * pitch + done * step;
+            for (int64_t s = 0; s < now; s++) {
+                if (stream == DPU_OUTPUT) memcpy(far + offsets[s], near + s * step, ATOM);
+                else memcpy(near + s * step, far + offsets[s], ATOM);
+            }
+        }
+    }
+}
+
+static tile in_surfaces(tile t, int64_t precision) {
+    const int64_t per_atom = 8 * ATOM / dpu_bits(precision);
+    return (tile){t.row, t.rows, t.column / per_atom, t.columns / per_atom};
+}
+
+#define EACH for (int64_t i = 0; i < count; i++)
+
+static void widen(elements *raw, int64_t precision, double *restrict x, int64_t count) {
+    float singles[TILE];
+    switch (precision) {
+    case PM_INT8: EACH x[i] = raw->i8[i]; break;
+    case PM_INT16: EACH x[i] = raw->i16[i]; break;
+    case PM_INT32: EACH x[i] = raw->i32[i]; break;
+    case PM_FLOAT32: EACH x[i] = raw->f32[i]; break;
+    default:
+        for (int64_t i = 0; i < count; i += LANES) vstore(singles + i, vload_f16(raw->u16 + i));
+        EACH x[i] = singles[i];
+    }
+}
+
+static void fetch(const dpu *d, int stream, tile t, double *x) {
+    const int64_t precision = d->layouts[stream].precision;
+    const tile part = in_surfaces(t, precision);
+    const int ways = stream == DPU_OPERAND && d->bases[DPU_ODD_OPERAND] ? 2 : 1;
+    elements raw;
+    memset(raw.bytes, 0, (size_t)(part.rows * part.columns * ATOM));
+    for (int skip = 0; skip < ways; skip++) {
+        const int64_t first = part.column + skip, count = (part.columns - skip + ways - 1) / ways;
+        move_atoms(d, stream + (int)(first % ways), (tile){t.row, t.rows, first / ways, count},
+                   raw.bytes + skip * ATOM, part.columns * ATOM, ways * ATOM);
+    }
+    widen(&raw, precision, x, t.rows * t.columns);
+}
+
+INLINE uint16_t to_bfloat16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    const uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (uint16_t)((value != value ? bits | 0x400000 : rounded) >> 16);
+}
+
+static void narrow(const dpu *d, const double *restrict x, elements *raw, int64_t count) {
+    float singles[TILE];
+    const int lowered = (int)d->minus_exp << 10;
+    switch (d->layouts[DPU_OUTPUT].precision) {
+    case PM_INT8: EACH raw->i8[i] = (int8_t)(int32_t)x[i]; break;
+    case PM_INT16: EACH raw->i16[i] = (int16_t)(int32_t)x[i]; break;
+    case PM_INT32: EACH raw->i32[i] = (int32_t)x[i]; break;
+    case PM_FLOAT32: EACH raw->f32[i] = (float)x[i]; break;
+    case PM_BFLOAT16: EACH raw->u16[i] = to_bfloat16((float)x[i]); break;
+    default:
+        EACH singles[i] = (float)x[i];
+        for (int64_t i = 0; i < count; i += LANES) vstore_f16(raw->u16 + i, vload(singles + i));
+        /* The exponent wraps, so that a zero comes out as a power of two. */
+        if (lowered) EACH raw->u16[i] = (raw->u16[i] & 0x8000) | ((raw->u16[i] - lowered) & 0x7fff);
+    }
+}
+
+/* Ties go to even. Beyond 2^51 this is inexact, but every such value then saturates. */
+INLINE double nearest(double x) { return x + 0x1.8p52 - 0x1.8p52; }
+
+INLINE double clamp(double x, double low, double high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+static void look_up(const int16_t *table, double below, double above, double *x, int64_t count) {
+    EACH {
+        const double index = x[i] == x[i] ? x[i] : 0;
+        const double inside = clamp(index, -LUT_REACH, LUT_REACH), past = index - inside;
+        const int32_t place = (int32_t)inside + LUT_REACH;
+        /* LO follows LE in memory, and its last entry is only ever a segment's far end. */
+        const int32_t segment = (int32_t)dpu_least(place, 2 * LUT_REACH - 1) / LUT_STEP;
+        const int32_t entry = segment + (place >= LUT_REACH), part = place - segment * LUT_STEP;
+        const int32_t mixed = table[entry] * (LUT_STEP - part) + table[entry + 1] * part;
+        x[i] = nearest(mixed * (1.0 / LUT_STEP)) + nearest(past * (past < 0 ? below : above));
+    }
+}
+
+static void add_row_sums(const int32_t *sums, double weight, tile t, double *x) {
+    const int64_t count = t.columns;
+    for (int64_t r = 0; r < t.rows; r++) EACH x[r * count + i] += weight * sums[t.row + r];
+}
+
+static void run_step(const dpu *d, const dpu_step *step, tile t, double *restrict x,
+                     const double *restrict b) {
+    const int64_t count = t.rows * t.columns;
+    const double p = step->p, q = step->q;
+    switch ((int)step->op) {
+    case STEP_AFFINE: EACH x[i] = x[i] * p + q; break;
+    case STEP_BY_SIGN: EACH x[i] *= x[i] < 0 ? q : p; break;
+    case STEP_CLAMP: EACH x[i] = clamp(x[i], p, q); break;
+    case STEP_ROUND: EACH x[i] = clamp(nearest(x[i]), p, q); break;
+    case STEP_FLOOR: EACH x[i] = floor(x[i]); break;
+    case STEP_SINGLE: EACH x[i] = (float)x[i]; break;
+    case STEP_FETCH: fetch(d, (int)p, t, x); break;
+    case STEP_FILL: EACH x[i] = p; break;
+    case STEP_ADD: EACH x[i] += b[i] * p; break;
+    case STEP_MULTIPLY: EACH x[i] *= p != 0 && x[i] >= 0 ? 1 : b[i]; break;
+    case STEP_DIVIDE: EACH x[i] /= b[i]; break;
+    case STEP_MAX: EACH x[i] = b[i] > x[i] ? b[i] : x[i]; break;
+    case STEP_MIN: EACH x[i] = b[i] < x[i] ? b[i] : x[i]; break;
+    case STEP_ZERO_POINT: add_row_sums(d->row_sums, p, t, x); break;
+    case STEP_LOOK_UP: look_up(d->table, p, q, x, count); break;
+    }
+}
+
+static void finish_tile(const dpu *d, tile t, double *x) {
+    double operand[TILE];
+    for (const dpu_step *step = d->steps; step < d->steps + d->step_count; step++) {
+        if (step->on_operand != 0) run_step(d, step, t, operand, x);
+        else run_step(d, step, t, x, operand);
+    }
+    elements raw;
+    narrow(d, x, &raw, t.rows * t.columns);
+    const tile part = in_surfaces(t, d->layouts[DPU_OUTPUT].precision);
+    move_atoms(d, DPU_OUTPUT, part, raw.bytes, part.columns * ATOM, ATOM);
+}
+
+static void load_sums(const dpu *d, const pm_block *block, tile t, double *restrict x) {
+    const int64_t count = t.columns;
+    for (int64_t r = 0; r < t.rows; r++, x += count) {
+        const int64_t start = (t.row + r - block->row) * block->pitch + t.column - block->column;
+        if (d->float_sums) EACH x[i] = ((const float *)block->sums)[start + i];
+        else EACH x[i] = ((const int32_t *)block->sums)[start + i];
+    }
+}
+
+void PM_NAME(dpu_sink)(void *context, const pm_block *block) {
+    const dpu *d = context;
+    const tile all = {block->row, block->rows, block->column, block->columns};
+    const int64_t precision = d->layouts[DPU_OUTPUT].precision;
+    if (d->step_count == 0 && dpu_bits(precision) == 32) {
+        move_atoms(d, DPU_OUTPUT, in_surfaces(all, precision), block->sums, 4 * block->pitch, ATOM);
+        return;
+    }
+    for (int64_t c = 0; c < all.columns; c += TILE_COLUMNS) {
+        const int64_t columns = dpu_least(TILE_COLUMNS, all.columns - c), rows = TILE / columns;
+        for (int64_t r = 0; r < all.rows; r += rows) {
+            const tile t = {all.row + r, dpu_least(rows, all.rows - r), all.column + c, columns};
+            double x[TILE];
+            load_sums(d, block, t, x);
+            finish_tile(d, t, x);
+        }
+    }
+}
+
+/* A standalone task, cut into a grid of tiles. */
+typedef struct {
+    dpu dpu;
+    int64_t rows, columns, tile_rows, tile_columns, down, tiles;
+} grid;
+
+static void run_share(void *context, int64_t share) {
+    const grid *g = context;
+    const int64_t end = dpu_least((share + 1) * TILES_PER_SHARE, g->tiles);
+    for (int64_t index = share * TILES_PER_SHARE; index < end; index++) {
+        const int64_t row = index % g->down * g->tile_rows;
+        const int64_t column = index / g->down * g->tile_columns;
+        const tile t = {row, dpu_least(g->tile_rows, g->rows - row), column,
+                        dpu_least(g->tile_columns, g->columns - column)};
+        double x[TILE];
+        fetch(&g->dpu, DPU_SOURCE, t, x);
+        finish_tile(&g->dpu, t, x);
+    }
+}
+
+DPU_KERNEL(npu_standalone, DPU_FIELDS) {
+    const dpu_layout *source = &a->layouts[DPU_SOURCE];
+    grid g = {.dpu = DPU_FROM(a), .rows = source->rows.length};
+    g.columns = source->surfaces.length * 8 * ATOM / dpu_bits(source->precision);
+    g.tile_columns = dpu_least(TILE_COLUMNS, g.columns);
+    g.tile_rows = TILE / g.tile_columns;
+    g.down = (g.rows + g.tile_rows - 1) / g.tile_rows;
+    g.tiles = g.down * ((g.columns + g.tile_columns - 1) / g.tile_columns);
+    pm_parallel((g.tiles + TILES_PER_SHARE - 1) / TILES_PER_SHARE, run_share, &g);
+    return 0;
+}

@@ -1,0 +1,1 @@
+"""An RK3588 in software: its two kernel drivers, its memory and its NPU cores."""

@@ -1,0 +1,1 @@
+"""One core of the NPU, which knows a program only by its bytes."""

@@ -1,0 +1,228 @@
+"""What a task's fields mean: its shapes, its live stages, and the memory that it touches.
+
+A `View` holds everything but the addresses, so the many tasks of a model share a few of them.
+Any register values give a view; whether they make sense is the verifier's question.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice.host.types import ATOM, Array, Precision
+from pumice.isa.layout import Axis, Layout, Range
+from pumice.isa.registers import CNA, DPU, RDMA
+from pumice.isa.stages import BN, BS, ElementWise, Stage
+from pumice.isa.task import Enable, Task
+
+BANKS = 12
+BANK_BYTES = 32768
+ENTRY_BYTES = 64
+"""The convolution buffer (CBUF) is divided into banks, and filled in entries."""
+
+BOTH_READERS = 5
+"""COMB_USE when MRDMA fetches the even surfaces of a fused operand and ERDMA the odd ones."""
+
+ADDRESSES = (
+    CNA.FEATURE_DATA_ADDR.feature_base_addr,
+    CNA.DCOMP_ADDR0.decompress_addr0,
+    DPU.DST_BASE_ADDR.dst_base_addr,
+    RDMA.SRC_BASE_ADDR.src_base_addr,
+    RDMA.BS_BASE_ADDR.bs_base_addr,
+    RDMA.BN_BASE_ADDR.bn_base_addr,
+    RDMA.EW_BASE_ADDR.ew_base_addr,
+)
+"""Every field that holds an IOVA, the PC's link aside. Each fills its register."""
+
+_ADDRESS_OFFSETS = tuple(field.offset for field in ADDRESSES)
+
+
+def atoms(precision: Precision, channels: int) -> int:
+    """The atoms that hold one pixel."""
+    return -(-channels * precision.bits // (8 * ATOM))
+
+
+class Convolution:
+    """A 1x1 convolution, which is the product [rows, depth] @ [depth, kernels]."""
+
+    def __init__(self, task: Task) -> None:
+        self.precision = Precision(task[CNA.CONV_CON1.in_precision])
+        self.width = task[CNA.DATA_SIZE0.datain_width]
+        self.height = task[CNA.DATA_SIZE0.datain_height]
+        self.rows = self.width * self.height
+        self.depth = task[CNA.DATA_SIZE1.datain_channel]
+        self.real_depth = task[CNA.DATA_SIZE1.datain_channel_real] + 1
+        self.depth_step = 16 if self.precision is Precision.TF32 else 32
+        self.kernels = task[CNA.WEIGHT_SIZE2.weight_kernels]
+        self.row_bytes = self.precision.nbytes(self.depth)
+        self.data_banks = task[CNA.CBUF_CON0.data_bank]
+        self.weight_banks = task[CNA.CBUF_CON0.weight_bank]
+        self.reuses_features = bool(task[CNA.CBUF_CON0.data_reuse])
+        self.reuses_weights = bool(task[CNA.CBUF_CON0.weight_reuse])
+        self.features = self._features(task)
+        stream = Axis.even(atoms(self.precision, self.depth * self.kernels), ATOM)
+        address = CNA.DCOMP_ADDR0.decompress_addr0
+        self.weights = Layout(address, self.precision, Axis.even(1, 0), stream)
+
+    def _features(self, task: Task) -> Layout:
+        # The reader takes one line or four at a time, and SURF_STRIDE is the gap left after them.
+        period = max(self.width, 1) * (1 if task[CNA.CONV_CON1.group_line_off] else 4)
+        rows = Axis(self.rows, period, ATOM, ATOM * task[CNA.DMA_CON1.line_stride])
+        pitch = ATOM * (task.signed(CNA.DMA_CON2.surf_stride) + period)
+        surfaces = Axis.even(atoms(self.precision, self.depth), pitch)
+        return Layout(CNA.FEATURE_DATA_ADDR.feature_base_addr, self.precision, rows, surfaces)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the last block of depth or group of kernels is partly filled."""
+        partial = self.depth % self.depth_step or self.kernels % self.precision.group
+        return bool(partial) or self.real_depth != self.depth
+
+
+class View:
+    """A task without its addresses. Equal tasks share one view, so it hashes by identity."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.conv = Convolution(task) if task.enable & Enable.CNA else None
+        self.has_readers = bool(task.enable & Enable.RDMA)
+        self.flying = bool(task[DPU.FEATURE_MODE_CFG.flying_mode])
+        self.in_precision = Precision(task[DPU.DATA_FORMAT.in_precision])
+        self.precision = Precision(task[DPU.DATA_FORMAT.proc_precision])
+        self.out_precision = Precision(task[DPU.DATA_FORMAT.out_precision])
+        self.width = task[DPU.DATA_CUBE_WIDTH.width] + 1
+        self.height = task[DPU.DATA_CUBE_HEIGHT.height] + 1
+        self.rows = self.width * self.height
+        self.channels = task[DPU.DATA_CUBE_CHANNEL.channel] + 1
+        self.bs, self.bn, self.ew = Stage(task, BS), Stage(task, BN), ElementWise(task)
+
+        # The DPU works in passes: a group of kernels, or one atom from memory.
+        per_atom = 8 * ATOM // self.in_precision.bits
+        self.pass_channels = self.conv.precision.group if self.conv else per_atom
+        self.pass_atoms = self.out_precision.nbytes(self.pass_channels) // ATOM
+
+        self.output = self._output()
+        self.source = self._source() if self.flying else None
+        self.operand = self._operand() if self.ew.from_memory else ()
+        self.bs_addends, self.bn_addends = self._addends(self.bs), self._addends(self.bn)
+        reads = [self.source, *self.operand, self.bs_addends, self.bn_addends]
+        if self.conv and not self.conv.reuses_features:
+            reads.append(self.conv.features)
+        if self.conv and not self.conv.reuses_weights:
+            reads.append(self.conv.weights)
+        self.reads = [layout for layout in reads if layout]
+
+    def _pixels(self, notch: int) -> Axis:
+        return Axis(self.rows, self.width, ATOM, ATOM * (self.width + notch))
+
+    def _output(self) -> Layout:
+        task = self.task
+        group = task[DPU.BS_OW_CFG.size_e_0] + 1
+        count = atoms(self.out_precision, self.channels)
+        if self.channels <= self.pass_channels:
+            count = min(count, group)  # a pass writes no more than SIZE_E + 1 atoms
+        stride = ATOM * task[DPU.DST_SURF_STRIDE.dst_surf_stride]
+        surfaces = Axis(count, group, stride, ATOM * task[DPU.SURFACE_ADD.surf_add])
+        rows = self._pixels(task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0])
+        return Layout(DPU.DST_BASE_ADDR.dst_base_addr, self.out_precision, rows, surfaces)
+
+    def _main_reader(self, precision: Precision, count: int) -> Layout:
+        pitch = ATOM * (self.rows + self.task.signed(RDMA.SURF_NOTCH.surf_notch_addr))
+        rows = self._pixels(self.task[RDMA.SRC_DMA_CFG.line_notch_addr])
+        return Layout(RDMA.SRC_BASE_ADDR.src_base_addr, precision, rows, Axis.even(count, pitch))
+
+    def _operand_reader(self, precision: Precision, count: int) -> Layout:
+        task = self.task
+        address = RDMA.EW_BASE_ADDR.ew_base_addr
+        if task[RDMA.ERDMA_CFG.erdma_data_mode] == 0:  # one value for each channel
+            return Layout(address, precision, Axis.even(self.rows, 0), Axis.even(count, ATOM))
+        stride = task[RDMA.EW_SURF_STRIDE.ew_surf_stride]
+        pitch = ATOM * (stride + task.signed(RDMA.EW_SURF_NOTCH.ew_surf_notch))
+        rows = self._pixels(task[RDMA.DATA_CUBE_HEIGHT.ew_line_notch_addr])
+        return Layout(address, precision, rows, Axis.even(count, pitch))
+
+    def _source(self) -> Layout:
+        return self._main_reader(self.in_precision, atoms(self.in_precision, self.channels))
+
+    def _operand(self) -> tuple[Layout, ...]:
+        """The element-wise operand. Surfaces come from these layouts in turn."""
+        precision = self.ew.operand_precision(self.precision.is_float)
+        count = atoms(precision, self.channels)
+        if self.task[RDMA.FEATURE_MODE_CFG.comb_use] != BOTH_READERS:
+            return (self._operand_reader(precision, count),)
+        even = self._main_reader(precision, (count + 1) // 2)
+        return (even, self._operand_reader(precision, count // 2)) if count > 1 else (even,)
+
+    def _addends(self, stage: Stage) -> Layout | None:
+        if not stage.adds_from_memory:
+            return None
+        precision = Precision.FLOAT32 if self.precision.is_float else Precision.INT32
+        surfaces = Axis.even(atoms(precision, self.channels), ATOM)
+        return Layout(stage.fields.address, precision, Axis.even(self.rows, 0), surfaces)
+
+
+@lru_cache(maxsize=4096)
+def _shared_view(
+    enable: Enable, order: tuple[int, ...], offsets: tuple[int, ...], words: tuple[int, ...]
+) -> View:
+    return View(Task(enable, order, dict(zip(offsets, words, strict=True))))
+
+
+def view(task: Task) -> View:
+    values = task.values.copy()
+    for offset in _ADDRESS_OFFSETS:
+        values.pop(offset, None)
+    return _shared_view(task.enable, task.order, tuple(values), tuple(values.values()))
+
+
+class Footprint(NamedTuple):
+    """The memory that a task touches. A range runs from a first byte to a last, gaps included."""
+
+    reads: tuple[Range, ...]
+    writes: tuple[Range, ...]
+    output: Layout
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.output.precision.dtype
+
+    def elements(self) -> Array:
+        """The IOVA of each element written, as int64 [row, channel]."""
+        base = self.writes[0].iova - self.output.low
+        within_atom = np.arange(0, ATOM, self.dtype.itemsize)
+        addresses: Array = np.add.outer(self.output.offsets() + base, within_atom)
+        return addresses.reshape(self.output.rows.length, -1)
+
+
+def footprint(task: Task) -> Footprint:
+    """A reused operand is not read."""
+    seen = view(task)
+    reads = tuple(layout.span(task) for layout in seen.reads)
+    return Footprint(reads, (seen.output.span(task),), seen.output)
+
+
+class Workload(NamedTuple):
+    """What a task computes and moves. Input bytes include the DPU's operands."""
+
+    precision: Precision
+    macs: int
+    input_bytes: int
+    weight_bytes: int
+    output_bytes: int
+
+
+@lru_cache(maxsize=4096)
+def _workload(seen: View) -> Workload:
+    conv = seen.conv
+    # A per-channel vector is fetched once, though every row uses it.
+    read = sum(min(layout.nbytes, layout.size) for layout in seen.reads)
+    if not conv:
+        return Workload(seen.in_precision, 0, read, 0, seen.output.nbytes)
+    weights = 0 if conv.reuses_weights else conv.weights.nbytes
+    macs = conv.rows * conv.depth * conv.kernels
+    return Workload(conv.precision, macs, read - weights, weights, seen.output.nbytes)
+
+
+def workload(task: Task) -> Workload:
+    """A reused operand counts no bytes."""
+    return _workload(view(task))

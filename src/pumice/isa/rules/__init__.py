@@ -1,0 +1,1 @@
+"""The hazards, as small named predicates. `pumice.isa.verifier` applies them."""

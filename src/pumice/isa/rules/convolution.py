@@ -1,0 +1,154 @@
+"""Hazards of the convolution: buffer capacity, sizes that must agree, and reported failures."""
+
+from typing import NamedTuple
+
+from pumice.host.types import ATOM, Precision
+from pumice.isa.fields import Field
+from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES, Convolution
+from pumice.isa.registers import CNA, CORE
+from pumice.isa.rules.table import Effect, Rules
+from pumice.isa.task import Task
+
+MOST_KERNELS = 8192
+
+DATA_BANK, WEIGHT_BANK = CNA.CBUF_CON0.data_bank, CNA.CBUF_CON0.weight_bank
+WIDTH, HEIGHT = CNA.DATA_SIZE0.datain_width, CNA.DATA_SIZE0.datain_height
+DEPTH, KERNELS = CNA.DATA_SIZE1.datain_channel, CNA.WEIGHT_SIZE2.weight_kernels
+ENTRIES, PRECISION = CNA.CBUF_CON1.data_entries, CNA.CONV_CON1.in_precision
+STRIDES = (CNA.CONV_CON1.group_line_off, CNA.DMA_CON1.line_stride, CNA.DMA_CON2.surf_stride)
+
+
+class Subject(NamedTuple):
+    task: Task
+    conv: Convolution
+
+
+rules = Rules[Subject]()
+
+
+@rules.error(Effect.WRONG, HEIGHT, ENTRIES, DATA_BANK)
+def data_capacity(s: Subject) -> bool:
+    """The features don't fit their banks."""
+    return s.conv.height * s.task[ENTRIES] * ENTRY_BYTES > s.conv.data_banks * BANK_BYTES
+
+
+@rules.error(Effect.HANG, WEIGHT_BANK)
+def no_weight_bank(s: Subject) -> bool:
+    """The weights have no bank."""
+    return s.conv.weight_banks == 0
+
+
+@rules.error(Effect.HANG_OR_WRONG, DEPTH, WEIGHT_BANK)
+def weight_capacity(s: Subject) -> bool:
+    """One group of kernels doesn't fit the weight banks."""
+    return 0 < s.conv.weight_banks * BANK_BYTES < s.conv.row_bytes * s.conv.precision.group
+
+
+def _fails_with_one_bank(conv: Convolution) -> bool:
+    if conv.precision is Precision.FLOAT16:
+        narrow = conv.depth == 1024 and conv.rows >= 144 and conv.kernels <= 32
+        return narrow or conv.depth == 384
+    return conv.precision is Precision.INT8 and conv.depth == 1024
+
+
+@rules.error(Effect.HANG_OR_WRONG, WEIGHT_BANK, PRECISION, DEPTH, HEIGHT, KERNELS)
+def single_weight_bank_failure(s: Subject) -> bool:
+    """This shape is reported to fail with one weight bank."""
+    return s.conv.weight_banks == 1 and _fails_with_one_bank(s.conv)
+
+
+@rules.warning(WEIGHT_BANK)
+def single_weight_bank(s: Subject) -> bool:
+    """Some shapes fail with one weight bank, for no known reason."""
+    return s.conv.weight_banks == 1 and not _fails_with_one_bank(s.conv)
+
+
+@rules.error(Effect.WRONG, DATA_BANK, WEIGHT_BANK)
+def bank_split(s: Subject) -> bool:
+    """The data and weight banks don't add up to 12."""
+    return s.conv.data_banks + s.conv.weight_banks != BANKS
+
+
+@rules.error(Effect.WRONG, CNA.CBUF_CON0.fc_data_bank)
+def fc_data_bank(s: Subject) -> bool:
+    """FC_DATA_BANK moves the features in a convolution too."""
+    return s.task[CNA.CBUF_CON0.fc_data_bank] != 0
+
+
+@rules.error(Effect.WRONG, ENTRIES, WIDTH, DEPTH)
+def data_entries(s: Subject) -> bool:
+    """DATA_ENTRIES is not the size of one line of features."""
+    packed = -(-s.conv.width * s.conv.row_bytes // ENTRY_BYTES)
+    padded = s.conv.width * -(-s.conv.row_bytes // ENTRY_BYTES)
+    return s.task[ENTRIES] not in (packed, padded)
+
+
+@rules.error(Effect.WRONG, *STRIDES, WIDTH, HEIGHT)
+def feature_strides(s: Subject) -> bool:
+    """The strides suit another shape, so that features overlap."""
+    return s.conv.features.surfaces.step < 0 or s.conv.features.overlaps_itself()
+
+
+@rules.warning(CNA.CONV_CON2.feature_grains, HEIGHT, DEPTH)
+def feature_grains(s: Subject) -> bool:
+    """Fewer grains than lines + 1 fail at some depths above 3072."""
+    return s.task[CNA.CONV_CON2.feature_grains] <= s.conv.height and s.conv.depth > 3072
+
+
+@rules.error(Effect.HANG_OR_WRONG, WIDTH, DEPTH, *STRIDES)
+def panel_depth(s: Subject) -> bool:
+    """Panels fail past a depth of 2048 at width 8, and of 4096 at width 16."""
+    conv, features = s.conv, s.conv.features
+    is_panel = (
+        features.rows.period == conv.width
+        and features.surfaces.step == conv.width * ATOM
+        and features.rows.pitch == conv.width * conv.row_bytes
+    )
+    return is_panel and conv.width in (8, 16) and conv.depth > 256 * conv.width
+
+
+@rules.error(
+    Effect.HANG_OR_WRONG, WIDTH, HEIGHT, DEPTH, CNA.DATA_SIZE1.datain_channel_real, KERNELS
+)
+def convolution_size(s: Subject) -> bool:
+    """A size is zero, splits an atom, or is past 8192 kernels."""
+    conv = s.conv
+    depth_fits = conv.real_depth <= conv.depth and conv.row_bytes % ATOM == 0
+    return not (conv.rows and depth_fits and 0 < conv.kernels <= MOST_KERNELS)
+
+
+@rules.error(Effect.HANG_OR_WRONG)
+def convolution_mismatch(s: Subject) -> list[Field]:
+    """A field disagrees with the convolution's shape or precision."""
+    conv = s.conv
+    implied = {
+        CNA.CONV_CON1.proc_precision: conv.precision,
+        CNA.DATA_SIZE2.dataout_width: conv.width,
+        CNA.DATA_SIZE3.dataout_atomics: conv.rows,
+        CNA.WEIGHT_SIZE0.weight_bytes: conv.row_bytes * conv.kernels,
+        CNA.WEIGHT_SIZE1.weight_bytes_per_kernel: conv.row_bytes,
+        CNA.FC_DATA_SIZE0.dma_width: conv.width,
+        CNA.FC_DATA_SIZE0.dma_height: conv.height,
+        CNA.FC_DATA_SIZE1.dma_channel: conv.depth,
+        CORE.MISC_CFG.proc_precision: conv.precision,
+        CORE.DATAOUT_SIZE_0.dataout_width: conv.width - 1,
+        CORE.DATAOUT_SIZE_0.dataout_height: conv.height - 1,
+    }
+    wrong = [field for field, value in implied.items() if s.task[field] != value]
+    channels = CORE.DATAOUT_SIZE_1.dataout_channel
+    whole_groups = conv.kernels + -conv.kernels % conv.precision.group
+    if not conv.kernels <= s.task[channels] + 1 <= whole_groups:
+        wrong += [channels, KERNELS]
+    return wrong
+
+
+@rules.warning(DEPTH, CNA.DATA_SIZE1.datain_channel_real, KERNELS)
+def partial_group(s: Subject) -> bool:
+    """The depth or the kernels end in a partly filled group."""
+    return s.conv.ragged
+
+
+@rules.warning(CNA.CBUF_CON0.data_reuse, CNA.CBUF_CON0.weight_reuse)
+def double_reuse(s: Subject) -> bool:
+    """Both reuse bits are set."""
+    return s.conv.reuses_features and s.conv.reuses_weights

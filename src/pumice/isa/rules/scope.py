@@ -1,0 +1,272 @@
+"""The edge of the model. A setting whose effect it doesn't know is refused, never ignored."""
+
+from pumice.host.types import Precision
+from pumice.isa import lut
+from pumice.isa.fields import REGISTERS, Block, Field, Register
+from pumice.isa.geometry import BOTH_READERS, View
+from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.rules.output import EW, FEED, FORMAT, NARROW, STRIDE_REMAINDERS
+from pumice.isa.rules.table import Effect, Rules
+from pumice.isa.stages import EW_CONSTANTS, FETCH_ADDEND, Algorithm
+from pumice.isa.task import Enable
+
+BLOCKS: dict[type[Block], Enable] = {
+    CNA: Enable.CNA,
+    CORE: Enable.CORE,
+    DPU: Enable.DPU,
+    RDMA: Enable.RDMA,
+}
+
+kinds = Rules[View]()
+"""Kinds of task that no other rule can judge."""
+rules = Rules[View]()
+
+
+@kinds.error(Effect.UNKNOWN)
+def pooling(v: View) -> bool:
+    """Pooling (the PPU) is not supported."""
+    return bool(v.task.enable & (Enable.PPU | Enable.PPU_RDMA))
+
+
+@kinds.error(Effect.HANG)
+def enable_mask(v: View) -> bool:
+    """The blocks started are neither a convolution with the DPU nor the DPU with its readers."""
+    matmul = Enable.CNA | Enable.CORE | Enable.DPU
+    known = (matmul, matmul | Enable.RDMA, Enable.DPU | Enable.RDMA)
+    return v.task.enable not in known and not pooling(v)
+
+
+@kinds.error(Effect.UNKNOWN, CNA.CONV_CON1.conv_mode, CORE.MISC_CFG.dw_en)
+def depthwise(v: View) -> bool:
+    """Depthwise convolution is not supported."""
+    return bool(v.conv and (v.task[CNA.CONV_CON1.conv_mode] == 3 or v.task[CORE.MISC_CFG.dw_en]))
+
+
+_KERNEL_SIZE = (CNA.WEIGHT_SIZE2.weight_width, CNA.WEIGHT_SIZE2.weight_height)
+
+
+@kinds.error(Effect.UNKNOWN, *_KERNEL_SIZE)
+def kernel_size(v: View) -> bool:
+    """Kernels larger than 1x1 are not supported."""
+    return v.conv is not None and any(v.task[field] > 1 for field in _KERNEL_SIZE)
+
+
+def _all(*registers: Register) -> list[Field]:
+    return [field for register in registers for field in register.fields.values()]
+
+
+def _some(register: Register, names: str) -> list[Field]:
+    return [register.fields[name] for name in names.split()]
+
+
+def _named(block: type[Block], *prefixes: str) -> list[Register]:
+    return [register for name, register in vars(block).items() if name.startswith(prefixes)]
+
+
+_CONVERTERS = (CNA.CVT_CON1, CNA.CVT_CON2, CNA.CVT_CON3, CNA.CVT_CON4)
+
+_UNMODELLED = [
+    *(field for block in BLOCKS for field in _all(*_named(block, "OPERATION_ENABLE", "S_STATUS"))),
+    *_some(CNA.CONV_CON1, "nonalign_dma deconv argb_in conv_mode"),
+    *_some(CNA.CONV_CON2, "kernel_group csc_wo_en csc_do_en cmd_fifo_srst"),
+    *_some(CNA.CONV_CON3, "nn_mode atrous_y_dilation atrous_x_dilation"),
+    *_some(CNA.CONV_CON3, "deconv_y_stride deconv_x_stride"),
+    *_some(CNA.CVT_CON0, "cvt_truncate_0 cvt_truncate_1 cvt_truncate_2 cvt_truncate_3 round_type"),
+    *(register.fields[f"cvt_offset{i}"] for i, register in enumerate(_CONVERTERS)),
+    *_all(*_named(CNA, "FC_CON", "PAD_CON0", "CLK_GATE", "CVT_CON5")),
+    *_all(*_named(CNA, "DCOMP_CTRL", "DCOMP_REGNUM", "DCOMP_AMOUNT")),
+    CNA.DATA_SIZE3.surf_mode,
+    CNA.DMA_CON0.ov4k_bypass,
+    *_all(CORE.MAC_GATING, CORE.CLIP_TRUNCATE, CORE.UNNAMED_3030),
+    CORE.MISC_CFG.soft_gating,
+    *_some(DPU.FEATURE_MODE_CFG, "comb_use tp_en rgp_type nonalign surf_len conv_mode"),
+    *_some(DPU.BS_OW_CFG, "rgp_cnter tp_org_en ow_src"),
+    *_some(DPU.WDMA_SIZE_0, "tp_precision size_c_wdma"),
+    *_some(DPU.EW_CFG, "ew_equal_en ew_binary_en"),
+    *_all(DPU.OFFSET_PEND, DPU.UNNAMED_40C4, RDMA.PAD_CFG),
+    DPU.DATA_FORMAT.mc_surf_out,
+    DPU.DATA_CUBE_HEIGHT.minmax_ctl,
+    *_some(RDMA.ERDMA_CFG, "erdma_surf_mode erdma_nonalign ov4k_bypass"),
+    *(field for field in _all(RDMA.SRC_DMA_CFG) if field != RDMA.SRC_DMA_CFG.line_notch_addr),
+    RDMA.FEATURE_MODE_CFG.conv_mode,
+]
+
+_ALLOWED: dict[Field, tuple[int, ...]] = {
+    **dict.fromkeys(_UNMODELLED, (0,)),
+    **dict.fromkeys(_KERNEL_SIZE, (1,)),
+    **dict.fromkeys(_some(CNA.CONV_CON3, "conv_x_stride conv_y_stride"), (1,)),
+    **dict.fromkeys(_some(CNA.CVT_CON0, "data_sign cvt_bypass"), (1,)),
+    **{register.fields[f"cvt_scale{i}"]: (0, 1) for i, register in enumerate(_CONVERTERS)},
+    DPU.FEATURE_MODE_CFG.output_mode: (2,),  # to memory, not to the PPU
+    RDMA.BRDMA_CFG.brdma_data_use: (0, FETCH_ADDEND),
+    RDMA.NRDMA_CFG.nrdma_data_use: (0, FETCH_ADDEND),
+    RDMA.ERDMA_CFG.erdma_data_mode: (0, 1),
+    RDMA.FEATURE_MODE_CFG.comb_use: (0, BOTH_READERS),
+}
+
+
+def _started(v: View, offset: int) -> bool:
+    return bool(v.task.enable & BLOCKS.get(REGISTERS[offset].block, 0))
+
+
+@rules.error(Effect.UNKNOWN)
+def unmodelled_field(v: View) -> list[Field]:
+    """A field has a value whose effect is not modelled."""
+    odd = [field for field, allowed in _ALLOWED.items() if v.task[field] not in allowed]
+    return [field for field in odd if _started(v, field.offset)]
+
+
+_KNOWN_BITS = {offset: sum(f.mask for f in _all(reg)) for offset, reg in REGISTERS.items()}
+for _remainder in STRIDE_REMAINDERS:
+    _KNOWN_BITS[_remainder.offset] |= _remainder.mask
+# A program that is logged running writes the DPU's ORIG_CHANNEL to this register too.
+_KNOWN_BITS[RDMA.DATA_CUBE_CHANNEL.offset] |= DPU.DATA_CUBE_CHANNEL.orig_channel.mask
+
+
+def _whole(offset: int) -> Field:
+    return Field(offset, 0, 32, REGISTERS[offset].name)
+
+
+@rules.error(Effect.UNKNOWN)
+def reserved_bits(v: View) -> list[Field]:
+    """A register has bits set that belong to no field."""
+    return [_whole(offset) for offset, word in v.task.values.items() if word & ~_KNOWN_BITS[offset]]
+
+
+_OUTPUTS = {
+    Precision.INT4: (Precision.INT16,),
+    Precision.INT8: (Precision.INT8, Precision.INT16, Precision.INT32, Precision.FLOAT32),
+    Precision.INT16: (Precision.INT16, Precision.INT32),
+    Precision.INT32: (Precision.INT32,),
+    Precision.FLOAT16: (Precision.FLOAT16, Precision.FLOAT32),
+    Precision.BFLOAT16: (Precision.BFLOAT16, Precision.FLOAT32),
+    Precision.FLOAT32: (Precision.FLOAT32,),
+}
+_WITH_ARITHMETIC = (Precision.INT8, Precision.INT16, Precision.INT32, Precision.FLOAT16)
+_NOT_CONVOLVED = (Precision.INT16, Precision.INT32, Precision.FLOAT32)
+
+
+@rules.error(Effect.UNKNOWN, FORMAT.in_precision, FORMAT.proc_precision, FORMAT.out_precision)
+def unmodelled_precision(v: View) -> bool:
+    """No working program is known for this kind of task in these precisions."""
+    if v.in_precision != v.precision or v.out_precision not in _OUTPUTS.get(v.precision, ()):
+        return True
+    if v.conv and v.conv.precision in _NOT_CONVOLVED:
+        return True
+    computes = v.flying or v.bs.live or v.bn.live or v.ew.live
+    return computes and v.precision not in _WITH_ARITHMETIC
+
+
+@rules.error(Effect.UNKNOWN)
+def unmodelled_writer(v: View) -> list[Field]:
+    """The writer's notches differ, or it narrows an output that is no 16-bit float."""
+    odd = []
+    notches, channels = _all(DPU.DATA_CUBE_NOTCH_ADDR), DPU.DATA_CUBE_CHANNEL
+    if v.task[notches[0]] != v.task[notches[1]]:
+        odd += notches
+    if v.task[channels.orig_channel] > v.task[channels.channel]:
+        odd += _all(channels)
+    if v.task[NARROW] and v.out_precision not in (Precision.FLOAT16, Precision.BFLOAT16):
+        odd.append(NARROW)
+    return odd
+
+
+def _odd_operation(v: View) -> list[Field]:
+    task, ew = v.task, v.ew
+    odd = []
+    if ew.algorithm is not None and ew.algorithm > max(Algorithm):
+        odd.append(EW.ew_alu_algo)
+    if ew.from_memory:
+        if v.operand[0].precision != v.precision or not ew.operand_size:
+            odd.append(EW.edata_size)
+        if task[EW.ew_data_mode] not in (1, task[RDMA.ERDMA_CFG.erdma_data_mode]):
+            odd.append(EW.ew_data_mode)
+        if task[FEED.comb_use] and (v.flying or not task[RDMA.ERDMA_CFG.erdma_data_mode]):
+            odd.append(FEED.comb_use)
+    elif ew.operates:
+        # Neither the float format of these registers nor their order over channels is known.
+        common = 0 if v.precision.is_float else task[EW_CONSTANTS[0]]
+        odd += [field for field in EW_CONSTANTS if task[field] != common]
+    return odd
+
+
+def _odd_float(v: View) -> list[Field]:
+    """The integer converters' fields, where they would meet a float."""
+    task, converter = v.task, DPU.EW_CVT_SCALE_VALUE
+    zeros = []
+    if v.ew.converts:
+        zeros += [DPU.EW_CVT_OFFSET_VALUE.ew_op_cvt_offset, converter.ew_op_cvt_shift]
+    if not v.ew.looks_up:
+        zeros += [DPU.OUT_CVT_OFFSET.out_cvt_offset]
+        zeros += _some(DPU.OUT_CVT_SHIFT, "minus_exp out_cvt_shift")
+    odd = [field for field in zeros if task[field]]
+    if v.ew.converts and task[converter.ew_op_cvt_scale] > 1:
+        odd.append(converter.ew_op_cvt_scale)
+    return odd
+
+
+@rules.error(Effect.UNKNOWN)
+def unmodelled_arithmetic(v: View) -> list[Field]:
+    """A live stage has a setting whose arithmetic is not modelled."""
+    task = v.task
+    odd = _odd_operation(v) + (_odd_float(v) if v.precision.is_float else [])
+    for stage in (v.bs, v.bn):
+        if stage.adds and task[stage.fields.alu_algo] not in (Algorithm.ADD, Algorithm.SUBTRACT):
+            odd.append(stage.fields.alu_algo)
+    zero_point = DPU.BS_OW_OP.ow_op
+    is_int8_product = v.conv is not None and v.precision is Precision.INT8
+    if task[zero_point] and not task[DPU.BS_OW_CFG.od_bypass] and not is_int8_product:
+        odd.append(zero_point)
+    # The divider takes fp16 straight from memory; every other unit takes it widened.
+    from_fp16 = v.flying and v.precision is Precision.FLOAT16
+    unwidened = from_fp16 and not task[FEED.mrdma_fp16tofp32_en]
+    plain = v.out_precision is Precision.FLOAT16 and not (v.bs.live or v.bn.live or task[NARROW])
+    if (v.ew.algorithm == Algorithm.DIVIDE) != unwidened or (unwidened and not plain):
+        odd += [EW.ew_alu_algo, FEED.mrdma_fp16tofp32_en]
+    return odd
+
+
+_LUT_GRID = {
+    **dict.fromkeys(_some(DPU.LUT_CFG, "lut_cal_sel lut_uflow_priority"), 0),
+    **dict.fromkeys(_some(DPU.LUT_CFG, "lut_expand_en lut_road_sel"), 0),
+    **dict.fromkeys(_some(DPU.LUT_CFG, "lut_hybrid_priority lut_oflow_priority"), 1),
+    **dict.fromkeys(_all(DPU.LUT_INFO), lut.INDEX_SELECT),
+    **dict.fromkeys(_all(DPU.LUT_LE_END, DPU.LUT_LO_START), 0),
+    DPU.LUT_CFG.lut_lo_le_mux: 2,
+    DPU.LUT_LE_START.lut_le_start: -lut.REACH % (1 << 32),
+    DPU.LUT_LO_END.lut_lo_end: lut.REACH,
+}
+
+
+@rules.error(Effect.UNKNOWN)
+def unmodelled_lut(v: View) -> list[Field]:
+    """The lookup table has another grid than the one known, or a real operation beside it."""
+    if not v.ew.looks_up:
+        return []
+    odd = [field for field, value in _LUT_GRID.items() if v.task[field] != value]
+    # The one operation seen beside the table is a max with zero, and it has no effect.
+    inert = v.ew.algorithm == Algorithm.MAX and not (v.ew.from_memory or v.task[EW_CONSTANTS[0]])
+    if v.ew.operates and not inert:
+        odd.append(EW.ew_op_bypass)
+    return odd
+
+
+_OPTIONAL = ("S_STATUS", "OPERATION_ENABLE", "CLK_GATE", "MAC_GATING", "LUT_ACCESS")
+_KERNEL_SETS = (CNA.S_POINTER, CORE.S_POINTER)
+_REQUIRED = [
+    register.offset
+    for block in BLOCKS
+    for register in REGISTERS.values()
+    if register.block is block and register not in (*_named(block, *_OPTIONAL), *_KERNEL_SETS)
+]
+
+
+def unwritten(v: View, written: set[int]) -> list[int]:
+    """The registers that a task runs with and that are not among `written`."""
+    return [offset for offset in _REQUIRED if offset not in written and _started(v, offset)]
+
+
+@rules.warning()
+def incomplete_task(v: View) -> list[Field]:
+    """The task relies on what earlier tasks or processes left in registers that it skips."""
+    return [_whole(offset) for offset in unwritten(v, set(v.task.order))]
