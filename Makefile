@@ -1,5 +1,85 @@
-.PHONY: lib
-lib:
-	@cmake -S . -B build/native -G Ninja -DPUMICE_WERROR=ON > /dev/null
-	@cmake --build build/native
-	@cmake --install build/native --prefix src > /dev/null
+# Every target works in a fresh clone: it makes .venv with what it needs, and rebuilds changed C.
+# To use an environment that is set up already, name its interpreter: make test PYTHON=python
+
+ifdef PYTHON
+RUN_ENV :=
+DEV_ENV :=
+else
+PYTHON := $(CURDIR)/.venv/bin/python
+RUN_ENV := .venv/run.stamp
+DEV_ENV := .venv/dev.stamp
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+# Arguments for pytest, such as ARGS="-x -k gemm".
+ARGS :=
+ARM_TESTS := $(wildcard tests/host tests/driver/test_abi.py tests/runtime/test_matmul.py)
+SANITIZED_TESTS := $(wildcard tests/host)
+
+.PHONY: demo test lint format test-arm test-sanitize lib clean
+.NOTPARALLEL:
+
+demo: $(RUN_ENV) lib
+	PYTHONPATH=src $(PYTHON) -m pumice generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+
+test: $(DEV_ENV) lib
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest $(ARGS)
+
+lint: $(DEV_ENV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	PYTHONPATH=src lint-imports
+
+format: $(DEV_ENV)
+	$(PYTHON) -m ruff check --select I --fix .
+	$(PYTHON) -m ruff format .
+
+# build NAME, PREFIX, CMAKE OPTIONS: builds the library in build/NAME and installs it under PREFIX.
+define build
+	@test -f build/$(1)/build.ninja || cmake -S . -B build/$(1) -G Ninja -DPUMICE_WERROR=ON $(3) > /dev/null
+	@cmake --build build/$(1)
+	@cmake --install build/$(1) --prefix $(2) > /dev/null
+endef
+
+# stage NAME, CMAKE OPTIONS: a copy of the package with another build of the library.
+define stage
+	@rm -rf build/$(1)/stage && mkdir -p build/$(1)/stage && cp -rp src/pumice build/$(1)/stage
+	@find build/$(1)/stage -name '*.so' -delete
+	$(call build,$(1),build/$(1)/stage,$(2))
+endef
+
+lib: $(if $(shell command -v cmake > /dev/null && command -v ninja),,$(RUN_ENV))
+	$(call build,native,src)
+
+test-sanitize: export PYTHONPATH := $(CURDIR)/build/sanitize/stage
+# Python keeps its memory to the end, and with its own allocator hides overruns of small objects.
+test-sanitize: SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	PYTHONMALLOC=malloc LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" $(PYTHON)
+test-sanitize: $(DEV_ENV)
+	$(call stage,sanitize,-DPUMICE_SANITIZE=ON)
+	@$(SANITIZED) -c 'from pumice.host.library import library; library.__asan_init'
+	$(SANITIZED) -m pytest --capture=sys $(SANITIZED_TESTS) $(ARGS)
+
+test-arm: export PYTHONPATH := $(CURDIR)/build/arm/stage
+test-arm: $(RUN_ENV) build/arm-root/python
+	$(call stage,arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc)
+	build/arm-root/python -c 'from pumice.host.library import INSTRUCTION_SET as s; assert s == "neon", s'
+	build/arm-root/python -m pytest $(ARM_TESTS) $(ARGS)
+
+build/arm-root/python: .ci/make-arm-root | $(RUN_ENV)
+	bash .ci/make-arm-root build/arm-root $(PYTHON)
+
+# The package is only linked into the environment: `lib` builds its C, with warnings as errors.
+.venv/run.stamp: pyproject.toml
+	test -x .venv/bin/pip || python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet --group build --editable . -C editable.mode=inplace -C wheel.cmake=false
+	@touch $@
+
+.venv/dev.stamp: .venv/run.stamp
+	$(PYTHON) -m pip install --quiet --group dev
+	@touch $@
+
+clean:
+	rm -rf build dist src/pumice/host/*.so

@@ -2,9 +2,9 @@ import ctypes
 import json
 
 import pytest
+from support.shared import SHARED, needs_shared
 
 from pumice.driver import abi
-from support.shared import SHARED, needs_shared
 
 # Each struct's name in the kernel's header, and its size there.
 STRUCTS = {
