@@ -1,8 +1,10 @@
 /* An ioctl as a step of a program, and the Port function that reaches a real device node. */
-#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
 #include <sys/ioctl.h>
+#include <time.h>
 
-#include "pumice.h"
+#include "gate.h"
 
 PM_EXPORT int pm_system_ioctl(void *descriptor, unsigned long request, void *argument) {
     int result = ioctl((int)(intptr_t)descriptor, request, argument);
@@ -10,6 +12,28 @@ PM_EXPORT int pm_system_ioctl(void *descriptor, unsigned long request, void *arg
 }
 
 PM_KERNEL(port_ioctl, const pm_port *port; int64_t request; void *argument;) {
-    int result = a->port->ioctl(a->port->context, (unsigned long)a->request, a->argument);
+    int result = pm_ioctl(a->port, a->request, a->argument);
     return result < 0 ? result : 0;
+}
+
+/* The same for an open driver. Old vendor kernels abort a job when a signal interrupts its wait. */
+PM_KERNEL(gated_ioctl, pm_gate *gate; const pm_port *port; int64_t request; void *argument;
+          int64_t block_signals;) {
+    if (!pm_gate_enter(a->gate)) return -ESHUTDOWN;
+    sigset_t all, before;
+    if (a->block_signals) {
+        sigfillset(&all);
+        pthread_sigmask(SIG_BLOCK, &all, &before);
+    }
+    int result = pm_ioctl(a->port, a->request, a->argument);
+    if (a->block_signals) pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pm_gate_leave(a->gate);
+    return result < 0 ? result : 0;
+}
+
+/* Turns new steps away, and waits for those inside. */
+PM_KERNEL(shut_gate, pm_gate *gate;) {
+    atomic_store(&a->gate->shut, 1);
+    while (atomic_load(&a->gate->inside)) nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    return 0;
 }

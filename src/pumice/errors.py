@@ -9,6 +9,10 @@ class DeviceError(PumiceError):
     """The device can't be opened or used, or a job on it failed."""
 
 
+class NoDeviceError(DeviceError):
+    """The machine shows no NPU, or none under the driver that was asked for."""
+
+
 class OutOfMemoryError(DeviceError):
     """The device's address window or the machine's memory is exhausted."""
 

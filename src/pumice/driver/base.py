@@ -25,7 +25,8 @@ class Role(Enum):
 class Buffer:
     """Memory that both sides reach, on a 64-byte boundary. It is freed with its last reference.
 
-    A new buffer holds zeros, for the NPU as for the CPU, and has no dirty cache lines.
+    Views of `data` and the calls that touch it count as references. A new buffer holds zeros,
+    for the NPU as for the CPU, and has no dirty cache lines.
     """
 
     data: Array
@@ -77,6 +78,16 @@ class Driver(ABC):
 
     sleeps: bool
     """As `Port.sleeps`."""
+
+    mhz: int
+    """The NPU's clock."""
+
+    chained: bool
+    """Whether `job` links tasks so that one submit runs them all. Never on rocket."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For example "rknpu 0.9.8 at /dev/dri/renderD129"."""
 
     @abstractmethod
     def window(self, core: int) -> int:

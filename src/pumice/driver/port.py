@@ -3,6 +3,9 @@
 import ctypes
 import os
 from abc import ABC, abstractmethod
+from types import SimpleNamespace
+
+import numpy as np
 
 from pumice.errors import DeviceError
 from pumice.host.call import Call
@@ -10,6 +13,12 @@ from pumice.host.types import Array
 
 IOCTL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p)
 """A Port's C function. It takes a context, a request and an argument, and fails with -errno."""
+
+
+def borrow(address: int, size: int, owner: object) -> Array:
+    """The bytes at an address, as an array. It and all of its views keep `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 class Entry(ctypes.Structure):
@@ -25,6 +34,9 @@ class Port(ABC):
 
     sleeps = True
     """Whether a blocking ioctl leaves the CPU free, so that a thread for each core pays."""
+
+    reentrant = False
+    """Whether an ioctl is safe wherever a finaliser may fire. One that runs Python code is not."""
 
     @abstractmethod
     def mmap(self, offset: int, size: int) -> Array:

@@ -1,0 +1,280 @@
+"""What the two drivers share: buffers that free themselves, and a close that is safe at any time.
+
+A buffer's range returns to its pool when the last view of it dies. That may happen on any thread,
+inside the driver's own lock, after `close` or in a forked child, so a finaliser only queues the
+range, and whoever holds or next takes the lock frees it.
+"""
+
+import atexit
+import ctypes
+import errno
+import os
+import threading
+import weakref
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from pumice.driver import abi
+from pumice.driver.arena import Arena, Pool, round_up
+from pumice.driver.base import Buffer, Driver, Role, Span
+from pumice.driver.port import Port, borrow
+from pumice.errors import DeviceError, OutOfMemoryError, PumiceError
+from pumice.host.call import Call
+from pumice.isa.encoding import Encoded, encode, encoded_size
+from pumice.isa.task import Task
+
+_NO_ROOM = (errno.ENOMEM, errno.ENOSPC, errno.EFAULT)
+
+
+class Gate(ctypes.Structure):
+    """`pm_gate` of gate.h."""
+
+    _fields_ = (("inside", ctypes.c_int64), ("shut", ctypes.c_int64))
+
+
+@dataclass(eq=False)
+class Placed(Buffer):
+    """A buffer, and where it lies in the kernel's objects."""
+
+    role: Role
+    arena: Arena
+    offset: int
+
+
+class _Lease:
+    """Tells when the last view of a buffer dies."""
+
+    __slots__ = ("driver", "held")
+
+    def __init__(self, driver: "KernelDriver", held: tuple[Pool, Arena, int, int]) -> None:
+        self.driver = driver
+        self.held = held
+
+    def __del__(self) -> None:
+        self.driver._release(self.held)
+
+
+class KernelDriver(Driver):
+    """A driver over open files of a device node, which it owns."""
+
+    def __init__(self, ports: Sequence[Port], cores: tuple[int, ...], description: str) -> None:
+        self.cores = cores
+        self.sleeps = ports[0].sleeps
+        self._ports = ports
+        self._description = description
+        self._gate = Gate()
+        self._lock = threading.Lock()
+        self._closed = ""  # why the driver can't be used
+        self._arenas: set[Arena] = set()
+        self._released: deque[tuple[Pool, Arena, int, int]] = deque()
+        self._bytes = 0
+        _OPEN.add(self)
+
+    @abstractmethod
+    def _pool(self, window: int, role: Role) -> Pool: ...
+
+    @abstractmethod
+    def _write_back(self, arena: Arena, offset: int, size: int) -> None:
+        """Shows the NPU what the CPU wrote, now."""
+
+    @abstractmethod
+    def _delete(self, port: Port, handle: int, obj_addr: int) -> None:
+        """Gives up the kernel's object."""
+
+    @abstractmethod
+    def _drain(self) -> None:
+        """Waits for jobs that outlived the steps that submitted them."""
+
+    def describe(self) -> str:
+        return self._description
+
+    def allocate(self, size: int, window: int, role: Role) -> Buffer:
+        return self._allocate(size, window, role)
+
+    @property
+    def bytes_allocated(self) -> int:
+        with self._lock:
+            self._free_released()
+            return self._bytes
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        Call("shut_gate", gate=self._gate).run()
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = "the device is closed"
+            self._bytes = 0
+            try:
+                self._drain()
+                for arena in list(self._arenas):
+                    self._destroy(arena)
+            finally:
+                for port in self._ports:
+                    port.close()
+
+    def __del__(self) -> None:
+        with suppress(OSError, PumiceError):
+            self.close()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise DeviceError(self._closed)
+            self._free_released()
+            yield
+
+    def _allocate(
+        self, size: int, window: int, role: Role, pool: Pool | None = None, unit: int = 0
+    ) -> Placed:
+        if size < 0:
+            raise ValueError(f"a buffer can't have {size} bytes")
+        if window not in map(self.window, self.cores):
+            raise ValueError(f"no core in use reaches window {window}")
+        pool = pool or self._pool(window, role)
+        padded = round_up(size or 1, unit or abi.CACHE_LINE)
+        with self._locked():
+            arena, offset = pool.take(padded)
+            self._bytes += padded
+            lease = _Lease(self, (pool, arena, offset, padded))
+            reused = min(padded, arena.untouched - offset)
+            arena.untouched = max(arena.untouched, offset + padded)
+            if reused > 0:
+                arena.data[offset : offset + reused] = 0
+                self._write_back(arena, offset, reused)
+        data = borrow(arena.address + offset, size, lease)
+        return Placed(data, arena.iova + offset, window, role, arena, offset)
+
+    def _release(self, held: tuple[Pool, Arena, int, int]) -> None:
+        if self._closed:
+            return
+        self._released.append(held)
+        if self._ports[0].reentrant and self._lock.acquire(blocking=False):
+            try:
+                self._free_released()
+            finally:
+                self._lock.release()
+
+    def _free_released(self) -> None:
+        while self._released and not self._closed:
+            pool, arena, offset, size = self._released.popleft()
+            self._bytes -= size
+            pool.give(arena, offset, size)
+
+    def _map(
+        self, port: Port, handle: int, iova: int, offset: int, size: int, obj_addr: int = 0
+    ) -> Arena:
+        """Maps a new object, or deletes it if that fails."""
+        try:
+            arena = Arena(port, handle, iova, port.mmap(offset, size), obj_addr)
+        except OSError as error:
+            self._delete(port, handle, obj_addr)
+            raise self._allocation_error(size, error) from error
+        self._arenas.add(arena)
+        return arena
+
+    def _destroy(self, arena: Arena) -> None:
+        self._arenas.remove(arena)
+        arena.port.munmap(arena.data)
+        # Closing the file frees an object that the kernel refuses to delete now.
+        with suppress(OSError):
+            self._delete(arena.port, arena.handle, arena.obj_addr)
+
+    def _allocation_error(self, size: int, error: OSError) -> DeviceError:
+        if error.errno in _NO_ROOM:
+            return self._out_of_memory(size, f"the kernel says: {error.strerror}")
+        return DeviceError(f"{self.name} refused a buffer of {_mib(size)}: {error.strerror}")
+
+    def _out_of_memory(self, size: int, cause: str) -> OutOfMemoryError:
+        held = sum(arena.size for arena in self._arenas)
+        return OutOfMemoryError(
+            f"no room on the NPU for {_mib(size)} beside the {_mib(held)} in use ({cause}). "
+            "Free some arrays, stop other NPU programs, or use a smaller model"
+        )
+
+    def _placed(self, buffer: Buffer, window: int | None = None) -> Placed:
+        if not isinstance(buffer, Placed) or buffer.arena not in self._arenas:
+            raise DeviceError(self._closed or "a buffer belongs to another device")
+        if window not in (None, buffer.window):
+            raise ValueError(f"a buffer of window {buffer.window} is not in reach of {window}")
+        return buffer
+
+    def _checked(self, span: Span) -> Placed:
+        """The span's buffer. The vendor kernel would sync whatever range it is given."""
+        if min(span.offset, span.size) < 0 or span.offset + span.size > span.buffer.size:
+            raise ValueError(
+                f"{span.size} bytes at {span.offset} are outside a buffer of {span.buffer.size}"
+            )
+        return self._placed(span.buffer)
+
+    def _store(
+        self, runs: Sequence[Sequence[Task]], window: int, *, linked: bool
+    ) -> tuple[Placed, list[Encoded]]:
+        """Puts runs of tasks into one command buffer, one after another."""
+        commands = self._allocate(sum(map(encoded_size, runs)), window, Role.COMMANDS)
+        stored = []
+        offset = 0
+        for run in runs:
+            encoded = encode(run, commands.iova + offset, linked=linked)
+            commands.data[offset : offset + encoded.words.nbytes] = encoded.words.view("u1")
+            offset += encoded.words.nbytes
+            stored.append(encoded)
+        self._publish(commands)
+        return commands, stored
+
+    def _publish(self, buffer: Placed) -> None:
+        with self._locked():
+            self._write_back(buffer.arena, buffer.offset, buffer.size)
+
+    def _step(
+        self,
+        kernel: str,
+        port: Port,
+        failure: Callable[[int], str],
+        keep: object,
+        /,
+        **fields: object,
+    ) -> Call:
+        """A call through the gate. It keeps `keep` alive, and `failure` words its result."""
+        call = Call(kernel, gate=self._gate, port=port.entry, **fields)
+
+        def explain(result: int, _kept: object = keep) -> BaseException:
+            if result == -errno.ESHUTDOWN:
+                return DeviceError(self._closed or "the device is closing")
+            return port.diagnosis() or DeviceError(failure(result))
+
+        call.explain = explain
+        return call
+
+
+def sync_failure(result: int) -> str:
+    return f"a cache sync failed: {os.strerror(-result)}. Run `pumice doctor`"
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
+
+
+_OPEN: weakref.WeakSet[KernelDriver] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for driver in list(_OPEN):
+        with suppress(OSError, PumiceError):
+            driver.close()
+
+
+def _disown_in_child() -> None:
+    for driver in _OPEN:
+        driver._gate.shut = 1
+        driver._lock = threading.Lock()
+        driver._closed = "a device doesn't survive fork: open another in the child process"
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

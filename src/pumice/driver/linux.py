@@ -1,0 +1,110 @@
+"""The machine that this process runs on, and its device nodes."""
+
+import ctypes
+import glob
+import mmap
+import os
+import weakref
+
+from pumice.driver.port import Entry, Port, System, borrow
+from pumice.host.library import library
+from pumice.host.types import Array
+
+# Python's own mmap keeps a descriptor for each mapping, and a model has thousands of them.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_NO_FILE = -1
+
+
+def _map(address: int, size: int, flags: int, descriptor: int, offset: int) -> int:
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    result: int = _libc.mmap(address, size, protection, flags, descriptor, offset)
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+class _Range:
+    """Addresses that stay reserved for as long as any array looks at them."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address = address
+        self.size = size
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+    def detach(self) -> None:
+        """Puts private zero pages in the buffer's place, which drops the kernel's reference."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+        _map(self.address, self.size, flags, _NO_FILE, 0)
+
+
+class LinuxPort(Port):
+    """An open device node. Once it is closed, and in a forked child, its ioctls give EBADF."""
+
+    reentrant = True
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDWR)
+        self._ranges: dict[int, _Range] = {}
+        function = ctypes.cast(library.pm_system_ioctl, ctypes.c_void_p)
+        self.entry = Entry(function, self._descriptor)
+        _OPEN.add(self)
+
+    def mmap(self, offset: int, size: int) -> Array:
+        address = _map(0, size, mmap.MAP_SHARED, self._descriptor, offset)
+        owner = self._ranges[address] = _Range(address, size)
+        return borrow(address, size, owner)
+
+    def munmap(self, mapping: Array) -> None:
+        if owner := self._ranges.pop(mapping.ctypes.data, None):
+            owner.detach()
+
+    def close(self) -> None:
+        if self._descriptor == _NO_FILE:
+            return
+        descriptor, self._descriptor = self._descriptor, _NO_FILE
+        self.entry.context = _NO_FILE
+        while self._ranges:
+            self._ranges.popitem()[1].detach()
+        os.close(descriptor)
+
+
+class LinuxSystem(System):
+    """The real file system."""
+
+    def glob(self, pattern: str) -> list[str]:
+        return sorted(glob.glob(pattern))
+
+    def read(self, path: str) -> bytes:
+        # /dev/kmsg gives one record at each read, and blocks where a file would end.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        chunks = []
+        try:
+            while chunk := os.read(descriptor, 1 << 16):
+                chunks.append(chunk)
+        except BlockingIOError:
+            pass
+        finally:
+            os.close(descriptor)
+        return b"".join(chunks)
+
+    def open(self, path: str) -> Port:
+        return LinuxPort(path)
+
+
+_OPEN: weakref.WeakSet[LinuxPort] = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A child must not write its parent's buffers, or keep them alive after the parent's death."""
+    for port in list(_OPEN):
+        port.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

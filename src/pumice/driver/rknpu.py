@@ -1,0 +1,258 @@
+"""Rockchip's `rknpu` driver: one file and one window, ranged syncs, and linked chains of tasks.
+
+Every submit blocks, names one core and stays in IOMMU domain 0. Non-blocking jobs, multi-core masks
+and domain switches each have ways to reset the NPU under every process that uses it.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+
+from pumice.driver import abi
+from pumice.driver.abi import Action, JobFlag, MemFlag, SyncFlag
+from pumice.driver.arena import Arena, Pool, round_up
+from pumice.driver.base import Buffer, Job, Role, Span
+from pumice.driver.kernel import KernelDriver, Placed, sync_failure
+from pumice.driver.port import Port
+from pumice.driver.reach import Reach
+from pumice.errors import DeviceError
+from pumice.host.call import Call, Counts
+from pumice.host.types import Precision
+from pumice.isa.encoding import TAIL_WORDS, length
+from pumice.isa.task import Enable, Task
+from pumice.isa.verifier import require_safe
+
+LONGEST_CHAIN = 512
+"""The most tasks that oRKLLM/ork-driver reports in one chain."""
+
+_KIB, _MIB = 1 << 10, 1 << 20
+_SMALLEST_ARENA = 256 * _KIB
+# A sync walks its object's pages from the first, so what is synced at each run lies in small ones.
+_LARGEST_ARENA = {
+    Role.WEIGHT: 64 * _MIB,
+    Role.INTERNAL: 16 * _MIB,
+    Role.INPUT: 2 * _MIB,
+    Role.OUTPUT: 2 * _MIB,
+    Role.COMMANDS: 2 * _MIB,
+}
+_DESCRIPTOR = ctypes.sizeof(abi.RknpuTask)
+_TIMEOUT_MS = 6000
+_TIMEOUT_MS_PER_TASK = 30  # the largest task streams 128 MiB of weights
+
+
+def query(port: Port, action: Action) -> int | None:
+    """What the driver answers to a question, or None if it doesn't know the question."""
+    argument = abi.RknpuAction(flags=action)
+    with suppress(OSError):
+        port.ioctl(abi.RKNPU_ACTION, argument)
+        return int(argument.value)
+    return None
+
+
+class Rknpu(KernelDriver):
+    name = "rknpu"
+
+    def __init__(
+        self, port: Port, version: tuple[int, ...], cores: tuple[int, ...], description: str
+    ) -> None:
+        super().__init__([port], cores, description)
+        self.chained = True
+        self.mhz = (query(port, Action.GET_FREQ) or 0) // 1_000_000 or 1000
+        self._port = port
+        self._version = version
+        flags = MemFlag.CACHEABLE
+        if query(port, Action.GET_IOMMU_EN) == 0:
+            flags |= MemFlag.ZEROING  # contiguous memory comes as its last user left it
+        else:
+            flags |= MemFlag.NON_CONTIGUOUS
+        if version >= (0, 9, 7):
+            flags |= MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT
+        create = partial(self._create, flags)
+        self._pools = {
+            role: Pool(create, self._destroy, _SMALLEST_ARENA, largest)
+            for role, largest in _LARGEST_ARENA.items()
+        }
+        create_mapped = partial(self._create, flags | MemFlag.KERNEL_MAPPING)
+        self._descriptors = Pool(create_mapped, self._destroy, 64 * _KIB, _MIB)
+
+    def window(self, core: int) -> int:
+        return 0
+
+    def flush(self, span: Span) -> list[Call]:
+        return self._sync(span, SyncFlag.TO_DEVICE)
+
+    def job(
+        self,
+        core: int,
+        tasks: Sequence[Task],
+        *,
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+        results: Sequence[Span],
+    ) -> Job:
+        if core not in self.cores:
+            raise ValueError(f"core {core} is not among those in use, {self.cores}")
+        reach = Reach(tasks, list(map(self._placed, reads)), list(map(self._placed, writes)))
+        chains = self._chains(reach)
+        for chain in chains:
+            require_safe(chain, driver=self.name, pingpong=_may_prefetch(chain))
+        commands, stored = self._store(chains, 0, linked=True)
+        addresses = [address for encoded in stored for address in encoded.addresses]
+        descriptors = self._describe([task for chain in chains for task in chain], addresses)
+        buffers = [*reads, *writes, commands, descriptors]
+        calls = []
+        first = descriptors.offset // _DESCRIPTOR
+        for chain in chains:
+            calls.append(self._submit(core, chain, descriptors.arena, first, buffers))
+            first += len(chain)
+        for span in results:
+            calls += self._sync(span, SyncFlag.FROM_DEVICE)
+        return Job(core, calls, buffers)
+
+    def _chains(self, reach: Reach) -> list[list[Task]]:
+        """Cuts tasks into the runs that one submit each may hold."""
+        longest = LONGEST_CHAIN if self.chained else 1
+        starts = [0]
+        previous = None
+        for index in range(len(reach.tasks)):
+            # fp16 chains that move between the kernel's objects of weights have shown stray DMA.
+            weights = _fp16_weights(reach, index)
+            moves = weights and previous not in (None, weights)
+            if moves or index - starts[-1] == longest:
+                starts.append(index)
+                previous = None
+            previous = weights or previous
+        return [reach.part(*ends) for ends in pairwise([*starts, len(reach.tasks)])]
+
+    def _describe(self, tasks: Sequence[Task], addresses: list[int]) -> Placed:
+        """Writes the descriptors. A submit names them by index, so they lie on whole multiples."""
+        size = _DESCRIPTOR * len(tasks)
+        buffer = self._allocate(size, 0, Role.COMMANDS, self._descriptors, unit=8 * _DESCRIPTOR)
+        descriptors = (abi.RknpuTask * len(tasks)).from_address(buffer.address)
+        for descriptor, task, address in zip(descriptors, tasks, addresses, strict=True):
+            descriptor.enable_mask = task.enable
+            descriptor.int_mask = abi.INT_PPU if Enable.PPU in task.enable else abi.INT_DPU
+            descriptor.int_clear = abi.INT_ALL
+            descriptor.regcfg_amount = length(task) - TAIL_WORDS
+            descriptor.regcmd_addr = address
+        self._publish(buffer)
+        return buffer
+
+    def _submit(
+        self, core: int, chain: list[Task], descriptors: Arena, first: int, keep: object
+    ) -> Call:
+        submit = abi.RknpuSubmit(
+            flags=JobFlag.PC | JobFlag.PINGPONG if _may_prefetch(chain) else JobFlag.PC,
+            timeout=_TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * len(chain),
+            task_start=first,
+            task_number=len(chain),
+            task_obj_addr=descriptors.obj_addr,
+            core_mask=1 << core,
+            fence_fd=-1,
+        )
+        for slot in range(3):
+            submit.subcore_task[slot] = (first, len(chain))
+        call = self._step(
+            "gated_ioctl",
+            self._port,
+            partial(_submit_failure, core, submit),
+            keep,
+            request=abi.RKNPU_SUBMIT,
+            argument=submit,
+            block_signals=self._version < (0, 9, 8),
+        )
+        call.counts = Counts(submits=1, tasks=len(chain))
+        return call
+
+    def _sync(self, span: Span, direction: SyncFlag) -> list[Call]:
+        buffer = self._checked(span)
+        if not span.size:
+            return []
+        argument = _lines(buffer.arena, buffer.offset + span.offset, span.size, direction)
+        call = self._step(
+            "gated_ioctl",
+            self._port,
+            sync_failure,
+            buffer,
+            request=abi.RKNPU_MEM_SYNC,
+            argument=argument,
+        )
+        call.counts = Counts(bytes_synced=argument.size)
+        return [call]
+
+    def _pool(self, window: int, role: Role) -> Pool:
+        return self._pools[role]
+
+    def _create(self, flags: MemFlag, size: int) -> Arena:
+        size = round_up(size, mmap.PAGESIZE)
+        if size >= abi.WINDOW:
+            raise self._out_of_memory(size, "the NPU addresses 4 GiB")
+        new = self._version >= (0, 9, 6)
+        made = (abi.RknpuMemCreate if new else abi.RknpuMemCreateOld)(flags=flags, size=size)
+        try:
+            self._port.ioctl(abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD, made)
+            place = abi.RknpuMemMap(handle=made.handle)
+            self._port.ioctl(abi.RKNPU_MEM_MAP, place)
+        except OSError as error:
+            if error.errno == errno.EINVAL and MemFlag.NON_CONTIGUOUS not in flags:
+                raise self._out_of_memory(size, "with the IOMMU off, CMA is short") from error
+            raise self._allocation_error(size, error) from error
+        arena = self._map(self._port, made.handle, made.dma_addr, place.offset, size, made.obj_addr)
+        if made.dma_addr + size > abi.WINDOW:
+            self._destroy(arena)
+            raise self._out_of_memory(size, "the kernel placed it above 4 GiB")
+        # The kernel's zeros may still be dirty lines, which would land on a later result.
+        self._sync_now(_lines(arena, 0, size, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE))
+        return arena
+
+    def _write_back(self, arena: Arena, offset: int, size: int) -> None:
+        self._sync_now(_lines(arena, offset, size, SyncFlag.TO_DEVICE))
+
+    def _sync_now(self, argument: abi.RknpuMemSync) -> None:
+        try:
+            self._port.ioctl(abi.RKNPU_MEM_SYNC, argument)
+        except OSError as error:
+            raise DeviceError(sync_failure(-(error.errno or 0))) from error
+
+    def _delete(self, port: Port, handle: int, obj_addr: int) -> None:
+        port.ioctl(abi.RKNPU_MEM_DESTROY, abi.RknpuMemDestroy(handle=handle, obj_addr=obj_addr))
+
+    def _drain(self) -> None:
+        """A blocking job ends before its submit returns."""
+
+
+def _lines(arena: Arena, offset: int, size: int, direction: SyncFlag) -> abi.RknpuMemSync:
+    """A sync of the cache lines that a range touches."""
+    start = offset - offset % abi.CACHE_LINE
+    size = round_up(offset + size, abi.CACHE_LINE) - start
+    return abi.RknpuMemSync(flags=direction, obj_addr=arena.obj_addr, offset=start, size=size)
+
+
+def _may_prefetch(chain: Sequence[Task]) -> bool:
+    """Whether the PC may load a task's registers while the one before it runs."""
+    return all(Enable.CNA in task.enable and not task.table_writes for task in chain)
+
+
+def _fp16_weights(reach: Reach, index: int) -> Arena | None:
+    conv = reach.views[index].conv
+    if conv and conv.precision is Precision.FLOAT16:
+        return reach.holder(reach.tasks[index][conv.weights.address]).arena
+    return None
+
+
+def _submit_failure(core: int, submit: abi.RknpuSubmit, result: int) -> str:
+    if result == -errno.ETIMEDOUT:
+        cause = (
+            f"stopped after {submit.task_counter} of {submit.task_number} tasks, and the kernel "
+            f"reset the NPU after {submit.timeout / 1000:.0f} s"
+        )
+    elif result == -errno.EINVAL:
+        cause = "was refused, never reached its core, or met another program's reset of the NPU"
+    else:
+        cause = f"failed: {os.strerror(-result)}"
+    return f"a job on core {core} {cause}. Its results are lost. Run `pumice doctor`"

@@ -1,0 +1,224 @@
+"""Mainline's `rocket` driver: a file and a window for each core, and whole-object syncs.
+
+The kernel picks the core, and keeps a file on it while the file has work, so three files keep three
+cores busy. It starts each task itself, and reports a cancelled job as done: see sentinel.c.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from pumice.driver import abi
+from pumice.driver.arena import Arena, Pool, round_up
+from pumice.driver.base import Buffer, Job, Role, Span
+from pumice.driver.kernel import KernelDriver, Placed, sync_failure
+from pumice.driver.port import Port
+from pumice.driver.reach import Reach
+from pumice.errors import DeviceError
+from pumice.host.call import Call, Counts
+from pumice.isa.encoding import length
+from pumice.isa.task import Task
+from pumice.isa.verifier import require_safe
+
+STOCK_MHZ = 200
+
+_LARGEST_OBJECT = (1 << 31) - mmap.PAGESIZE  # the kernel holds a mapped length in a signed int
+_COMMAND_ARENA = 128 << 10  # each new job cleans its whole arena
+_PATIENCE_NS = 20 * 10**9  # other programs' jobs may be ahead, each for up to 500 ms
+
+
+class Rocket(KernelDriver):
+    name = "rocket"
+
+    def __init__(self, ports: Mapping[int, Port], mhz: int, description: str) -> None:
+        """`ports` has a file for each core, whose number is also that of its window."""
+        self._fences: dict[int, Arena] = {}
+        super().__init__(list(ports.values()), tuple(ports), description)
+        self.chained = False
+        self.mhz = mhz
+        self._files = ports
+        self._ceilings = dict.fromkeys(ports.values(), 0)
+        self._buffers: dict[int, Pool] = {}
+        self._commands: dict[int, Pool] = {}
+        for window, port in ports.items():
+            create = partial(self._create, port)
+            self._buffers[window] = Pool(create, self._destroy)
+            self._commands[window] = Pool(create, self._destroy, _COMMAND_ARENA, _COMMAND_ARENA)
+            # The first object lands at 0, which in a link or an unset register means "none".
+            create(abi.PAGE)
+            # Every job lists this object as an output, so one wait on it drains the file.
+            self._fences[window] = create(abi.PAGE)
+
+    def window(self, core: int) -> int:
+        return core
+
+    def flush(self, span: Span) -> list[Call]:
+        buffer = self._checked(span)
+        if not span.size:
+            return []
+        arena = buffer.arena
+        argument = abi.RocketFiniBo(handle=arena.handle)
+        call = self._step(
+            "gated_ioctl",
+            arena.port,
+            sync_failure,
+            buffer,
+            request=abi.ROCKET_FINI_BO,
+            argument=argument,
+        )
+        call.counts = Counts(bytes_synced=arena.size)
+        return [call]
+
+    def job(
+        self,
+        core: int,
+        tasks: Sequence[Task],
+        *,
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+        results: Sequence[Span],
+    ) -> Job:
+        if core not in self.cores:
+            raise ValueError(f"core {core} is not among those in use, {self.cores}")
+        inputs = [self._placed(buffer, core) for buffer in reads]
+        outputs = [self._placed(buffer, core) for buffer in writes]
+        reach = Reach(tasks, inputs, outputs)
+        runs = reach.witnessed_runs()
+        for run in runs:
+            require_safe(run.tasks, driver=self.name, pingpong=True)
+        commands, stored = self._store([run.tasks for run in runs], core, linked=False)
+        # What the CPU may touch is never left stale in its cache, so a mark can go there at once.
+        visible = [buffer for buffer in outputs if buffer.role is not Role.INTERNAL]
+        visible += [self._checked(span) for span in results if span.size]
+        buffers = [*reads, *writes, commands]
+        calls = []
+        for (part, atom), encoded in zip(runs, stored, strict=True):
+            submit = self._submit(core, part, encoded.addresses, [*inputs, commands], outputs)
+            call = self._run(submit, len(part), reach.holder(atom), atom, visible, buffers)
+            calls.append(call)
+        return Job(core, calls, buffers)
+
+    def _submit(
+        self,
+        window: int,
+        tasks: list[Task],
+        addresses: list[int],
+        inputs: list[Placed],
+        outputs: list[Placed],
+    ) -> abi.RocketSubmit:
+        # A job that lists an object twice is dropped without an error.
+        written = dict.fromkeys([*(buffer.arena for buffer in outputs), self._fences[window]])
+        read = dict.fromkeys(buffer.arena for buffer in inputs if buffer.arena not in written)
+        in_handles, out_handles = _handles(read), _handles(written)
+        listed = (abi.RocketTask * len(tasks))(*map(abi.RocketTask, addresses, map(length, tasks)))
+        job = abi.RocketJobExtended(
+            tasks=ctypes.addressof(listed),
+            task_count=len(listed),
+            task_struct_size=ctypes.sizeof(abi.RocketTask),
+            in_bo_handles=ctypes.addressof(in_handles),
+            in_bo_handle_count=len(in_handles),
+            out_bo_handles=ctypes.addressof(out_handles),
+            out_bo_handle_count=len(out_handles),
+        )
+        submit = abi.RocketSubmit(
+            jobs=ctypes.addressof(job), job_count=1, job_struct_size=ctypes.sizeof(job)
+        )
+        submit.pointees = (job, listed, in_handles, out_handles)
+        return submit
+
+    def _run(
+        self,
+        submit: abi.RocketSubmit,
+        tasks: int,
+        marked: Placed,
+        atom: int,
+        visible: list[Placed],
+        keep: object,
+    ) -> Call:
+        """The step that marks `atom`, submits, waits, invalidates, and looks for the mark."""
+        acquired = dict.fromkeys(buffer.arena for buffer in (marked, *visible))
+        stale = marked.role is Role.INTERNAL
+        call = self._step(
+            "rocket_job",
+            marked.arena.port,
+            _job_failure,
+            keep,
+            submit=submit,
+            handles=_handles(acquired),
+            count=len(acquired),
+            atom=marked.address + atom - marked.iova,
+            stale=stale,
+            seed=secrets.randbits(63),
+            patience_ns=_PATIENCE_NS,
+        )
+        synced = (1 + stale) * marked.arena.size + sum(arena.size for arena in acquired)
+        call.counts = Counts(submits=1, tasks=tasks, bytes_synced=synced)
+        return call
+
+    def _pool(self, window: int, role: Role) -> Pool:
+        return self._commands[window] if role is Role.COMMANDS else self._buffers[window]
+
+    def _create(self, port: Port, size: int) -> Arena:
+        size = round_up(size, mmap.PAGESIZE)
+        if size > _LARGEST_OBJECT:
+            raise self._out_of_memory(size, "a buffer of rocket's is below 2 GiB")
+        # Some releases don't notice when their own search for addresses fails.
+        if self._ceilings[port] + size > abi.WINDOW and self._largest_gap(port) < size:
+            raise self._out_of_memory(size, "each core addresses 4 GiB")
+        made = abi.RocketCreateBo(size=size)
+        try:
+            port.ioctl(abi.ROCKET_CREATE_BO, made)
+        except OSError as error:
+            raise self._allocation_error(size, error) from error
+        self._ceilings[port] = max(self._ceilings[port], made.dma_address + size)
+        arena = self._map(port, made.handle, made.dma_address, made.offset, size)
+        self._write_back(arena, 0, size)
+        return arena
+
+    def _largest_gap(self, port: Port) -> int:
+        taken = sorted((arena.iova, arena.size) for arena in self._arenas if arena.port is port)
+        ends = [0, *(iova + size for iova, size in taken)]
+        starts = [*(iova for iova, _ in taken), abi.WINDOW]
+        return max(start - end for start, end in zip(starts, ends, strict=True))
+
+    def _write_back(self, arena: Arena, offset: int, size: int) -> None:
+        try:
+            arena.port.ioctl(abi.ROCKET_FINI_BO, abi.RocketFiniBo(handle=arena.handle))
+        except OSError as error:
+            raise DeviceError(sync_failure(-(error.errno or 0))) from error
+
+    def _delete(self, port: Port, handle: int, obj_addr: int) -> None:
+        port.ioctl(abi.DRM_GEM_CLOSE, abi.DrmGemClose(handle=handle))
+
+    def _drain(self) -> None:
+        for fence in self._fences.values():
+            wait = Call(
+                "rocket_acquire",
+                port=fence.port.entry,
+                handle=fence.handle,
+                patience_ns=_PATIENCE_NS,
+            )
+            wait.explain = lambda result: DeviceError(_job_failure(result))
+            wait.run()
+
+
+def _handles(arenas: Iterable[Arena]) -> "ctypes.Array[ctypes.c_uint32]":
+    handles = [arena.handle for arena in arenas]
+    return (ctypes.c_uint32 * len(handles))(*handles)
+
+
+def _job_failure(result: int) -> str:
+    if result > 0:
+        cause = (
+            "never wrote its last result: the kernel dropped it, or cancelled it after "
+            f"{abi.ROCKET_JOB_TIMEOUT_MS} ms"
+        )
+    elif result in (-errno.ETIMEDOUT, -errno.EBUSY):
+        cause = f"is still unfinished after {_PATIENCE_NS // 10**9} s"
+    else:
+        cause = f"failed: {os.strerror(-result)}"
+    return f"a job on the NPU {cause}. Its results are lost. Run `pumice doctor`"
