@@ -13,6 +13,12 @@ INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
+INLINE void prefetch(const char *p, int bytes) {
+    unrolled_for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i);
+}
+
+INLINE void *row_at(const void *x, int64_t row, int64_t stride) { return (char *)x + row * stride; }
+
 /* In device memory. The host spends a byte on an int4. */
 INLINE int bits_of(int64_t type) {
     if (type == PM_INT4) return 4;

@@ -5,6 +5,7 @@
  */
 #include "kernels/gemm.h"
 
+#include "kernels/moves.h"
 #include "kernels/multiply.h"
 
 enum {
@@ -34,9 +35,9 @@ INLINE int widen_rows(int type, const slab *s, int64_t first, int64_t end) {
         const char *atom = pm_atom(&features, s->row + row, 0);
         for (int64_t left = s->runs; left > 0; left--) {
             char run[4 * ATOM];
-            UNROLL for (int i = 0; i < run_bytes(type); i += ATOM, atom += features.surface)
+            unrolled_for (int i = 0; i < run_bytes(type); i += ATOM, atom += features.surface)
                 memcpy(run + i, atom, ATOM);
-            UNROLL for (int i = 0; i < run_vectors(type); i++, out += TILE_ROWS)
+            unrolled_for (int i = 0; i < run_vectors(type); i++, out += TILE_ROWS)
                 *out = widen(type, run, i);
         }
     }
@@ -55,9 +56,10 @@ INLINE int stream_columns(int type, const slab *s, int64_t first, int64_t end) {
         const int64_t columns = least(STREAM_COLUMNS, end - first);
         for (int64_t column = 0; column < columns; column += group_of(type)) {
             const char *weights = weights_at(type, s, first + column, 0);
-            UNROLL for (int rows = 1; rows <= STREAM_ROWS; rows++)
+            unrolled_for (int rows = 1; rows <= STREAM_ROWS; rows++)
                 if (rows == s->rows)
-                    stream_group(type, rows, s->tiles, weights, s->runs, sums + column, STREAM_COLUMNS);
+                    stream_group(type, rows, s->tiles, weights, s->runs, sums + column,
+                                 STREAM_COLUMNS);
         }
         const pm_block block = {s->row, s->rows, first, columns, sums, STREAM_COLUMNS};
         s->gemm->sink(s->gemm->context, &block);
@@ -108,7 +110,8 @@ INLINE int multiply_blocks(int type, const slab *s, int64_t first, int64_t end) 
     }
 #define DEFINE_LOOPS(type)                                                                         \
     SPECIALISE(widen_rows, type) SPECIALISE(stream_columns, type) SPECIALISE(multiply_blocks, type)
-#define LIST_LOOPS(type) [type] = {widen_rows_##type, stream_columns_##type, multiply_blocks_##type},
+#define LIST_LOOPS(type)                                                                           \
+    [type] = {widen_rows_##type, stream_columns_##type, multiply_blocks_##type},
 #define EACH_PRECISION(f) f(PM_INT4) f(PM_INT8) f(PM_INT16) f(PM_FLOAT16) f(PM_BFLOAT16) f(PM_TF32)
 
 EACH_PRECISION(DEFINE_LOOPS)
@@ -147,7 +150,8 @@ int PM_NAME(pm_gemm_run)(const pm_gemm *gemm) {
     s.vectors = s.runs * run_vectors(gemm->precision);
     const int64_t row_bytes = most(1, s.vectors) * sizeof(vf);
     const int64_t most_rows = least(SLAB_ROWS, most(4 * TILE_ROWS, SLAB_BYTES / row_bytes));
-    const int64_t step = round_up(divide_up(gemm->rows, divide_up(gemm->rows, most_rows)), TILE_ROWS);
+    const int64_t step =
+        round_up(divide_up(gemm->rows, divide_up(gemm->rows, most_rows)), TILE_ROWS);
     if (!(s.tiles = pm_scratch(step * row_bytes))) return -ENOMEM;
     for (; s.row < gemm->rows; s.row += step) {
         s.rows = least(step, gemm->rows - s.row);
@@ -157,13 +161,9 @@ int PM_NAME(pm_gemm_run)(const pm_gemm *gemm) {
 }
 
 static void store_block(void *context, const pm_block *block) {
-    const pm_atoms out = *(const pm_atoms *)context;
-    const int64_t bytes = block->columns * 4;
-    for (int64_t row = 0; row < block->rows; row++) {
-        const char *sums = (const char *)block->sums + row * block->pitch * 4;
-        char *atom = pm_atom(&out, block->row + row, block->column * 4 / ATOM);
-        for (int64_t i = 0; i < bytes; i += ATOM, atom += out.surface) memcpy(atom, sums + i, ATOM);
-    }
+    const atom_block where = {context, block->row, block->rows, block->column / 4,
+                              block->columns / 4};
+    write_atoms(&where, block->sums, block->pitch * 4);
 }
 
 PM_KERNEL(gemm, int64_t precision; const pm_piece *features; const void *weights; int64_t rows;

@@ -1,4 +1,5 @@
-/* Matrix multiplication on the NPU's weight layout, for the CPU device and the emulator's MAC array.
+/* Matrix multiplication on the NPU's weight layout, for the CPU device and the emulator's MAC
+ * array.
  *
  * Weights are [columns / G][depth / 32][G][32], where G is 32 for int8, 64 for int4 and 16 for the
  * rest (tf32 has 16 in place of 32). An int4 byte holds the even element in its low nibble.

@@ -50,10 +50,6 @@ INLINE vf widen(int type, const char *run, int index) {
     return (vf)(((vdot_values)(pairs << shift)) >> (lane_bits - 4));
 }
 
-INLINE void prefetch(const char *p, int bytes) {
-    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i);
-}
-
 /* sums[row][column] for one group of weights, which is read once, from first byte to last. */
 INLINE void stream_group(int type, int rows, const vf *tile, const char *weights, int64_t runs,
                          float *sums, int64_t pitch) {
@@ -64,13 +60,14 @@ INLINE void stream_group(int type, int rows, const vf *tile, const char *weights
     for (int64_t run = 0; run < runs; run++, tile += vectors * TILE_ROWS) {
         for (int first = 0; first < group; first += 4) {
             prefetch(weights + PREFETCH_DISTANCE, 4 * run_bytes(type));
-            UNROLL for (int column = first; column < first + 4; column++) {
-                UNROLL for (int row = 0; row < rows; row++) {
+            unrolled_for (int column = first; column < first + 4; column++) {
+                unrolled_for (int row = 0; row < rows; row++) {
                     /* Floats round less when a run is summed on its own. */
-                    vf sum = is_float(type) ? widen(type, weights, 0) * tile[row]
-                                            : partial[row][column];
-                    UNROLL for (int i = is_float(type); i < vectors; i++)
-                        sum = multiply_add(type, widen(type, weights, i), tile[i * TILE_ROWS + row], sum);
+                    vf sum =
+                        is_float(type) ? widen(type, weights, 0) * tile[row] : partial[row][column];
+                    unrolled_for (int i = is_float(type); i < vectors; i++)
+                        sum = multiply_add(type, widen(type, weights, i), tile[i * TILE_ROWS + row],
+                                           sum);
                     partial[row][column] = is_float(type) ? partial[row][column] + sum : sum;
                 }
                 weights += run_bytes(type);
@@ -80,9 +77,9 @@ INLINE void stream_group(int type, int rows, const vf *tile, const char *weights
     for (int row = 0; row < rows; row++) {
         for (int column = 0; column < group; column += LANES) {
             vf v[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) v[i] = partial[row][column + i];
+            unrolled_for (int i = 0; i < LANES; i++) v[i] = partial[row][column + i];
             vtranspose(v);
-            UNROLL for (int i = 1; i < LANES; i++) v[0] = add(type, v[0], v[i]);
+            unrolled_for (int i = 1; i < LANES; i++) v[0] = add(type, v[0], v[i]);
             vstore(sums + row * pitch + column, v[0]);
         }
     }
@@ -92,13 +89,14 @@ INLINE void stream_group(int type, int rows, const vf *tile, const char *weights
 INLINE void pack_panel(int type, const char *weights, int64_t runs, vf *panel) {
     for (int64_t run = 0; run < runs; run++, weights += group_of(type) * run_bytes(type)) {
         prefetch(weights + 4 * group_of(type) * run_bytes(type), PANEL * run_bytes(type));
-        UNROLL for (int index = 0; index < run_vectors(type); index++, panel += PANEL) {
+        unrolled_for (int index = 0; index < run_vectors(type); index++, panel += PANEL) {
             for (int part = 0; part < PANEL_VECTORS; part++) {
                 const char *first = weights + part * LANES * run_bytes(type);
                 vf v[LANES];
-                UNROLL for (int i = 0; i < LANES; i++) v[i] = widen(type, first + i * run_bytes(type), index);
+                unrolled_for (int i = 0; i < LANES; i++)
+                    v[i] = widen(type, first + i * run_bytes(type), index);
                 vtranspose(v);
-                UNROLL for (int i = 0; i < LANES; i++) panel[i * PANEL_VECTORS + part] = v[i];
+                unrolled_for (int i = 0; i < LANES; i++) panel[i * PANEL_VECTORS + part] = v[i];
             }
         }
     }
@@ -108,16 +106,17 @@ INLINE void pack_panel(int type, const char *weights, int64_t runs, vf *panel) {
 INLINE void multiply_tile(int type, int rows, const vf *tile, const vf *panel, int64_t vectors,
                           float *sums, int64_t pitch, bool accumulate) {
     vf totals[TILE_ROWS][PANEL_VECTORS];
-    UNROLL for (int row = 0; row < rows; row++)
-        UNROLL for (int part = 0; part < PANEL_VECTORS; part++) totals[row][part] = (vf){0};
+    unrolled_for (int row = 0; row < rows; row++)
+        unrolled_for (int part = 0; part < PANEL_VECTORS; part++) totals[row][part] = (vf){0};
     for (const vf *end = tile + vectors * TILE_ROWS; tile < end; tile += TILE_ROWS) {
-        UNROLL for (int lane = 0; lane < LANES; lane++, panel += PANEL_VECTORS)
-            UNROLL for (int row = 0; row < rows; row++)
-                UNROLL for (int part = 0; part < PANEL_VECTORS; part++)
-                    totals[row][part] = multiply_add_lane(type, panel[part], tile + row, lane, totals[row][part]);
+        unrolled_for (int lane = 0; lane < LANES; lane++, panel += PANEL_VECTORS)
+            unrolled_for (int row = 0; row < rows; row++)
+                unrolled_for (int part = 0; part < PANEL_VECTORS; part++)
+                    totals[row][part] =
+                        multiply_add_lane(type, panel[part], tile + row, lane, totals[row][part]);
     }
-    UNROLL for (int row = 0; row < rows; row++) {
-        UNROLL for (int part = 0; part < PANEL_VECTORS; part++) {
+    unrolled_for (int row = 0; row < rows; row++) {
+        unrolled_for (int part = 0; part < PANEL_VECTORS; part++) {
             float *out = sums + row * pitch + part * LANES;
             vstore(out, accumulate ? add(type, vload(out), totals[row][part]) : totals[row][part]);
         }

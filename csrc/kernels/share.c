@@ -24,7 +24,8 @@ static void run_portion(void *context, int64_t index) {
 int share(int64_t count, int64_t step, int64_t cost, range_work work, const void *context) {
     if (count <= 0) return 0;
     const int64_t threads = pm_threads(), steps = divide_up(count, step);
-    int64_t portions = least(least(steps, count * cost / LEAST_COST), threads * PORTIONS_PER_THREAD);
+    int64_t portions =
+        least(least(steps, count * cost / LEAST_COST), threads * PORTIONS_PER_THREAD);
     if (threads == 1 || portions < 2) return work(context, 0, count);
     if (portions > threads && portions < steps) portions -= portions % threads;
     shared_range s = {work, context, count, step, steps, portions, 0};

@@ -1,7 +1,8 @@
 /* The thread pool: one job at a time, whose indices go to whichever thread asks next.
  *
- * A thread claims an index by counting `unclaimed` down, and only then reads the job. The job cannot
- * end while a claim is open, so the caller waits for claims alone, never for a worker to wake up.
+ * A thread claims an index by counting `unclaimed` down, and only then reads the job. The job
+ * cannot end while a claim is open, so the caller waits for claims alone, never for a worker to
+ * wake up.
  */
 #include <limits.h>
 #include <linux/futex.h>
@@ -59,7 +60,8 @@ static void announce(event *e, int64_t waiters) {
     if (e->sleepers) syscall(SYS_futex, &e->count, FUTEX_WAKE_PRIVATE, (int)waiters, NULL, NULL, 0);
 }
 
-/* Returns once the count differs from `seen`. Yielding gives the core to any thread that needs it. */
+/* Returns once the count differs from `seen`. Yielding gives the core to any thread that needs it.
+ */
 static void await(event *e, unsigned seen) {
     const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
     do {

@@ -9,21 +9,21 @@ typedef int16_t vdot_values __attribute__((vector_size(32)));
 
 INLINE vf vfma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vi vmax_int(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE vi vround(vf v) { return (vi)_mm256_cvtps_epi32(v); }
 
 INLINE vf vload_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE vi vload_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 INLINE vu vload_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
 
 INLINE void vstore_f16(void *p, vf v) {
     _mm_storeu_si128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE void vstore_i8(void *p, vi v) {
-    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v),
-                                           _mm256_extracti128_si256((__m256i)v, 1));
-    const int64_t bytes = _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves));
-    memcpy(p, &bytes, sizeof bytes);
+INLINE void vstore_i8(void *p, const vi v[4]) {
+    const __m256i low = _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]);
+    const __m256i high = _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]);
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(p, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order));
 }
 
 INLINE vf vswap(vf v, int distance) {
@@ -46,11 +46,11 @@ INLINE vf vzip(vf first, vf second, int size, bool high) {
 
 INLINE void vtranspose(vf v[LANES]) {
     vf pairs[8], quads[8];
-    UNROLL for (int i = 0; i < 8; i++) pairs[i] = vzip(v[i / 4 * 4 + i / 2 % 2],
-                                                       v[i / 4 * 4 + i / 2 % 2 + 2], 4, i % 2);
-    UNROLL for (int i = 0; i < 8; i++) quads[i] = vzip(pairs[i / 4 * 4 + i / 2 % 2],
-                                                       pairs[i / 4 * 4 + i / 2 % 2 + 2], 4, i % 2);
-    UNROLL for (int i = 0; i < 4; i++) {
+    unrolled_for (int i = 0; i < 8; i++)
+        pairs[i] = vzip(v[i / 4 * 4 + i / 2 % 2], v[i / 4 * 4 + i / 2 % 2 + 2], 4, i % 2);
+    unrolled_for (int i = 0; i < 8; i++)
+        quads[i] = vzip(pairs[i / 4 * 4 + i / 2 % 2], pairs[i / 4 * 4 + i / 2 % 2 + 2], 4, i % 2);
+    unrolled_for (int i = 0; i < 4; i++) {
         v[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
         v[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
     }

@@ -9,22 +9,17 @@ typedef int8x16_t vdot_values;
 
 INLINE vf vfma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vmax(vf a, vf b) { return vmaxq_f32(a, b); }
+INLINE vi vmax_int(vi a, vi b) { return vmaxq_s32(a, b); }
 INLINE vi vround(vf v) { return vcvtnq_s32_f32(v); }
 
 INLINE vf vload_f16(const void *p) { return vcvt_f32_f16((float16x4_t)vld1_u8(p)); }
 INLINE void vstore_f16(void *p, vf v) { vst1_u8(p, (uint8x8_t)vcvt_f16_f32(v)); }
 INLINE vu vload_u16(const void *p) { return vmovl_u16((uint16x4_t)vld1_u8(p)); }
 
-INLINE vi vload_i8(const void *p) {
-    int32_t bytes;
-    memcpy(&bytes, p, sizeof bytes);
-    return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(bytes))));
-}
-
-INLINE void vstore_i8(void *p, vi v) {
-    const uint8x8_t low_bytes = {0, 4, 8, 12};
-    const int32_t bytes = vget_lane_s32((int32x2_t)vqtbl1_s8((int8x16_t)v, low_bytes), 0);
-    memcpy(p, &bytes, sizeof bytes);
+INLINE void vstore_i8(void *p, const vi v[4]) {
+    const int16x8_t low = vuzp1q_s16((int16x8_t)v[0], (int16x8_t)v[1]);
+    const int16x8_t high = vuzp1q_s16((int16x8_t)v[2], (int16x8_t)v[3]);
+    vst1q_s8(p, vuzp1q_s8((int8x16_t)low, (int8x16_t)high));
 }
 
 INLINE vf vswap(vf v, int distance) { return distance == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2); }
@@ -34,7 +29,8 @@ INLINE vf vload_atoms(const char *p, int64_t stride) {
     return vload(p);
 }
 
-#define ZIP(suffix, type) (vf)(high ? vzip2q_##suffix((type)a, (type)b) : vzip1q_##suffix((type)a, (type)b))
+#define ZIP(suffix, type)                                                                          \
+    (vf)(high ? vzip2q_##suffix((type)a, (type)b) : vzip1q_##suffix((type)a, (type)b))
 INLINE vf vzip(vf a, vf b, int size, bool high) {
     if (size == 1) return ZIP(u8, uint8x16_t);
     if (size == 2) return ZIP(u16, uint16x8_t);
@@ -43,8 +39,8 @@ INLINE vf vzip(vf a, vf b, int size, bool high) {
 
 INLINE void vtranspose(vf v[LANES]) {
     vf pairs[4];
-    UNROLL for (int i = 0; i < 4; i++) pairs[i] = vzip(v[i / 2], v[i / 2 + 2], 4, i % 2);
-    UNROLL for (int i = 0; i < 4; i++) v[i] = vzip(pairs[i / 2], pairs[i / 2 + 2], 4, i % 2);
+    unrolled_for (int i = 0; i < 4; i++) pairs[i] = vzip(v[i / 2], v[i / 2 + 2], 4, i % 2);
+    unrolled_for (int i = 0; i < 4; i++) v[i] = vzip(pairs[i / 2], pairs[i / 2 + 2], 4, i % 2);
 }
 
 INLINE vi vload_dot(const void *p) { return (vi)vload(p); }

@@ -6,17 +6,13 @@ typedef vi vdot_values;
 
 INLINE vf vfma(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
+INLINE vi vmax_int(vi a, vi b) { return (vi)vselect(a > b, (vf)a, (vf)b); }
 
 /* Adding 1.5 * 2^23 leaves no bits for a fraction. This serves magnitudes below 2^22. */
 INLINE vi vround(vf v) { return (vi)((vu)(v + 0x1.8p23f) - (vu)vsplat(0x1.8p23f)); }
 
-INLINE vi vload_i8(const void *p) {
-    const int8_t *x = p;
-    return (vi){x[0], x[1], x[2], x[3]};
-}
-
-INLINE void vstore_i8(void *p, vi v) {
-    for (int i = 0; i < LANES; i++) ((int8_t *)p)[i] = (int8_t)v[i];
+INLINE void vstore_i8(void *p, const vi v[4]) {
+    for (int i = 0; i < 4 * LANES; i++) ((int8_t *)p)[i] = (int8_t)v[i / LANES][i % LANES];
 }
 
 INLINE vu vload_u16(const void *p) {
@@ -65,10 +61,14 @@ INLINE vf vzip(vf a, vf b, int size, bool high) {
 
 INLINE void vtranspose(vf v[LANES]) {
     const vi a = (vi)v[0], b = (vi)v[1], c = (vi)v[2], d = (vi)v[3];
-    UNROLL for (int i = 0; i < LANES; i++) v[i] = (vf)(vi){a[i], b[i], c[i], d[i]};
+    unrolled_for (int i = 0; i < LANES; i++) v[i] = (vf)(vi){a[i], b[i], c[i], d[i]};
 }
 
-INLINE vi vload_dot(const void *p) { return vload_i8(p); }
+INLINE vi vload_dot(const void *p) {
+    const int8_t *x = p;
+    return (vi){x[0], x[1], x[2], x[3]};
+}
+
 INLINE vi vdot(vi a, vi b, vi sums) { return (vi)((vu)a * (vu)b + (vu)sums); }
 
 typedef vf vlanes;

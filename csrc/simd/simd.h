@@ -4,9 +4,10 @@
  * instruction set adds what those cannot say:
  *
  *   vfma(a, b, c)            a * b + c, fused where the CPU can
- *   vmax(a, b)               unspecified if either is NaN
+ *   vmax(a, b), vmax_int     unspecified if either is NaN
  *   vround(v)                to the nearest integer, ties to even
- *   vload_f16, vstore_f16, vload_i8, vstore_i8, vload_u16      LANES narrow elements
+ *   vload_f16, vstore_f16, vload_u16      LANES narrow elements
+ *   vstore_i8(p, v)          four vectors of values that fit an int8
  *   vswap(v, distance)       exchanges lane i with lane i ^ distance
  *   vtranspose(v)            of LANES vectors
  *   vload_atoms(p, stride)   fills each 16 bytes of a vector from its own address
@@ -16,12 +17,13 @@
  */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+#define unrolled_for _Pragma("GCC unroll 32") for
 
 #ifdef PM_AVX2
 #define LANES 8
@@ -57,11 +59,55 @@ INLINE vi vlane_numbers(void) {
 }
 
 INLINE float vsum(vf v) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) v += vswap(v, distance);
+    unrolled_for (int distance = LANES / 2; distance; distance /= 2) v += vswap(v, distance);
     return v[0];
 }
 
 INLINE float vlargest(vf v) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) v = vmax(v, vswap(v, distance));
+    unrolled_for (int distance = LANES / 2; distance; distance /= 2)
+        v = vmax(v, vswap(v, distance));
     return v[0];
+}
+
+/* Within 2 ulp. Gives 0 below e^-87 and infinity above e^88, so never a subnormal. */
+INLINE vf vexp(vf x) {
+    const vf shifted = vfma(x, vsplat(1.44269504f), vsplat(0x1.8p23f + 127));
+    const vf n = shifted - (0x1.8p23f + 127);
+    /* ln 2 comes in two parts, of which the first times n is exact. */
+    const vf r = vfma(n, vsplat(2.12194440e-4f), vfma(n, vsplat(-0.693359375f), x));
+    static const float series[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vf sum = vsplat(1.0f / 5040);
+    unrolled_for (int i = 0; i < 7; i++) sum = vfma(sum, r, vsplat(series[i]));
+    const vf power = vselect(x > 88.0f, vsplat(INFINITY), sum * (vf)((vu)shifted << 23));
+    return vselect(x < -87.0f, (vf){0}, power);
+}
+
+/* Runs a statement for each vector of `count` elements, with `i` its first element and `n` its
+ * length. The compiler sees n == LANES in all but the tail. */
+#define EACH_VECTOR(count, ...)                                                                    \
+    do {                                                                                           \
+        const int64_t count_ = (count);                                                            \
+        int64_t i = 0;                                                                             \
+        for (const int n = LANES; i + n <= count_; i += n) {                                       \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
+        const int n = count_ & (LANES - 1);                                                        \
+        if (n) {                                                                                   \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
+    } while (0)
+
+/* The first n lanes; the rest are zero. */
+INLINE vf vget(const void *p, int n) {
+    if (n == LANES) return vload(p);
+    vf v = {0};
+    memcpy(&v, p, n * sizeof(float));
+    return v;
+}
+
+INLINE void vput(void *p, int n, vf v) {
+    if (n == LANES)
+        vstore(p, v);
+    else
+        memcpy(p, &v, n * sizeof(float));
 }

@@ -68,3 +68,47 @@ def table(*atoms):
 def error(result, expected):
     """The largest difference, as a fraction of the largest expected value."""
     return np.abs(result.astype(np.float64) - expected).max() / np.abs(expected).max()
+
+
+def views(x):
+    """The same matrix behind dense, transposed, reversed and gapped strides."""
+    gapped = np.repeat(x, 2, axis=1)[:, ::2]
+    return [x, np.asfortranarray(x), x[::-1, ::-1].copy()[::-1, ::-1], gapped]
+
+
+def rotated(x):
+    """Each row, padded to blocks of 64, after the orthonormal Hadamard transform."""
+    hadamard = np.ones((1, 1))
+    for _ in range(6):
+        hadamard = np.kron([[1, 1], [1, -1]], hadamard)
+    x = np.pad(x.astype(np.float64), ((0, 0), (0, -x.shape[1] % 64)))
+    return (x.reshape(-1, 64) @ hadamard / 8).reshape(x.shape)
+
+
+def scales_of(x, mode):
+    """The scale of each row."""
+    if mode == QUANTIZE:
+        return np.abs(rotated(x)).max(axis=1) / 127
+    x = np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0)
+    return 2.0 ** np.maximum(np.frexp(np.abs(x).max(axis=1))[1] - 15, -149)
+
+
+def is_encoding(result, x, mode):
+    """Whether each row of `result` is that of x, encoded and then padded with zeros."""
+    exact = (rotated(x) if mode == QUANTIZE else x.astype(np.float64)) / scales_of(x, mode)[:, None]
+    exact = padded(exact, result.shape)
+    if mode == QUANTIZE:
+        return np.abs(result - exact).max() < 0.5001
+    return np.array_equal(result, exact.astype(np.float16), equal_nan=True)
+
+
+def padded(x, shape):
+    out = np.zeros(shape, x.dtype)
+    out[: x.shape[0], : x.shape[1]] = x
+    return out
+
+
+def unpacked(weights, depth, precision):
+    """B[K, N] from the bytes of weights, for whole-byte types with runs of 32."""
+    blocks = weights.view(precision.dtype).reshape(-1, depth // 32, precision.group, 32)
+    return blocks.transpose(1, 3, 0, 2).reshape(depth, -1)

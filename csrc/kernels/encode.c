@@ -1,0 +1,173 @@
+/* Casts, rotation, scaling and quantisation of dense rows. */
+#include "kernels/encode.h"
+
+#include <float.h>
+
+enum { INFINITY_BITS = 0x7f800000, BLOCK_VECTORS = ROTATION / LANES };
+
+bool can_encode(int64_t mode, int64_t type, int64_t out_type) {
+    if (mode == SCALE) return is_float(type) && out_type == PM_FLOAT16;
+    if (mode == QUANTIZE) return is_float(type) && out_type == PM_INT8;
+    if (mode != COPY) return false;
+    if (is_float(type)) return is_float(out_type);
+    return type == out_type || (type == PM_INT4 && out_type == PM_INT8);
+}
+
+INLINE vf load_floats(int type, const char *x, int n) {
+    if (size_of(type) == 4) return vget(x, n);
+    uint16_t tail[LANES] = {0};
+    if (n < LANES) x = memcpy(tail, x, 2 * n);
+    return type == PM_FLOAT16 ? vload_f16(x) : vload_bf16(x);
+}
+
+INLINE void store_halves(char *out, int n, vf v) {
+    uint16_t tail[LANES];
+    vstore_f16(n < LANES ? (char *)tail : out, v);
+    if (n < LANES) memcpy(out, tail, 2 * n);
+}
+
+void to_floats(const void *x, int64_t type, int64_t count, float *out) {
+    if (type == PM_FLOAT16)
+        EACH_VECTOR(count, vput(out + i, n, load_floats(PM_FLOAT16, row_at(x, i, 2), n)));
+    else if (type == PM_BFLOAT16)
+        EACH_VECTOR(count, vput(out + i, n, load_floats(PM_BFLOAT16, row_at(x, i, 2), n)));
+    else if (x != out)
+        memcpy(out, x, count * sizeof(float));
+}
+
+INLINE void rotate_block(int type, const char *x, float *out) {
+    vf v[BLOCK_VECTORS];
+    unrolled_for (int i = 0; i < BLOCK_VECTORS; i++) {
+        v[i] = load_floats(type, x + i * LANES * size_of(type), LANES) * 0.125f;
+        unrolled_for (int distance = 1; distance < LANES; distance *= 2) {
+            const vf signs = vselect((vlane_numbers() & distance) == 0, vsplat(1), vsplat(-1));
+            v[i] = vfma(v[i], signs, vswap(v[i], distance));
+        }
+    }
+    unrolled_for (int round = 0; round < __builtin_ctz(BLOCK_VECTORS); round++) {
+        const int distance = 1 << round;
+        unrolled_for (int i = 0; i < BLOCK_VECTORS; i++) {
+            if (i & distance) continue;
+            const vf first = v[i], second = v[i + distance];
+            v[i] = first + second;
+            v[i + distance] = first - second;
+        }
+    }
+    unrolled_for (int i = 0; i < BLOCK_VECTORS; i++) vstore(out + i * LANES, v[i]);
+}
+
+INLINE void rotate_blocks(int type, const char *x, int64_t count, float *out) {
+    for (int64_t i = 0; i < count; i += ROTATION)
+        rotate_block(type, x + i * size_of(type), out + i);
+}
+
+void rotate(const void *x, int64_t type, int64_t count, float *out) {
+    const int64_t tail = count % ROTATION, whole = count - tail;
+    if (type == PM_FLOAT16)
+        rotate_blocks(PM_FLOAT16, x, whole, out);
+    else if (type == PM_BFLOAT16)
+        rotate_blocks(PM_BFLOAT16, x, whole, out);
+    else
+        rotate_blocks(PM_FLOAT32, x, whole, out);
+    if (!tail) return;
+    float last[ROTATION] = {0};
+    to_floats(row_at(x, whole, size_of(type)), type, tail, last);
+    rotate(last, PM_FLOAT32, ROTATION, out + whole);
+}
+
+/* As integers, magnitudes keep their order, and NaN is above infinity. */
+INLINE vi magnitude_bits(bool finite_only, vf v) {
+    const vi bits = (vi)vabs(v);
+    return finite_only ? bits & (bits < INFINITY_BITS) : bits;
+}
+
+INLINE float largest_of(bool finite_only, const float *x, int64_t count) {
+    vi even = {0}, odd = {0};
+    for (; count >= 2 * LANES; count -= 2 * LANES, x += 2 * LANES) {
+        even = vmax_int(even, magnitude_bits(finite_only, vload(x)));
+        odd = vmax_int(odd, magnitude_bits(finite_only, vload(x + LANES)));
+    }
+    EACH_VECTOR(count, odd = vmax_int(odd, magnitude_bits(finite_only, vget(x + i, n))));
+    const vi bits = vmax_int(even, odd);
+    return vlargest(vselect(bits < INFINITY_BITS, (vf)bits, vsplat(INFINITY)));
+}
+
+float magnitude(int64_t mode, const float *x, int64_t count) {
+    const float largest = largest_of(false, x, count);
+    return mode == SCALE && isinf(largest) ? largest_of(true, x, count) : largest;
+}
+
+float scale_for(int64_t mode, float largest) {
+    if (largest == 0) return 1;
+    if (mode == QUANTIZE) return isinf(largest) ? NAN : fmaxf(largest / 127, FLT_MIN);
+    /* In a double even a subnormal float is normal, and clearing the fraction leaves its power. */
+    union {
+        double value;
+        uint64_t bits;
+    } power = {largest};
+    power.bits = power.bits >> 52 << 52;
+    return power.value > 0x1p-135 ? power.value * 0x1p-14 : 0x1p-149;
+}
+
+static void quantize(const float *x, int64_t count, float scale, int8_t *out) {
+    if (isnan(scale)) {
+        memset(out, 0, count);
+        return;
+    }
+    const float inverse = 1 / scale;
+    for (int64_t i = 0; i < count; i += 4 * LANES) {
+        vi v[4];
+        unrolled_for (int j = 0; j < 4; j++) v[j] = vround(vload(x + i + j * LANES) * inverse);
+        vstore_i8(out + i, v);
+    }
+}
+
+void encode(int64_t mode, const float *x, int64_t count, float scale, void *out) {
+    if (mode == QUANTIZE) {
+        quantize(x, count, scale, out);
+    } else if (scale >= FLT_MIN) {
+        const float inverse = 1 / scale;
+        EACH_VECTOR(count, store_halves(row_at(out, i, 2), n, vget(x + i, n) * inverse));
+    } else { /* The inverse of a subnormal scale is no float. */
+        EACH_VECTOR(count, store_halves(row_at(out, i, 2), n, vget(x + i, n) / scale));
+    }
+}
+
+static void to_bfloat16(const void *x, int64_t count, void *out) {
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, row_at(x, i, 4), 4);
+        const bool is_nan = (bits & INT32_MAX) > INFINITY_BITS;
+        const uint16_t half = (is_nan ? bits | 1 << 22 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        memcpy(row_at(out, i, 2), &half, 2);
+    }
+}
+
+static void cast_int4(const uint8_t *x, int64_t count, int64_t out_type, uint8_t *restrict out) {
+    if (out_type == PM_INT8) {
+        for (int64_t i = 0; i < count; i++) out[i] = ((x[i] & 15) ^ 8) - 8;
+        return;
+    }
+    for (int64_t i = 0; i < count / 2; i++) out[i] = (x[2 * i] & 15) | x[2 * i + 1] << 4;
+    if (count % 2) out[count / 2] = x[count - 1] & 15;
+}
+
+void cast(const void *x, int64_t type, int64_t count, int64_t out_type, void *out) {
+    if (type == PM_INT4) {
+        cast_int4(x, count, out_type, out);
+    } else if (type == out_type) {
+        memcpy(out, x, count * size_of(type));
+    } else if (size_of(out_type) == 4) {
+        to_floats(x, type, count, out);
+    } else if (size_of(type) == 2) {
+        float floats[256];
+        for (int64_t i = 0; i < count; i += 256) {
+            to_floats(row_at(x, i, 2), type, least(256, count - i), floats);
+            cast(floats, PM_FLOAT32, least(256, count - i), out_type, row_at(out, i, 2));
+        }
+    } else if (out_type == PM_FLOAT16) {
+        encode(SCALE, x, count, 1, out);
+    } else {
+        to_bfloat16(x, count, out);
+    }
+}

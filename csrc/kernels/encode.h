@@ -1,0 +1,56 @@
+/* How a dense row of values becomes NPU operands. Features and weights go the same way. */
+#pragma once
+
+#include "kernels/common.h"
+
+#define can_encode PM_NAME(pm_can_encode)
+#define to_floats PM_NAME(pm_to_floats)
+#define rotate PM_NAME(pm_rotate)
+#define magnitude PM_NAME(pm_magnitude)
+#define scale_for PM_NAME(pm_scale_for)
+#define encode PM_NAME(pm_encode)
+#define cast PM_NAME(pm_cast)
+
+enum {
+    COPY,     /* a plain cast */
+    SCALE,    /* to fp16, by the power of two that puts the largest value in [2^14, 2^15) */
+    QUANTIZE, /* to int8, after a rotation that spreads outliers over their block */
+};
+
+enum { ROTATION = 64 };
+
+bool can_encode(int64_t mode, int64_t type, int64_t out_type);
+
+void to_floats(const void *x, int64_t type, int64_t count, float *out);
+
+/* The orthonormal Hadamard transform of each block. Zeros fill the last block: the result has
+ * round_up(count, ROTATION) values. `out` may be x, if that is fp32. */
+void rotate(const void *x, int64_t type, int64_t count, float *out);
+
+/* The largest magnitude. SCALE passes over infinity and NaN; QUANTIZE gives infinity for them. */
+float magnitude(int64_t mode, const float *x, int64_t count);
+
+/* The factor that turns encoded values of this largest magnitude back into real ones. */
+float scale_for(int64_t mode, float largest);
+
+/* x / scale, as fp16 for SCALE, or for QUANTIZE as int8 in whole blocks. */
+void encode(int64_t mode, const float *x, int64_t count, float scale, void *out);
+
+/* Host elements to device elements: between floats, from int4 to int8, or to the same type. */
+void cast(const void *x, int64_t type, int64_t count, int64_t out_type, void *out);
+
+/* The values that `magnitude` and `encode` work on: x itself where it is fit, or else `spare`. */
+INLINE const float *prepared(int64_t mode, const void *x, int64_t type, int64_t count,
+                             float *spare) {
+    if (mode == QUANTIZE)
+        rotate(x, type, count, spare);
+    else if (type == PM_FLOAT32)
+        return x;
+    else
+        to_floats(x, type, count, spare);
+    return spare;
+}
+
+INLINE int64_t prepared_count(int64_t mode, int64_t count) {
+    return mode == QUANTIZE ? round_up(count, ROTATION) : count;
+}

@@ -1,0 +1,162 @@
+/* Reads a product back from the NPU's pieces: sums its K slices, then scales it and adds to it. */
+#include "kernels/encode.h"
+#include "kernels/moves.h"
+
+/* A block's sums stay in the first-level cache. A row has a line to spare for a ragged start. */
+enum {
+    BLOCK_ROWS = 32,
+    BLOCK_SUMS = 4096,
+    BLOCK_BYTES = 4 * BLOCK_SUMS + BLOCK_ROWS * 2 * CACHE_LINE
+};
+
+static int gather_all(const void *arguments);
+
+PM_KERNEL(gather, const pm_piece *pieces; int64_t piece_count; int64_t in_type; int64_t rows;
+          int64_t first; int64_t width; const float *row_scales; const float *column_scales;
+          const float *bias; const void *addend; int64_t addend_stride; void *out; int64_t out_type;
+          int64_t out_stride;) {
+    const bool scaled = a->row_scales || a->column_scales || a->bias;
+    const bool as_integers = a->out_type == PM_INT32 && !is_float(a->in_type) && !scaled;
+    const bool as_they_are = a->out_type == a->in_type && !scaled && !a->addend;
+    if (a->in_type == PM_INT4 || !(a->out_type == PM_FLOAT32 || as_integers || as_they_are))
+        return -EINVAL;
+    return a->rows > 0 && a->width > 0 ? gather_all(a) : 0;
+}
+
+typedef struct {
+    const gather_args *a;
+    int64_t block_rows, block_columns, pitch;
+} plan;
+
+/* A part of a block that the same pieces cover. */
+typedef struct {
+    int64_t row, rows, column, columns;
+    const pm_piece *pieces;
+    int64_t piece_count;
+} span;
+
+static void add_narrow(int64_t type, const void *x, int64_t count, void *sums) {
+    uint32_t *integers = sums;
+    if (type == PM_INT8) {
+        for (int64_t i = 0; i < count; i++) integers[i] += ((const int8_t *)x)[i];
+    } else if (type == PM_INT16) {
+        for (int64_t i = 0; i < count; i++) integers[i] += ((const int16_t *)x)[i];
+    } else {
+        float floats[BLOCK_SUMS + ATOM];
+        to_floats(x, type, count, floats);
+        for (int64_t i = 0; i < count; i++) ((float *)sums)[i] += floats[i];
+    }
+}
+
+/* Sums whole atoms into `sums`, and returns where the span's first column lies among them. */
+static const char *sum_pieces(const plan *p, const span *s, char *sums) {
+    const int64_t type = p->a->in_type, per_atom = ATOM / size_of(type);
+    const int64_t offset = s->piece_count ? s->column - s->pieces->first : 0,
+                  skipped = offset % per_atom;
+    const bool widens = size_of(type) != size_of(p->a->out_type);
+    atom_block where = {NULL, s->row, s->rows, offset / per_atom,
+                        divide_up(skipped + s->columns, per_atom)};
+    if (widens || !s->piece_count) memset(sums, 0, s->rows * p->pitch);
+    for (int64_t i = 0; i < s->piece_count; i++) {
+        where.matrix = &s->pieces[i].atoms;
+        if (widens) {
+            _Alignas(CACHE_LINE) char narrow[BLOCK_BYTES];
+            read_atoms(&where, narrow, p->pitch);
+            for (int64_t row = 0; row < s->rows; row++)
+                add_narrow(type, narrow + row * p->pitch, where.atoms * per_atom,
+                           sums + row * p->pitch);
+        } else if (i == 0) {
+            read_atoms(&where, sums, p->pitch);
+        } else {
+            add_atoms(&where, is_float(type), sums, p->pitch);
+        }
+    }
+    return sums + skipped * size_of(p->a->out_type);
+}
+
+/* An extreme row scale could push a sum out of range before the column scale brings it back. */
+static vf scale_in_doubles(vf sums, float row_scale, vf column_scales) {
+    for (int i = 0; i < LANES; i++) sums[i] = (double)sums[i] * row_scale * column_scales[i];
+    return sums;
+}
+
+static void finish_floats(const gather_args *a, int64_t row, const span *s, const float *sums,
+                          const float *addend, float *out) {
+    const float row_scale = a->row_scales ? a->row_scales[row] : 1;
+    const float *column_scales = a->column_scales ? a->column_scales + s->column : NULL;
+    const float *bias = a->bias ? a->bias + s->column : NULL;
+    const bool integers = !is_float(a->in_type);
+    const bool moderate = fabsf(row_scale) > 0x1p-60f && fabsf(row_scale) < 0x1p60f;
+    EACH_VECTOR(s->columns, {
+        vf v = integers ? vfloat((vi)vget(sums + i, n)) : vget(sums + i, n);
+        const vf scales = column_scales ? vget(column_scales + i, n) : vsplat(1);
+        v = moderate ? v * row_scale * scales : scale_in_doubles(v, row_scale, scales);
+        if (bias) v += vget(bias + i, n);
+        if (addend) v += vget(addend + i, n);
+        vput(out + i, n, v);
+    });
+}
+
+static void finish_row(const gather_args *a, int64_t row, const span *s, const void *sums) {
+    const int size = size_of(a->out_type);
+    const float *addend =
+        a->addend ? row_at(a->addend, row, a->addend_stride) + s->column * size : NULL;
+    float *out = row_at(a->out, row, a->out_stride) + s->column * size;
+    if (a->out_type == PM_FLOAT32)
+        finish_floats(a, row, s, sums, addend, out);
+    else if (addend)
+        EACH_VECTOR(
+            s->columns,
+            vput(out + i, n, (vf)((vu)vget(row_at(sums, i, 4), n) + (vu)vget(addend + i, n))));
+    else
+        memcpy(out, sums, s->columns * size);
+}
+
+/* Finds the pieces that cover the span's first column, and ends the span where that changes. */
+static void find_pieces(const gather_args *a, span *s) {
+    int64_t low = 0, high = a->piece_count;
+    while (low < high) {
+        const int64_t middle = (low + high) / 2;
+        if (a->pieces[middle].first + a->pieces[middle].count <= s->column)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    while (high < a->piece_count && a->pieces[high].first <= s->column) high++;
+    s->piece_count = high - low;
+    if (low == a->piece_count) return;
+    s->pieces = &a->pieces[low];
+    const int64_t end = s->pieces->first + (s->piece_count ? s->pieces->count : 0);
+    s->columns = least(s->columns, end - s->column);
+}
+
+static int gather_blocks(const void *context, int64_t first, int64_t end) {
+    const plan *p = context;
+    const gather_args *a = p->a;
+    const int64_t across = divide_up(a->width, p->block_columns);
+    _Alignas(CACHE_LINE) char sums[BLOCK_BYTES];
+    for (int64_t index = first; index < end; index++) {
+        span s = {.row = index / across * p->block_rows,
+                  .column = a->first + index % across * p->block_columns};
+        s.rows = least(p->block_rows, a->rows - s.row);
+        const int64_t last = least(s.column + p->block_columns, a->first + a->width);
+        for (; s.column < last; s.column += s.columns) {
+            s.columns = last - s.column;
+            find_pieces(a, &s);
+            const char *start = sum_pieces(p, &s, sums);
+            for (int64_t i = 0; i < s.rows; i++) finish_row(a, s.row + i, &s, start + i * p->pitch);
+        }
+    }
+    return 0;
+}
+
+static int gather_all(const void *arguments) {
+    const gather_args *a = arguments;
+    /* Row-major pieces read best in long rows, cubes and panels in many rows. */
+    const int64_t period = a->piece_count ? a->pieces->atoms.period : 1;
+    plan p = {.a = a, .block_rows = least(a->rows, least(most(period, 4), BLOCK_ROWS))};
+    p.block_columns = least(BLOCK_SUMS / p.block_rows / 64 * 64, round_up(a->width, 64));
+    p.pitch = 4 * p.block_columns + CACHE_LINE;
+    const int64_t blocks = divide_up(a->rows, p.block_rows) * divide_up(a->width, p.block_columns);
+    return share(blocks, 1, 8 * p.block_rows * p.block_columns, gather_blocks, &p);
+}

@@ -1,0 +1,138 @@
+/* Writes the rows of a matrix as NPU features: normalised or gated, encoded and tiled in one pass.
+ *
+ * Rows are encoded one by one into a dense block, which then goes to each piece in whole lines.
+ */
+#include "kernels/encode.h"
+#include "kernels/moves.h"
+#include "kernels/rowwise.h"
+
+enum { BLOCK_ROWS = 16 };
+
+static int stage_all(const void *arguments);
+
+PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t column_stride;
+          int64_t rows; int64_t width; const float *norm_weight; double eps; const float *gate;
+          int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
+          const pm_piece *pieces; int64_t piece_count;) {
+    if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
+    if (a->gate && (a->x_type != PM_FLOAT32 || a->norm_weight)) return -EINVAL;
+    if (a->norm_weight && !is_float(a->x_type)) return -EINVAL;
+    if (a->mode != COPY && a->rows && !a->scales) return -EINVAL;
+    return stage_all(a);
+}
+
+typedef struct {
+    const stage_args *a;
+    strided x, gate;
+    int64_t block_rows;
+    int64_t first, count;           /* the columns that are encoded, padding included */
+    int64_t read_first, read_count; /* the columns of x that those depend on */
+    int64_t read_pitch, encoded_pitch;
+} plan;
+
+static int64_t device_bytes(const plan *p, int64_t count) {
+    return divide_up(count * bits_of(p->a->out_type), 8);
+}
+
+/* Returns how many values it wrote. x and gate start at read_first. */
+static int64_t encode_row(const plan *p, int64_t row, const void *x, const float *gate,
+                          float *floats, char *out) {
+    const stage_args *a = p->a;
+    int64_t type = a->x_type;
+    if (a->norm_weight)
+        normalise_row(prepared(COPY, x, type, a->width, floats), a->norm_weight, a->eps, a->width,
+                      floats);
+    if (a->gate) gate_row(gate, x, p->read_count, floats);
+    if (a->norm_weight || a->gate) x = floats, type = PM_FLOAT32;
+
+    const int64_t skipped = p->first - p->read_first,
+                  ready = prepared_count(a->mode, p->read_count);
+    const int64_t count = most(0, least(p->count, ready - skipped));
+    if (a->mode == COPY) {
+        cast(row_at(x, skipped, size_of(type)), type, count, a->out_type, out);
+        return count;
+    }
+    const float *values = prepared(a->mode, x, type, p->read_count, floats);
+    if (a->measure) a->scales[row] = scale_for(a->mode, magnitude(a->mode, values, ready));
+    encode(a->mode, values + skipped, count, a->scales[row], out);
+    return count;
+}
+
+static void write_pieces(const plan *p, int64_t row, int64_t rows, const char *encoded) {
+    for (int64_t i = 0; i < p->a->piece_count; i++) {
+        const pm_piece *piece = &p->a->pieces[i];
+        const atom_block where = {&piece->atoms, row, rows, 0,
+                                  divide_up(device_bytes(p, piece->count), ATOM)};
+        write_atoms(&where, encoded + device_bytes(p, piece->first - p->first), p->encoded_pitch);
+    }
+}
+
+static int stage_rows(const void *context, int64_t first, int64_t end) {
+    const plan *p = context;
+    const stage_args *a = p->a;
+    const int64_t float_bytes = round_up(p->read_count, ROTATION) * sizeof(float);
+    const int64_t encoded_bytes = p->block_rows * p->encoded_pitch;
+    const int64_t copy_bytes = has_dense_rows(p->x) ? 0 : p->block_rows * p->read_pitch;
+    float *floats = pm_scratch(float_bytes + encoded_bytes + (a->gate ? 2 : 1) * copy_bytes);
+    if (!floats) return -ENOMEM;
+    char *encoded = (char *)floats + float_bytes, *copies = encoded + encoded_bytes;
+
+    for (int64_t row = first; row < end; row += p->block_rows) {
+        const int64_t rows = least(p->block_rows, end - row),
+                      live = most(0, least(rows, a->rows - row));
+        const strided x = with_dense_rows(offset_by(p->x, row, p->read_first), live, p->read_count,
+                                          copies, p->read_pitch);
+        strided gate = x;
+        if (a->gate)
+            gate = with_dense_rows(offset_by(p->gate, row, p->read_first), live, p->read_count,
+                                   copies + copy_bytes, p->read_pitch);
+        for (int64_t i = 0; i < rows; i++) {
+            char *out = encoded + i * p->encoded_pitch;
+            int64_t count = 0;
+            if (i < live)
+                count = encode_row(p, row + i, offset_by(x, i, 0).base,
+                                   row_at(gate.base, i, gate.row_stride), floats, out);
+            memset(out + device_bytes(p, count), 0, p->encoded_pitch - device_bytes(p, count));
+        }
+        write_pieces(p, row, rows, encoded);
+    }
+    return 0;
+}
+
+static void choose_columns(plan *p) {
+    const stage_args *a = p->a;
+    int64_t first = a->piece_count ? a->pieces[0].first : 0, end = first;
+    for (int64_t i = 0; i < a->piece_count; i++) {
+        first = least(first, a->pieces[i].first);
+        end = most(end, a->pieces[i].first + a->pieces[i].count);
+    }
+    p->first = a->mode == QUANTIZE ? first - first % ROTATION : first;
+    p->count = prepared_count(a->mode, end - p->first);
+    const bool whole = a->norm_weight || (a->measure && a->mode != COPY);
+    p->read_first = whole ? 0 : p->first;
+    p->read_count = whole ? a->width : most(0, least(p->count, a->width - p->first));
+}
+
+/* An odd number of cache lines, so that a block's rows fall into different sets of the cache. */
+static int64_t pitch_for(int64_t bytes) { return round_up(bytes, CACHE_LINE) | CACHE_LINE; }
+
+static int stage_all(const void *arguments) {
+    const stage_args *a = arguments;
+    plan p = {
+        .a = a,
+        .x = {a->x, a->x_type, a->row_stride, a->column_stride},
+        .gate = {(const char *)a->gate, PM_FLOAT32, a->row_stride, a->column_stride},
+    };
+    choose_columns(&p);
+    const int64_t rows = most(a->rows, a->padded_rows), size = size_of(a->x_type);
+    const bool dense = has_dense_rows(p.x);
+    p.block_rows = least(rows, dense ? BLOCK_ROWS : CACHE_LINE / size);
+    p.read_pitch = pitch_for(p.read_count * size);
+    p.encoded_pitch = pitch_for(device_bytes(&p, p.count) + ATOM);
+    const int64_t cost = p.read_count * (a->gate           ? 16
+                                         : a->mode == COPY ? size
+                                                           : 8) +
+                         p.encoded_pitch;
+    return share(rows, dense && rows < 8 * BLOCK_ROWS ? CACHE_LINE / ATOM : p.block_rows, cost,
+                 stage_rows, &p);
+}

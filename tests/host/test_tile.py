@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from support import layouts
+from support.layouts import POISON, QUANTIZE, SCALE, random_matrix
+
+from pumice.errors import PumiceError
+from pumice.host.call import Call
+from pumice.host.types import Precision
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+FLOATS = [Precision.FLOAT32, Precision.FLOAT16, Precision.BFLOAT16]
+OUT_TYPES = {SCALE: Precision.FLOAT16, QUANTIZE: Precision.INT8}
+
+
+def described(b):
+    strides = {"k_stride": b.strides[0], "n_stride": b.strides[1]}
+    return {
+        "x": b,
+        "x_type": Precision.of(b.dtype),
+        "depth": len(b),
+        "columns": b.shape[1],
+        **strides,
+    }
+
+
+def tile(b, out_type, shape, **fields):
+    out = np.full(out_type.nbytes(shape[0] * shape[1]), POISON, np.uint8)
+    fields |= {
+        "out": out,
+        "out_type": out_type,
+        "padded_depth": shape[0],
+        "padded_columns": shape[1],
+    }
+    Call("tile", **described(b), **fields).run()
+    return out
+
+
+def measure(b, mode):
+    scales = np.full(b.shape[1], np.nan, np.float32)
+    Call("measure", **described(b), mode=mode, scales=scales).run()
+    return scales
+
+
+@pytest.mark.parametrize(
+    ("x_type", "out_type"),
+    [(a, a) for a in (Precision.INT4, Precision.INT8, Precision.INT16, *FLOATS[1:])]
+    + [(Precision.INT4, Precision.INT8), (Precision.FLOAT32, Precision.FLOAT16)]
+    + [(Precision.FLOAT32, Precision.TF32)],
+)
+@pytest.mark.parametrize("shape", [(1, 1), (0, 5), (5, 0), (544, 192), (531, 139)])
+def test_copy_packs_and_pads(x_type, out_type, shape):
+    b = random_matrix(shape, x_type)
+    expected = layouts.padded(b.astype(np.float32).astype(out_type.dtype), (544, 192))
+    for view in layouts.views(b):
+        assert np.array_equal(tile(view, out_type, (544, 192)), layouts.packed(expected, out_type))
+
+
+def test_a_broadcast_matrix_is_packed():
+    b = np.broadcast_to(np.arange(32, dtype=np.int8), (64, 32))
+    assert np.array_equal(tile(b, Precision.INT8, b.shape), layouts.packed(b, Precision.INT8))
+
+
+@pytest.mark.parametrize("mode", [SCALE, QUANTIZE])
+@pytest.mark.parametrize("x_type", FLOATS)
+def test_columns_are_measured_and_encoded(x_type, mode):
+    b = random_matrix((1101, 75), x_type)
+    for view in layouts.views(b):
+        scales = measure(view, mode)
+        np.testing.assert_allclose(scales, layouts.scales_of(b.T, mode), rtol=1e-6)
+        weights = tile(view, OUT_TYPES[mode], (1152, 96), mode=mode, scales=scales)
+        result = layouts.unpacked(weights, 1152, OUT_TYPES[mode]).T
+        assert layouts.is_encoding(result, b.T, mode)
+    assert not layouts.is_encoding(result, b[::-1].T, mode)
+
+
+def test_values_that_are_not_finite():
+    b = random_matrix((600, 19), Precision.FLOAT32)
+    b[0, 0], b[300, 1], b[:, 2] = np.nan, -np.inf, 0
+    for view in layouts.views(b):
+        assert np.array_equal(np.isnan(measure(view, QUANTIZE)), np.arange(19) < 2)
+        scales = measure(view, SCALE)
+        assert np.array_equal(scales[:2], layouts.scales_of(b.T, SCALE)[:2])
+        assert 0 < scales[2] < np.inf
+
+
+def test_threads_do_not_change_the_weights(on_any_threads):
+    b = random_matrix((600, 200), Precision.BFLOAT16)
+    on_any_threads(
+        lambda: tile(b, Precision.INT8, (640, 224), mode=QUANTIZE, scales=measure(b, QUANTIZE))
+    )
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (48, 32), (64, 16), (64, 0)])
+def test_padding_that_does_not_fit_is_refused(shape):
+    with pytest.raises(PumiceError, match="Invalid argument"):
+        tile(np.ones((33, 1), np.int8), Precision.INT8, shape)
