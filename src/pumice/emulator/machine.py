@@ -128,7 +128,8 @@ class Machine(System):
             name: counts[name] + getattr(table, name, 0) for name in Counters._fields
         }
         times = zip(self._scheduler.nanoseconds, table.nanoseconds, strict=False)
-        return Counters(**totals | {"seconds": tuple(sum(pair) / 1e9 for pair in times)})
+        totals["seconds"] = tuple(sum(pair) / 1e9 for pair in times)
+        return Counters(**totals)
 
     def place_next(self, iova: int) -> None:
         """Puts the next buffer at `iova`, in the window of whichever file creates it."""

@@ -57,8 +57,10 @@ class RocketJob(Job):
 
     def check(self, executed: Executed, *, last: bool) -> None:
         if executed.linked and not self._chained:
-            cause = "a task's tail links to another, which stalls or corrupts an unchained job"
-            raise self.kernel.refusal(errno.ETIMEDOUT, cause)
+            cause = "a task's tail links to another, which can stall or corrupt an unchained job"
+            if not self.kernel.settings.foreign:
+                raise self.kernel.refusal(errno.ETIMEDOUT, cause)
+            self.kernel.note(cause)  # Mesa's jobs are linked, and they are reported to work
         if last and not executed.interrupts & abi.INT_DPU:
             cause = "a task does not end in the DPU, whose interrupt alone rocket waits for"
             raise self.kernel.refusal(errno.ETIMEDOUT, cause)
@@ -109,6 +111,8 @@ class RocketFile(File):
             cause = f"rocket holds a buffer's length in a signed int, too small for {size}"
             raise self.kernel.refusal(errno.ENOMEM, cause)
         iova = self.kernel.place(self.window, size, abi.PAGE)
+        if iova is None and self.kernel.settings.window_size < abi.WINDOW:
+            raise IoctlError(errno.ENOSPC)  # a caller can't know of a smaller window
         if iova is None:
             cause = f"the file's window has no room for {size} bytes, which rocket doesn't report"
             self.kernel.flag(cause, errno.ENOSPC)
