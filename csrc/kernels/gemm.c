@@ -13,7 +13,6 @@ enum {
     SLAB_BYTES = 8 << 20, /* bounds the scratch when rows are very long */
     BLOCK_COLUMNS = 64,
     STREAM_COLUMNS = 256,
-    STREAM_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4,
 };
 
 typedef struct {
@@ -56,10 +55,8 @@ INLINE int stream_columns(int type, const slab *s, int64_t first, int64_t end) {
         const int64_t columns = least(STREAM_COLUMNS, end - first);
         for (int64_t column = 0; column < columns; column += group_of(type)) {
             const char *weights = weights_at(type, s, first + column, 0);
-            unrolled_for (int rows = 1; rows <= STREAM_ROWS; rows++)
-                if (rows == s->rows)
-                    stream_group(type, rows, s->tiles, weights, s->runs, sums + column,
-                                 STREAM_COLUMNS);
+            stream_rows(type, s->rows, s->tiles, weights, s->runs, sums + column, STREAM_COLUMNS,
+                        false);
         }
         const pm_block block = {s->row, s->rows, first, columns, sums, STREAM_COLUMNS};
         s->gemm->sink(s->gemm->context, &block);

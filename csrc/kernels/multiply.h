@@ -15,7 +15,7 @@ enum {
     PANEL = 16,
     PANEL_VECTORS = PANEL / LANES,
     PANEL_WORDS = 256, /* 16 KiB, which stay in the first-level cache while features pass by */
-    RUN_VECTORS = 32 / LANES,
+    STREAM_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4,
     LARGEST_GROUP = 64,
     PREFETCH_DISTANCE = 2048,
 };
@@ -50,9 +50,13 @@ INLINE vf widen(int type, const char *run, int index) {
     return (vf)(((vdot_values)(pairs << shift)) >> (lane_bits - 4));
 }
 
+INLINE void store_sums(int type, float *out, vf sums, bool accumulate) {
+    vstore(out, accumulate ? add(type, vload(out), sums) : sums);
+}
+
 /* sums[row][column] for one group of weights, which is read once, from first byte to last. */
 INLINE void stream_group(int type, int rows, const vf *tile, const char *weights, int64_t runs,
-                         float *sums, int64_t pitch) {
+                         float *sums, int64_t pitch, bool accumulate) {
     const int group = group_of(type), vectors = run_vectors(type);
     vf partial[TILE_ROWS][LARGEST_GROUP];
     for (int row = 0; row < rows; row++)
@@ -80,9 +84,20 @@ INLINE void stream_group(int type, int rows, const vf *tile, const char *weights
             unrolled_for (int i = 0; i < LANES; i++) v[i] = partial[row][column + i];
             vtranspose(v);
             unrolled_for (int i = 1; i < LANES; i++) v[0] = add(type, v[0], v[i]);
-            vstore(sums + row * pitch + column, v[0]);
+            store_sums(type, sums + row * pitch + column, v[0], accumulate);
         }
     }
+}
+
+/* The same for up to STREAM_ROWS rows, with a loop of its own for each count. */
+INLINE void stream_rows(int type, int64_t rows, const vf *tile, const char *weights, int64_t runs,
+                        float *sums, int64_t pitch, bool accumulate) {
+    if (rows == 1) stream_group(type, 1, tile, weights, runs, sums, pitch, accumulate);
+    if (rows == 2) stream_group(type, 2, tile, weights, runs, sums, pitch, accumulate);
+    if (rows == 3 && STREAM_ROWS > 2)
+        stream_group(type, 3, tile, weights, runs, sums, pitch, accumulate);
+    if (rows == 4 && STREAM_ROWS > 2)
+        stream_group(type, 4, tile, weights, runs, sums, pitch, accumulate);
 }
 
 /* `weights` points at the first run of the panel's first column. */
@@ -116,10 +131,8 @@ INLINE void multiply_tile(int type, int rows, const vf *tile, const vf *panel, i
                         multiply_add_lane(type, panel[part], tile + row, lane, totals[row][part]);
     }
     unrolled_for (int row = 0; row < rows; row++) {
-        unrolled_for (int part = 0; part < PANEL_VECTORS; part++) {
-            float *out = sums + row * pitch + part * LANES;
-            vstore(out, accumulate ? add(type, vload(out), totals[row][part]) : totals[row][part]);
-        }
+        unrolled_for (int part = 0; part < PANEL_VECTORS; part++)
+            store_sums(type, sums + row * pitch + part * LANES, totals[row][part], accumulate);
     }
 }
 

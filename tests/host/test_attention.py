@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+from support import layouts
+from support.layouts import LAYOUTS, SCALE, Atoms, error, random_matrix, table
+
+from pumice.errors import PumiceError
+from pumice.host.call import Call
+from pumice.host.types import Precision
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+PAGE = 256
+
+
+def floats(shape, seed=0):
+    return random_matrix(shape, Precision.FLOAT32, seed)
+
+
+def as_halves(x):
+    """The fp16 rows and the scales that stand for x."""
+    scales = layouts.scales_of(x, SCALE).astype(np.float32)
+    return (x / scales[:, None]).astype(np.float16), scales
+
+
+class Cache:
+    """Random keys and values in pages whose unused parts are NaN."""
+
+    def __init__(self, tokens, kv_heads, head_dim):
+        self.depth = -(-head_dim // 32) * 32
+        shape = (-(-tokens // PAGE), kv_heads)
+        self.keys, self.values = np.full((2, *shape, self.depth * PAGE), np.nan, np.float16)
+        self.scales = np.full((*shape, 2, PAGE), np.nan, np.float32)
+        parts = (self.keys, self.values, self.scales)
+        self.table = np.array([[x[at].ctypes.data for x in parts] for at in np.ndindex(shape)])
+        self.fields = {"pages": np.array([self.table.ctypes.data]), "kv_heads": kv_heads}
+        self.k, self.v = (floats((tokens, kv_heads + 1, head_dim), seed)[:, 1:] for seed in (1, 2))
+        self.v *= np.exp(floats((tokens, 1, 1), 3))
+        for start, end in (0, tokens // 3), (tokens // 3, tokens):
+            rows = {
+                "k": self.k[start:],
+                "v": self.v[start:],
+                "cursor": np.array([start, end - start]),
+            }
+            strides = {"k_stride": self.k.strides[0], "v_stride": self.v.strides[0]}
+            Call("kv_append", head_dim=head_dim, **rows, **strides, **self.fields).run()
+
+    def page(self, page, head):
+        """Its keys and its values, each [token, dim]."""
+        keys = layouts.unpacked(self.keys[page, head], self.depth, Precision.FLOAT16)
+        return keys.T, layouts.unpacked(self.values[page, head], PAGE, Precision.FLOAT16)
+
+    def attention(self, q, count, skip, causal, scale):
+        """The twin, in float64 on the values that the cache rounds to."""
+        out, tokens = np.zeros(q.shape), len(self.k)
+        positions = np.arange(tokens - count + skip, tokens)[:, None]
+        for head in range(q.shape[1]):
+            kv_head = head // (q.shape[1] // self.k.shape[1])
+            pairs = (as_halves(x[:, kv_head]) for x in (self.k, self.v))
+            k, v = (halves * scales[:, None].astype(np.float64) for halves, scales in pairs)
+            scores = q[: count - skip, head] @ k.T * scale
+            scores[(np.arange(tokens) > positions) & causal] = -np.inf
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+            out[: count - skip, head] = weights @ v / weights.sum(axis=1, keepdims=True)
+        return out
+
+
+def on_cpu(cache, q, count, skip, causal, scale):
+    out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
+    fields = {"cursor": np.array([len(cache.k) - count, count]), "skip": skip, "causal": causal}
+    fields |= {"rows": rows, "heads": heads, "head_dim": head_dim, "scale": scale}
+    Call("attention", q=q, q_stride=q.strides[0], out=out, **fields, **cache.fields).run()
+    return out
+
+
+def by_pages(cache, q, count, skip, causal, scale):
+    """Runs the steps between the NPU's products, which NumPy stands in for."""
+    out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
+    tokens, group = len(cache.k), heads // cache.k.shape[1]
+    last, padded_rows = (tokens - 1) // PAGE, group * rows + 3
+    Call("kv_clear", head_dim=head_dim, page=last, first=tokens - last * PAGE, **cache.fields).run()
+    state = np.full((padded_rows, 4), np.nan, np.float32)
+    both = {"cursor": np.array([tokens - count, count]), "skip": skip, "state": state}
+    both |= {"rows": rows, "group": group}
+    for head, page in np.ndindex(heads // group, last + 1):
+        own = slice(head * group, (head + 1) * group)
+        queries = q[:, own].transpose(1, 0, 2).reshape(-1, head_dim)
+        queries, q_scales = as_halves(layouts.padded(queries, (padded_rows, cache.depth)))
+        keys, values = (x.astype(np.float32) for x in cache.page(page, head))
+        scores = Atoms.of(LAYOUTS[page % 3], queries @ keys.T)
+        weights = Atoms(LAYOUTS[head % 3], padded_rows, PAGE, Precision.FLOAT16)
+        fields = {"causal": causal, "head": head, "padded_rows": padded_rows, "scale": scale}
+        fields |= {"q_scales": q_scales, "scores": table(scores), "weights": table(weights)}
+        Call("softmax_page", page=page, **fields, **both, **cache.fields).run()
+        assert not weights.read()[group * rows :].any()
+        products = Atoms.of("cube", weights.read() @ values)
+        fields = {"products": table(products), "out": out[:, own], "out_stride": out.strides[0]}
+        Call("attend_page", page=page, head_dim=head_dim, **fields, **both).run()
+    return out
+
+
+@pytest.mark.parametrize(("run", "tolerance"), [(on_cpu, 3e-6), (by_pages, 2e-3)])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    ("tokens", "count", "skip", "rows", "heads", "kv_heads", "head_dim"),
+    [
+        (2, 2, 0, 2, 1, 1, 2),
+        (523, 1, 0, 1, 9, 3, 64),
+        (256, 40, 39, 1, 2, 2, 22),
+        (257, 1, 0, 4, 7, 1, 32),
+        (130, 4, 0, 4, 2, 2, 80),
+        (259, 5, 0, 8, 6, 2, 40),
+        (300, 51, 2, 64, 2, 2, 37),
+        (200, 200, 0, 200, 6, 2, 32),
+        (140, 30, 0, 30, 1, 1, 512),
+    ],
+)
+def test_attention(run, tolerance, causal, tokens, count, skip, rows, heads, kv_heads, head_dim):
+    cache, q = Cache(tokens, kv_heads, head_dim), floats((rows, heads + 1, head_dim))[:, 1:]
+    q[count - skip :] = np.nan
+    scale = 2 / head_dim**0.5
+    result = run(cache, q, count, skip, causal, scale)
+    assert error(result, cache.attention(q, count, skip, causal, scale)) < tolerance
+    assert error(result, cache.attention(q, count, skip, causal, 1.2 * scale)) > tolerance
+
+
+@pytest.mark.parametrize("run", [on_cpu, by_pages])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_huge_scores_pick_one_token_and_nan_shows(run, rows):
+    cache, q = Cache(300, 1, 32), floats((rows, 2, 32)).astype(np.float16).astype(np.float32)
+    assert error(run(cache, q, rows, 0, True, 1e20), cache.attention(q, rows, 0, True, 1e20)) < 1e-6
+    q[0, 0, 0] = np.nan
+    result = run(cache, q, rows, 0, True, 1)
+    assert np.isnan(result[0, 0]).all() and np.isnan(result).sum() == 32
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_threads_do_not_change_attention(rows, on_any_threads):
+    cache, q = Cache(700, 2, 32), floats((rows, 4, 32))
+    on_any_threads(lambda: on_cpu(cache, q, rows, 0, True, 0.2))
+
+
+@pytest.mark.parametrize("first", [0, 32, 45, 256])
+def test_appended_tokens_stay_until_they_are_cleared(first):
+    cache = Cache(2 * PAGE, 2, 40)
+    Call("kv_clear", head_dim=40, page=1, first=first, **cache.fields).run()
+    for page, head, which in np.ndindex(2, 2, 2):
+        kept = first if page else PAGE
+        halves, scales = as_halves((cache.k, cache.v)[which][page * PAGE :, head][:kept])
+        assert np.array_equal(cache.page(page, head)[which], layouts.padded(halves, (PAGE, 64)))
+        assert np.array_equal(cache.scales[page, head, which], np.pad(scales, (0, PAGE - kept)))
+
+
+@pytest.mark.parametrize("kernel", ["kv_append", "kv_clear", "attention", "attend_page"])
+def test_an_oversized_head_is_refused(kernel):
+    with pytest.raises(PumiceError, match="Invalid argument"):
+        Call(kernel, head_dim=513).run()
