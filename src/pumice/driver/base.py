@@ -1,7 +1,9 @@
 """What the compiler needs of a kernel driver: memory, cache maintenance and jobs."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -121,6 +123,14 @@ class Driver(ABC):
         `reads` and `writes` list every buffer that they touch, and `results` are the parts of
         `writes` that the CPU reads afterwards. Raises `HazardError` if the verifier has any
         objection.
+        """
+
+    @abstractmethod
+    def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Writes the jobs that run inside the block to a trace file.
+
+        Raises `TraceError`: at once if the path can't be written, and at the end if nothing ran
+        or the recording reached its size limit.
         """
 
     @abstractmethod

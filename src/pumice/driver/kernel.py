@@ -72,6 +72,7 @@ class KernelDriver(Driver):
         self._released: deque[tuple[Pool, Arena, int, int]] = deque()
         self._bytes = 0
         _OPEN.add(self)
+        _ROOTED.update(ports)
 
     @abstractmethod
     def _pool(self, window: int, role: Role) -> Pool: ...
@@ -100,6 +101,16 @@ class KernelDriver(Driver):
             self._free_released()
             return self._bytes
 
+    @contextmanager
+    def record(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        from pumice.driver.recorder import Recorder  # most programs never pay for its imports
+
+        with Recorder(path, self.name) as recorder:
+            with self._locked():
+                for port in self._ports:
+                    recorder.attach(port, [arena for arena in self._arenas if arena.port is port])
+            yield
+
     def close(self) -> None:
         if self._closed:
             return
@@ -114,6 +125,7 @@ class KernelDriver(Driver):
                 for arena in list(self._arenas):
                     self._destroy(arena)
             finally:
+                _ROOTED.difference_update(self._ports)
                 for port in self._ports:
                     port.close()
 
@@ -261,6 +273,8 @@ def _mib(size: int) -> str:
 
 
 _OPEN: weakref.WeakSet[KernelDriver] = weakref.WeakSet()
+# The collector must not take a Port apart in the same pass as a driver that has yet to close it.
+_ROOTED: set[Port] = set()
 
 
 @atexit.register
