@@ -1,1 +1,61 @@
 """The open Python stack for the Rockchip RK3588 NPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pumice.errors import (
+    ContextOverflowError,
+    DeviceError,
+    EmulatorError,
+    HazardError,
+    HazardWarning,
+    ModelError,
+    NoDeviceError,
+    OutOfMemoryError,
+    PlacementError,
+    PumiceError,
+    TraceError,
+)
+
+if TYPE_CHECKING:
+    from pumice import llm, ops
+    from pumice.runtime.arrays import DeviceArray
+    from pumice.runtime.compiled import Compiled
+    from pumice.runtime.device import Device, Stats
+    from pumice.runtime.kv_cache import KVCache
+    from pumice.runtime.opening import matmul
+    from pumice.runtime.opening import open_device as open
+    from pumice.runtime.weight import Weight
+
+__all__ = [
+    "Compiled", "ContextOverflowError", "Device", "DeviceArray", "DeviceError", "EmulatorError",
+    "HazardError", "HazardWarning", "KVCache", "ModelError", "NoDeviceError", "OutOfMemoryError",
+    "PlacementError", "PumiceError", "Stats", "TraceError", "Weight", "llm", "matmul", "open", "ops",
+]
+
+# These load on first use, so that a command starts without NumPy.
+_LAZY = {
+    "Compiled": "runtime.compiled:Compiled",
+    "Device": "runtime.device:Device",
+    "DeviceArray": "runtime.arrays:DeviceArray",
+    "KVCache": "runtime.kv_cache:KVCache",
+    "Stats": "runtime.device:Stats",
+    "Weight": "runtime.weight:Weight",
+    "llm": "llm",
+    "matmul": "runtime.opening:matmul",
+    "open": "runtime.opening:open_device",
+    "ops": "ops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'pumice' has no attribute {name!r}")
+    module, _, attribute = _LAZY[name].partition(":")
+    found = import_module(f"pumice.{module}")
+    globals()[name] = value = getattr(found, attribute) if attribute else found
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,87 @@
+"""The memory and the executor that all programs of one device share."""
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from pumice.compiler.sizes import round_up
+from pumice.compiler.target import Target
+from pumice.driver.base import Buffer, Driver, Role, Span
+from pumice.errors import OutOfMemoryError
+from pumice.host.call import Call
+from pumice.host.executor import Executor
+from pumice.host.program import Program, Step
+
+HOST = -1
+"""The window of memory that only the CPU reaches."""
+
+LINE = 64
+"""Bytes in a cache line."""
+
+
+class Backend:
+    """`driver` is None on the CPU device."""
+
+    def __init__(self, target: Target, driver: Driver | None) -> None:
+        self.target = target
+        self.driver = driver
+        self.executor = Executor(workers=bool(driver and driver.sleeps))
+        self.varying_cpu_macs = 0
+        """Work that depends on a cache's length, and so can't be counted in a step."""
+        self._host: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, int], Buffer]
+        self._scratch = weakref.WeakValueDictionary()
+
+    def window(self, hand: int) -> int:
+        """The window of the target's `hand`-th core."""
+        return self.driver.window(self.target.cores[hand]) if self.driver else HOST
+
+    def allocate(self, size: int, window: int, role: Role) -> Buffer:
+        """Zeroed memory, which is freed with its last reference."""
+        size = round_up(max(size, 1), LINE)
+        if self.driver and window != HOST:
+            return self.driver.allocate(size, window, role)
+        try:
+            block = np.zeros(size + LINE, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"no memory for a buffer of {size:,} bytes") from None
+        start = -block.ctypes.data % LINE
+        buffer = Buffer(block[start : start + size], 0, HOST)
+        self._host.add(buffer)
+        return buffer
+
+    def size_class(self, size: int, window: int) -> int:
+        """Scratch comes in few sizes so that programs share it; finer where all of it is synced."""
+        octave = 1 << max(size - 1, 4095).bit_length()
+        if window == HOST or self.target.shares_memory:
+            return octave
+        return round_up(size, max(4096, octave // 16))
+
+    def scratch(self, size: int, window: int, role: Role, slot: int) -> Buffer:
+        """One program runs at a time, so all of them use the same buffer for the same request."""
+        key = (window, role, size, slot)
+        buffer = self._scratch.get(key)
+        if buffer is None:
+            buffer = self._scratch[key] = self.allocate(size, window, role)
+        return buffer
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(buffer.size for buffer in self._scratch.values())
+
+    @property
+    def bytes_allocated(self) -> int:
+        if self.driver:
+            return self.driver.bytes_allocated
+        return sum(buffer.size for buffer in self._host)
+
+    def flush(self, span: Span) -> list[Call]:
+        """The calls that show the NPU what the CPU wrote."""
+        if not self.driver or span.buffer.window == HOST or not span.size:
+            return []
+        return self.driver.flush(span)
+
+    def run(self, steps: Sequence[Step]) -> None:
+        """Runs steps that are needed once."""
+        self.executor.run(Program(steps))

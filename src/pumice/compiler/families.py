@@ -1,0 +1,96 @@
+"""The kinds of program that the compiler emits, each with the evidence that it runs on silicon.
+
+A family without evidence under a driver is opt-in there: it is used once the self-test has passed
+it on the user's board.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pumice.compiler.tasks.matmul import Layout
+from pumice.host.types import Precision
+
+MTX = "mtx512/rk3588-npu 47239478"
+ORK = "oRKLLM/ork-driver c4e2301"
+MATMUL_OPEN = "happyme531/rknpu2_matmul_open 192f6ca"
+ROCKET_USERSPACE = "gregordinary/rocket-userspace e0677862"
+RKNPU_SUBMIT = "gregordinary/rknpu-submit 0d1fa72d"  # runs rocket-userspace's tests under rknpu
+
+
+@dataclass(frozen=True)
+class Family:
+    """`rknpu` and `rocket` name the sources that report it from a board under that driver."""
+
+    name: str
+    summary: str
+    rknpu: tuple[str, ...] = ()
+    rocket: tuple[str, ...] = ()
+
+    def sources(self, driver: str) -> tuple[str, ...]:
+        return self.rknpu if driver == "rknpu" else self.rocket
+
+
+_ALL = (
+    Family("matmul.float16", "fp16 to fp32, in cubes", (MTX, RKNPU_SUBMIT), (ROCKET_USERSPACE,)),
+    Family("matmul.int8", "int8 to int32, cube output", (MATMUL_OPEN,), (ROCKET_USERSPACE,)),
+    Family("matmul.bfloat16", "bf16 to fp32, in cubes", (RKNPU_SUBMIT,), (ROCKET_USERSPACE,)),
+    Family("matmul.int4", "int4 to int16, in cubes", (MATMUL_OPEN,), (ROCKET_USERSPACE,)),
+    Family("matmul.float16.rows", "fp16 to fp32, in rows at any pitch", (ORK,)),
+    Family("matmul.int8.rows", "int8 to int32, in rows at any pitch", (ORK, MATMUL_OPEN)),
+    Family("linked", "tasks linked so that one submit runs them", (ORK, MATMUL_OPEN)),
+    Family("reuse", "fp16 input kept on chip between tasks", (RKNPU_SUBMIT,), (ROCKET_USERSPACE,)),
+)
+
+FAMILIES = {family.name: family for family in _ALL}
+"""Safest first."""
+
+
+class Form(NamedTuple):
+    """The layouts of one kind of matmul task, and the largest tile that is reported to run."""
+
+    family: str
+    precision: Precision
+    output: Precision
+    input_layout: Layout
+    output_layout: Layout
+    rows: int
+    depth: int
+    columns: int
+    depth_unit: int = 32
+    row_unit: int = 1
+    lone_row: bool = True  # whether one row needs no padding to `row_unit`
+
+
+_INT4, _INT8, _INT16, _INT32 = Precision.INT4, Precision.INT8, Precision.INT16, Precision.INT32
+_FP16, _BF16, _FP32 = Precision.FLOAT16, Precision.BFLOAT16, Precision.FLOAT32
+_ROWS, _TALL, _WIDE = Layout.ROWS, Layout.TALL, Layout.WIDE
+
+# An int4 sum saturates to int16 without a sign of it. No data can reach that within 511 products.
+_INT4_DEPTH = 384
+
+# Tasks of 8192 columns are reported to break a later int8 task, so rknpu's stop at 4096.
+FORMS = {
+    "rknpu": (
+        Form("matmul.float16", _FP16, _FP32, _TALL, _TALL, 384, 2048, 4096, row_unit=4),
+        Form("matmul.float16.rows", _FP16, _FP32, _ROWS, _ROWS, 384, 2048, 4096),
+        Form("matmul.int8", _INT8, _INT32, _ROWS, _WIDE, 128, 4096, 4096),
+        Form("matmul.int8.rows", _INT8, _INT32, _ROWS, _ROWS, 128, 4096, 4096),
+        Form("matmul.bfloat16", _BF16, _FP32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
+        Form("matmul.int4", _INT4, _INT16, _WIDE, _WIDE, 128, _INT4_DEPTH, 4096, depth_unit=128),
+    ),
+    "rocket": (
+        Form("matmul.float16", _FP16, _FP32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
+        Form("matmul.float16.rows", _FP16, _FP32, _ROWS, _ROWS, 256, 2048, 256, 32, 4, False),
+        Form("matmul.int8", _INT8, _INT32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
+        Form("matmul.int8.rows", _INT8, _INT32, _ROWS, _ROWS, 256, 2048, 256, 32, 4, False),
+        Form("matmul.bfloat16", _BF16, _FP32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
+        Form("matmul.int4", _INT4, _INT16, _TALL, _TALL, 256, _INT4_DEPTH, 256, 32, 4, False),
+    ),
+    "cpu": (
+        Form("cpu", _FP16, _FP32, _ROWS, _ROWS, 256, 4096, 1 << 18),
+        Form("cpu", _INT8, _INT32, _ROWS, _ROWS, 256, 16384, 1 << 18),
+        Form("cpu", _BF16, _FP32, _ROWS, _ROWS, 256, 4096, 1 << 18),
+        Form("cpu", _INT4, _INT32, _ROWS, _ROWS, 256, 16384, 1 << 18),
+    ),
+}
+"""By driver, each precision's best form first."""

@@ -1,0 +1,182 @@
+"""The graph that tracing a function leaves behind. Each tensor is the node that computes it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler import numerics
+
+LEAVES = ("input", "constant", "array", "weight")
+VIEWS = ("reshape", "transpose", "index")
+
+_serials = itertools.count()
+_tracing = ContextVar("tracing", default=False)
+
+
+class Tensor:
+    """A value inside a function that is being compiled. It has a shape and a type, but no data."""
+
+    __array_ufunc__ = None  # so that `array @ tensor` comes to __rmatmul__
+
+    def __init__(
+        self,
+        op: str,
+        shape: Iterable[int],
+        dtype: Any,
+        inputs: Mapping[str, "Tensor"] | None = None,
+        **attributes: Any,
+    ) -> None:
+        self.op = op
+        self.shape = tuple(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.inputs = dict(inputs or {})
+        self.attributes = attributes
+        self.serial = next(_serials)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        result = self._stand_in().reshape(*shape).shape
+        return self if result == self.shape else Tensor("reshape", result, self.dtype, {"x": self})
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        shape = self._stand_in().transpose(*axes).shape
+        return Tensor("transpose", shape, self.dtype, {"x": self}, axes=axes)
+
+    def swapaxes(self, first: int, second: int) -> "Tensor":
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.transpose(axes)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        key = basic_index(key)
+        return Tensor("index", self._stand_in()[key].shape, self.dtype, {"x": self}, key=key)
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return matmul(other, self)
+
+    def __add__(self, other: Any) -> "Tensor":
+        return elementwise("add", self, other)
+
+    def __mul__(self, other: Any) -> "Tensor":
+        return elementwise("mul", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("a traced tensor has no data: use pumice.ops and + * @ on it, not NumPy")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a traced tensor has no data, so a compiled function can't branch on it")
+
+    def __repr__(self) -> str:
+        return f"{self.op} {self.dtype}{list(self.shape)}"
+
+    def _stand_in(self) -> Any:
+        """An array of this shape that takes no memory, on which NumPy checks a view."""
+        return np.broadcast_to(np.int8(0), self.shape)
+
+
+def basic_index(key: Any) -> tuple[Any, ...]:
+    """An index that gives a view, even of a single element."""
+    parts = key if isinstance(key, tuple) else (key,)
+    for part in parts:
+        is_basic = part is None or part is ... or isinstance(part, int | np.integer | slice)
+        if not is_basic or isinstance(part, bool):
+            raise TypeError(f"index with integers and slices, not with {type(part).__name__}")
+    return parts if ... in parts else (*parts, ...)
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    token = _tracing.set(True)
+    try:
+        yield
+    finally:
+        _tracing.reset(token)
+
+
+def is_tracing() -> bool:
+    return _tracing.get()
+
+
+def lift(value: Any) -> Tensor:
+    """A tensor for anything that an op accepts. A NumPy array is copied, as a constant."""
+    if isinstance(value, Tensor):
+        return value
+    if hasattr(value, "_as_tensor"):  # weights and device arrays
+        leaf: Tensor = value._as_tensor()
+        return leaf
+    array = np.array(numerics.native(value), order="C")
+    return Tensor("constant", array.shape, array.dtype, value=array)
+
+
+def ordered(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """Every node that the outputs need, in the order of tracing."""
+    found: set[Tensor] = set()
+    pending = list(outputs)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.inputs.values()
+    return sorted(found, key=lambda node: node.serial)
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """The product, by the rules of `numpy.matmul`."""
+    a, b = lift(a), lift(b)
+    shapes = f"{a.shape} and {b.shape}"
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"matmul takes no scalars, but the shapes are {shapes}")
+    depth = a.shape[-1]
+    if depth != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError(f"matmul: the inner sizes of {shapes} differ")
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: the batches of {shapes} don't broadcast") from None
+    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+
+    packed = b.attributes["weight"].encoding if b.op == "weight" else None
+    pair = numerics.encodings(a.dtype, packed or numerics.weight_encoding(b.dtype, None), depth)
+    if b.ndim == 1:
+        b = b.reshape(depth, 1)
+    if b.ndim == 2:  # one B for the whole batch, whose rows can then share its tasks
+        a, batch = a.reshape(math.prod(a.shape[:-1]), depth), ()
+    elif a.ndim == 1:
+        a = a.reshape(1, depth)
+    exact = not pair[0].precision.is_float and pair[0].mode is numerics.Mode.COPY
+    product = (*batch, a.shape[-2], b.shape[-1])
+    dtype = np.int32 if exact else np.float32
+    return Tensor("matmul", product, dtype, {"a": a, "b": b}, encodings=pair).reshape(shape)
+
+
+def elementwise(op: str, a: Tensor, b: Any) -> Tensor:
+    """add or mul. A Python number takes the other operand's type."""
+    b = lift(np.array(b, a.dtype) if isinstance(b, int | float) else b)
+    if a.dtype != b.dtype:
+        raise TypeError(f"{op}: {a.dtype} and {b.dtype} differ; cast one to the other")
+    try:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        raise ValueError(f"{op}: shapes {a.shape} and {b.shape} don't broadcast") from None
+    return Tensor(op, shape, a.dtype, {"a": a, "b": b})

@@ -1,0 +1,1 @@
+"""How each kind of graph node becomes steps."""

@@ -1,0 +1,309 @@
+"""Turns a matmul's schedule into steps: lay out a wave's operands, run its tiles, sum them.
+
+The CPU runs the same waves on the same packed weights, with a kernel call in place of each task.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice.compiler.backend import HOST, LINE
+from pumice.compiler.builder import Builder, table
+from pumice.compiler.graph import Tensor
+from pumice.compiler.lower.operands import Blocks, Features, Sums, in_place, matrices
+from pumice.compiler.planner import Problem, plan
+from pumice.compiler.schedule import Box, Schedule
+from pumice.compiler.sizes import round_up
+from pumice.compiler.target import CPU, Target
+from pumice.compiler.tasks.matmul import Layout, Matrix, matmul_task
+from pumice.compiler.view import Address, View
+from pumice.compiler.weights import Packed, measure_call, tile_call
+from pumice.driver.base import Buffer, Role
+from pumice.host.types import ATOM, Piece
+from pumice.isa.registers import CNA
+
+
+def schedule(node: Tensor, target: Target, *, rows_layout: bool = False) -> Schedule:
+    """A node's best schedule. `rows_layout` asks for tasks that read and write plain rows."""
+    a, b = node.inputs["a"], node.inputs["b"]
+    encoding = node.attributes["encodings"][1]
+    forms = target.forms(encoding.precision)
+    if rows_layout:
+        forms = [form for form in forms if form.output_layout is Layout.ROWS]
+    batch = math.prod(node.shape[:-2])
+    problem = Problem(node.shape[-2], a.shape[-1], node.shape[-1], batch, encoding.depth_unit)
+    packing = b.attributes["weight"].packing(encoding) if b.op == "weight" else None
+    return plan(target, forms[0], problem, packing)
+
+
+def is_empty(node: Tensor) -> bool:
+    return not node.size or not node.inputs["a"].shape[-1]
+
+
+def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
+    if is_empty(node):
+        out = builder.result(node)
+        builder.call("fill_bytes", out=out.address, size=node.size * node.dtype.itemsize)
+        return out
+    return _Lowering(builder, node, on_npu).run()
+
+
+class _Tile(NamedTuple):
+    """One task's work, and the blocks of A and B that it needs."""
+
+    hand: int
+    window: int
+    box: Box
+    a: Matrix
+    c: Matrix
+    a_block: tuple[int, range, range, int]
+    b_block: tuple[int, range, range]
+
+
+class _Lowering:
+    def __init__(self, builder: Builder, node: Tensor, on_npu: bool) -> None:
+        self.builder = builder
+        self.on_npu = on_npu
+        self.features = Features(builder, node)
+        self.sums = Sums(builder, node)
+        self.encoding = node.attributes["encodings"][1]
+        self.depth, self.columns = node.inputs["b"].shape[-2:]
+        self.reads_in_place = self.writes_in_place = False
+        self.schedule = self._choose(node) if on_npu else schedule(node, CPU)
+        self.a_blocks, self.b_blocks = Blocks(builder, Role.INPUT), Blocks(builder, Role.WEIGHT)
+        self.pieces: dict[int, dict[tuple[int, range], list[Piece]]] = {}
+        self.outputs: dict[int, list[Buffer]] = {}
+
+        b = node.inputs["b"]
+        self.packed: Packed | None = None
+        if b.op == "weight":
+            weight = b.attributes["weight"]
+            self.packed = weight.packed(self.encoding, weight.packing(self.encoding))
+        else:
+            self.b = matrices(builder.views[b], node.shape[:-2])
+            self.b_scales = builder.temporary((len(self.b), self.columns), np.float32)
+            self.measured: set[int] = set()
+
+    def _choose(self, node: Tensor) -> Schedule:
+        """The planner's schedule, unless tasks on plain rows can use device arrays in place."""
+        target = self.builder.target
+        usual = schedule(node, target)
+        has_rows = any(f.output_layout is Layout.ROWS for f in target.forms(usual.form.precision))
+        reads = self.features.is_plain and self._reaches(self.features.matrices, usual.form.precision)
+        writes = self.sums.is_plain and self._reaches(self.sums.matrices, usual.form.output)
+        if not has_rows or not (reads or writes):
+            return usual
+        if not target.shares_memory:  # the arrays are in the first core's file
+            if node.inputs["b"].op == "weight":
+                return usual
+            target = replace(target, cores=target.cores[:1])
+        rows = schedule(node, target, rows_layout=True)
+        if node.shape[-2] % rows.form.row_unit:
+            return usual
+        self.reads_in_place = reads and self.depth == rows.boxes[-1].depth.stop
+        # No source reports fp16 rows that are narrower than their pitch, nor has a task a way to
+        # add to what is there.
+        whole = rows.tile.depth >= self.depth and rows.tile.columns == self.columns
+        unscaled = not self.encoding.mode and not self.features.encoding.mode
+        dense = all(m.is_dense and m.span().offset % LINE == 0 for m in self.sums.matrices if writes)
+        self.writes_in_place = writes and whole and unscaled and dense
+        return rows if self.reads_in_place or self.writes_in_place else usual
+
+    @staticmethod
+    def _reaches(views: list[View], precision: Any) -> bool:
+        """Whether a task can address these matrices where they lie."""
+        first = views[0]
+        if not first.buffer or first.buffer.window == HOST or first.dtype != precision.dtype:
+            return False
+        pitch, row_bytes = first.strides[0], first.shape[1] * first.dtype.itemsize
+        regular = first.shape[0] == 1 or (pitch >= row_bytes and pitch % ATOM == 0)
+        aligned = all(view.span().offset % ATOM == 0 for view in views)
+        return first.has_dense_rows and regular and aligned
+
+    def run(self) -> View:
+        waves = [self._tiles(boxes) for boxes in self.schedule.waves()]
+        for index, tiles in enumerate(waves):
+            for tile in tiles:
+                self.a_blocks.expect(tile.a_block, tile.window, index)
+                self.b_blocks.expect(tile.b_block, tile.window, index)
+        for used, views in (
+            (self.reads_in_place, self.features.matrices),
+            (self.writes_in_place, self.sums.matrices),
+        ):
+            if used:
+                self._flush_all(views)
+
+        lead = int(self.on_npu)  # the NPU has the next wave in hand while the CPU sums the last
+        for index in range(len(waves) + lead):
+            if index < len(waves):
+                self._prepare(waves[index])
+                self._start(index, waves[index])
+            if index >= lead:
+                self._finish(index - lead, waves[index - lead])
+        self._remark()
+        return self.sums.view
+
+    def _flush_all(self, views: list[View]) -> None:
+        spans = [view.span() for view in views]
+        start = min(span.offset for span in spans)
+        stop = max(span.offset + span.size for span in spans)
+        self.builder.flush(spans[0].buffer.span(start, stop - start))
+
+    def _remark(self) -> None:
+        if not self.on_npu:
+            return
+        plan, remarks = self.schedule, self.builder.remarks
+        self.builder.families.add(plan.form.family)
+        tile = " x ".join(map(str, plan.tile[1:]))
+        remarks.append(f"tiles of {tile}, split by {plan.split} over {len(plan.boxes)} core(s)")
+        if self.reads_in_place:
+            remarks.append("A is read in place")
+        if self.writes_in_place:
+            remarks.append("the result is written in place")
+
+    def _tiles(self, boxes: tuple[Box | None, ...]) -> list[_Tile]:
+        tiles = []
+        keeps_inputs = self.schedule.keeps_inputs
+        for hand, wave in enumerate(boxes):
+            if wave is None:
+                continue
+            window = self.builder.backend.window(hand) if self.on_npu else HOST
+            own = self.schedule.boxes[hand]
+            epoch = 0 if keeps_inputs else wave.columns.start - own.columns.start
+            for box in self.schedule.tile.cut(wave):
+                a, c = self.schedule.matrices(len(box.rows), len(box.depth), len(box.columns))
+                a_block = (box.batch.start, box.rows, box.depth, epoch)
+                b_block = (box.batch.start, box.depth, box.columns)
+                tiles.append(_Tile(hand, window, box, a, c, a_block, b_block))
+        return tiles
+
+    def _prepare(self, tiles: list[_Tile]) -> None:
+        if not self.reads_in_place:
+            inputs = {(tile.a_block, tile.window): tile.a for tile in tiles}
+            sizes = {key: a.nbytes for key, a in inputs.items()}
+            self.a_blocks.place(sizes, lambda new: self._stage({key: inputs[key] for key in new}))
+        if not self.packed:
+            sizes = {(t.b_block, t.window): t.a.row_bytes * t.c.columns for t in tiles}
+            self.b_blocks.place(sizes, self._pack)
+
+    def _stage(self, blocks: dict[tuple[Any, int], Matrix]) -> None:
+        by_rows = defaultdict(list)
+        for key, a in blocks.items():
+            (batch, rows, depth, _), (buffer, offset) = key[0], self.a_blocks.places[key]
+            by_rows[batch, rows, a.rows].append(a.piece(buffer.address + offset, depth.start))
+        for (batch, rows, padded_rows), pieces in by_rows.items():
+            self.features.stage(batch, rows, padded_rows, pieces)
+
+    def _pack(self, keys: list[tuple[Any, int]]) -> None:
+        for key in keys:
+            (batch, depth, columns), (buffer, offset) = key[0], self.b_blocks.places[key]
+            b, scales, steps = self.b[batch], self.b_scales.at(batch), self.builder.steps
+            if self.encoding.mode and batch not in self.measured:
+                self.measured.add(batch)
+                steps.append(measure_call(b, self.encoding.mode, scales))
+            steps.append(tile_call(b, self.encoding, scales, depth, columns, buffer.address + offset))
+
+    def _input(self, tile: _Tile) -> tuple[Matrix, Buffer, int]:
+        if self.reads_in_place:
+            view = self.features.matrices[tile.box.batch.start]
+            return in_place(tile.a, view, tile.box.rows.start, tile.box.depth.start)
+        return (tile.a, *self.a_blocks.places[tile.a_block, tile.window])
+
+    def _weights(self, tile: _Tile) -> tuple[Buffer, int]:
+        if self.packed:
+            return self.packed.locate(tile.box.depth, tile.box.columns.start)
+        return self.b_blocks.places[tile.b_block, tile.window]
+
+    def _macs(self, box: Box) -> int:
+        depth = min(box.depth.stop, self.depth) - box.depth.start
+        return len(box.rows) * depth * (min(box.columns.stop, self.columns) - box.columns.start)
+
+    def _start(self, wave: int, tiles: list[_Tile]) -> None:
+        self.pieces[wave], self.outputs[wave] = defaultdict(list), []
+        for hand in dict.fromkeys(tile.hand for tile in tiles):
+            own = [tile for tile in tiles if tile.hand == hand]
+            outputs = self._place_outputs(wave, own)
+            if self.on_npu:
+                self._post(own, outputs)
+            else:
+                for tile, (buffer, offset) in zip(own, outputs, strict=True):
+                    self._multiply(tile, buffer.address + offset)
+
+    def _place_outputs(self, wave: int, tiles: list[_Tile]) -> list[tuple[Buffer, int]]:
+        if self.writes_in_place:
+            out = self.sums.matrices
+            return [in_place(t.c, out[t.box.batch.start], t.box.rows.start, 0)[1:] for t in tiles]
+        sizes = [round_up(tile.c.nbytes, LINE) for tile in tiles]
+        buffer, offset = self.builder.scratch(sum(sizes), tiles[0].window, Role.OUTPUT), 0
+        self.outputs[wave].append(buffer)
+        places = []
+        for tile, size in zip(tiles, sizes, strict=True):
+            piece = tile.c.piece(buffer.address + offset, tile.box.columns.start)
+            self.pieces[wave][tile.box.batch.start, tile.box.rows].append(piece)
+            places.append((buffer, offset))
+            offset += size
+        return places
+
+    def _post(self, tiles: list[_Tile], outputs: list[tuple[Buffer, int]]) -> None:
+        target, tasks, reads = self.builder.target, [], []
+        reuses, on_chip = target.reuses_input(self.schedule.form.precision), None
+        for tile, (out, out_offset) in zip(tiles, outputs, strict=True):
+            (a, features, a_offset), (weights, b_offset) = self._input(tile), self._weights(tile)
+            task = matmul_task(
+                a,
+                tile.c,
+                target.driver,
+                features=features.iova + a_offset,
+                weights=weights.iova + b_offset,
+                output=out.iova + out_offset,
+            )
+            if reuses and tile.a_block == on_chip:
+                task.set(CNA.CBUF_CON0, data_reuse=1)
+                self.builder.families.add("reuse")
+            on_chip = tile.a_block
+            tasks.append(task)
+            reads += (features, weights)
+        spans = [out.span(at, tile.c.nbytes) for tile, (out, at) in zip(tiles, outputs, strict=True)]
+        if not self.writes_in_place:
+            spans = [spans[0]._replace(size=spans[-1].offset + spans[-1].size)]
+        macs = sum(self._macs(tile.box) for tile in tiles)
+        self.builder.post(tiles[0].hand, tasks, reads=reads, results=spans, macs=macs)
+
+    def _multiply(self, tile: _Tile, out: int) -> None:
+        (a, features, a_offset), (weights, b_offset) = self._input(tile), self._weights(tile)
+        self.builder.call(
+            "gemm",
+            precision=a.precision,
+            features=table([a.piece(features.address + a_offset)]),
+            weights=weights.address + b_offset,
+            rows=a.rows,
+            depth=a.columns,
+            columns=tile.c.columns,
+            out=table([tile.c.piece(out)]),
+            cpu_macs=self._macs(tile.box),
+        )
+
+    def _column_scales(self, batch: int) -> Address | None:
+        if not self.encoding.mode:
+            return None
+        return self.packed.scales.ctypes.data if self.packed else self.b_scales.at(batch)
+
+    def _finish(self, wave: int, tiles: list[_Tile]) -> None:
+        for hand in dict.fromkeys(tile.hand for tile in tiles) if self.on_npu else ():
+            self.builder.wait(hand)
+        for (batch, rows), pieces in self.pieces.pop(wave).items():
+            self.sums.gather(
+                batch,
+                rows,
+                pieces,
+                self.schedule.form.output,
+                row_scales=self.features.scales(batch, rows),
+                column_scales=self._column_scales(batch),
+            )
+        for buffer in self.outputs.pop(wave):
+            self.builder.release(buffer)
+        self.a_blocks.retire(wave)
+        self.b_blocks.retire(wave)

@@ -1,0 +1,194 @@
+"""A matmul's operands on their way to its tasks, and its sums on their way back.
+
+A block of A or B is laid out just before the first wave that needs it, and its scratch returns
+after the last.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler.backend import LINE
+from pumice.compiler.builder import Builder, table
+from pumice.compiler.graph import Tensor
+from pumice.compiler.numerics import Encoding, Mode
+from pumice.compiler.sizes import round_up
+from pumice.compiler.tasks.matmul import Matrix
+from pumice.compiler.view import Address, View, shifted
+from pumice.driver.base import Buffer, Role
+from pumice.host.types import Piece, Precision
+
+
+class Blocks:
+    """Scratch for the blocks of one operand. Those that a wave adds share a buffer per window."""
+
+    def __init__(self, builder: Builder, role: Role) -> None:
+        self._builder = builder
+        self._role = role
+        self._last_wave: dict[tuple[Hashable, int], int] = {}
+        self._expiry: dict[Buffer, int] = {}
+        self.places: dict[tuple[Hashable, int], tuple[Buffer, int]] = {}
+        """By block and window."""
+
+    def expect(self, block: Hashable, window: int, wave: int) -> None:
+        self._last_wave[block, window] = wave
+
+    def place(
+        self, sizes: dict[tuple[Any, int], int], fill: Callable[[list[tuple[Any, int]]], None]
+    ) -> None:
+        """Finds room for the blocks that have none, has them filled, and shows them to the NPU."""
+        new = [key for key in sizes if key not in self.places]
+        spans = []
+        for window in dict.fromkeys(window for _, window in new):
+            keys = [key for key in new if key[1] == window]
+            total = sum(round_up(sizes[key], LINE) for key in keys)
+            buffer, offset = self._builder.scratch(total, window, self._role), 0
+            for key in keys:
+                self.places[key] = (buffer, offset)
+                offset += round_up(sizes[key], LINE)
+            self._expiry[buffer] = max(self._last_wave[key] for key in keys)
+            spans.append(buffer.span(0, total))
+        fill(new)
+        for span in spans:
+            self._builder.flush(span)
+
+    def retire(self, wave: int) -> None:
+        for buffer in [buffer for buffer, last in self._expiry.items() if last == wave]:
+            self._builder.release(buffer)
+            del self._expiry[buffer]
+
+
+def matrices(view: View, batch: tuple[int, ...]) -> list[View]:
+    """Each matrix of a batch, to which `view` broadcasts."""
+    if not batch:
+        return [view]
+    view = view.broadcast((*batch, *view.shape[-2:]))
+    one = view._replace(shape=view.shape[-2:], strides=view.strides[-2:])
+    return [one._replace(address=view.at(*index)) for index in np.ndindex(batch)]
+
+
+def stage(
+    builder: Builder,
+    x: View,
+    encoding: Encoding,
+    pieces: Iterable[Piece],
+    padded_rows: int,
+    **fields: Any,
+) -> None:
+    """Writes a matrix as the features of tasks."""
+    pieces = table(list(pieces))
+    builder.call(
+        "stage",
+        x=x.address,
+        x_type=x.precision,
+        row_stride=x.strides[0],
+        column_stride=x.strides[1],
+        rows=x.shape[0],
+        width=x.shape[1],
+        mode=encoding.mode,
+        out_type=encoding.precision,
+        padded_rows=padded_rows,
+        pieces=pieces,
+        piece_count=len(pieces),
+        **fields,
+    )
+
+
+class Features:
+    """A, with the norm or the gate that was fused into its staging."""
+
+    def __init__(self, builder: Builder, node: Tensor) -> None:
+        self._builder = builder
+        self.encoding: Encoding = node.attributes["encodings"][0]
+        a = builder.views[node.inputs["a"]]
+        self._gate: View | None = None
+        self._norm: dict[str, Any] = {}
+        if "gate" in node.inputs:
+            self._gate = builder.views[node.inputs["gate"]]
+            if self._gate.strides != a.strides or not a.has_dense_rows:
+                a, self._gate = builder.dense(a), builder.dense(self._gate)
+        if "norm_weight" in node.inputs:
+            weight = builder.dense(builder.views[node.inputs["norm_weight"]], np.float32)
+            self._norm = {"norm_weight": weight.address, "eps": node.attributes["eps"]}
+        self.matrices = matrices(a, node.shape[:-2])
+        self.is_plain = self.encoding.mode is Mode.COPY and not self._gate and not self._norm
+        self._measured: set[tuple[int, range]] = set()
+        shape = (len(self.matrices), a.shape[-2])
+        self._scales = builder.temporary(shape, np.float32) if self.encoding.mode else None
+
+    def scales(self, batch: int, rows: range) -> Address | None:
+        return self._scales and self._scales.at(batch, rows.start)
+
+    def stage(self, batch: int, rows: range, padded_rows: int, pieces: list[Piece]) -> None:
+        a = self.matrices[batch]
+        stage(
+            self._builder,
+            a._replace(address=a.at(rows.start), shape=(len(rows), a.shape[1])),
+            self.encoding,
+            pieces,
+            padded_rows,
+            gate=self._gate and self._gate.at(rows.start),
+            scales=self.scales(batch, rows),
+            measure=bool(self._scales) and (batch, rows) not in self._measured,
+            **self._norm,
+        )
+        self._measured.add((batch, rows))
+
+
+class Sums:
+    """The result. The first sums of an element bring its bias and addend; later ones add to it."""
+
+    def __init__(self, builder: Builder, node: Tensor) -> None:
+        self._builder = builder
+        self.view = builder.result(node, any_pitch=True)
+        self.matrices = matrices(self.view, node.shape[:-2])
+        self._started: set[tuple[int, range, int]] = set()
+        self._bias = self._addend = None
+        if "bias" in node.inputs:
+            self._bias = builder.dense(builder.views[node.inputs["bias"]]).address
+        if "addend" in node.inputs:
+            self._addend = builder.rows(builder.views[node.inputs["addend"]], node.shape[-1])
+        self.is_plain = self._bias is None and self._addend is None
+
+    def gather(
+        self, batch: int, rows: range, pieces: list[Piece], precision: Precision, **scales: Any
+    ) -> None:
+        """Adds up the pieces that one wave made of some rows."""
+        runs: list[tuple[bool, list[Piece]]] = []
+        for piece in sorted(pieces, key=lambda piece: piece.first):
+            started = (batch, rows, piece.first) in self._started
+            last = runs[-1][1][-1] if runs else None
+            if last and runs[-1][0] == started and piece.first <= last.first + last.columns:
+                runs[-1][1].append(piece)
+            else:
+                runs.append((started, [piece]))
+        self._started.update((batch, rows, piece.first) for piece in pieces)
+
+        out = self.matrices[batch]
+        for started, run in runs:
+            addend = out if started else self._addend
+            self._builder.call(
+                "gather",
+                pieces=table(run),
+                piece_count=len(run),
+                in_type=precision,
+                rows=len(rows),
+                first=run[0].first,
+                width=min(run[-1].first + run[-1].columns, out.shape[1]) - run[0].first,
+                bias=None if started else self._bias,
+                addend=addend and addend.at(rows.start),
+                addend_stride=addend and addend.strides[0],
+                out=out.at(rows.start),
+                out_type=out.precision,
+                out_stride=out.strides[0],
+                **scales,
+            )
+
+
+def in_place(matrix: Matrix, view: View, row: int, column: int) -> tuple[Matrix, Buffer, int]:
+    """A tile of a device array, as a task reaches it where it lies."""
+    address = shifted(view.at(row), matrix.precision.nbytes(column))
+    assert view.buffer and isinstance(address, int)
+    pitch = view.strides[0] if view.shape[0] > 1 else 0
+    return matrix._replace(pitch=pitch), view.buffer, address - view.buffer.address

@@ -1,0 +1,85 @@
+"""Keys and values in fixed pages of tokens, each page already in the NPU's weight layout.
+
+A head's page is two packed fp16 weights, keys [D, PAGE] and values [PAGE, D], and a power-of-two
+scale for each token's key and value. Unused tokens are zero, so junk never meets a product.
+"""
+
+import numpy as np
+
+from pumice.compiler.backend import Backend
+from pumice.compiler.sizes import ceil_div, round_up
+from pumice.driver.base import Buffer, Role
+from pumice.host.call import Call
+from pumice.host.types import Array
+
+PAGE = 256
+
+
+class Pages:
+    """Programs read the cells here by address, so one program serves every position."""
+
+    def __init__(self, backend: Backend, layers: int, heads: int, head_dim: int) -> None:
+        self.backend = backend
+        self.layers, self.heads, self.head_dim = layers, heads, head_dim
+        self.padded_dim = round_up(head_dim, 32)
+        self.matrix_bytes = 2 * PAGE * self.padded_dim
+        self.count = 0
+        self.cursor = np.zeros(4, np.int64)
+        """The first token and the count of this run, its last page + 1, and the next run's page."""
+        self.unsynced = np.zeros(layers, np.int64)
+        """Each layer's first page with writes that the NPU may not see."""
+        self.tables = np.zeros(layers, np.int64)
+        """The address of each layer's `pm_page` table."""
+        self._entries = np.zeros((layers, 0, heads, 3), np.int64)
+        self._places: dict[tuple[int, int, int], tuple[Buffer, int]] = {}
+        self._scales: list[Array] = []
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.layers * self.heads * (2 * self.matrix_bytes + 8 * PAGE)
+
+    def hand(self, head: int) -> int:
+        """Which of the target's cores serves a head."""
+        return head % len(self.backend.target.cores)
+
+    def locate(self, layer: int, page: int, head: int) -> tuple[Buffer, int]:
+        """Where a head's keys start. Its values follow them."""
+        return self._places[layer, page, head]
+
+    def point_at(self, start: int, count: int) -> None:
+        """Makes room for `count` tokens from `start`, and tells programs to append them."""
+        stop = start + count
+        while self.count < ceil_div(stop, PAGE):
+            self._grow()
+        self.cursor[:] = (start, count, ceil_div(stop, PAGE), stop // PAGE)
+
+    def clear(self, start: int, stop: int) -> None:
+        """Zeroes the tokens from `start` to the end of the page that holds token `stop` - 1."""
+        shape = {"kv_heads": self.heads, "head_dim": self.head_dim}
+        self.backend.run([
+            Call("kv_clear", pages=self.tables[layer:], page=page, first=first, **shape)
+            for page in range(start // PAGE, min(ceil_div(stop, PAGE), self.count))
+            for first in (max(0, start - page * PAGE),)
+            for layer in range(self.layers)
+        ])
+        np.minimum(self.unsynced, start // PAGE, out=self.unsynced)
+
+    def _grow(self) -> None:
+        by_window: dict[int, list[int]] = {}
+        for head in range(self.heads):
+            by_window.setdefault(self.backend.window(self.hand(head)), []).append(head)
+        scales = np.zeros((self.layers, self.heads, 2, PAGE), np.float32)
+        entries = np.zeros((self.layers, 1, self.heads, 3), np.int64)
+        for layer in range(self.layers):
+            for window, heads in by_window.items():
+                size = 2 * self.matrix_bytes
+                buffer = self.backend.allocate(len(heads) * size, window, Role.WEIGHT)
+                for index, head in enumerate(heads):
+                    self._places[layer, self.count, head] = (buffer, index * size)
+                    keys = buffer.address + index * size
+                    row = (keys, keys + self.matrix_bytes, scales[layer, head].ctypes.data)
+                    entries[layer, 0, head] = row
+        self._scales.append(scales)
+        self._entries = np.concatenate([self._entries, entries], axis=1)
+        self.tables[:] = [layer.ctypes.data for layer in self._entries]
+        self.count += 1

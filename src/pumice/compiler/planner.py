@@ -1,0 +1,132 @@
+"""Searches the schedules of a matmul for the least predicted time of the whole call."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from pumice.compiler.families import Form
+from pumice.compiler.schedule import Box, Schedule, Steps
+from pumice.compiler.sizes import ceil_div, deal, even_step, round_up
+from pumice.compiler.target import Target
+from pumice.compiler.tasks.matmul import rows_that_fit
+
+_DEPTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072)
+_SERVED_ROWS = (1, 256)  # a resident weight is packed for decode and prefill alike
+_CORE_US = 2.0  # the caller's cost of one more job, which settles ties for fewer cores
+
+
+class Problem(NamedTuple):
+    """[batch, rows, depth] @ [batch, depth, columns]. K slices are multiples of `depth_unit`."""
+
+    rows: int
+    depth: int
+    columns: int
+    batch: int = 1
+    depth_unit: int = 32
+
+    def padded(self, form: Form) -> "Problem":
+        unit = max(self.depth_unit, form.depth_unit)
+        columns = round_up(self.columns, form.precision.group)
+        return self._replace(depth=round_up(self.depth, unit), columns=columns, depth_unit=unit)
+
+
+class Packing(NamedTuple):
+    """How a resident weight is cut: into K slices, and into a share for each address window."""
+
+    slice: int
+    split: str  # N or K
+    shares: tuple[tuple[range, range], ...]  # depth and columns, padded
+
+
+def _boxes(problem: Problem, form: Form, split: str, cores: int, depth: int) -> tuple[Box, ...]:
+    whole = Box(*map(range, (problem.batch, problem.rows, problem.depth, problem.columns)))
+    side, unit = {
+        "batch": (0, 1),
+        "M": (1, form.row_unit),
+        "K": (2, depth),
+        "N": (3, form.precision.group),
+    }[split]
+    parts = deal(len(whole[side]), cores, unit)
+    return tuple(Box(*whole[:side], part, *whole[side + 1 :]) for part in parts)
+
+
+def _tiled(
+    target: Target, form: Form, boxes: tuple[Box, ...], depth: int, split: str, resident: bool
+) -> Schedule:
+    """The schedule with the largest tiles, since each tile streams its weights again."""
+    rows = form.rows
+    if target.driver != "cpu":
+        rows = min(rows, rows_that_fit(form.precision, depth))
+    rows = even_step(len(boxes[0].rows), rows, form.row_unit)
+    columns = form.columns
+    if target.driver == "cpu":  # no field limits the columns here, but scratch does
+        columns = min(columns, max(1024, (1 << 20) // rows))
+    columns = even_step(len(boxes[0].columns), columns, form.precision.group)
+    return Schedule(target, form, boxes, Steps(1, rows, depth, columns), split, resident)
+
+
+def _depths(target: Target, form: Form, problem: Problem) -> list[int]:
+    """K slices worth trying, deepest first. Some give each core the same number of slices."""
+    counts = {ceil_div(problem.depth, min(depth, form.depth)) for depth in (*_DEPTHS, form.depth)}
+    counts |= {round_up(count, len(target.cores)) for count in counts}
+    depths = {round_up(ceil_div(problem.depth, count), problem.depth_unit) for count in counts}
+    return [max(depths)] if target.driver == "cpu" else sorted(depths, reverse=True)
+
+
+def _candidates(
+    target: Target, form: Form, problem: Problem, depth: int, resident: bool
+) -> Iterator[Schedule]:
+    splits = ["N", "K", "batch"] + (["M"] if target.shares_memory else [])
+    seen = set()
+    for split, cores in [("N", 1), *((split, len(target.cores)) for split in splits)]:
+        boxes = _boxes(problem, form, split, cores, depth)
+        if boxes not in seen:
+            seen.add(boxes)
+            yield _tiled(target, form, boxes, depth, split, resident)
+
+
+def _score(schedule: Schedule) -> float:
+    return schedule.cost().call_us + _CORE_US * len(schedule.boxes)
+
+
+@lru_cache(maxsize=4096)
+def plan(target: Target, form: Form, problem: Problem, packing: Packing | None = None) -> Schedule:
+    """The best schedule for a resident weight's packing, or for a B that each call packs."""
+    problem = problem.padded(form)
+    if packing is None:
+        depths = _depths(target, form, problem)
+        found = [s for depth in depths for s in _candidates(target, form, problem, depth, False)]
+    elif target.driver == "rknpu":
+        depth, columns = packing.shares[0]
+        problem = problem._replace(depth=len(depth), columns=len(columns))
+        found = list(_candidates(target, form, problem, packing.slice, True))
+    else:
+        boxes = tuple(Box(range(1), range(problem.rows), *share) for share in packing.shares)
+        found = [_tiled(target, form, boxes, packing.slice, packing.split, True)]
+    return min(found, key=_score)
+
+
+def fixed(target: Target, form: Form, problem: Problem, tile: Steps) -> Schedule:
+    """The best split over the cores for a given tile of a resident weight."""
+    found = _candidates(target, form, problem.padded(form), tile.depth, True)
+    return min((Schedule(target, form, s.boxes, tile, s.split, True) for s in found), key=_score)
+
+
+@lru_cache(maxsize=4096)
+def choose_packing(
+    target: Target, form: Form, problem: Problem, rows: tuple[int, ...] = _SERVED_ROWS
+) -> Packing:
+    """The packing with the least geometric mean of predicted times at each of `rows`."""
+    problem = problem.padded(form)
+    windows = 1 if target.shares_memory else len(target.cores)
+    packings = []
+    for depth in _depths(target, form, problem):
+        for split in ("N", "K") if windows > 1 else ("N",):
+            boxes = _boxes(problem, form, split, windows, depth)
+            packings.append(Packing(depth, split, tuple((b.depth, b.columns) for b in boxes)))
+
+    def score(packing: Packing) -> float:
+        return math.prod(_score(plan(target, form, problem._replace(rows=m), packing)) for m in rows)
+
+    return min(packings, key=score)

@@ -1,0 +1,55 @@
+"""What the compiler knows of the machine that it compiles for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from pumice.compiler import timing
+from pumice.compiler.families import FAMILIES, FORMS, Form
+from pumice.host.types import Precision
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kernel driver, or "cpu", with the cores in use and the self-test's verdicts."""
+
+    driver: str
+    cores: tuple[int, ...] = (0, 1, 2)
+    mhz: float = 0  # 0: the driver's stock clock
+    passed: frozenset[str] = frozenset()
+    failed: frozenset[str] = frozenset()
+    fitted: timing.Profile | None = None  # from this board's own timings
+
+    @cached_property
+    def profile(self) -> timing.Profile:
+        return self.fitted or timing.profile(self.driver, self.mhz)
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether all cores reach the same buffers. Under rocket each has a file of its own."""
+        return self.driver != "rocket"
+
+    def allows(self, family: str) -> bool:
+        return not self.objection(family)
+
+    def objection(self, family: str) -> str:
+        """Why a family may not be used, or nothing."""
+        if self.driver == "cpu":
+            return "the device is the CPU"
+        if family in self.failed:
+            return f"{family} failed this board's self-test"
+        if family in self.passed or FAMILIES[family].sources(self.driver):
+            return ""
+        return f"{family} is opt-in under {self.driver}: run `pumice selftest` to enable it"
+
+    def forms(self, precision: Precision) -> list[Form]:
+        """The usable forms of matmul task, best first."""
+        forms = [form for form in FORMS[self.driver] if form.precision is precision]
+        return [form for form in forms if self.driver == "cpu" or self.allows(form.family)]
+
+    def reuses_input(self, precision: Precision) -> bool:
+        """Whether a task may compute on the input that the task before it left on chip."""
+        one_job = self.driver == "rocket" or self.allows("linked")
+        return precision is Precision.FLOAT16 and one_job and self.allows("reuse")
+
+
+CPU = Target("cpu", cores=(0,))

@@ -1,0 +1,1 @@
+"""Builders of the register programs that the compiler emits."""

@@ -1,0 +1,71 @@
+"""Predicted times on a board, in microseconds.
+
+A task loads its input, then streams its weights past it. It then takes as long as the slowest of
+the MAC array, its core's weight stream and the memory bus that the busy cores share.
+"""
+
+from typing import NamedTuple
+
+from pumice.host.types import Precision
+
+MACS_PER_CYCLE = {
+    Precision.INT4: 2048,
+    Precision.INT8: 1024,
+    Precision.INT16: 512,
+    Precision.FLOAT16: 512,
+    Precision.BFLOAT16: 512,
+    Precision.TF32: 256,
+}
+"""For one core, from the RK3588's technical reference manual."""
+
+STOCK_MHZ = {"rknpu": 1000.0, "rocket": 200.0, "cpu": 1000.0}
+
+
+class Work(NamedTuple):
+    """What one task does."""
+
+    precision: Precision
+    macs: int
+    input_bytes: int
+    weight_bytes: int
+    output_bytes: int
+
+
+class Profile(NamedTuple):
+    """A board under one driver and clock. Rates are in bytes or MACs per microsecond."""
+
+    mhz: float
+    submit_us: float = 22.0
+    task_us: float = 6.3
+    efficiency: float = 0.94
+    input_rate: float = 1900.0
+    core_rate: float = 11500.0
+    bus_rate: float = 30900.0
+    host_rate: float = 6000.0
+    cpu_stream_rate: float = 18000.0
+    cpu_integer_macs: float = 115000.0
+    cpu_float_macs: float = 45000.0
+
+    def limits(self, work: Work, cores: int) -> dict[str, float]:
+        """How long each resource needs for a task, once its input is on chip."""
+        mac_rate = MACS_PER_CYCLE.get(work.precision, 1) * self.mhz * self.efficiency
+        return {
+            "MAC array": work.macs / mac_rate,
+            "weight stream": work.weight_bytes / self.core_rate,
+            "memory bus": cores * (work.weight_bytes + work.output_bytes) / self.bus_rate,
+        }
+
+    def task(self, work: Work, cores: int) -> float:
+        loading = work.input_bytes / self.input_rate
+        return self.task_us + loading + max(self.limits(work, cores).values())
+
+    def on_cpu(self, work: Work) -> float:
+        """The same work on the board's four big cores."""
+        rate = self.cpu_float_macs if work.precision.is_float else self.cpu_integer_macs
+        moved = work.input_bytes + work.weight_bytes + work.output_bytes
+        return max(work.macs / rate, moved / self.cpu_stream_rate)
+
+
+def profile(driver: str, mhz: float = 0) -> Profile:
+    mhz = mhz or STOCK_MHZ[driver]
+    return Profile(mhz, core_rate=5300.0) if driver == "rocket" else Profile(mhz)

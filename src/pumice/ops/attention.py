@@ -1,0 +1,66 @@
+"""Attention, and the rotary embedding that precedes it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler.graph import Tensor, lift
+from pumice.host.types import Precision
+from pumice.ops.eager import op
+from pumice.runtime.kv_cache import CacheLayer
+
+_FLOATS = [p.dtype for p in (Precision.FLOAT16, Precision.BFLOAT16, Precision.FLOAT32)]
+
+
+@op
+def rope(x: Any, cos: Any, sin: Any) -> Any:
+    """Rotates x[tokens, heads, D] by cos and sin [tokens, R / 2], pairing dimension i with i + R / 2."""
+    x, cos, sin = lift(x), lift(cos), lift(sin)
+    return Tensor("rope", x.shape, np.float32, {"x": x, "cos": cos, "sin": sin})
+
+
+@op
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    cache: CacheLayer | None = None,
+) -> Any:
+    """softmax(q k^T * scale) v for each head, as float32 [queries, heads, D].
+
+    q is [queries, heads, D], and k and v are [tokens, kv_heads, D], where each KV head serves
+    heads / kv_heads consecutive heads. The queries are the last of the tokens. `scale` defaults to
+    1 / sqrt(D). With `cache`, a layer of a `KVCache`, k and v are appended to it and the queries
+    attend to all that it holds.
+    """
+    q, k, v = lift(q), lift(k), lift(v)
+    shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
+    for x in (q, k, v):
+        if x.dtype not in _FLOATS:
+            raise TypeError(f"attention takes floats, not {x.dtype}: use .astype(numpy.float32)")
+    if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"attention takes q [queries, heads, D] and k, v [tokens, kv_heads, D], not {shapes}"
+        )
+    if not all(k.shape[1:]) or q.shape[1] % k.shape[1]:
+        raise ValueError(f"attention: the heads aren't a multiple of the KV heads in {shapes}")
+    if q.shape[0] > k.shape[0] and (causal or not k.shape[0]):
+        raise ValueError(f"attention: there are more queries than tokens in {shapes}")
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"attention: the scale must be finite, not {scale}")
+
+    where: dict[str, Any] = {"pages": None, "layer": 0}
+    if cache is not None:
+        if not isinstance(cache, CacheLayer):
+            raise TypeError("attention: give one layer of a KV cache, as cache[layer]")
+        held = (q.shape[0], cache.pages.heads, cache.pages.head_dim)
+        if k.shape != held:
+            raise ValueError(f"attention: this cache takes k and v of shape {held}, not {k.shape}")
+        where = {"pages": cache.pages, "layer": cache.layer, "backend": cache.pages.backend}
+    inputs = {"q": q, "k": k, "v": v}
+    return Tensor("attention", q.shape, np.float32, inputs, causal=causal, scale=scale, **where)

@@ -1,0 +1,1 @@
+"""Devices, and what lives on them: weights, arrays, caches and compiled functions."""

@@ -1,0 +1,103 @@
+"""A Python function that runs as one program of the C executor."""
+
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler import numerics
+from pumice.compiler.backend import Backend
+from pumice.compiler.graph import is_tracing
+from pumice.compiler.view import View
+from pumice.host.types import Array
+from pumice.runtime.arrays import DeviceArray
+from pumice.runtime.context import Context
+from pumice.runtime.explain import explain
+from pumice.runtime.kv_cache import CacheLayer
+from pumice.runtime.traced import Traced
+from pumice.runtime.weight import Weight
+
+
+def _prepared(value: Any) -> Any:
+    """Plain Python values are part of the program; anything else is data."""
+    is_plain = value is None or type(value) in (bool, int, float, str, CacheLayer)
+    return value if is_plain or isinstance(value, Weight | DeviceArray) else numerics.native(value)
+
+
+def _signature(value: Any) -> Hashable:
+    """What a program depends on. Device addresses are written into its tasks."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.strides, value.dtype
+    if isinstance(value, DeviceArray):
+        return value._view()
+    return value._resident if isinstance(value, Weight) else (type(value), value)
+
+
+class Compiled:
+    """Made by `Device.compile`. It is traced once for each set of shapes and types.
+
+    Called while another function is being traced, it becomes part of that one's program.
+    """
+
+    def __init__(
+        self, context: Context, function: Callable[..., Any], policy: str, token: object = None
+    ) -> None:
+        """Programs are cached under `token`. Without one, they live as long as this does."""
+        self._context = context
+        self._function = function
+        self._policy = policy
+        self._token = token or object()
+        if not token:
+            context.tie(self, self._token)
+
+    def __call__(self, *arguments: Any, out: Any = None) -> Any:
+        """Returns NumPy arrays, or `out`, which may be a NumPy array or a device array."""
+        if is_tracing():
+            if out is not None:
+                raise TypeError("out= can't be used inside a compiled function")
+            return self._function(*arguments)
+        values = [_prepared(value) for value in arguments]
+        with self._context as backend:
+            if out is None:
+                return self._traced(backend, values).run(values, None)
+            self._run_into(backend, values, out)
+        return out
+
+    def submit(self, *arguments: Any) -> "Future[Any]":
+        """Starts a call on the device's own thread. NumPy arguments are copied first."""
+        values = [_prepared(value) for value in arguments]
+        values = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+        if not self._context.has((self._token, None, *map(_signature, values))):
+            with self._context as backend:  # so that a wrong call raises here
+                self._traced(backend, values)
+        return self._context.background.submit(self, *values)
+
+    def explain(self, *arguments: Any) -> str:
+        """Says where each node of such a call runs and why, without running it."""
+        values = [_prepared(value) for value in arguments]
+        with self._context as backend:
+            return explain(self._traced(backend, values).executable, backend.target)
+
+    def _traced(self, backend: Backend, values: Sequence[Any], out: Any = None) -> Traced:
+        target = out if out is None or isinstance(out, View) else _signature(out)
+        return self._context.program(
+            (self._token, target, *map(_signature, values)),
+            lambda: Traced(backend, self._function, values, self._policy, out, self._token),
+        )
+
+    def _run_into(self, backend: Backend, values: Sequence[Any], out: Any) -> None:
+        if not isinstance(out, np.ndarray | DeviceArray):
+            raise TypeError(f"out must be a NumPy array or a device array, not {type(out).__name__}")
+        array = np.asarray(out)
+        if not array.flags.writeable:
+            raise ValueError("out is read-only")
+        destination: Array | View = array
+        if isinstance(out, DeviceArray) and out._allocation.context is self._context:
+            destination = out._view()
+        traced = self._traced(backend, values, destination)
+        inputs = [value for value in values if isinstance(value, np.ndarray)] + traced.arrays
+        if not array.flags.aligned or any(np.may_share_memory(array, x) for x in inputs):
+            array[...] = self._traced(backend, values).run(values, None)
+        else:
+            traced.run(values, destination)

@@ -1,0 +1,84 @@
+"""What a device and everything on it share: the backend, its lock and the cache of programs."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+
+from pumice.compiler.backend import Backend
+from pumice.errors import DeviceError
+from pumice.runtime.traced import Traced
+
+_PROGRAMS = 128
+_SCRATCH_BYTES = 512 << 20
+
+
+class Context:
+    """Enter it to use the backend: one thread at a time, while the device is open."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.closed = False
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._programs: OrderedDict[Hashable, Traced] = OrderedDict()
+        self._dropped: deque[int] = deque()
+        self.background = ThreadPoolExecutor(1, thread_name_prefix="pumice")
+
+    def __enter__(self) -> Backend:
+        if os.getpid() != self._process:
+            raise DeviceError("a device can't be used after fork: open one in the child process")
+        self._lock.acquire()
+        if self.closed:
+            self._lock.release()
+            raise DeviceError("the device is closed: open another with pumice.open()")
+        self.collect()
+        return self.backend
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def tie(self, handle: object, resource: object) -> None:
+        """Once the user drops `handle`, the programs that hold `resource` go too, and free it."""
+        weakref.finalize(handle, self._dropped.append, id(resource))
+
+    def collect(self) -> None:
+        """Finalizers fire at any moment, so they only leave a note, which is acted on here."""
+        if not self._dropped:
+            return
+        with self._lock:
+            while self._dropped:
+                resource = self._dropped.popleft()
+                for key in [k for k, traced in self._programs.items() if resource in traced.holds]:
+                    del self._programs[key]
+
+    def has(self, key: Hashable) -> bool:
+        """Whether a program is cached. It doesn't wait for a running one."""
+        return not self.closed and key in self._programs
+
+    def program(self, key: Hashable, build: Callable[[], Traced]) -> Traced:
+        """The cached program, or a new one. The least recently used make room for it."""
+        programs = self._programs
+        if key in programs:
+            programs.move_to_end(key)
+            return programs[key]
+        programs[key] = traced = build()
+        while len(programs) > _PROGRAMS or (
+            len(programs) > 1 and self.backend.scratch_bytes > _SCRATCH_BYTES
+        ):
+            programs.popitem(last=False)
+        return traced
+
+    def close(self) -> None:
+        if os.getpid() != self._process:  # the parent's jobs and files aren't ours to end
+            return
+        self.background.shutdown()
+        with self._lock:
+            if not self.closed:
+                self.closed = True
+                self._programs.clear()
+                self.backend.executor.close()
+                if self.backend.driver:
+                    self.backend.driver.close()

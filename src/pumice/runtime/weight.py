@@ -1,0 +1,75 @@
+"""The user's handle on a resident weight."""
+
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler import numerics
+from pumice.compiler.graph import Tensor
+from pumice.compiler.weights import Resident
+from pumice.host.types import Array
+from pumice.runtime.context import Context
+
+
+def _parts(b: Any) -> list[Array]:
+    """The matrices that stand side by side in a weight."""
+    joined = isinstance(b, list | tuple) and b and all(getattr(x, "ndim", 0) == 2 for x in b)
+    parts = [numerics.native(part) for part in (b if joined else [b])]
+    if parts[0].ndim != 2:
+        raise ValueError(f"a weight is a [K, N] matrix, but the shape is {parts[0].shape}")
+    if len({part.shape[0] for part in parts}) > 1:
+        raise ValueError(f"the parts of a weight differ in K: {[part.shape for part in parts]}")
+    return parts
+
+
+def _encoding(parts: list[Array], quant: str | None) -> numerics.Encoding:
+    found = {numerics.weight_encoding(part.dtype, quant) for part in parts}
+    if len(found) > 1:
+        raise TypeError("the parts of a weight differ in type: cast them to one with .astype()")
+    return found.pop()
+
+
+class Weight:
+    """A [K, N] matrix that `Device.pack` made resident. Dropping it frees its memory."""
+
+    def __init__(self, context: Context, b: Any, quant: str | None) -> None:
+        parts = _parts(b)
+        self._context = context
+        self.quant = quant
+        self.dtype: np.dtype[Any] = parts[0].dtype
+        with context as backend:
+            self._resident = Resident(backend, parts, _encoding(parts, quant))
+        context.tie(self, self._resident)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._resident.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes, scales included."""
+        return self._resident.nbytes
+
+    def update(self, b: Any) -> None:
+        """Packs new values in place. Functions compiled with this weight see them."""
+        parts = _parts(b)
+        shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
+        if shape != self.shape:
+            raise ValueError(f"the weight has shape {self.shape}, but the update has {shape}")
+        if _encoding(parts, self.quant) != self._resident.encoding:
+            raise TypeError(
+                f"the weight is {self.dtype}, but the update is {parts[0].dtype}: "
+                f"cast it with .astype({self.dtype})"
+            )
+        with self._context:
+            self._resident.write(parts)
+
+    def __repr__(self) -> str:
+        return f"<pumice.Weight {self.quant or self.dtype}{list(self.shape)}>"
+
+    def __array__(self, *_: Any, **__: Any) -> Array:
+        raise TypeError("a packed weight can only be the right operand of a matmul")
+
+    def _as_tensor(self) -> Tensor:
+        resident = self._resident
+        return Tensor("weight", self.shape, self.dtype, weight=resident, backend=resident.backend)
