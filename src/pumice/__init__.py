@@ -28,9 +28,27 @@ if TYPE_CHECKING:
     from pumice.runtime.weight import Weight
 
 __all__ = [
-    "Compiled", "ContextOverflowError", "Device", "DeviceArray", "DeviceError", "EmulatorError",
-    "HazardError", "HazardWarning", "KVCache", "ModelError", "NoDeviceError", "OutOfMemoryError",
-    "PlacementError", "PumiceError", "Stats", "TraceError", "Weight", "llm", "matmul", "open", "ops",
+    "Compiled",
+    "ContextOverflowError",
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "EmulatorError",
+    "HazardError",
+    "HazardWarning",
+    "KVCache",
+    "ModelError",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "PlacementError",
+    "PumiceError",
+    "Stats",
+    "TraceError",
+    "Weight",
+    "llm",
+    "matmul",
+    "open",
+    "ops",
 ]
 
 # These load on first use, so that a command starts without NumPy.

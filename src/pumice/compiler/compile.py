@@ -146,6 +146,9 @@ def compile_graph(
     for output, view in zip(outputs, destinations, strict=True):
         if builder.views[output].address != view.address:
             builder.copy(builder.views[output], view)
-    resources = [*filter(None, map(_resource, nodes)), *(v.buffer for v in destinations if v.buffer)]
+    resources = [
+        *filter(None, map(_resource, nodes)),
+        *(v.buffer for v in destinations if v.buffer),
+    ]
     program = Program(builder.steps, keep=builder.kept)
     return Executable(program, list(builder.before_run.values()), notes, resources)

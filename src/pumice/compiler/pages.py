@@ -56,12 +56,14 @@ class Pages:
     def clear(self, start: int, stop: int) -> None:
         """Zeroes the tokens from `start` to the end of the page that holds token `stop` - 1."""
         shape = {"kv_heads": self.heads, "head_dim": self.head_dim}
-        self.backend.run([
-            Call("kv_clear", pages=self.tables[layer:], page=page, first=first, **shape)
-            for page in range(start // PAGE, min(ceil_div(stop, PAGE), self.count))
-            for first in (max(0, start - page * PAGE),)
-            for layer in range(self.layers)
-        ])
+        self.backend.run(
+            [
+                Call("kv_clear", pages=self.tables[layer:], page=page, first=first, **shape)
+                for page in range(start // PAGE, min(ceil_div(stop, PAGE), self.count))
+                for first in (max(0, start - page * PAGE),)
+                for layer in range(self.layers)
+            ]
+        )
         np.minimum(self.unsynced, start // PAGE, out=self.unsynced)
 
     def _grow(self) -> None:

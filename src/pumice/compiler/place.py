@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower import attention, matmul
+from pumice.compiler.pages import PAGE
+from pumice.compiler.sizes import ceil_div
 from pumice.compiler.target import Target
-from pumice.compiler.timing import Work
 from pumice.errors import PlacementError
 from pumice.host.types import Precision
+from pumice.isa.geometry import Workload
 
 POLICIES = ("auto", "npu", "cpu")
 
@@ -46,7 +48,7 @@ def _place_matmul(node: Tensor, target: Target) -> Placement:
     depth, columns = node.inputs["b"].shape[-2:]
     precision = schedule.form.precision
     weight_bytes = precision.nbytes(depth * columns) * (node.size // node.shape[-2] // columns)
-    cpu_us = profile.on_cpu(Work(precision, node.size * depth, 0, weight_bytes, 0))
+    cpu_us = profile.on_cpu(Workload(precision, node.size * depth, 0, weight_bytes, 0))
     cost = schedule.cost()
     if not schedule.resident:
         # Either side lays the operands out and collects the sums, so that part decides nothing.
@@ -56,7 +58,7 @@ def _place_matmul(node: Tensor, target: Target) -> Placement:
     # at a steady rate: submits and loads aren't held against a small one.
     cores = len(target.cores)
     rows = schedule.matrices(node.shape[0], depth, columns)[0].rows
-    share = Work(precision, rows * depth * columns // cores, 0, weight_bytes // cores, 0)
+    share = Workload(precision, rows * depth * columns // cores, 0, weight_bytes // cores, 0)
     return _by_cost(max(profile.limits(share, cores).values()), cpu_us, ", fixed costs aside")
 
 
@@ -65,16 +67,16 @@ def _place_attention(node: Tensor, target: Target) -> Placement:
         if node.shape[0] == 1:
             return Placement(False, "one query can't repay two submits for each page")
         return Placement(True, "prefill")
-    profile, page = target.profile, attention.PAGE
+    profile = target.profile
     rows, heads, head_dim = node.shape
     tokens, kv_heads, _ = node.inputs["k"].shape
     cores = min(len(target.cores), kv_heads)
-    macs, fp16 = rows * head_dim * page, Precision.FLOAT16
-    scores = Work(fp16, macs, 2 * rows * head_dim, 2 * head_dim * page, 4 * rows * page)
-    values = Work(fp16, macs, 2 * rows * page, 2 * head_dim * page, 4 * rows * head_dim)
+    macs, fp16 = rows * head_dim * PAGE, Precision.FLOAT16
+    scores = Workload(fp16, macs, 2 * rows * head_dim, 2 * head_dim * PAGE, 4 * rows * PAGE)
+    values = Workload(fp16, macs, 2 * rows * PAGE, 2 * head_dim * PAGE, 4 * rows * head_dim)
     per_head = profile.task(scores, cores) + profile.task(values, cores)
-    npu_us = -(-tokens // page) * (2 * profile.submit_us + heads / cores * per_head)
-    return _by_cost(npu_us, profile.on_cpu(Work(fp16, 2 * node.size * tokens, 0, 0, 0)))
+    npu_us = ceil_div(tokens, PAGE) * (2 * profile.submit_us + heads / cores * per_head)
+    return _by_cost(npu_us, profile.on_cpu(Workload(fp16, 2 * node.size * tokens, 0, 0, 0)))
 
 
 def place(node: Tensor, target: Target, policy: str) -> Placement:

@@ -42,13 +42,13 @@ class Packing(NamedTuple):
 def _boxes(problem: Problem, form: Form, split: str, cores: int, depth: int) -> tuple[Box, ...]:
     whole = Box(*map(range, (problem.batch, problem.rows, problem.depth, problem.columns)))
     side, unit = {
-        "batch": (0, 1),
-        "M": (1, form.row_unit),
-        "K": (2, depth),
-        "N": (3, form.precision.group),
+        "batch": ("batch", 1),
+        "M": ("rows", form.row_unit),
+        "K": ("depth", depth),
+        "N": ("columns", form.precision.group),
     }[split]
-    parts = deal(len(whole[side]), cores, unit)
-    return tuple(Box(*whole[:side], part, *whole[side + 1 :]) for part in parts)
+    parts = deal(len(getattr(whole, side)), cores, unit)
+    return tuple(whole._replace(**{side: part}) for part in parts)
 
 
 def _tiled(
@@ -69,7 +69,8 @@ def _tiled(
 def _depths(target: Target, form: Form, problem: Problem) -> list[int]:
     """K slices worth trying, deepest first. Some give each core the same number of slices."""
     counts = {ceil_div(problem.depth, min(depth, form.depth)) for depth in (*_DEPTHS, form.depth)}
-    counts |= {round_up(count, len(target.cores)) for count in counts}
+    shared_out = {round_up(count, len(target.cores)) for count in counts}
+    counts |= {count for count in shared_out if problem.depth >= 128 * count}
     depths = {round_up(ceil_div(problem.depth, count), problem.depth_unit) for count in counts}
     return [max(depths)] if target.driver == "cpu" else sorted(depths, reverse=True)
 
@@ -127,6 +128,8 @@ def choose_packing(
             packings.append(Packing(depth, split, tuple((b.depth, b.columns) for b in boxes)))
 
     def score(packing: Packing) -> float:
-        return math.prod(_score(plan(target, form, problem._replace(rows=m), packing)) for m in rows)
+        return math.prod(
+            _score(plan(target, form, problem._replace(rows=m), packing)) for m in rows
+        )
 
     return min(packings, key=score)

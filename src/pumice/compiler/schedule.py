@@ -5,7 +5,7 @@ job per core, so that scratch memory is bounded and the CPU can prepare the next
 last while the NPU works.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product, zip_longest
@@ -15,7 +15,7 @@ from pumice.compiler.families import Form
 from pumice.compiler.sizes import ceil_div, cut, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Matrix
-from pumice.compiler.timing import Work
+from pumice.isa.geometry import Workload
 
 JOB_TASKS = 512
 """The longest chain that is reported from a board."""
@@ -91,10 +91,10 @@ class Schedule:
         a = Matrix(form.precision, rows, depth, form.input_layout)
         return a, Matrix(form.output, rows, columns, form.output_layout)
 
-    def work(self, rows: int, depth: int, columns: int) -> Work:
+    def work(self, rows: int, depth: int, columns: int) -> Workload:
         a, c = self.matrices(rows, depth, columns)
         weight_bytes = a.row_bytes * columns
-        return Work(a.precision, a.rows * depth * columns, a.nbytes, weight_bytes, c.nbytes)
+        return Workload(a.precision, a.rows * depth * columns, a.nbytes, weight_bytes, c.nbytes)
 
     def wave(self) -> Steps:
         """How much of its box a core does in one job.
@@ -135,8 +135,8 @@ class Schedule:
         ]
         return list(zip_longest(*by_core))
 
-    def _tasks(self, box: Box, wave: Steps) -> Counter[Work]:
-        tasks: Counter[Work] = Counter()
+    def _tasks(self, box: Box, wave: Steps) -> Counter[Workload]:
+        tasks: Counter[Workload] = Counter()
         reuses = self.target.reuses_input(self.form.precision)
         for (rows, m), (depth, k), (span, n) in product(
             _lengths(len(box.rows), self.tile.rows),
@@ -163,7 +163,7 @@ class Schedule:
 
     def cost(self) -> Cost:
         profile, cores, wave = self.target.profile, len(self.boxes), self.wave()
-        everything: Counter[Work] = Counter()
+        everything: Counter[Workload] = Counter()
         device_us, submits = 0.0, 0
         for box in self.boxes:
             tasks = self._tasks(box, wave)
@@ -177,12 +177,14 @@ class Schedule:
 
         partial_bytes = sum(count * work.output_bytes for work, count in everything.items())
         host_us = self._host_bytes(partial_bytes) / profile.host_rate
-        shares = Counter({"submits": submits * profile.submit_us})
+        shares = defaultdict(float, submits=submits * profile.submit_us)
         for work, count in everything.items():
             name, time = max(profile.limits(work, cores).items(), key=lambda limit: limit[1])
             shares[name] += count * time
             shares["input loads"] += count * work.input_bytes / profile.input_rate
             shares["task starts"] += count * profile.task_us
         weight_bytes = sum(count * work.weight_bytes for work, count in everything.items())
-        bound = shares.most_common(1)[0][0]
-        return Cost(device_us, device_us + host_us, everything.total(), submits, weight_bytes, bound)
+        bound = max(shares, key=shares.__getitem__)
+        return Cost(
+            device_us, device_us + host_us, everything.total(), submits, weight_bytes, bound
+        )

@@ -10,7 +10,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 def even_step(size: int, limit: int, unit: int = 1) -> int:
-    """The multiple of `unit` that cuts `size` into the fewest and most equal parts under `limit`."""
+    """The multiple of `unit`, up to `limit`, that cuts `size` into fewest, most equal parts."""
     parts = ceil_div(size, limit - limit % unit)
     return round_up(ceil_div(size, parts), unit)
 
@@ -21,7 +21,7 @@ def cut(whole: range, step: int) -> list[range]:
 
 
 def deal(size: int, hands: int, unit: int) -> list[range]:
-    """At most `hands` consecutive parts of nearly equal length, which start on multiples of `unit`."""
+    """At most `hands` parts of nearly equal length, which start on multiples of `unit`."""
     units = ceil_div(size, unit)
     hands = min(hands, units)
     edges = [min(size, ceil_div(units * hand, hands) * unit) for hand in range(hands + 1)]

@@ -7,6 +7,7 @@ the MAC array, its core's weight stream and the memory bus that the busy cores s
 from typing import NamedTuple
 
 from pumice.host.types import Precision
+from pumice.isa.geometry import Workload
 
 MACS_PER_CYCLE = {
     Precision.INT4: 2048,
@@ -19,16 +20,6 @@ MACS_PER_CYCLE = {
 """For one core, from the RK3588's technical reference manual."""
 
 STOCK_MHZ = {"rknpu": 1000.0, "rocket": 200.0, "cpu": 1000.0}
-
-
-class Work(NamedTuple):
-    """What one task does."""
-
-    precision: Precision
-    macs: int
-    input_bytes: int
-    weight_bytes: int
-    output_bytes: int
 
 
 class Profile(NamedTuple):
@@ -46,7 +37,7 @@ class Profile(NamedTuple):
     cpu_integer_macs: float = 115000.0
     cpu_float_macs: float = 45000.0
 
-    def limits(self, work: Work, cores: int) -> dict[str, float]:
+    def limits(self, work: Workload, cores: int) -> dict[str, float]:
         """How long each resource needs for a task, once its input is on chip."""
         mac_rate = MACS_PER_CYCLE.get(work.precision, 1) * self.mhz * self.efficiency
         return {
@@ -55,11 +46,11 @@ class Profile(NamedTuple):
             "memory bus": cores * (work.weight_bytes + work.output_bytes) / self.bus_rate,
         }
 
-    def task(self, work: Work, cores: int) -> float:
+    def task(self, work: Workload, cores: int) -> float:
         loading = work.input_bytes / self.input_rate
         return self.task_us + loading + max(self.limits(work, cores).values())
 
-    def on_cpu(self, work: Work) -> float:
+    def on_cpu(self, work: Workload) -> float:
         """The same work on the board's four big cores."""
         rate = self.cpu_float_macs if work.precision.is_float else self.cpu_integer_macs
         moved = work.input_bytes + work.weight_bytes + work.output_bytes

@@ -104,7 +104,9 @@ class Packed:
                 data = buffer.data[offset : offset + precision.nbytes(len(depth) * len(n))]
                 if precision is Precision.INT4:
                     data = np.stack([data & 15, data >> 4], axis=1)
-                tiles = data.view(precision.dtype).reshape(-1, len(depth) // 32, precision.group, 32)
+                tiles = data.view(precision.dtype).reshape(
+                    -1, len(depth) // 32, precision.group, 32
+                )
                 block = tiles.transpose(1, 3, 0, 2).reshape(len(depth), len(n))
                 into = whole[depth.start : depth.stop, n.start : n.stop]
                 into[...] = block[: into.shape[0], : into.shape[1]]

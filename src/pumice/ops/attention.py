@@ -15,7 +15,7 @@ _FLOATS = [p.dtype for p in (Precision.FLOAT16, Precision.BFLOAT16, Precision.FL
 
 @op
 def rope(x: Any, cos: Any, sin: Any) -> Any:
-    """Rotates x[tokens, heads, D] by cos and sin [tokens, R / 2], pairing dimension i with i + R / 2."""
+    """Rotates x [tokens, heads, D] by cos and sin [tokens, R / 2], pairing i with i + R / 2."""
     x, cos, sin = lift(x), lift(cos), lift(sin)
     return Tensor("rope", x.shape, np.float32, {"x": x, "cos": cos, "sin": sin})
 

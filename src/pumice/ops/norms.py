@@ -13,5 +13,7 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6) -> Any:
     """x / sqrt(mean(x ** 2) + eps) * weight."""
     x, weight = lift(x), lift(weight)
     if weight.shape != x.shape[-1:] or not x.ndim:
-        raise ValueError(f"rms_norm: a weight of shape {weight.shape} doesn't fit rows of {x.shape}")
+        raise ValueError(
+            f"rms_norm: a weight of shape {weight.shape} doesn't fit rows of {x.shape}"
+        )
     return Tensor("rms_norm", x.shape, np.float32, {"x": x, "weight": weight}, eps=float(eps))

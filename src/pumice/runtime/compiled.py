@@ -1,6 +1,6 @@
 """A Python function that runs as one program of the C executor."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -25,7 +25,7 @@ def _prepared(value: Any) -> Any:
     return value if is_plain or isinstance(value, Weight | DeviceArray) else numerics.native(value)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> object:
     """What a program depends on. Device addresses are written into its tasks."""
     if isinstance(value, np.ndarray):
         return value.shape, value.strides, value.dtype
@@ -88,7 +88,9 @@ class Compiled:
 
     def _run_into(self, backend: Backend, values: Sequence[Any], out: Any) -> None:
         if not isinstance(out, np.ndarray | DeviceArray):
-            raise TypeError(f"out must be a NumPy array or a device array, not {type(out).__name__}")
+            raise TypeError(
+                f"out must be a NumPy array or a device array, not {type(out).__name__}"
+            )
         array = np.asarray(out)
         if not array.flags.writeable:
             raise ValueError("out is read-only")

@@ -42,7 +42,7 @@ class Device:
     def __init__(self, name: str, backend: Backend, machine: "Machine | None" = None) -> None:
         self.name = name
         """rknpu, rocket, emulator, emulator:rocket or cpu."""
-        self._machine = machine
+        self._machine = machine  # the emulated board, where tests inject faults
         self._context = Context(backend)
         policy = PREFER_NPU if backend.driver else "cpu"
         self._matmul = Compiled(self._context, graph.matmul, policy)

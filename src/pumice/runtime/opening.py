@@ -11,7 +11,7 @@ from pumice.compiler.backend import Backend
 from pumice.compiler.target import CPU, Target
 from pumice.driver.base import Driver
 from pumice.driver.discovery import is_rockchip, open_driver
-from pumice.driver.linux import Linux
+from pumice.driver.linux import LinuxSystem
 from pumice.errors import DeviceError
 from pumice.isa.geometry import workload
 from pumice.runtime.device import Device
@@ -43,7 +43,7 @@ def emulated_machine(driver: str, *, strict: bool = False) -> "Machine":
     return Machine(
         driver,
         strict=strict,
-        clock=lambda task, cores: profile.task(timing.Work(*workload(task)), cores) / 1e6,
+        clock=lambda task, cores: profile.task(workload(task), cores) / 1e6,
     )
 
 
@@ -71,12 +71,12 @@ def open_device(
     numbers = _core_numbers(cores)
     if name == "cpu":
         return Device(name, Backend(CPU, None))
-    if name == "auto" and not is_rockchip(Linux()):
+    if name == "auto" and not is_rockchip(LinuxSystem()):
         name = "emulator"
     if name in _EMULATORS:
         machine = emulated_machine(_EMULATORS[name], strict=strict)
         return device_on(open_driver(machine, _EMULATORS[name], numbers), machine)
-    return device_on(open_driver(Linux(), None if name == "auto" else name, numbers))
+    return device_on(open_driver(LinuxSystem(), None if name == "auto" else name, numbers))
 
 
 _default: dict[int, Device] = {}

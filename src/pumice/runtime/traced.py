@@ -50,7 +50,9 @@ class Traced:
             views = [View.dense(Argument(position + i), *r) for i, r in enumerate(self._results)]
         else:
             views = [self._destination(out, position)]
-        spans = [n.attributes["view"].span() for n in ordered(outputs) if n.op == "array" and n.size]
+        spans = [
+            n.attributes["view"].span() for n in ordered(outputs) if n.op == "array" and n.size
+        ]
         self.arrays = [buffer.data[offset : offset + size] for buffer, offset, size in spans]
         """The bytes of device arrays that it reads."""
         self.executable = compile_graph(backend, outputs, views, policy)

@@ -45,7 +45,8 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
 
     q = builder.rows(views["q"], node.shape[1] * head_dim)
     k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
-    cache = {"pages": pages.tables[layer:], "cursor": pages.cursor, "kv_heads": kv_heads}
+    cache: dict[str, Any] = {"pages": pages.tables[layer:], "cursor": pages.cursor}
+    cache["kv_heads"] = kv_heads
     builder.call(
         "kv_append",
         **cache,

@@ -92,7 +92,9 @@ class _Lowering:
         target = self.builder.target
         usual = schedule(node, target)
         has_rows = any(f.output_layout is Layout.ROWS for f in target.forms(usual.form.precision))
-        reads = self.features.is_plain and self._reaches(self.features.matrices, usual.form.precision)
+        reads = self.features.is_plain and self._reaches(
+            self.features.matrices, usual.form.precision
+        )
         writes = self.sums.is_plain and self._reaches(self.sums.matrices, usual.form.output)
         if not has_rows or not (reads or writes):
             return usual
@@ -108,7 +110,9 @@ class _Lowering:
         # add to what is there.
         whole = rows.tile.depth >= self.depth and rows.tile.columns == self.columns
         unscaled = not self.encoding.mode and not self.features.encoding.mode
-        dense = all(m.is_dense and m.span().offset % LINE == 0 for m in self.sums.matrices if writes)
+        dense = all(
+            m.is_dense and m.span().offset % LINE == 0 for m in self.sums.matrices if writes
+        )
         self.writes_in_place = writes and whole and unscaled and dense
         return rows if self.reads_in_place or self.writes_in_place else usual
 
@@ -186,8 +190,8 @@ class _Lowering:
             sizes = {key: a.nbytes for key, a in inputs.items()}
             self.a_blocks.place(sizes, lambda new: self._stage({key: inputs[key] for key in new}))
         if not self.packed:
-            sizes = {(t.b_block, t.window): t.a.row_bytes * t.c.columns for t in tiles}
-            self.b_blocks.place(sizes, self._pack)
+            weights = {(t.b_block, t.window): t.a.row_bytes * t.c.columns for t in tiles}
+            self.b_blocks.place(weights, self._pack)
 
     def _stage(self, blocks: dict[tuple[Any, int], Matrix]) -> None:
         by_rows = defaultdict(list)
@@ -204,7 +208,9 @@ class _Lowering:
             if self.encoding.mode and batch not in self.measured:
                 self.measured.add(batch)
                 steps.append(measure_call(b, self.encoding.mode, scales))
-            steps.append(tile_call(b, self.encoding, scales, depth, columns, buffer.address + offset))
+            steps.append(
+                tile_call(b, self.encoding, scales, depth, columns, buffer.address + offset)
+            )
 
     def _input(self, tile: _Tile) -> tuple[Matrix, Buffer, int]:
         if self.reads_in_place:
@@ -248,7 +254,8 @@ class _Lowering:
         return places
 
     def _post(self, tiles: list[_Tile], outputs: list[tuple[Buffer, int]]) -> None:
-        target, tasks, reads = self.builder.target, [], []
+        target, tasks = self.builder.target, []
+        reads: list[Buffer] = []
         reuses, on_chip = target.reuses_input(self.schedule.form.precision), None
         for tile, (out, out_offset) in zip(tiles, outputs, strict=True):
             (a, features, a_offset), (weights, b_offset) = self._input(tile), self._weights(tile)
@@ -266,7 +273,9 @@ class _Lowering:
             on_chip = tile.a_block
             tasks.append(task)
             reads += (features, weights)
-        spans = [out.span(at, tile.c.nbytes) for tile, (out, at) in zip(tiles, outputs, strict=True)]
+        spans = [
+            out.span(at, tile.c.nbytes) for tile, (out, at) in zip(tiles, outputs, strict=True)
+        ]
         if not self.writes_in_place:
             spans = [spans[0]._replace(size=spans[-1].offset + spans[-1].size)]
         macs = sum(self._macs(tile.box) for tile in tiles)

@@ -1,4 +1,4 @@
-"""The matmul task: a 1x1 convolution whose pixels are rows of A and whose kernels are columns of B."""
+"""The matmul task: a 1x1 convolution, with rows of A as pixels and columns of B as kernels."""
 
 from enum import Enum
 from functools import lru_cache
