@@ -18,7 +18,9 @@ __all__ = ["main"]
 
 # The modules of this package, in the order of `--help`. A module may set `CONTEXT_SETTINGS`.
 _COMMANDS: list[str] = [
-    # One line per command.
+    "generate",
+    "chat",
+    "verify",
 ]
 
 

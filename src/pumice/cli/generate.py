@@ -1,0 +1,76 @@
+"""`pumice generate`: one prompt, one answer."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from pumice.cli import models
+from pumice.cli.common import DeviceOption, JsonOption, print_json
+from pumice.cli.progress import ProgressBar
+
+
+def command(
+    name: models.ModelArgument,
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="The prompt, or - to read it from stdin.")
+    ],
+    system: models.SystemOption = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    max_new_tokens: models.MaxNewTokensOption = 512,
+    temperature: models.TemperatureOption = None,
+    top_k: models.TopKOption = None,
+    top_p: models.TopPOption = None,
+    repetition_penalty: models.RepetitionPenaltyOption = None,
+    seed: models.SeedOption = None,
+    stop: models.StopOption = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
+    ] = False,
+    quant: models.QuantOption = "w8a8",
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer a prompt with a language model.
+
+    The prompt goes through the model's chat template, if it has one.
+    """
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, which --raw turns off. Drop one.")
+    options = models.answer_options(
+        stop,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        ignore_eos=ignore_eos,
+    )
+    text = _read_prompt(prompt)
+    with (
+        models.loaded(name, quant, device) as (model, folder),
+        ProgressBar("Reading the prompt") as progress,
+    ):
+        if raw or (folder.template is None and system is None):
+            generation = model.generate(text, progress=progress, **options)
+        else:
+            messages = [*models.opening(system), {"role": "user", "content": text}]
+            generation = model.chat(messages, progress=progress, **options)
+        answer = models.Answer(generation, echo=not as_json)
+        answer.run()
+        if as_json:
+            print_json({"model": name} | models.device_facts(model) | answer.facts())
+
+
+def _read_prompt(prompt: str) -> str:
+    if prompt == "-":
+        # As with the shell's $(...), the newline that ends the input is no part of the text.
+        text = models.read_user_text(sys.stdin.buffer, "The prompt on stdin").rstrip("\n")
+    else:
+        text = models.typed_text(prompt)
+    if not text:
+        raise ValueError("The prompt is empty. Give some text.")
+    return text

@@ -1,0 +1,146 @@
+"""What the model commands share: their options, loading, and printing an answer."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+
+import typer
+
+from pumice.cli.common import note
+from pumice.cli.progress import ProgressBar
+
+if TYPE_CHECKING:
+    from pumice.llm import Generation, Model
+    from pumice.llm.folder import Folder
+
+MAX_TEXT_BYTES = 16 << 20
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, or a name on the Hub.")
+]
+QuantOption = Annotated[
+    str, typer.Option("--quant", metavar="w8a8|f16", help="Precision of weights and activations.")
+]
+SystemOption = Annotated[
+    str | None, typer.Option("--system", metavar="TEXT", help="The system prompt.")
+]
+MaxNewTokensOption = Annotated[
+    int,
+    typer.Option(
+        "--max-new-tokens", "-n", metavar="N", min=0, help="The most tokens in an answer."
+    ),
+]
+TemperatureOption = Annotated[
+    float | None, typer.Option("--temperature", help="0 is greedy. Default: the model's.")
+]
+TopKOption = Annotated[
+    int | None, typer.Option("--top-k", help="Sample among this many tokens; 0 for all.")
+]
+TopPOption = Annotated[
+    float | None, typer.Option("--top-p", help="Sample among this share of the probability.")
+]
+RepetitionPenaltyOption = Annotated[
+    float | None, typer.Option("--repetition-penalty", help="Above 1, discourages repeats.")
+]
+SeedOption = Annotated[
+    int | None, typer.Option("--seed", metavar="N", min=0, help="Makes sampling repeat.")
+]
+StopOption = Annotated[
+    list[str] | None,
+    typer.Option("--stop", metavar="TEXT", help="End the answer before this. May repeat."),
+]
+
+
+def read_user_text(file: BinaryIO, source: str) -> str:
+    from pumice.llm.text import decode_text
+
+    content = file.read(MAX_TEXT_BYTES + 1)
+    if len(content) > MAX_TEXT_BYTES:
+        raise ValueError(f"{source} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a part of it.")
+    return decode_text(content, source)
+
+
+def typed_text(text: str) -> str:
+    """Text from the command line or the keyboard. What the locale can't decode must be UTF-8."""
+    from pumice.llm.text import decode_text
+
+    if any("\udc80" <= character <= "\udcff" for character in text):
+        return decode_text(os.fsencode(text), "What you typed")
+    return text
+
+
+def opening(system: str | None) -> list[dict[str, str]]:
+    """The messages before the user's first."""
+    return [] if system is None else [{"role": "system", "content": typed_text(system)}]
+
+
+def answer_options(stop: list[str] | None, **options: Any) -> dict[str, Any]:
+    """The arguments of `Model.generate`, checked before any time is spent on loading."""
+    from pumice.llm.sampling import Sampling
+    from pumice.llm.stream import check_stops
+
+    names = ("temperature", "top_k", "top_p", "repetition_penalty")
+    Sampling().overridden(**{name: options[name] for name in names})
+    return options | {"stop": check_stops([typed_text(text) for text in stop or ()])}
+
+
+@contextmanager
+def loaded(name: str, quant: str, device: str | None) -> Iterator[tuple["Model", "Folder"]]:
+    """Loads a model, and says what runs where."""
+    from pumice.llm.folder import open_folder
+    from pumice.llm.model import Model, check_quant
+    from pumice.runtime.opening import open_device
+
+    check_quant(quant)
+    with open_device(device) as npu:
+        folder = open_folder(name)
+        with ProgressBar("Packing weights") as progress:
+            model = Model(folder, quant, npu, progress)
+        note(f"{name} ({quant}, {model.weight_bytes / 1e6:.0f} MB) on {npu.describe()}")
+        yield model, folder
+
+
+def device_facts(model: "Model") -> dict[str, Any]:
+    return {"quant": model.quant, "device": model.device.name, "emulated": model.device.emulated}
+
+
+class Answer:
+    """Collects a generation, and prints its text as it comes if `echo` is set."""
+
+    def __init__(self, generation: "Generation", echo: bool) -> None:
+        self.text = ""
+        self._generation = generation
+        self._echo = echo
+        self._ids: list[int] = []
+        self._started = self._first = self._last = time.perf_counter()
+
+    def run(self) -> None:
+        try:
+            for token in self._generation:
+                self._last = time.perf_counter()
+                if not self._ids:
+                    self._first = self._last
+                self._ids.append(token.id)
+                self.text += token.text
+                if self._echo:
+                    print(token.text, end="", flush=True)
+        finally:
+            if self._echo and self.text:
+                print(flush=True)
+        if self._echo and self._generation.finish_reason == "length":
+            note(f"Cut off after {len(self._ids)} tokens, by --max-new-tokens or a full context.")
+
+    def facts(self) -> dict[str, Any]:
+        """The answer and its counts. Its times are measured on this machine."""
+        decoded, seconds = len(self._ids) - 1, self._last - self._first
+        return {
+            "text": self.text,
+            "token_ids": self._ids,
+            "finish_reason": self._generation.finish_reason or "interrupted",
+            "prompt_tokens": self._generation.prompt_tokens,
+            "cached_tokens": self._generation.cached_tokens,
+            "measured_seconds_to_first_token": self._first - self._started if self._ids else None,
+            "measured_tokens_per_second": decoded / seconds if decoded > 0 else None,
+        }

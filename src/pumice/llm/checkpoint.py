@@ -1,0 +1,190 @@
+"""A model's safetensors files, mapped one tensor at a time.
+
+Each tensor gets a mapping of its own, which ends with the array. So a weight's pages and its file
+descriptor are gone as soon as it is packed. (The safetensors package copies what it returns.)
+"""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.errors import ModelError
+from pumice.llm.files import MAX_FILE_BYTES, check_is_not_a_stand_in, damaged, is_present, read_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+Shape = tuple[int, ...]
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+}
+# What task heads and multimodal wrappers put before the names of a text model's tensors.
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    dtype: str
+    shape: Shape
+    start: int
+    end: int
+
+
+class Checkpoint:
+    """Tensors by their names within the text model, such as `layers.0.mlp.up_proj.weight`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._entries = {
+            _WRAPPERS.sub("", name): entry for name, entry in _find_tensors(folder).items()
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def tie(self, first: str, second: str) -> None:
+        """Lets either tensor stand in for the other. If both are stored, each is itself."""
+        for name, other in ((first, second), (second, first)):
+            if other in self._entries:
+                self._entries.setdefault(name, self._entries[other])
+
+    def require(self, tensors: Iterable[tuple[str, Shape]]) -> None:
+        """Checks that these tensors can all be read, before any time is spent on one."""
+        for name, shape in tensors:
+            if name not in self._entries:
+                raise ModelError(
+                    f"The weights in {self.folder} lack '{name}', which config.json calls for. "
+                    "Use the config and the weights of one and the same model."
+                )
+            _check_entry(name, self._entries[name], shape)
+
+    def mapped(self, name: str) -> NDArray[Any]:
+        """A read-only view of the file, in the type that the tensor's header gives."""
+        entry = self._entries[name]
+        content = np.memmap(entry.path, np.uint8, "r", entry.start, entry.end - entry.start)
+        tensor = np.asarray(content).view(_DTYPES[entry.dtype]).reshape(entry.shape)
+        if tensor.dtype == np.float64:
+            return tensor.astype(np.float32)
+        # Older writers don't pad the header, which leaves tensors at odd addresses.
+        return tensor.copy() if entry.start % tensor.itemsize else tensor
+
+    def float32(self, name: str) -> NDArray[np.float32]:
+        return self.mapped(name).astype(np.float32)
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
+        raise damaged(path, "has no 'weight_map' from tensors to files in its folder")
+    return shards
+
+
+def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
+    """Says what a folder or repository holds in place of a config and safetensors weights."""
+    supported = "pumice reads Hugging Face folders with config.json and safetensors weights"
+    if "adapter_config.json" in files:
+        return ModelError(
+            f"{model} is a PEFT adapter without its base model; {supported}. "
+            "Merge it into the base model with merge_and_unload() and save that."
+        )
+    if any(name.lower().endswith(".gguf") for name in files):
+        return ModelError(f"{model} has GGUF weights; {supported}. Use the original model.")
+    if "config.json" not in files:
+        return ModelError(f"{model} has no config.json; {supported}.")
+    if any(name.endswith(".safetensors") for name in files):
+        return ModelError(f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}. Download it again.")
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in files):
+        return ModelError(
+            f"{model} has only pickled PyTorch (.bin) weights; {supported}. "
+            "Load it in transformers and call save_pretrained() to convert them."
+        )
+    return ModelError(f"{model} has no {SINGLE_FILE}; {supported}. Download it again.")
+
+
+def _is_inside_folder(name: object) -> bool:
+    if not isinstance(name, str):
+        return False
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def _find_tensors(folder: Path) -> dict[str, _Entry]:
+    if is_present(folder / INDEX_FILE):
+        shards = read_index(folder / INDEX_FILE)
+        # Saving one file over a sharded model deletes the shards but may leave their index.
+        is_stale = not any(is_present(folder / shard) for shard in set(shards.values()))
+        if not (is_stale and is_present(folder / SINGLE_FILE)):
+            return _follow_index(folder, shards)
+    if is_present(folder / SINGLE_FILE):
+        return _read_header(folder / SINGLE_FILE)
+    raise refusal_of_other_formats(str(folder), [path.name for path in folder.iterdir()])
+
+
+def _follow_index(folder: Path, shards: dict[str, str]) -> dict[str, _Entry]:
+    headers = {}
+    for shard in sorted(set(shards.values())):
+        if not is_present(folder / shard):
+            raise damaged(folder / shard, f"is missing, though {INDEX_FILE} lists it")
+        headers[shard] = _read_header(folder / shard)
+    return {name: headers[shard][name] for name, shard in shards.items() if name in headers[shard]}
+
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(256)
+        check_is_not_a_stand_in(path, start)
+        data_start = 8 + int.from_bytes(start[:8], "little")
+        if data_start > min(size, MAX_FILE_BYTES):
+            raise damaged(path, "is truncated, or is not a safetensors file")
+        file.seek(8)
+        header = file.read(data_start - 8)
+    try:
+        entries = {
+            name: _parse_entry(path, fields, data_start)
+            for name, fields in json.loads(header).items()
+            if name != "__metadata__"
+        }
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise damaged(path, "has a damaged safetensors header") from None
+    needed = max((entry.end for entry in entries.values()), default=0)
+    if needed > size:
+        raise damaged(path, f"is truncated: it has {size} of {needed} bytes")
+    return entries
+
+
+def _parse_entry(path: Path, fields: dict[str, Any], data_start: int) -> _Entry:
+    start, end = fields["data_offsets"]
+    shape = tuple(fields["shape"])
+    if any(type(number) is not int or number < 0 for number in (start, end, *shape)):
+        raise ValueError
+    return _Entry(path, str(fields["dtype"]), shape, data_start + start, data_start + end)
+
+
+def _check_entry(name: str, entry: _Entry, shape: Shape) -> None:
+    if entry.dtype not in _DTYPES:
+        raise ModelError(
+            f"{entry.path}: '{name}' is of type {entry.dtype}; supported are "
+            f"{', '.join(_DTYPES)}. Use the unquantised model."
+        )
+    if entry.shape != shape:
+        raise ModelError(
+            f"{entry.path}: '{name}' has shape {list(entry.shape)}, but config.json calls for "
+            f"{list(shape)}. Use the config and the weights of one and the same model."
+        )
+    if entry.end - entry.start != math.prod(shape) * _DTYPES[entry.dtype].itemsize:
+        raise damaged(entry.path, f"gives '{name}' a wrong number of bytes")

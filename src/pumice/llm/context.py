@@ -1,0 +1,125 @@
+"""Runs tokens through a network, and remembers which ones its key-value cache holds.
+
+A caller always passes its whole sequence, and only what the cache lacks is computed. That one rule
+gives decoding, prefix reuse between turns, and recovery after an error or an interrupt.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pumice.compiler.graph import Tensor
+from pumice.errors import ModelError
+from pumice.llm.models.llama import Network
+from pumice.llm.rope import Floats
+from pumice.runtime.device import Device
+
+# Called with the work done so far and the work in all.
+Progress = Callable[[int, int], None]
+
+# A program is compiled for each row count, so chunks are padded to one of these.
+_BUCKETS = (1, 8, 16, 32, 64, 128, 192, 256)
+# This is also the size of a page of the cache.
+_CHUNK = _BUCKETS[-1]
+# Rows through the head at a time: each takes a vocabulary's worth of device memory.
+_HEAD_ROWS = 64
+
+
+def bucket(rows: int) -> int:
+    return next(size for size in _BUCKETS if size >= rows)
+
+
+def chunk_sizes(position: int, count: int) -> list[int]:
+    """Splits `count` tokens, at the cache's pages if that costs no more chunks or padding."""
+
+    def split(first: int) -> list[int]:
+        whole, rest = divmod(count - first, _CHUNK)
+        return [size for size in (first, *[_CHUNK] * whole, rest) if size]
+
+    aligned, plain = split(min(count, -position % _CHUNK)), split(0)
+    is_free = len(aligned) <= len(plain) and sum(map(bucket, aligned)) <= sum(map(bucket, plain))
+    return aligned if is_free else plain
+
+
+class Context:
+    def __init__(self, network: Network, device: Device) -> None:
+        config = network.config
+        cache = device.kv_cache(config.layers, config.kv_heads, config.head_dim)
+
+        def body(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            return network.body(x, cos, sin, cache)
+
+        def step(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            return network.head(body(x, cos, sin))
+
+        self._network = network
+        self._cache = cache
+        self._body = device.compile(body)
+        self._head = device.compile(network.head)
+        self._step = device.compile(step)
+        self._ids: list[int] = []
+        self._lock = threading.RLock()
+
+    def next_logits(self, ids: list[int], progress: Progress | None = None) -> tuple[Floats, int]:
+        """The logits of the token after `ids`, and how many of `ids` came from the cache."""
+        with self._lock:
+            reused = self._keep(min(_shared_length(self._ids, ids), len(ids) - 1))
+            if reused == len(ids) - 1:
+                return self._checked(self._run(self._step, ids[-1:]))[0], reused
+            for size in chunk_sizes(reused, len(ids) - reused):
+                start = len(self._ids)
+                if progress:
+                    progress(start - reused, len(ids) - reused)
+                hidden = self._run(self._body, ids[start : start + size])
+            logits = self._checked(self._head(hidden[-1:]))[0]
+            if progress:
+                progress(len(ids) - reused, len(ids) - reused)
+            return logits, reused
+
+    def all_logits(self, ids: list[int]) -> Floats:
+        """The logits after each of `ids`, from an empty cache."""
+        logits = np.empty((len(ids), self._network.config.vocab_size), np.float32)
+        with self._lock:
+            self._keep(0)
+            for start in range(0, len(ids), _CHUNK):
+                hidden = self._run(self._body, ids[start : start + _CHUNK])
+                for row in range(0, len(hidden), _HEAD_ROWS):
+                    rows = hidden[row : row + _HEAD_ROWS]
+                    result = self._checked(self._head(_padded(rows))[: len(rows)])
+                    logits[start + row : start + row + len(rows)] = result
+        return logits
+
+    def _keep(self, count: int) -> int:
+        del self._ids[count:]
+        self._cache.truncate(count)
+        return count
+
+    def _run(self, function: Callable[..., Floats], ids: Sequence[int]) -> Floats:
+        x = self._network.embedding[ids].astype(np.float32)
+        cos, sin = self._network.config.rope.cos_sin(len(self._ids), len(ids))
+        with self._cache.appending(len(ids)):
+            result = function(_padded(x), _padded(cos), _padded(sin))
+        self._ids += ids
+        return result[: len(ids)]
+
+    def _checked(self, logits: Floats) -> Floats:
+        if not np.isfinite(logits).all():
+            self._keep(0)
+            raise ModelError(
+                "The model gave non-finite logits. Its weights are probably damaged: "
+                "check them with 'pumice verify', or download them again."
+            )
+        return logits
+
+
+def _shared_length(cached: list[int], ids: list[int]) -> int:
+    if ids[: len(cached)] == cached:
+        return len(cached)
+    pairs = enumerate(zip(cached, ids, strict=False))
+    return next((index for index, (old, new) in pairs if old != new), len(ids))
+
+
+def _padded(rows: Floats) -> Floats:
+    missing = bucket(len(rows)) - len(rows)
+    return np.pad(rows, ((0, missing), (0, 0))) if missing else rows

@@ -1,0 +1,122 @@
+"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading what is needed.
+
+A model that is wholly in the cache is used as it is, with no connection.
+"""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from pumice.errors import ModelError
+from pumice.llm.checkpoint import INDEX_FILE, SINGLE_FILE, read_index, refusal_of_other_formats
+from pumice.llm.models import read_config
+
+_OPTIONAL_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX_FILE,
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TIMEOUT_SECONDS = 10
+
+
+def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
+    name = os.fspath(name_or_folder)
+    path = Path(os.path.expanduser(name))
+    if name and path.is_dir():
+        return path
+    if path.suffix.lower() == ".gguf":
+        raise refusal_of_other_formats(name, [path.name])
+    if path.is_file():
+        raise ModelError(f"{name} is a file. Give the model's folder, which holds config.json.")
+    if not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name):
+        raise ModelError(
+            f"There is no folder '{name}'. Give a model's folder, or its Hub name as OWNER/MODEL."
+        )
+    return _from_hub(name)
+
+
+def _from_hub(name: str) -> Path:
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    cached = Path(config).parent if isinstance(config, str) else None
+    if cached and _has_weights(cached) and _knows_optional_files(name):
+        return cached
+    # The Hub client's errors share no base: they come from whichever HTTP library it uses.
+    try:
+        listing = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
+    except Exception as error:
+        if cached and _has_weights(cached):
+            return cached
+        raise _download_failure(name, error) from error
+    return _download(name, listing.sha, {file.rfilename for file in listing.siblings or ()})
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if (folder / INDEX_FILE).is_file():
+        return sorted(set(read_index(folder / INDEX_FILE).values()))
+    return [SINGLE_FILE]
+
+
+def _has_weights(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in _weight_files(folder))
+
+
+def _knows_optional_files(name: str) -> bool:
+    """Whether the cache holds each optional file, or the Hub's word that there is none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return all(try_to_load_from_cache(name, file) is not None for file in _OPTIONAL_FILES)
+
+
+def _download(name: str, commit: str | None, files: set[str]) -> Path:
+    if "config.json" not in files or not files & {SINGLE_FILE, INDEX_FILE}:
+        raise refusal_of_other_formats(name, files)
+    folder = _fetch(name, "config.json", revision=None).parent
+    # A model that can't run is refused before its weights are fetched.
+    read_config(folder)
+    for file in _OPTIONAL_FILES:
+        if file in files:
+            _fetch(name, file, revision=folder.name)
+        elif folder.name == commit:
+            _note_absence(folder, file)
+    for file in _weight_files(folder):
+        _fetch(name, file, revision=folder.name)
+    return folder
+
+
+def _note_absence(snapshot: Path, file: str) -> None:
+    """Leaves the cache's own mark for a file that a commit lacks, unless it is read-only."""
+    marks = snapshot.parents[1] / ".no_exist" / snapshot.name
+    with contextlib.suppress(OSError):
+        marks.mkdir(parents=True, exist_ok=True)
+        (marks / file).touch()
+
+
+def _fetch(name: str, file: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except Exception as error:
+        raise _download_failure(f"{name}/{file}", error) from error
+
+
+def _download_failure(what: str, error: Exception) -> ModelError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return ModelError(
+            f"'{what}' is not on this machine, and the Hub doesn't give it (HTTP {status}). "
+            "Check the name. For a gated or private model, get access and run 'hf auth login'."
+        )
+    reason = str(error).partition("\n")[0] or type(error).__name__
+    return ModelError(
+        f"'{what}' is not wholly on this machine and can't be downloaded ({reason}). "
+        "Check the connection and the disk, or give the path of a model's folder."
+    )

@@ -1,0 +1,67 @@
+"""The layers that hold weights, and the loader that makes them from a checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice import ops
+from pumice.compiler.graph import Tensor
+from pumice.errors import ModelError
+from pumice.llm.checkpoint import Checkpoint
+from pumice.runtime.device import Device
+from pumice.runtime.weight import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: Weight
+    bias: NDArray[np.float32] | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = x @ self.weight
+        return product if self.bias is None else product + self.bias
+
+
+@dataclass(frozen=True, eq=False)
+class RMSNorm:
+    weight: NDArray[np.float32]
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed: Tensor = ops.rms_norm(x, self.weight, self.eps)
+        return normed
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Makes layers from the tensors whose names start with `prefix`."""
+
+    checkpoint: Checkpoint
+    device: Device
+    quant: str
+    on_packed: Callable[[Weight], None]
+    prefix: str = ""
+
+    def within(self, name: str) -> "Loader":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def linear(self, *names: str, bias: bool = False) -> Linear:
+        """One matmul for all the named layers, with their outputs side by side."""
+        parts = [self.checkpoint.mapped(f"{self.prefix}{name}.weight") for name in names]
+        try:
+            weight = self.device.pack([part.T for part in parts], quant=self.quant)
+        except ValueError as error:
+            where = f"{self.prefix}{'|'.join(names)} of {self.checkpoint.folder}"
+            raise ModelError(f"Can't pack {where}: {error}") from error
+        self.on_packed(weight)
+        if not bias:
+            return Linear(weight, None)
+        return Linear(weight, np.concatenate([self._float32(f"{name}.bias") for name in names]))
+
+    def norm(self, name: str, eps: float) -> RMSNorm:
+        return RMSNorm(self._float32(f"{name}.weight"), eps)
+
+    def _float32(self, name: str) -> NDArray[np.float32]:
+        return self.checkpoint.float32(self.prefix + name)

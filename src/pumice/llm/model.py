@@ -1,0 +1,223 @@
+"""A language model on a device: loading it, and checking what it is asked."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm.context import Context, Progress
+from pumice.llm.folder import Folder, open_folder
+from pumice.llm.generation import Generation
+from pumice.llm.layers import Loader
+from pumice.llm.models.llama import EMBEDDING, Network
+from pumice.llm.sampling import Sampler, check_count
+from pumice.llm.stream import TextStream, check_stops
+from pumice.llm.template import Message
+from pumice.runtime.device import Device
+from pumice.runtime.opening import open_device
+from pumice.runtime.weight import Weight
+
+QUANTS = ("w8a8", "f16")
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    quant: str = "w8a8",
+    device: Device | str | None = None,
+    *,
+    progress: Progress | None = None,
+) -> "Model":
+    """Loads a Llama, Qwen2 or Qwen3 model from a Hugging Face folder or Hub name.
+
+    `quant` is "w8a8" or "f16". `device` is an open Device, or a name for `pumice.open`.
+    `progress(done, total)` is told how many weights have been packed.
+    """
+    check_quant(quant)
+    with ExitStack() as resources:
+        if not isinstance(device, Device):
+            device = resources.enter_context(open_device(device))
+        model = Model(open_folder(name_or_folder), quant, device, progress)
+        model._resources = resources.pop_all()
+    return model
+
+
+def check_quant(quant: str) -> None:
+    if quant not in QUANTS:
+        raise ValueError(f"quant must be {' or '.join(QUANTS)}, not {quant!r}.")
+
+
+class Model:
+    """Made by `load`. Each request reuses the start that it shares with the one before it."""
+
+    def __init__(
+        self, folder: Folder, quant: str, device: Device, progress: Progress | None = None
+    ) -> None:
+        self.device = device
+        self.quant = quant
+        self.context_length = folder.config.context_length
+        self._folder = folder
+        self._resources = ExitStack()
+        self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
+        network, self.weight_bytes = _pack(folder, quant, device, progress)
+        self._context: Context | None = Context(network, device)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a plain prompt, with a start token if the model uses one."""
+        return self._folder.tokenizer.encode(text)
+
+    def encode_chat(
+        self, messages: Sequence[Message], template_variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids of a conversation in the model's template, ready for the assistant's turn."""
+        template, tokenizer = self._folder.template, self._folder.tokenizer
+        if template is None:
+            raise ModelError(
+                f"{self._folder.path} has no chat template, so it only continues text. "
+                "Use generate, or the model's instruct version."
+            )
+        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}].')
+        present = [{key: m[key] for key in m if m[key] is not None} for m in messages]
+        variables = tokenizer.named_tokens | dict(template_variables or {})
+        text = template.render(_map_strings(present, tokenizer.escape), variables)
+        return tokenizer.encode_rendered(text)
+
+    def decode(self, token_ids: TokenIds) -> str:
+        """The text of `token_ids`, without control tokens."""
+        return self._folder.tokenizer.decode(self._valid_ids(token_ids))
+
+    def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
+        """The [tokens, vocabulary] logits that follow each token, from an empty context."""
+        return self._open_context().all_logits(self._fitting_ids(token_ids))
+
+    def generate(
+        self,
+        prompt_or_ids: str | TokenIds,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        progress: Progress | None = None,
+    ) -> Generation:
+        """Continues a prompt as it stands, with no template. Yields `Token(id, text)`.
+
+        Sampling settings that are None come from the model's generation_config.json.
+        `progress(done, total)` is called between chunks of the prompt, and may raise to cancel.
+        """
+        ids = self.encode(prompt_or_ids) if isinstance(prompt_or_ids, str) else prompt_or_ids
+        prompt = self._fitting_ids(ids)
+        if not prompt:
+            raise ValueError("The prompt is empty. Give at least one token.")
+        # The last token of an answer is never fed back, so it needs no room.
+        limit = self.context_length - len(prompt) + 1
+        if max_new_tokens is not None:
+            check_count("max_new_tokens", max_new_tokens)
+            limit = min(limit, max_new_tokens)
+        sampling = self._folder.sampling.overridden(
+            temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty
+        )
+        lead = () if isinstance(prompt_or_ids, _NewTurn) else prompt
+        return Generation(
+            self._open_context(),
+            prompt,
+            limit=limit,
+            end_ids=() if ignore_eos else self._folder.end_ids,
+            sampler=Sampler(sampling, seed, prompt, self._missing_ids),
+            stream=TextStream(self._folder.tokenizer.decode, check_stops(stop), after=lead),
+            progress=progress,
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Generation:
+        """Answers `[{"role": ..., "content": ...}]`, with the options of `generate`.
+
+        `template_variables` reach the chat template, for example `{"enable_thinking": False}`.
+        """
+        return self.generate(_NewTurn(self.encode_chat(messages, template_variables)), **options)
+
+    def close(self) -> None:
+        """Lets go of the weights, and closes the device if `load` opened it."""
+        self._context = None
+        self._resources.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_context(self) -> Context:
+        if self._context is None:
+            raise ModelError("The model is closed. Load it again.")
+        return self._context
+
+    def _valid_ids(self, token_ids: TokenIds) -> list[int]:
+        ids = np.asarray(token_ids)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise TypeError(f"Token ids must be integers, not {ids.dtype}. Use encode() for text.")
+        if ids.ndim != 1:
+            raise ValueError(f"Token ids must be one sequence, not of shape {ids.shape}.")
+        vocab_size = self._folder.config.vocab_size
+        outside = ids[(ids < 0) | (ids >= vocab_size)]
+        if outside.size:
+            raise ValueError(f"Token id {outside[0]} is outside the vocabulary of {vocab_size}.")
+        return list(ids.tolist())
+
+    def _fitting_ids(self, token_ids: TokenIds) -> list[int]:
+        ids = self._valid_ids(token_ids)
+        if len(ids) > self.context_length:
+            raise ContextOverflowError(
+                f"The prompt has {len(ids)} tokens, but the model's context holds "
+                f"{self.context_length}. Shorten it."
+            )
+        return ids
+
+
+class _NewTurn(list[int]):
+    """A prompt whose answer is a text of its own, and doesn't continue the prompt's last word."""
+
+
+def _pack(
+    folder: Folder, quant: str, device: Device, progress: Progress | None
+) -> tuple[Network, int]:
+    """The network with its weights on the device, and their size there."""
+    matrices = (s for name, s in folder.config.tensors() if len(s) == 2 and name != EMBEDDING)
+    total = sum(map(math.prod, matrices))
+    done = size = 0
+
+    def count(weight: Weight) -> None:
+        nonlocal done, size
+        done += math.prod(weight.shape)
+        size += weight.nbytes
+        if progress:
+            progress(done, total)
+
+    network = Network(folder.config, Loader(folder.checkpoint, device, quant, count))
+    return network, size
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value

@@ -1,0 +1,50 @@
+"""The architectures, by the `model_type` in a folder's config.json."""
+
+from pathlib import Path
+
+from pumice.llm.checkpoint import refusal_of_other_formats
+from pumice.llm.files import is_present, read_json
+from pumice.llm.models import llama, qwen
+from pumice.llm.models.llama import Config
+from pumice.llm.settings import Settings
+
+_READERS = {
+    "llama": llama.read_config,
+    "qwen2": qwen.read_qwen2_config,
+    "qwen3": qwen.read_qwen3_config,
+}
+_SUPPORTED = f"Supported are unquantised models of type {', '.join(_READERS)}."
+
+
+def read_config(folder: Path) -> Config:
+    """The config of the folder's model, or of its text part if it is multimodal."""
+    path = folder / "config.json"
+    if not is_present(path):
+        raise refusal_of_other_formats(str(folder), [file.name for file in folder.iterdir()])
+    settings = Settings(read_json(path), str(path))
+    _refuse_extensions(settings)
+    if "text_config" in settings:
+        settings = _text_part(settings)
+        _refuse_extensions(settings)
+    model_type = settings.word("model_type")
+    if model_type not in _READERS:
+        raise settings.refusal(f"model type '{model_type}' is not supported. {_SUPPORTED}")
+    return _READERS[model_type](settings)
+
+
+def _text_part(whole: Settings) -> Settings:
+    shared = ("model_type", "tie_word_embeddings", "eos_token_id")
+    inherited = {key: whole.values[key] for key in shared if key in whole}
+    return whole.section("text_config").with_defaults(**inherited)
+
+
+def _refuse_extensions(settings: Settings) -> None:
+    if "quantization_config" in settings:
+        method = settings.section("quantization_config").word("quant_method", "unnamed method")
+        raise settings.refusal(
+            f"it has a quantization_config ({method}), but pumice quantises by itself. {_SUPPORTED}"
+        )
+    if settings.values.get("auto_map"):
+        raise settings.refusal(
+            f"its auto_map asks for the model's own code, which pumice never runs. {_SUPPORTED}"
+        )

@@ -1,0 +1,128 @@
+"""Chooses the next token: repetition penalty, temperature, top-k, then top-p."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.llm.settings import Settings
+
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A temperature of 0 is greedy. The other defaults each turn their step off."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, not {self.temperature}.")
+        check_count("top_k", self.top_k)
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise ValueError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
+
+    @classmethod
+    def read(cls, settings: Settings) -> "Sampling":
+        """What a generation_config.json recommends."""
+        penalty = settings.number("repetition_penalty", 1.0)
+        if not settings.flag("do_sample") or settings.values.get("temperature") == 0:
+            return cls(repetition_penalty=penalty)
+        return cls(
+            temperature=settings.number("temperature", 1.0),
+            top_k=max(settings.count("top_k", 0, least=-1), 0),
+            top_p=min(settings.number("top_p", 1.0), 1.0),
+            repetition_penalty=penalty,
+        )
+
+    def overridden(self, **choices: float | None) -> "Sampling":
+        """With the choices that aren't None. Asking for top-k or top-p is asking to sample."""
+        given = {name: value for name, value in choices.items() if value is not None}
+        if self.temperature == 0 and given.keys() & {"top_k", "top_p"}:
+            given.setdefault("temperature", 1.0)
+        return replace(self, **given)  # type: ignore[arg-type]
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 0:
+        raise ValueError(f"{name} must be a whole number of 0 or more, not {value!r}.")
+
+
+class Sampler:
+    """Draws the tokens of one answer, never one of the `banned` ids."""
+
+    def __init__(
+        self, sampling: Sampling, seed: int | None, prompt: Sequence[int], banned: Sequence[int]
+    ) -> None:
+        if seed is not None:
+            check_count("seed", seed)
+        self._sampling = sampling
+        self._random = np.random.default_rng(seed)
+        self._seen = set(prompt)
+        self._banned = np.array(banned, np.intp)
+
+    def draw(self, logits: NDArray[np.float32]) -> int:
+        if self._sampling.temperature == 0:
+            token = int(self._scores(logits).argmax())
+        else:
+            ids, weights = self.candidates(logits)
+            # A running sum over a whole vocabulary is slow, so a block is drawn first.
+            starts = np.arange(0, len(weights), _BLOCK)
+            start = starts[self._pick(np.add.reduceat(weights, starts))]
+            token = int(ids[start + self._pick(weights[start : start + _BLOCK])])
+        self._seen.add(token)
+        return token
+
+    def candidates(
+        self, logits: NDArray[np.float32]
+    ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """The ids that may be drawn, in rising order, with weights in proportion to their odds."""
+        scores = self._scores(logits)
+        top_k, top_p = self._sampling.top_k, self._sampling.top_p
+        if 0 < top_k < len(scores):
+            ids = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
+            scores = scores[ids]
+        else:
+            ids = np.arange(len(scores))
+        # The clip keeps an extreme temperature from becoming 0 or infinity in float32.
+        temperature = np.float32(np.clip(self._sampling.temperature, 1e-20, 1e20))
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores - scores.max()) / temperature)
+        if top_p == 1:
+            return ids, weights
+        kept = np.flatnonzero(weights >= _least_in_nucleus(weights, top_p))
+        return ids[kept], weights[kept]
+
+    def _pick(self, weights: NDArray[np.float32]) -> int:
+        totals = np.cumsum(weights, dtype=np.float64)
+        return int(np.searchsorted(totals, self._random.random() * totals[-1], side="right"))
+
+    def _scores(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        scores = logits.copy()
+        penalty = self._sampling.repetition_penalty
+        if penalty != 1:
+            seen = np.fromiter(self._seen, np.intp, len(self._seen))
+            repeated = scores[seen].astype(np.float64)
+            penalised = np.where(repeated > 0, repeated / penalty, repeated * penalty)
+            scores[seen] = np.clip(penalised, -1e30, 1e30)
+        scores[self._banned] = -np.inf
+        return scores
+
+
+def _least_in_nucleus(weights: NDArray[np.float32], top_p: float) -> float:
+    """The least weight among the fewest tokens that together have `top_p` of the total."""
+    total = float(weights.sum(dtype=np.float64))
+    # Tokens below this weigh less than 1 - top_p all together, so they needn't be sorted.
+    negligible = (1 - top_p) * total / len(weights)
+    ranked = np.sort(weights[weights >= negligible])[::-1]
+    last = np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total)
+    return float(ranked[min(int(last), len(ranked) - 1)])

@@ -1,0 +1,98 @@
+"""Renders a model's chat template, in Jinja's sandbox, with the helpers that templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from pumice.errors import ModelError
+from pumice.llm.files import is_present, read_json, read_text
+from pumice.llm.settings import Settings
+
+Message = Mapping[str, Any]
+
+
+class _Rejection(Exception):
+    """The template itself refuses a conversation."""
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body)
+
+
+class ChatTemplate:
+    def __init__(self, text: str, source: str) -> None:
+        self._text = text
+        self._source = source
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The conversation as the model expects it, up to where the assistant starts to speak."""
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        # A template is a program, so it can fail in any way.
+        try:
+            return self._compiled.render({**defaults, **variables, "messages": messages})
+        except _Rejection as error:
+            raise ValueError(f"The model's chat template refuses these messages: {error}") from None
+        except Exception as error:
+            raise ModelError(
+                f"The chat template in {self._source} failed ({type(error).__name__}: {error}). "
+                "Check the messages and the template."
+            ) from error
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationBlock, jinja2.ext.loopcontrols],
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _reject, "strftime_now": _strftime_now}
+        return environment.from_string(self._text, globals=helpers)
+
+
+def read_template(folder: Path, settings: Settings) -> ChatTemplate | None:
+    """Looks in chat_template.jinja, then tokenizer_config.json, then chat_template.json."""
+    path = folder / "chat_template.jinja"
+    if is_present(path):
+        return ChatTemplate(read_text(path), str(path))
+    if "chat_template" not in settings:
+        path = folder / "chat_template.json"
+        settings = Settings(read_json(path), str(path))
+    if not settings.values.get("chat_template"):
+        return None
+    if not isinstance(settings.values["chat_template"], list):
+        return ChatTemplate(settings.word("chat_template"), settings.source)
+    for named in settings.items("chat_template", dict):
+        if named.get("name") == "default":
+            return ChatTemplate(Settings(named, settings.source).word("template"), settings.source)
+    return None
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    layout = {key: options[key] for key in ("indent", "separators", "sort_keys") if key in options}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _reject(message: str) -> NoReturn:
+    raise _Rejection(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,133 @@
+"""A model's tokenizer, exactly as its tokenizer.json describes it."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm.files import damaged, is_present, read_json, read_text
+from pumice.llm.settings import Settings
+
+# Tokenising this much takes seconds, and it is several times the longest context.
+MAX_TEXT_CHARACTERS = 4_000_000
+
+# A Unicode noncharacter, which keeps the spelling of a control token from being matched.
+_BREAK = "\ufdd0"
+
+
+class Tokenizer:
+    """Without a tokenizer.json, a model still takes and gives ids, whose text is empty."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._path = folder / "tokenizer.json"
+        self.named_tokens = _read_named_tokens(folder, settings)
+        self._backend = _read_backend(self._path) if is_present(self._path) else None
+        self._control_ids: dict[str, int] = {}
+        if self._backend:
+            _add_listed_tokens(self._backend, settings)
+            added = self._backend.get_added_tokens_decoder().items()
+            self._control_ids = {token.content: id for id, token in added if token.special}
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def named_id(self, name: str) -> int | None:
+        """The id of a token such as `eos_token`, if the model has one."""
+        if self._backend is None or name not in self.named_tokens:
+            return None
+        token_id: int | None = self._backend.token_to_id(self.named_tokens[name])
+        return token_id
+
+    def missing_ids(self, vocab_size: int) -> list[int]:
+        """The model's ids that stand for no token: many a vocabulary is padded."""
+        if self._backend is None:
+            return []
+        return [id for id in range(vocab_size) if self._backend.id_to_token(id) is None]
+
+    def encode(self, text: str) -> list[int]:
+        """Encodes a plain prompt, with a start token if the model uses one."""
+        ids: list[int] = self._backend_for(text).encode(text).ids
+        starts_twice = ids[:2] == [self.named_id("bos_token")] * 2
+        if starts_twice and ids != self.encode_rendered(text):
+            return ids[1:]
+        return ids
+
+    def escape(self, text: str) -> str:
+        """Marks what spells a control token in `text`, so that `encode_rendered` keeps it text."""
+        return self._control.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encodes a chat template's output, which has all its special tokens already."""
+        backend = self._backend_for(text)
+        if _BREAK not in text:
+            return list(backend.encode(text, add_special_tokens=False).ids)
+        ids = []
+        for piece in self._control.split(text):
+            if piece in self._control_ids:
+                ids.append(self._control_ids[piece])
+            else:
+                plain = piece.replace(_BREAK, "")
+                ids += self._literal_backend.encode(plain, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without control tokens."""
+        return str(self._backend.decode(ids, skip_special_tokens=True)) if self._backend else ""
+
+    @cached_property
+    def _literal_backend(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self._backend_for("").to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+    def _backend_for(self, text: str) -> Any:
+        if self._backend is None:
+            raise ModelError(
+                f"{self._path} is missing, so the model takes only token ids. Download it, or "
+                "load the tokenizer in transformers and call save_pretrained() to write it."
+            )
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise ContextOverflowError(
+                f"The prompt has {len(text)} characters, but the limit is {MAX_TEXT_CHARACTERS}. "
+                "Shorten it."
+            )
+        if re.search("[\ud800-\udfff]", text):
+            raise ValueError("The prompt is not valid Unicode. Pass it as UTF-8.")
+        return self._backend
+
+
+def _read_backend(path: Path) -> Any:
+    content = read_text(path)
+    # The library raises plain Exception.
+    try:
+        backend = tokenizers.Tokenizer.from_str(content)
+    except Exception as error:
+        raise damaged(path, f"is not a valid tokenizer ({error})") from None
+    # Training scripts leave these set, and they would change a prompt without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _read_named_tokens(folder: Path, settings: Settings) -> dict[str, str]:
+    values = read_json(folder / "special_tokens_map.json") | settings.values
+    named = {}
+    for name, value in values.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            named[name] = text
+    return named
+
+
+def _add_listed_tokens(backend: Any, settings: Settings) -> None:
+    """Adds the tokens that only tokenizer_config.json lists, as in Qwen's base models."""
+    listed = settings.section("added_tokens_decoder")
+    for key in sorted(filter(str.isdecimal, listed.values), key=int):
+        token = listed.section(key)
+        if backend.token_to_id(token.word("content")) is None:
+            flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+            options = {flag: token.flag(flag) for flag in flags}
+            backend.add_tokens([tokenizers.AddedToken(token.word("content"), **options)])
