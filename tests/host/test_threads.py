@@ -64,6 +64,10 @@ def test_idle_workers_sleep_and_leave_signals_to_python():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.skipif(hasattr(ctypes.CDLL(None), "__asan_init"), reason="ASan's locks can't fork")
+@pytest.mark.skipif(
+    "qemu" in os.readlink(f"/proc/self/task/{os.getpid()}/exe"),
+    reason="qemu-user aborts when the child of a threaded process starts a thread",
+)
 def test_a_forked_child_starts_its_own_workers():
     assert shared_job_is_right()
     if (child := os.fork()) == 0:
