@@ -5,6 +5,8 @@ import re
 from pumice.driver.port import System
 from pumice.driver.rocket import STOCK_MHZ
 
+ROCKET_CLOCK = "/sys/module/rocket/parameters/rocket_npu_clk_hz"
+
 _NPU_DEVICES = "/sys/bus/platform/devices/*.npu"
 _CORTEX_A55_AND_A76 = ("0xd05", "0xd0b")
 
@@ -52,10 +54,15 @@ def bound_driver(system: System, node: str) -> str | None:
     return match[1].lower() if match else None
 
 
+def rocket_cores(system: System) -> int:
+    """The cores that sysfs shows bound to rocket."""
+    return len(system.glob("/sys/bus/platform/drivers/rocket/*.npu"))
+
+
 def core_count(system: System, driver: str) -> int:
     if driver == "rocket":
         # Where sysfs is hidden three files are still right: the kernel shares out what it has.
-        return min(len(system.glob("/sys/bus/platform/drivers/rocket/*.npu")), 3) or 3
+        return min(rocket_cores(system), 3) or 3
     # The vendor driver leaves out core 2 when the NPU's node names a fuse called "cores".
     nodes = system.glob("/proc/device-tree/npu*/nvmem-cell-names")
     fuses = [name for path in nodes for name in (read_text(system, path) or "").split("\0")]
@@ -64,5 +71,5 @@ def core_count(system: System, driver: str) -> int:
 
 def rocket_mhz(system: System) -> int:
     """The NPU's clock under rocket, which only a patched module raises."""
-    text = read_text(system, "/sys/module/rocket/parameters/rocket_npu_clk_hz") or ""
+    text = read_text(system, ROCKET_CLOCK) or ""
     return (int(text) // 1_000_000 if text.isdecimal() else 0) or STOCK_MHZ

@@ -65,7 +65,7 @@ def is_rockchip(system: System) -> bool:
 
 
 def find_node(system: System, name: str | None = None) -> Node:
-    """The NPU's node. Raises `DeviceError` with the cure, or `NoDeviceError` if there is none."""
+    """The NPU's node. Raises `DeviceError` as "cause: cure", `NoDeviceError` if there is none."""
     soc = board.soc(system)
     if soc and not board.is_supported(soc):
         raise _unsupported(soc)
@@ -164,7 +164,7 @@ def _barred(path: str, error: OSError) -> DeviceError:
         cure = f"start the container with `--device {path}`"
     else:
         cure = "see `sudo dmesg` for the driver's reason"
-    return DeviceError(f"can't open {path}: {error.strerror}. To cure it, {cure}")
+    return DeviceError(f"can't open {path} ({error.strerror}): {cure}")
 
 
 def _absent(system: System, soc: str | None) -> DeviceError:
