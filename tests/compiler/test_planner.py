@@ -1,0 +1,71 @@
+"""Schedules cover their problem once, stay in bounds, and cost what their tasks cost."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pumice.compiler.planner import Problem, choose_packing, plan
+from pumice.compiler.schedule import JOB_TASKS, JOB_US
+from pumice.compiler.target import Target
+from pumice.compiler.tasks.matmul import rows_that_fit
+from pumice.host.types import Precision
+
+sizes = st.one_of(st.integers(1, 300), st.integers(1, 5000))
+precisions = [Precision.INT4, Precision.INT8, Precision.FLOAT16, Precision.BFLOAT16]
+
+
+@st.composite
+def schedules(draw):
+    cores = draw(st.sampled_from([(0,), (1, 2), (0, 1, 2)]))
+    target = Target(draw(st.sampled_from(["rknpu", "rocket"])), cores)
+    form = draw(st.sampled_from(target.forms(draw(st.sampled_from(precisions)))))
+    problem = Problem(draw(sizes), draw(sizes), draw(sizes), 1, draw(st.sampled_from([32, 64])))
+    if draw(st.booleans()):
+        return problem, plan(target, form, problem, choose_packing(target, form, problem))
+    problem = problem._replace(batch=draw(st.integers(1, 5)))
+    return problem, plan(target, form, problem)
+
+
+def jobs_of(schedule):
+    return [list(schedule.tile.cut(box)) for wave in schedule.waves() for box in wave if box]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(schedules())
+def test_tiles_cover_the_problem_once_and_stay_in_range(case):
+    problem, schedule = case
+    form, padded = schedule.form, problem.padded(schedule.form)
+    jobs = jobs_of(schedule)
+    tiles = [tile for job in jobs for tile in job]
+    whole = (padded.batch, padded.rows, padded.depth, padded.columns)
+    combinations = 1
+    for side, size in enumerate(whole):
+        parts = sorted({tile[side] for tile in tiles}, key=lambda part: part.start)
+        assert [part.start for part in parts] + [size] == [0] + [part.stop for part in parts]
+        combinations *= len(parts)
+    assert len(set(tiles)) == len(tiles) == combinations
+
+    for tile in tiles:
+        a, c = schedule.matrices(*map(len, tile[1:]))
+        assert a.rows <= min(form.rows, rows_that_fit(form.precision, a.columns))
+        assert a.columns <= form.depth and a.columns % form.depth_unit == 0
+        assert c.columns <= form.columns and c.columns % form.precision.group == 0
+    profile, cores = schedule.target.profile, len(schedule.boxes)
+    for job in jobs:
+        works = Counter(schedule.work(*map(len, tile[1:])) for tile in job)
+        assert len(job) <= JOB_TASKS
+        assert sum(n * profile.task(work, cores) for work, n in works.items()) <= JOB_US
+    cost = schedule.cost()
+    assert (cost.tasks, cost.submits) == (len(tiles), len(jobs))
+
+
+@pytest.mark.parametrize("shape", [(576, 576), (2048, 12288), (6144, 2048), (1000, 3000)])
+def test_under_rocket_each_weight_byte_is_in_one_share(shape):
+    target = Target("rocket")
+    form, problem = target.forms(Precision.INT8)[0], Problem(1, *shape)
+    packing, padded = choose_packing(target, form, problem), problem.padded(form)
+    assert sum(len(k) * len(n) for k, n in packing.shares) == padded.depth * padded.columns
+    schedule = plan(target, form, problem._replace(rows=300), packing)
+    assert [(box.depth, box.columns) for box in schedule.boxes] == list(packing.shares)

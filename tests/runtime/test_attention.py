@@ -1,0 +1,109 @@
+"""Paged attention against fp64, on the NPU and on the CPU."""
+
+import numpy as np
+import pytest
+from support.numbers import error, random
+
+import pumice
+from pumice import ops
+
+
+def reference(q, k, v, causal=True):
+    group = q.shape[1] // k.shape[1]
+    q, k, v = (x.astype(np.float64).transpose(1, 0, 2) for x in (q, k, v))
+    scores = q @ k.repeat(group, 0).transpose(0, 2, 1) / q.shape[2] ** 0.5
+    if causal:
+        rows, tokens = scores.shape[1:]
+        scores[:, ~np.tri(rows, tokens, tokens - rows, bool)] = -np.inf
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v.repeat(group, 0)).transpose(1, 0, 2)
+
+
+def operands(rows, tokens, heads, kv_heads, dim):
+    shape = (tokens, kv_heads, dim)
+    return random((rows, heads, dim)), random(shape, seed=1), random(shape, seed=2)
+
+
+@pytest.mark.parametrize("place", ["npu", "cpu"])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1, 8), (37, 37, 9, 3, 64), (301, 530, 4, 2, 40), (1, 600, 8, 4, 128)]
+)
+def test_against_fp64(npu, sizes, causal, place):
+    f = npu.compile(lambda q, k, v: ops.attention(q, k, v, causal=causal), place=place)
+    q, k, v = operands(*sizes)
+    f(v[: len(q), :1].repeat(q.shape[1], 1), v, k)  # leaves other values in the pages
+    assert error(f(q, k, v), reference(q, k, v, causal)) < 2e-3
+    assert (npu.stats.npu_macs > 0, npu.stats.cpu_macs > 0) == (place == "npu", place == "cpu")
+
+
+def test_the_check_sees_a_missing_mask():
+    q, k, v = operands(37, 37, 2, 2, 32)
+    assert error(reference(q, k, v, causal=False), reference(q, k, v)) > 0.1
+
+
+@pytest.mark.parametrize("place", ["npu", "cpu"])
+def test_huge_scores_and_values_stay_finite_and_right(npu, place):
+    q, k, v = (np.round(x * 8) for x in operands(20, 300, 2, 1, 32))
+    q, k, v = q * np.float32(2**20), k * np.float32(2**20), v * np.float32(2**60)
+    assert error(npu.compile(ops.attention, place=place)(q, k, v), reference(q, k, v)) < 2e-3
+
+
+def through(cache, f, q, k, v, start, count, rows):
+    padded = [np.full((rows, *x.shape[1:]), np.nan, np.float32) for x in (q, k, v)]
+    for into, x in zip(padded, (q, k, v), strict=True):
+        into[:count] = x[start : start + count]
+    with cache.appending(count):
+        return f(*padded)[:count]
+
+
+def cached(device):
+    cache = device.kv_cache(2, 2, 32)
+    return cache, device.compile(lambda q, k, v: ops.attention(q, k, v, cache=cache[1]))
+
+
+def test_prefill_and_decode_take_turns_on_one_cache(device):
+    (cache, f), (q, k, v) = cached(device), operands(560, 560, 4, 2, 32)
+    results = []
+    for count in (200, 54, 1, 1, 1, 1, 250, 1, 51):
+        results.append(through(cache, f, q, k, v, cache.length, count, 256 if count > 1 else 1))
+    assert error(np.concatenate(results), reference(q, k, v)) < 2e-3
+
+
+def test_rollback_leaves_no_trace(device):
+    (cache, f), (q, k, v) = cached(device), operands(300, 300, 4, 2, 32)
+    through(cache, f, q, k, v, 0, 250, 256)
+    through(cache, f, q, k * np.nan, v * np.inf, 250, 50, 64)
+    cache.truncate(240)
+    with pytest.raises(KeyError), cache.appending(64):
+        f(q[:64], k[:64] * np.nan, v[:64] * np.nan)
+        raise KeyError
+    assert cache.length == 240
+    result = through(cache, f, q, k, v, 240, 20, 64)
+    assert error(result, reference(q, k, v)[240:260]) < 2e-3
+
+
+def test_an_append_syncs_only_the_open_page():
+    with pumice.open("emulator", strict=True) as npu:
+        (cache, f), (q, k, v) = cached(npu), operands(1100, 1100, 4, 2, 32)
+        for start in range(0, 1024, 256):
+            through(cache, f, q, k, v, start, 256, 256)
+        through(cache, f, q, k, v, 1024, 8, 8)
+        npu._context.backend.executor.timeline = events = []
+        through(cache, f, q, k, v, 1032, 8, 8)
+    page_bytes = 2 * 2 * 2 * 256 * 32
+    assert [event.call.counts.bytes_synced for event in events].count(page_bytes) == 1
+
+
+def test_wrong_uses(npu):
+    (cache, f), (q, k, v) = cached(npu), operands(4, 4, 4, 2, 32)
+    with pytest.raises(ValueError, match="appending"):
+        f(q, k, v)
+    with pytest.raises(ValueError, match="4 rows"), cache.appending(5):
+        f(q, k, v)
+    with pytest.raises(ValueError, match="attention: this cache"):
+        f(q, q, q)
+    with pytest.raises(ValueError, match="multiple"):
+        npu.compile(ops.attention)(q[:, :3], k, v)
+    with pytest.raises(ValueError, match="can't keep"):
+        cache.truncate(1)

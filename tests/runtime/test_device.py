@@ -1,0 +1,199 @@
+"""Opening, sharing and closing a device, and compiled functions on it."""
+
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.numbers import error, product, random
+
+import pumice
+from pumice import ops
+
+A, B = random((8, 512), np.int8), random((512, 960), np.int8)
+
+
+def test_the_environment_names_the_default_device(monkeypatch):
+    monkeypatch.setenv("PUMICE_DEVICE", "cpu")
+    with pumice.open() as default, pumice.open("emulator") as named:
+        assert (default.name, named.name) == ("cpu", "emulator")
+    monkeypatch.setenv("PUMICE_DEVICE", "gpu")
+    with pytest.raises(pumice.DeviceError, match=r"PUMICE_DEVICE.*emulator:rocket"):
+        pumice.open()
+
+
+@pytest.mark.parametrize("cores", [0, 4, [], [3], [1, 1], -1])
+def test_wrong_cores(cores):
+    with pytest.raises(ValueError, match="cores"):
+        pumice.open("emulator", cores=cores)
+
+
+def test_matmul_on_the_default_device():
+    assert np.array_equal(pumice.matmul(A, B), product(A, B))
+
+
+def test_three_cores_take_three_submits_from_three_threads(npu):
+    npu._context.backend.executor.timeline = events = []
+    npu.matmul(A, B)
+    assert npu.stats.submits == 3
+    assert {event.thread for event in events if event.call.counts.submits} == {0, 1, 2}
+
+
+def test_only_live_bytes_are_synced():
+    with pumice.open("emulator", strict=True) as npu:
+        w = npu.pack(B)
+        npu.matmul(random((600, 512), np.int8), w)
+        npu.matmul(A, w)
+        before = npu.stats.bytes_synced
+        npu.matmul(A, w)
+        assert npu.stats.bytes_synced - before == A.size + 4 * 8 * 960
+
+
+def test_memory_stays_flat_over_many_shapes(device):
+    def calls(sizes):
+        for size in sizes:
+            device.matmul(A[: 1 + size % 8, :64], B[:64, :size])
+        return device.stats.bytes_allocated
+
+    assert calls(range(300, 430)) + 200_000 > calls(range(430, 560))
+
+
+def test_a_failed_job_raises_and_the_next_call_works(npu):
+    npu.matmul(A, B)
+    npu._machine.faults.timeouts = 1
+    with pytest.raises(pumice.DeviceError):
+        npu.matmul(~A, B)
+    assert np.array_equal(npu.matmul(~A, B), product(~A, B))
+
+
+def test_threads_share_a_device(npu):
+    w = npu.pack(B)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda shift: npu.matmul(A >> shift, w), range(8)))
+    assert all(np.array_equal(results[shift], product(A >> shift, B)) for shift in range(8))
+
+
+def test_a_closed_device_says_so(device):
+    w, x = device.pack(B), device.asarray(A)
+    device.close()
+    device.close()
+    for use in (lambda: device.matmul(A, w), lambda: w.update(B), x.numpy):
+        with pytest.raises(pumice.DeviceError, match="closed"):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_told_to_open_its_own(npu):
+    npu.matmul(A, B)
+    if not (child := os.fork()):
+        try:
+            npu.matmul(A, B)
+        except pumice.DeviceError as refusal:
+            os._exit(0 if "fork" in str(refusal) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert np.array_equal(npu.matmul(A, B), product(A, B))
+
+
+def test_a_future_runs_beside_the_caller_on_a_copy(npu):
+    f, a = npu.compile(ops.matmul, place="npu"), A.copy()
+    f(a, B)
+    running, go_on = threading.Event(), threading.Event()
+
+    def hold(_task):
+        running.set()
+        return not go_on.wait(60)
+
+    npu._machine.faults.corrupt = hold
+    future = f.submit(a, B)
+    assert running.wait(60)
+    a[...] = 0
+    queued = f.submit(a, B)
+    assert not future.done()
+    go_on.set()
+    assert np.array_equal(future.result(), product(A, B))
+    assert not queued.result().any()
+    with pytest.raises(ValueError, match="matmul"):
+        f.submit(A, A)
+
+
+def layer_of(device, seed):
+    weights = [random(shape, seed=seed) / 8 for shape in ((64, 256), (128, 64))]
+    gate_up, down = (device.pack(w, quant="f16") for w in weights)
+    norm, bias = random((64,), seed=seed), random((256,), seed=seed)
+
+    def layer(x):
+        both = ops.rms_norm(x, norm, 1e-6) @ gate_up + bias
+        return x + (ops.silu(both[:, :128]) * both[:, 128:]) @ down
+
+    def reference(x):
+        both = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6) * norm @ weights[0] + bias
+        return x + both[:, :128] / (1 + np.exp(-both[:, :128])) * both[:, 128:] @ weights[1]
+
+    return device.compile(layer), reference
+
+
+def test_norm_gate_bias_and_residual_fold_into_two_matmuls(device):
+    (layer, reference), x = layer_of(device, 0), random((9, 64))
+    assert error(layer(x), reference(x.astype(np.float64))) < 2e-3
+    text = layer.explain(x)
+    assert "matmul + rms_norm + bias" in text and "matmul + swiglu + add" in text
+    assert "of 2 node(s)" in text
+
+
+def test_composed_layers_are_one_call_from_python(device):
+    def python_calls(depth):
+        layers = [layer_of(device, seed)[0] for seed in range(depth)]
+
+        def model(x):
+            for layer in layers:
+                x = layer(x)
+            return x
+
+        f, x, calls = device.compile(model, place="cpu"), random((1, 64)), []
+        assert np.array_equal(f(x), f(x))
+        sys.setprofile(lambda *event: calls.append(event))
+        f(x)
+        sys.setprofile(None)
+        return len(calls)
+
+    assert python_calls(1) >= python_calls(6)
+
+
+def test_a_constant_matrix_is_packed_once(npu):
+    f = npu.compile(lambda a: a @ B, place="npu")
+    f(A)
+    npu._context.backend.executor.timeline = events = []
+    assert np.array_equal(f(A), product(A, B))
+    assert "tile" not in {event.call.kernel.name for event in events}
+
+
+def test_several_results_and_views_of_them(device):
+    def function(a, b):
+        c = a @ b
+        return c, c.T, c[2:, ::7], c.reshape(-1), c, a
+
+    c = product(A, B)
+    expected = (c, c.T, c[2:, ::7], c.reshape(-1), c, A)
+    results = device.compile(function)(A, B)
+    assert all(np.array_equal(*pair) for pair in zip(results, expected, strict=True))
+
+
+def test_decode_belongs_on_the_cpu_only_under_stock_rocket(npu):
+    w = npu.pack(random((1024, 1024)), quant="w8a8")
+    f = npu.compile(lambda x: x @ w)
+    f(random((1, 1024)))
+    assert (npu.stats.cpu_macs > 0) == (npu.name == "emulator:rocket")
+    assert "1 of 1 node(s) on the NPU" in f.explain(random((256, 1024)))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(np.exp, "ufunc"), (np.sort, "no data"), (lambda x: 3, "must return"), (bool, "branch")],
+)
+def test_what_tracing_cannot_follow(npu, function, message):
+    with pytest.raises(TypeError, match=message):
+        npu.compile(function)(A)
