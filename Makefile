@@ -13,8 +13,9 @@ endif
 
 # Arguments for pytest, such as ARGS="-x -k gemm".
 ARGS :=
-ARM_TESTS := $(wildcard tests/host tests/driver/test_abi.py tests/runtime/test_matmul.py)
-SANITIZED_TESTS := $(wildcard tests/host)
+ARM_TESTS := tests/host tests/driver/test_abi.py tests/driver/test_jobs.py tests/runtime/test_matmul.py
+SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
+	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
 
 .PHONY: demo test lint format test-arm test-sanitize lib clean
 .NOTPARALLEL:
