@@ -57,7 +57,7 @@ def test_memory_stays_flat_over_many_shapes(device):
             device.matmul(A[: 1 + size % 8, :64], B[:64, :size])
         return device.stats.bytes_allocated
 
-    assert calls(range(300, 430)) + 200_000 > calls(range(430, 560))
+    assert calls(range(300, 440)) + 200_000 > calls(range(440, 580))
 
 
 def test_a_failed_job_raises_and_the_next_call_works(npu):

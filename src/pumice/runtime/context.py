@@ -12,6 +12,7 @@ from pumice.errors import DeviceError
 from pumice.runtime.traced import Traced
 
 _PROGRAMS = 128
+_PROGRAMS_PER_HANDLE = 8  # a training step has programs of its own for each of its weights
 _SCRATCH_BYTES = 512 << 20
 
 
@@ -24,6 +25,7 @@ class Context:
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._programs: OrderedDict[Hashable, Traced] = OrderedDict()
+        self._handles = 0
         self._dropped: deque[int] = deque()
         self.background = ThreadPoolExecutor(1, thread_name_prefix="pumice")
 
@@ -42,6 +44,7 @@ class Context:
 
     def tie(self, handle: object, resource: object) -> None:
         """Once the user drops `handle`, the programs that hold `resource` go too, and free it."""
+        self._handles += 1
         weakref.finalize(handle, self._dropped.append, id(resource))
 
     def collect(self) -> None:
@@ -51,6 +54,7 @@ class Context:
         with self._lock:
             while self._dropped:
                 resource = self._dropped.popleft()
+                self._handles -= 1
                 for key in [k for k, traced in self._programs.items() if resource in traced.holds]:
                     del self._programs[key]
 
@@ -65,7 +69,8 @@ class Context:
             programs.move_to_end(key)
             return programs[key]
         programs[key] = traced = build()
-        while len(programs) > _PROGRAMS or (
+        capacity = _PROGRAMS + _PROGRAMS_PER_HANDLE * self._handles
+        while len(programs) > capacity or (
             len(programs) > 1 and self.backend.scratch_bytes > _SCRATCH_BYTES
         ):
             programs.popitem(last=False)
