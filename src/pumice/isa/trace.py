@@ -25,6 +25,8 @@ MOST_SUBMITS = 65535
 MOST_TASKS = 250_000
 MOST_ARRAYS = 100_000
 
+_PINGPONG = 1 << 2  # among the flags of rknpu's submit
+
 
 @dataclass
 class TraceTask:
@@ -69,6 +71,11 @@ class Submit:
     task_start: int = 0
     task_number: int = 0
     subcore_task: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def pingpong(self) -> bool:
+        """Whether the PC fetches a task while the one before runs. On rocket it always does."""
+        return self.abi == "rocket" or bool(self.flags & _PINGPONG)
 
 
 @dataclass
