@@ -208,11 +208,15 @@ def test_the_vendors_int16_silu_index():
     assert (last - first, centre, zero) == (506, 509, 512)
 
 
-def test_the_vendors_fp16_exp():
-    points = np.clip(32768 * np.exp((GRID - 16380) / 3276), 1, 32767)
+def test_the_vendors_fp16_exp_spans_minus_ten_to_zero():
     x = np.linspace(-10, 0, 4000).astype(np.float16).reshape(-1, 8)
+    index = look_up(x, GRID / 8, 0x6A66, 0x467FF000).astype(np.float64) * 8
+    assert np.abs(index - (3276 * x.astype(np.float64) + 16380)).max() <= 4.5
+    points = np.clip(32768 * np.exp((GRID - 16384) / 3276), 1, 32767)
+    assert np.rint(points[-2]) == 32449
     result = look_up(x, points, 0x6A66, 0x467FF000, words={0x4080: 1, 0x4088: 0xF000})
-    assert np.abs(result - np.exp(x.astype(np.float64))).max() < 5.5e-4
+    # The index stops 4 short of the last entry, and fp16 rounds the result.
+    assert np.abs(result - np.exp(x.astype(np.float64))).max() < 4.5 / 3276 + 2**-12
 
 
 @pytest.mark.parametrize(("minus_exp", "spike"), [(15, 4), (13, 16), (11, 64), (10, 128)])

@@ -39,6 +39,7 @@ INT32_ADD = with_operand(standalone(8, 16, INT32), 0x10C203C0)
 RAMP = np.arange(1025) * 16 + 1
 LOOKUP = with_table(with_lookup(standalone(8, 16), 0x6400), RAMP)
 SCALED_LOOKUP = changed(LOOKUP, {0x4080: 1, 0x4088: 0xF000})
+SPACED = {0x4024: 512, 0x40C0: 1024}  # leaves a gap of one surface after each
 WIDE_WEIGHTS = matmul(4, 2048, 128)
 
 
@@ -68,7 +69,7 @@ SAFE = {
     "reuse": [PLAIN, reusing(PLAIN, features=1), ADD, reusing(PLAIN, weights=1)],
     "banks exactly full": [matmul(16, 8192, 32, INT8)],
     "interleaved operand": [
-        with_fused_operand(changed(HALVES, {0x4024: 512, 0x40C0: 1024}), 0x10100)
+        changed(with_fused_operand(changed(HALVES, SPACED), 0x10100), {0x504C: 768})
     ],
 }
 

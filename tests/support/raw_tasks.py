@@ -143,7 +143,9 @@ def with_operand(task, config, operand=0, *, per_channel=False):
     size = config >> 22 & 3
     mode = 0 if per_channel else 1 << 30
     surface = task.values[0x4024]
-    return changed(task, {0x4070: config, 0x5034: mode | size << 2, 0x5038: operand, 0x5040: surface})
+    return changed(
+        task, {0x4070: config, 0x5034: mode | size << 2, 0x5038: operand, 0x5040: surface}
+    )
 
 
 def with_lookup(task, multiplier, addend=0, shift=0, negative_shift=None):

@@ -22,6 +22,10 @@ _COMMANDS: list[str] = [
     "chat",
     "verify",
     "doctor",
+    # One line per command.
+    "replay",
+    "disasm",
+    "diff",
 ]
 
 

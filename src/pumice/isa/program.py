@@ -47,7 +47,6 @@ class Fetched(NamedTuple):
     iova: int
     words: Array  # up to the enable
     task: Task
-    next_address: int | None
 
 
 class Program:
@@ -98,7 +97,7 @@ class Program:
             registers.start()
             for fetched, decoded in encoding.walk(read, start.regcmd, amount, count, index):
                 words, task = read(*fetched)[: decoded.words], registers.run(decoded.task)
-                yield Fetched(number, index, fetched.iova, words, task, decoded.next_address)
+                yield Fetched(number, index, fetched.iova, words, task)
                 index += 1
 
     def _edited(self, words: Array) -> Array:

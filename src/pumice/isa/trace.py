@@ -163,11 +163,12 @@ def _submit_meta(submit: Submit, memories: dict[str, Array]) -> dict[str, Any]:
 
 
 def merged(regions: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The regions in order, with those that touch joined into one."""
+    """The regions in order, with those that touch or overlap joined into one."""
     joined: list[tuple[int, int]] = []
     for iova, size in sorted(regions):
-        if joined and sum(joined[-1]) == iova:
-            joined[-1] = (joined[-1][0], joined[-1][1] + size)
+        if joined and iova <= sum(joined[-1]):
+            start, length = joined[-1]
+            joined[-1] = (start, max(length, iova + size - start))
         else:
             joined.append((iova, size))
     return joined

@@ -105,7 +105,7 @@ class Rules(Generic[Subject]):
         fields: tuple[Field, ...],
     ) -> Predicate[Subject]:
         summary = (predicate.__doc__ or "").partition("\n")[0].rstrip(".")
-        if not summary[:2].isupper():
+        if not summary[1:2].isupper():  # which would make it a field's name
             summary = summary[:1].lower() + summary[1:]
         rule = Rule(predicate.__name__.replace("_", "-"), severity, effect, summary, fields)
         self._predicates.append((declare(rule), predicate))

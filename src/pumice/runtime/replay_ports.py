@@ -1,0 +1,178 @@
+"""Submits a trace's jobs with its own amounts and flags, which the drivers would not allow."""
+
+import ctypes
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from pumice.driver import abi
+from pumice.driver.abi import JobFlag, MemFlag, SyncFlag
+from pumice.driver.port import Port
+from pumice.driver.rknpu import query
+from pumice.host.types import Array
+from pumice.isa.trace import Submit, TraceJob, TraceTask
+
+_TIMEOUT_MS = 6000
+_TIMEOUT_MS_PER_TASK = 30
+_PATIENCE_NS = 20 * 10**9
+
+
+@dataclass(eq=False)
+class Mapped:
+    """One of the kernel's buffers."""
+
+    data: Array
+    iova: int
+    handle: int
+    obj_addr: int = 0
+
+
+class Session(ABC):
+    """Buffers and jobs on one open file. `cleanup` frees the buffers."""
+
+    def __init__(self, port: Port, version: tuple[int, ...], cleanup: ExitStack) -> None:
+        self._port = port
+        self._version = version
+        self._cleanup = cleanup
+
+    @abstractmethod
+    def allocate(self, size: int) -> Mapped:
+        """Zeros, for the NPU as for the CPU."""
+
+    @abstractmethod
+    def flush(self, buffer: Mapped) -> None:
+        """Shows the NPU what the CPU wrote."""
+
+    @abstractmethod
+    def run(self, submit: Submit, jobs: list[TraceJob], buffers: Collection[Mapped]) -> None:
+        """Runs a submit's relocated jobs, after which the CPU may read `buffers`."""
+
+    def _map(self, offset: int, size: int) -> Array:
+        data = self._port.mmap(offset, size)
+        self._cleanup.callback(self._port.munmap, data)
+        return data
+
+
+class RknpuSession(Session):
+    """Each submit blocks and names one core: the other kinds can take the kernel down."""
+
+    _descriptors: Mapped | None = None
+
+    def allocate(self, size: int, flags: int = 0) -> Mapped:
+        has_iommu = query(self._port, abi.Action.GET_IOMMU_EN) != 0
+        flags |= MemFlag.CACHEABLE | (MemFlag.NON_CONTIGUOUS if has_iommu else MemFlag.ZEROING)
+        if self._version >= (0, 9, 7):
+            flags |= MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT
+        new = self._version >= (0, 9, 6)
+        made = (abi.RknpuMemCreate if new else abi.RknpuMemCreateOld)(flags=flags, size=size)
+        self._port.ioctl(abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD, made)
+        destroy = abi.RknpuMemDestroy(handle=made.handle, obj_addr=made.obj_addr)
+        self._cleanup.callback(self._port.ioctl, abi.RKNPU_MEM_DESTROY, destroy)
+        place = abi.RknpuMemMap(handle=made.handle)
+        self._port.ioctl(abi.RKNPU_MEM_MAP, place)
+        buffer = Mapped(self._map(place.offset, size), made.dma_addr, made.handle, made.obj_addr)
+        self._sync(buffer, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE)
+        return buffer
+
+    def flush(self, buffer: Mapped) -> None:
+        self._sync(buffer, SyncFlag.TO_DEVICE)
+
+    def _sync(self, buffer: Mapped, direction: SyncFlag) -> None:
+        sync = abi.RknpuMemSync(flags=direction, obj_addr=buffer.obj_addr, size=buffer.data.size)
+        self._port.ioctl(abi.RKNPU_MEM_SYNC, sync)
+
+    def run(self, submit: Submit, jobs: list[TraceJob], buffers: Collection[Mapped]) -> None:
+        flags = JobFlag.PC | (submit.flags & JobFlag.PINGPONG)
+        for job in jobs:
+            for chain in [job.tasks] if job.chained else [[task] for task in job.tasks]:
+                self._submit(chain, max(job.core, 0), flags)
+        for buffer in buffers:
+            self._sync(buffer, SyncFlag.FROM_DEVICE)
+
+    def _describe(self, chain: list[TraceTask]) -> Mapped:
+        size = len(chain) * ctypes.sizeof(abi.RknpuTask)
+        if self._descriptors is None or self._descriptors.data.size < size:
+            self._descriptors = self.allocate(size + -size % abi.PAGE, MemFlag.KERNEL_MAPPING)
+        listed = (abi.RknpuTask * len(chain)).from_address(self._descriptors.data.ctypes.data)
+        for index, task in enumerate(chain):
+            listed[index] = abi.RknpuTask(
+                op_idx=task.op_idx,
+                enable_mask=task.enable_mask,
+                int_mask=task.int_mask,
+                int_clear=task.int_clear,
+                regcfg_amount=task.amount,
+                regcfg_offset=task.regcfg_offset,
+                regcmd_addr=task.regcmd,
+            )
+        self.flush(self._descriptors)
+        return self._descriptors
+
+    def _submit(self, chain: list[TraceTask], core: int, flags: int) -> None:
+        submit = abi.RknpuSubmit(
+            flags=flags,
+            timeout=_TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * len(chain),
+            task_number=len(chain),
+            task_obj_addr=self._describe(chain).obj_addr,
+            core_mask=1 << core,
+            fence_fd=-1,
+        )
+        submit.subcore_task[core] = (0, len(chain))
+        self._port.ioctl(abi.RKNPU_SUBMIT, submit)
+
+
+class RocketSession(Session):
+    """One file serves a trace of several, as their addresses never overlap."""
+
+    def allocate(self, size: int) -> Mapped:
+        made = abi.RocketCreateBo(size=size)
+        self._port.ioctl(abi.ROCKET_CREATE_BO, made)
+        close = abi.DrmGemClose(handle=made.handle)
+        self._cleanup.callback(self._port.ioctl, abi.DRM_GEM_CLOSE, close)
+        buffer = Mapped(self._map(made.offset, size), made.dma_address, made.handle)
+        self.flush(buffer)
+        return buffer
+
+    def flush(self, buffer: Mapped) -> None:
+        self._port.ioctl(abi.ROCKET_FINI_BO, abi.RocketFiniBo(handle=buffer.handle))
+
+    def run(self, submit: Submit, jobs: list[TraceJob], buffers: Collection[Mapped]) -> None:
+        handles = (ctypes.c_uint32 * len(buffers))(*(buffer.handle for buffer in buffers))
+        tasks = [
+            (abi.RocketTask * len(job.tasks))(*((task.regcmd, task.amount) for task in job.tasks))
+            for job in jobs
+        ]
+        listed = (abi.RocketJobExtended * len(jobs))()
+        for entry, job, its_tasks in zip(listed, jobs, tasks, strict=True):
+            entry.tasks, entry.task_count = ctypes.addressof(its_tasks), len(its_tasks)
+            entry.task_struct_size = ctypes.sizeof(abi.RocketTask)
+            entry.out_bo_handles, entry.out_bo_handle_count = (
+                ctypes.addressof(handles),
+                len(handles),
+            )
+            entry.flags = abi.RocketJobFlag.BATCHED if job.chained else 0
+        request = abi.RocketSubmit(
+            jobs=ctypes.addressof(listed),
+            job_count=len(listed),
+            job_struct_size=ctypes.sizeof(abi.RocketJobExtended),
+        )
+        self._port.ioctl(abi.ROCKET_SUBMIT, request)
+        deadline = (
+            time.monotonic_ns() + _PATIENCE_NS + len(jobs) * abi.ROCKET_JOB_TIMEOUT_MS * 10**6
+        )
+        try:
+            self._wait(buffers, deadline)
+        except KeyboardInterrupt:
+            self._wait(buffers, deadline)  # closing the file under a job corrupts the kernel
+            raise
+
+    def _wait(self, buffers: Collection[Mapped], deadline: int) -> None:
+        waiting = list(buffers)
+        while waiting:
+            wait = abi.RocketPrepBo(handle=waiting[-1].handle, timeout_ns=deadline)
+            try:
+                self._port.ioctl(abi.ROCKET_PREP_BO, wait)
+            except InterruptedError:
+                continue
+            waiting.pop()
