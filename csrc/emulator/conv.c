@@ -62,7 +62,8 @@ PM_KERNEL(npu_pad_weights, const char *weights; int64_t kernels; int64_t group; 
         const int64_t kernels = dpu_least(a->group, a->kernels - first);
         for (int64_t done = 0; done < a->bytes; done += a->block, to += a->group * a->block) {
             const size_t size = (size_t)dpu_least(a->block, a->bytes - done);
-            for (int64_t k = 0; k < kernels; k++, from += size) memcpy(to + k * a->block, from, size);
+            for (int64_t k = 0; k < kernels; k++) memcpy(to + k * a->block, from + k * size, size);
+            from += kernels * size;
         }
     }
     return 0;

@@ -135,17 +135,23 @@ INLINE double clamp(double x, double low, double high) {
     return x > high ? high : x;
 }
 
+/* Three loops, so that only the one that reads the table is scalar. */
 static void look_up(const int16_t *table, double below, double above, double *x, int64_t count) {
+    int32_t found[TILE];
     EACH {
         const double index = x[i] == x[i] ? x[i] : 0;
         const double inside = clamp(index, -LUT_REACH, LUT_REACH), past = index - inside;
-        const int32_t place = (int32_t)inside + LUT_REACH;
-        /* LO follows LE in memory, and its last entry is only ever a segment's far end. */
-        const int32_t segment = (int32_t)dpu_least(place, 2 * LUT_REACH - 1) / LUT_STEP;
-        const int32_t entry = segment + (place >= LUT_REACH), part = place - segment * LUT_STEP;
-        const int32_t mixed = table[entry] * (LUT_STEP - part) + table[entry + 1] * part;
-        x[i] = nearest(mixed * (1.0 / LUT_STEP)) + nearest(past * (past < 0 ? below : above));
+        found[i] = (int32_t)inside + LUT_REACH;
+        x[i] = nearest(past * (past < 0 ? below : above));
     }
+    EACH {
+        const uint32_t place = (uint32_t)found[i];
+        /* LO follows LE in memory, and its last entry is only ever a segment's far end. */
+        const uint32_t segment = place / LUT_STEP - place / (2 * LUT_REACH);
+        const int16_t *entry = table + segment + (place >= LUT_REACH);
+        found[i] = entry[0] * LUT_STEP + (entry[1] - entry[0]) * (int)(place - segment * LUT_STEP);
+    }
+    EACH x[i] += nearest(found[i] * (1.0 / LUT_STEP));
 }
 
 static void add_row_sums(const int32_t *sums, double weight, tile t, double *x) {

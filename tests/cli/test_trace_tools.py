@@ -1,11 +1,11 @@
 import json
 
 import pytest
-
-from pumice.cli import main
 from support.cli import assert_refused, run_pumice
 from support.raw_tasks import changed
 from support.traces import INPUTS, small_trace
+
+from pumice.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,8 @@ def test_a_truncated_trace_gets_one_line(command, tmp_path):
 
 def test_disasm_gives_meanings_hazards_and_fields(run):
     assert run("disasm --brief good.npz")[1] == [
-        "submit 0 job 0 task 0 at 0x200000: matmul 8x64x32 of int8 cube in 1+11 banks -> int32 cube",
+        "submit 0 job 0 task 0 at 0x200000: "
+        "matmul 8x64x32 of int8 cube in 1+11 banks -> int32 cube",
         "submit 0 job 0 task 1 at 0x200380: matmul 8x64x32 of fp16 cube in 1+11 banks -> fp32 cube",
     ]
     lines = [" ".join(line.split()) for line in run("disasm bad.npz")[1]]

@@ -6,12 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from pumice.emulator.npu.core import Fault, Hang, Refusal, Stopped
-from pumice.isa import encoding
-from pumice.isa.fields import REGISTERS
-from pumice.isa.geometry import footprint
-from pumice.isa.registers import CNA, DPU
 from support.bench import BASE, Bench
 from support.layouts import error, packed, random_matrix
 from support.raw_tasks import (
@@ -36,6 +30,12 @@ from support.raw_tasks import (
     with_table,
     without,
 )
+
+from pumice.emulator.npu.core import Fault, Hang, Refusal, Stopped
+from pumice.isa import encoding
+from pumice.isa.fields import REGISTERS
+from pumice.isa.geometry import footprint
+from pumice.isa.registers import CNA, DPU
 
 LAYOUTS = ("rows", "tall", "wide", "panel")
 

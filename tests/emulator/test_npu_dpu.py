@@ -2,10 +2,6 @@
 
 import numpy as np
 import pytest
-
-from pumice.emulator.npu.core import Refusal
-from pumice.host import library
-from pumice.host.types import Precision
 from support.bench import Bench
 from support.layouts import packed, random_matrix
 from support.raw_tasks import (
@@ -27,6 +23,10 @@ from support.raw_tasks import (
     with_readers,
     with_table,
 )
+
+from pumice.emulator.npu.core import Refusal
+from pumice.host import library
+from pumice.host.types import Precision
 
 GRID = 32 * (np.arange(1025) - 512)
 """The index at each point of the tables."""

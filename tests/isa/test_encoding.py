@@ -3,13 +3,13 @@ import contextlib
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.raw_tasks import matmul
 
 from pumice.isa import encoding
 from pumice.isa.fields import REGISTERS
 from pumice.isa.registers import PC
 from pumice.isa.rules.table import BrokenProgram
 from pumice.isa.task import Enable, Task
-from support.raw_tasks import matmul
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 words32 = st.integers(0, 2**32 - 1)

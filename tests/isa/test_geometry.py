@@ -2,10 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from pumice.isa.geometry import ADDRESSES, footprint, workload
-from pumice.isa.layout import Axis, Layout
-from pumice.isa.registers import CNA
 from support.raw_tasks import (
     FP16,
     FP32,
@@ -16,6 +12,10 @@ from support.raw_tasks import (
     standalone,
     with_operand,
 )
+
+from pumice.isa.geometry import ADDRESSES, footprint, workload
+from pumice.isa.layout import Axis, Layout
+from pumice.isa.registers import CNA
 
 strides = st.integers(-6, 12).map(lambda atoms: 16 * atoms)
 axes = st.builds(Axis, st.integers(1, 9), st.integers(1, 5), strides, strides)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.traces import OUTPUTS, rewrite, small_trace
 
 from pumice.errors import TraceError
 from pumice.isa import trace as limits
 from pumice.isa.trace import Checks, Trace
-from support.traces import OUTPUTS, rewrite, small_trace
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

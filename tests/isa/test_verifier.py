@@ -3,13 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from pumice.errors import HazardError
-from pumice.isa.registers import CNA, CORE, DPU, RDMA
-from pumice.isa.rules import fetch
-from pumice.isa.rules.table import Rule
-from pumice.isa.task import Enable, Task
-from pumice.isa.verifier import RULES, Severity, require_safe, verify
 from support.raw_tasks import (
     BF16,
     FP16,
@@ -29,6 +22,13 @@ from support.raw_tasks import (
     with_table,
     without,
 )
+
+from pumice.errors import HazardError
+from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.rules import fetch
+from pumice.isa.rules.table import Rule
+from pumice.isa.task import Enable, Task
+from pumice.isa.verifier import RULES, Severity, require_safe, verify
 
 PLAIN = matmul(64, 512, 64)
 HALVES = matmul(16, 64, 32, out=FP16, c=0x10000)

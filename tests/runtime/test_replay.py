@@ -2,15 +2,15 @@ import json
 
 import numpy as np
 import pytest
+from support.raw_tasks import changed, edited, without
+from support.shared import SHARED, needs_shared
+from support.traces import OUTPUTS, small_trace
 
 from pumice.emulator.machine import Machine
 from pumice.isa.program import parse_edit
 from pumice.isa.registers import CNA, DPU
 from pumice.isa.trace import Trace
 from pumice.runtime.replay import replay
-from support.raw_tasks import changed, edited, without
-from support.shared import SHARED, needs_shared
-from support.traces import OUTPUTS, small_trace
 
 INDEX = SHARED / "traces/index.json"
 CASES = json.loads(INDEX.read_text())["cases"] if INDEX.exists() else []

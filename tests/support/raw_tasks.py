@@ -8,7 +8,7 @@ import struct
 import numpy as np
 
 from pumice.host.types import Precision
-from pumice.isa.fields import REGISTERS
+from pumice.isa.registers import REGISTERS
 from pumice.isa.task import Enable, Task
 from support.layouts import device_bytes
 

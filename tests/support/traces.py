@@ -23,7 +23,8 @@ def small_trace(abi="rknpu", *, chained=None, change=lambda task: task):
         task = matmul(8, 64, 32, precision, **at, c=OUTPUTS + 0x400 * index)
         touched = footprint(task)
         expected = (a.astype(np.float64) @ b.astype(np.float64)).astype(touched.dtype).ravel()
-        checks.append(Checks(touched.elements().ravel(), np.zeros(256), expected, 1e-4 * index))
+        after = np.zeros(expected.size, np.uint16)
+        checks.append(Checks(touched.elements().ravel(), after, expected, 1e-4 * index))
         writes += [Write(at["a"], laid_out(a)), Write(at["b"], packed(b, precision))]
         tasks.append(change(task))
     words, addresses = encoding.encode(tasks, COMMANDS, linked=chained)

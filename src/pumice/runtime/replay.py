@@ -130,7 +130,7 @@ def _run(
 
 
 class _Memory:
-    """A buffer for each run of pages that a trace maps. `place` asks for the trace's own address."""
+    """A buffer for each run of pages that a trace maps. `place` asks for its own address."""
 
     def __init__(self, trace: Trace, session: Session, place: Callable[[int], None] | None) -> None:
         pages = [(iova - iova % abi.PAGE, iova % abi.PAGE + size) for iova, size in trace.regions]

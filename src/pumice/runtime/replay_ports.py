@@ -140,7 +140,9 @@ class RocketSession(Session):
     def run(self, submit: Submit, jobs: list[TraceJob], buffers: Collection[Mapped]) -> None:
         handles = (ctypes.c_uint32 * len(buffers))(*(buffer.handle for buffer in buffers))
         tasks = [
-            (abi.RocketTask * len(job.tasks))(*((task.regcmd, task.amount) for task in job.tasks))
+            (abi.RocketTask * len(job.tasks))(
+                *(abi.RocketTask(t.regcmd, t.amount) for t in job.tasks)
+            )
             for job in jobs
         ]
         listed = (abi.RocketJobExtended * len(jobs))()
