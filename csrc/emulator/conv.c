@@ -1,5 +1,4 @@
 /* A convolution task: the MAC array is the CPU's matrix multiplication, and the DPU is its sink. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,9 +7,9 @@
 static int32_t *sum_rows(const pm_gemm *gemm) {
     int32_t *sums = calloc((size_t)gemm->rows, sizeof *sums);
     for (int64_t row = 0; sums && row < gemm->rows; row++) {
-        for (int64_t atom = 0; atom < gemm->depth / 16; atom++) {
+        for (int64_t atom = 0; atom < gemm->depth / ATOM; atom++) {
             const int8_t *x = (const int8_t *)pm_atom(&gemm->features, row, atom);
-            for (int i = 0; i < 16; i++) sums[row] += x[i];
+            for (int i = 0; i < ATOM; i++) sums[row] += x[i];
         }
     }
     return sums;
@@ -19,7 +18,7 @@ static int32_t *sum_rows(const pm_gemm *gemm) {
 DPU_KERNEL(npu_convolve, DPU_FIELDS int64_t precision; char *features; int64_t period; int64_t line;
            int64_t surface; const void *weights; int64_t rows; int64_t depth; int64_t columns;) {
     dpu d = DPU_FROM(a);
-    d.float_sums = a->precision != PM_INT8 && a->precision != PM_INT4;
+    d.float_sums = is_float(a->precision);
     const pm_gemm gemm = {
         .precision = a->precision,
         .features = {a->features, a->period, a->line, a->surface},
@@ -44,9 +43,9 @@ PM_KERNEL(npu_pad_features, char *features; int64_t period; int64_t line; int64_
           int64_t rows; int64_t bytes; char *out; int64_t pitch;) {
     const pm_atoms atoms = {a->features, a->period, a->line, a->surface};
     for (int64_t row = 0; row < a->rows; row++) {
-        for (int64_t done = 0; done < a->bytes; done += 16) {
-            const size_t size = (size_t)dpu_least(16, a->bytes - done);
-            memcpy(a->out + row * a->pitch + done, pm_atom(&atoms, row, done / 16), size);
+        for (int64_t done = 0; done < a->bytes; done += ATOM) {
+            const size_t size = (size_t)least(ATOM, a->bytes - done);
+            memcpy(a->out + row * a->pitch + done, pm_atom(&atoms, row, done / ATOM), size);
         }
     }
     return 0;
@@ -59,9 +58,9 @@ PM_KERNEL(npu_pad_weights, const char *weights; int64_t kernels; int64_t group; 
     const char *from = a->weights;
     char *to = a->out;
     for (int64_t first = 0; first < a->kernels; first += a->group) {
-        const int64_t kernels = dpu_least(a->group, a->kernels - first);
+        const int64_t kernels = least(a->group, a->kernels - first);
         for (int64_t done = 0; done < a->bytes; done += a->block, to += a->group * a->block) {
-            const size_t size = (size_t)dpu_least(a->block, a->bytes - done);
+            const size_t size = (size_t)least(a->block, a->bytes - done);
             for (int64_t k = 0; k < kernels; k++) memcpy(to + k * a->block, from + k * size, size);
             from += kernels * size;
         }

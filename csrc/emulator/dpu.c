@@ -9,9 +9,7 @@
 
 #include <math.h>
 
-#include "simd/simd.h"
-
-enum { ATOM = 16, TILE = 1024, TILE_COLUMNS = 64, SURFACES_AT_ONCE = 8, TILES_PER_SHARE = 16 };
+enum { TILE = 1024, TILE_COLUMNS = 64, SURFACES_AT_ONCE = 8 };
 enum { LUT_ENTRIES = 513, LUT_STEP = 32, LUT_REACH = (LUT_ENTRIES - 1) * LUT_STEP };
 
 typedef struct {
@@ -47,14 +45,14 @@ INLINE int64_t take_offset(const dpu_axis *axis, cursor *at) {
 INLINE void move_atoms(const dpu *d, int stream, tile part, char *local, int64_t pitch,
                        int64_t step) {
     const dpu_layout layout = d->layouts[stream];
-    const int64_t count = dpu_least(part.columns, layout.surfaces.length - part.column);
+    const int64_t count = least(part.columns, layout.surfaces.length - part.column);
     if (count <= 0) return;
     char *const base = d->bases[stream];
     const cursor first_row = cursor_at(&layout.rows, part.row);
     cursor surface = cursor_at(&layout.surfaces, part.column);
     /* A cube's surfaces often lie a power of two apart, so only a few fit the cache at once. */
     for (int64_t done = 0; done < count; done += SURFACES_AT_ONCE) {
-        const int64_t now = dpu_least(SURFACES_AT_ONCE, count - done);
+        const int64_t now = least(SURFACES_AT_ONCE, count - done);
         int64_t offsets[SURFACES_AT_ONCE];
         for (int64_t s = 0; s < now; s++) offsets[s] = take_offset(&layout.surfaces, &surface);
         cursor row = first_row;
@@ -70,7 +68,7 @@ INLINE void move_atoms(const dpu *d, int stream, tile part, char *local, int64_t
 }
 
 static tile in_surfaces(tile t, int64_t precision) {
-    const int64_t per_atom = 8 * ATOM / dpu_bits(precision);
+    const int64_t per_atom = 8 * ATOM / bits_of(precision);
     return (tile){t.row, t.rows, t.column / per_atom, t.columns / per_atom};
 }
 
@@ -96,7 +94,7 @@ static void fetch(const dpu *d, int stream, tile t, double *x) {
     elements raw;
     memset(raw.bytes, 0, (size_t)(part.rows * part.columns * ATOM));
     for (int skip = 0; skip < ways; skip++) {
-        const int64_t first = part.column + skip, count = (part.columns - skip + ways - 1) / ways;
+        const int64_t first = part.column + skip, count = divide_up(part.columns - skip, ways);
         move_atoms(d, stream + (int)(first % ways), (tile){t.row, t.rows, first / ways, count},
                    raw.bytes + skip * ATOM, part.columns * ATOM, ways * ATOM);
     }
@@ -207,14 +205,14 @@ void PM_NAME(dpu_sink)(void *context, const pm_block *block) {
     const dpu *d = context;
     const tile all = {block->row, block->rows, block->column, block->columns};
     const int64_t precision = d->layouts[DPU_OUTPUT].precision;
-    if (d->step_count == 0 && dpu_bits(precision) == 32) {
+    if (d->step_count == 0 && bits_of(precision) == 32) {
         move_atoms(d, DPU_OUTPUT, in_surfaces(all, precision), block->sums, 4 * block->pitch, ATOM);
         return;
     }
     for (int64_t c = 0; c < all.columns; c += TILE_COLUMNS) {
-        const int64_t columns = dpu_least(TILE_COLUMNS, all.columns - c), rows = TILE / columns;
+        const int64_t columns = least(TILE_COLUMNS, all.columns - c), rows = TILE / columns;
         for (int64_t r = 0; r < all.rows; r += rows) {
-            const tile t = {all.row + r, dpu_least(rows, all.rows - r), all.column + c, columns};
+            const tile t = {all.row + r, least(rows, all.rows - r), all.column + c, columns};
             double x[TILE];
             load_sums(d, block, t, x);
             finish_tile(d, t, x);
@@ -225,31 +223,30 @@ void PM_NAME(dpu_sink)(void *context, const pm_block *block) {
 /* A standalone task, cut into a grid of tiles. */
 typedef struct {
     dpu dpu;
-    int64_t rows, columns, tile_rows, tile_columns, down, tiles;
+    int64_t rows, columns, tile_rows, tile_columns, down;
 } grid;
 
-static void run_share(void *context, int64_t share) {
+static int run_tiles(const void *context, int64_t first, int64_t end) {
     const grid *g = context;
-    const int64_t end = dpu_least((share + 1) * TILES_PER_SHARE, g->tiles);
-    for (int64_t index = share * TILES_PER_SHARE; index < end; index++) {
+    for (int64_t index = first; index < end; index++) {
         const int64_t row = index % g->down * g->tile_rows;
         const int64_t column = index / g->down * g->tile_columns;
-        const tile t = {row, dpu_least(g->tile_rows, g->rows - row), column,
-                        dpu_least(g->tile_columns, g->columns - column)};
+        const tile t = {row, least(g->tile_rows, g->rows - row), column,
+                        least(g->tile_columns, g->columns - column)};
         double x[TILE];
         fetch(&g->dpu, DPU_SOURCE, t, x);
         finish_tile(&g->dpu, t, x);
     }
+    return 0;
 }
 
 DPU_KERNEL(npu_standalone, DPU_FIELDS) {
     const dpu_layout *source = &a->layouts[DPU_SOURCE];
     grid g = {.dpu = DPU_FROM(a), .rows = source->rows.length};
-    g.columns = source->surfaces.length * 8 * ATOM / dpu_bits(source->precision);
-    g.tile_columns = dpu_least(TILE_COLUMNS, g.columns);
+    g.columns = source->surfaces.length * 8 * ATOM / bits_of(source->precision);
+    g.tile_columns = least(TILE_COLUMNS, g.columns);
     g.tile_rows = TILE / g.tile_columns;
-    g.down = (g.rows + g.tile_rows - 1) / g.tile_rows;
-    g.tiles = g.down * ((g.columns + g.tile_columns - 1) / g.tile_columns);
-    pm_parallel((g.tiles + TILES_PER_SHARE - 1) / TILES_PER_SHARE, run_share, &g);
-    return 0;
+    g.down = divide_up(g.rows, g.tile_rows);
+    const int64_t tiles = g.down * divide_up(g.columns, g.tile_columns);
+    return share(tiles, 1, TILE * sizeof(double) * (a->step_count + 2), run_tiles, &g);
 }

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "kernels/common.h"
 #include "kernels/gemm.h"
 
 /* `length` items in runs of `period`: `step` bytes apart in a run, `pitch` between runs. */
@@ -77,13 +78,6 @@ typedef struct {
         .minus_exp = a->minus_exp, .table = a->table,                                              \
         .bases = {a->output, a->source, a->operand, a->odd_operand, a->bs, a->bn},                 \
     }
-
-static inline int64_t dpu_bits(int64_t precision) {
-    static const int64_t bits[] = {8, 16, 16, 16, 32, 32, 4, 32};
-    return bits[precision];
-}
-
-static inline int64_t dpu_least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* Takes a block of a convolution's sums through the steps and writes it. `context` is a `dpu`. */
 void PM_NAME(dpu_sink)(void *context, const pm_block *block);

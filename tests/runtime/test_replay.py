@@ -95,6 +95,15 @@ def test_a_missing_link_is_refused():
     assert "missing-link" in replay(trace).failure
 
 
+@pytest.mark.parametrize(
+    "damage", [{"core_mask": 6}, {"subcore_task": [(0, 3)] * 3}, {"task_number": 0}, {"flags": 4}]
+)
+def test_an_ioctl_that_contradicts_its_jobs_is_refused(damage):
+    trace = small_trace()
+    vars(trace.submits[0]).update(damage)
+    assert "would not start its jobs" in replay(trace).failure
+
+
 @pytest.mark.parametrize("value", [1.0, np.nan, np.inf])
 def test_one_wrong_value_fails_every_run(value):
     trace = small_trace()

@@ -25,6 +25,8 @@ from pumice.isa.trace import Checks, Submit, Trace, merged
 from pumice.runtime.replay_ports import Mapped, RknpuSession, RocketSession, Session
 
 _CHAINING_ROCKET = (1, 1, 0)
+_SLOTS = {1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
+"""For each core mask that rknpu starts, the slot of `subcore_task` that each core reads."""
 _RELOCATED = (*(address.offset for address in ADDRESSES), PC.BASE_ADDRESS.offset)
 
 
@@ -56,6 +58,8 @@ def replay(
     outcome = Outcome()
     try:
         _require_written(trace, edits)
+        for number, submit in enumerate(trace.submits):
+            _require_split(number, submit)
         machine = Machine(_emulated_driver(trace), foreign=True, warn=outcome.warnings.append)
         system = board or machine
         node = _node(trace, system)
@@ -98,6 +102,25 @@ def _require_written(trace: Trace, edits: Sequence[Edit]) -> None:
     for edited, _ in edits:
         if edited.offset not in written:
             raise PumiceError(f"no task writes the register of {edited.name}, so it can't be set")
+
+
+def _require_split(number: int, submit: Submit) -> None:
+    """An rknpu submit is replayed job by job, so those must be what its ioctl would start."""
+    if submit.abi != "rknpu":
+        return
+    counts = dict(enumerate(count for _, count in submit.subcore_task))
+    started = {core: counts.get(slot) for core, slot in _SLOTS.get(submit.core_mask, {}).items()}
+    listed = {job.core: len(job.tasks) for job in submit.jobs}
+    if submit.core_mask == 0:  # the kernel picks one core, and reads that core's slot
+        agrees = len(listed) == 1 and set(listed.values()) <= set(counts.values())
+    else:
+        agrees = started == listed
+    if not (agrees and submit.task_number and submit.flags & abi.JobFlag.PC):
+        raise PumiceError(
+            f"the ioctl of submit {number} would not start its jobs: flags {submit.flags:#x}, "
+            f"core_mask {submit.core_mask}, task_number {submit.task_number} and "
+            f"subcore_task {submit.subcore_task}, for these tasks by core: {listed}"
+        )
 
 
 def _rehearse(trace: Trace, machine: Machine, edits: Sequence[Edit]) -> None:

@@ -51,6 +51,19 @@ def kernel_size(v: View) -> bool:
     return v.conv is not None and any(v.task[field] > 1 for field in _KERNEL_SIZE)
 
 
+_STRIDES = (CNA.CONV_CON3.conv_x_stride, CNA.CONV_CON3.conv_y_stride)
+_IMAGE_MODES = (CNA.CONV_CON1.argb_in, CNA.CONV_CON1.nonalign_dma, CNA.CONV_CON1.deconv)
+
+
+@kinds.error(Effect.UNKNOWN)
+def image_convolution(v: View) -> list[Field]:
+    """Strides, padding, deconvolution and packed image input are not supported."""
+    if not v.conv or kernel_size(v) or depthwise(v):
+        return []
+    used = [field for field in (*_IMAGE_MODES, *_all(CNA.PAD_CON0)) if v.task[field]]
+    return used + [field for field in _STRIDES if v.task[field] != 1]
+
+
 def _all(*registers: Register) -> list[Field]:
     return [field for register in registers for field in register.fields.values()]
 
@@ -67,13 +80,13 @@ _CONVERTERS = (CNA.CVT_CON1, CNA.CVT_CON2, CNA.CVT_CON3, CNA.CVT_CON4)
 
 _UNMODELLED = [
     *(field for block in BLOCKS for field in _all(*_named(block, "OPERATION_ENABLE", "S_STATUS"))),
-    *_some(CNA.CONV_CON1, "nonalign_dma deconv argb_in conv_mode"),
+    CNA.CONV_CON1.conv_mode,
     *_some(CNA.CONV_CON2, "kernel_group csc_wo_en csc_do_en cmd_fifo_srst"),
     *_some(CNA.CONV_CON3, "nn_mode atrous_y_dilation atrous_x_dilation"),
     *_some(CNA.CONV_CON3, "deconv_y_stride deconv_x_stride"),
     *_some(CNA.CVT_CON0, "cvt_truncate_0 cvt_truncate_1 cvt_truncate_2 cvt_truncate_3 round_type"),
     *(register.fields[f"cvt_offset{i}"] for i, register in enumerate(_CONVERTERS)),
-    *_all(*_named(CNA, "FC_CON", "PAD_CON0", "CLK_GATE", "CVT_CON5")),
+    *_all(*_named(CNA, "FC_CON", "CLK_GATE", "CVT_CON5")),
     *_all(*_named(CNA, "DCOMP_CTRL", "DCOMP_REGNUM", "DCOMP_AMOUNT")),
     CNA.DATA_SIZE3.surf_mode,
     CNA.DMA_CON0.ov4k_bypass,
@@ -94,7 +107,6 @@ _UNMODELLED = [
 _ALLOWED: dict[Field, tuple[int, ...]] = {
     **dict.fromkeys(_UNMODELLED, (0,)),
     **dict.fromkeys(_KERNEL_SIZE, (1,)),
-    **dict.fromkeys(_some(CNA.CONV_CON3, "conv_x_stride conv_y_stride"), (1,)),
     **dict.fromkeys(_some(CNA.CVT_CON0, "data_sign cvt_bypass"), (1,)),
     **{register.fields[f"cvt_scale{i}"]: (0, 1) for i, register in enumerate(_CONVERTERS)},
     DPU.FEATURE_MODE_CFG.output_mode: (2,),  # to memory, not to the PPU
