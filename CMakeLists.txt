@@ -46,4 +46,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod+fp16 -mtune=cortex-a76)
 endif()
 
-install(TARGETS pumice LIBRARY DESTINATION pumice/host)
+# The shim is preloaded into other people's programs, which carry no sanitizer. It takes the null
+# paths that the C library's headers rule out, as the kernel does.
+add_library(pumice_shim SHARED csrc/shim/device.c csrc/shim/paths.c)
+target_compile_options(pumice_shim PRIVATE -fno-sanitize=all -fno-delete-null-pointer-checks)
+target_link_options(pumice_shim PRIVATE -fno-sanitize=all LINKER:-Bsymbolic-functions)
+target_link_libraries(pumice_shim PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS pumice pumice_shim LIBRARY DESTINATION pumice/host)

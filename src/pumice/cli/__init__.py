@@ -26,6 +26,7 @@ _COMMANDS: list[str] = [
     "replay",
     "disasm",
     "diff",
+    "run",
 ]
 
 
