@@ -2,9 +2,11 @@
 
 import ctypes
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from pumice.driver import abi
 from pumice.emulator.machine import Machine
@@ -128,3 +130,11 @@ def connect(machine):
 
 def client(driver="rknpu", **options):
     return connect(Machine(driver, **options))
+
+
+@contextmanager
+def fails_with(number):
+    """The ioctl gives this errno and no diagnosis."""
+    with pytest.raises(OSError) as caught:
+        yield
+    assert caught.value.errno == number, caught.value
