@@ -91,8 +91,8 @@ class Scheduler:
             self.end(job, refusal)
         except PumiceError as error:
             self.end(job, self._kernel.refusal(errno.ETIMEDOUT, error))
-        except BaseException as error:
-            self.end(job, IoctlError(errno.EIO, error))
+        except BaseException:
+            self.end(job, IoctlError(errno.EIO))
             raise
         finally:
             self._running.discard(job.core)
