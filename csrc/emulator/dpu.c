@@ -136,11 +136,14 @@ INLINE double clamp(double x, double low, double high) {
 /* Three loops, so that only the one that reads the table is scalar. */
 static void look_up(const int16_t *table, double below, double above, double *x, int64_t count) {
     int32_t found[TILE];
+    /* Both this limit and rounding down are needed to give the errors that rocket-userspace
+     * reports from boards: the slope takes no gate's lower tail under zero. */
+    const double deepest = table[0] < 0 ? -INFINITY : -table[0];
     EACH {
         const double index = x[i] == x[i] ? x[i] : 0;
         const double inside = clamp(index, -LUT_REACH, LUT_REACH), past = index - inside;
         found[i] = (int32_t)inside + LUT_REACH;
-        x[i] = nearest(past * (past < 0 ? below : above));
+        x[i] = nearest(past < 0 ? clamp(past * below, deepest, INFINITY) : past * above);
     }
     EACH {
         const uint32_t place = (uint32_t)found[i];
@@ -149,7 +152,7 @@ static void look_up(const int16_t *table, double below, double above, double *x,
         const int16_t *entry = table + segment + (place >= LUT_REACH);
         found[i] = entry[0] * LUT_STEP + (entry[1] - entry[0]) * (int)(place - segment * LUT_STEP);
     }
-    EACH x[i] += nearest(found[i] * (1.0 / LUT_STEP));
+    EACH x[i] += floor(found[i] * (1.0 / LUT_STEP));
 }
 
 static void add_row_sums(const int32_t *sums, double weight, tile t, double *x) {

@@ -184,15 +184,22 @@ def test_int16_interpolates_between_entries():
     x = np.arange(-32768, 32768).reshape(-1, 64)
     points = np.random.default_rng(0).integers(-32768, 32768, 1026)
     entry, part = np.divmod(rs(x, 1) + 16384, 32)
-    expected = rs(points[entry] * (32 - part) + points[entry + 1] * part, 5)
+    expected = (points[entry] * (32 - part) + points[entry + 1] * part) // 32
     assert (look_up(x.astype(np.int16), points[:1025], 16384, 0, 15) == expected).all()
 
 
 def test_slopes_continue_past_the_tables():
     x = np.array([[-30000, -16385, -16384, 0, 16383, 16384, 16392, 30000]], np.int16)
     slopes = {0x4120: 16384, 0x4124: 15, 0x4128: 16384 << 16, 0x412C: 15 << 5}
-    assert (look_up(x, GRID / 2, 1, words=slopes) == rs(x.astype(int), 1)).all()
-    assert (look_up(x, GRID / 2, 1) == rs(np.clip(x.astype(int), -16384, 16384), 1)).all()
+    inside = np.clip(x.astype(int), -16384, 16384)
+    assert (look_up(x, GRID / 2, 1, words=slopes) == inside // 2 + rs(x - inside, 1)).all()
+    assert (look_up(x, GRID / 2, 1) == inside // 2).all()
+
+
+def test_the_lower_slope_stops_at_zero():
+    x = np.array([[-16384, -16394, -16404, -16406, -30000, 0, 0, 0]], np.int16)
+    result = look_up(x, np.full(1025, 10), 1, words={0x4120: 16384, 0x4124: 15})
+    assert result[0, :5].tolist() == [10, 5, 0, 0, 0]
 
 
 def test_the_vendors_int8_silu_index():
