@@ -101,7 +101,10 @@ except OSError as error:
     sys.exit(error.errno)
 """
     result = run(*python(BARE + program))
-    assert result.returncode == 110 and "pumice: warning: core 0, task 0: missing-link" in result.stderr
+    assert (
+        result.returncode == 110
+        and "pumice: warning: core 0, task 0: missing-link" in result.stderr
+    )
 
 
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])

@@ -113,7 +113,8 @@ def test_writing_to_the_input_of_a_job_in_flight_is_caught(flushed):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize(
-    ("flags", "offset", "size"), [(1, 0, 0), (1, 4095, 2), (2, 8192, 1), (1, 2**64 - 1, 2), (0, 0, 1)]
+    ("flags", "offset", "size"),
+    [(1, 0, 0), (1, 4095, 2), (2, 8192, 1), (1, 2**64 - 1, 2), (0, 0, 1)],
 )
 def test_an_empty_or_stray_sync_is_caught(strict, flags, offset, size):
     user, faithful = client(strict=strict), client(strict=strict, faithful=True)

@@ -122,7 +122,10 @@ def test_an_exception_on_a_worker_becomes_the_diagnosis(driver, kind):
     if job.on_rknpu:
         request, argument = abi.RKNPU_SUBMIT, job.user.request(job.descriptors)
     else:
-        request, argument = abi.ROCKET_SUBMIT, job.user.request(job.listed, job.inputs, [job.output])
+        request, argument = (
+            abi.ROCKET_SUBMIT,
+            job.user.request(job.listed, job.inputs, [job.output]),
+        )
     entry = job.user.port.entry
     arguments = entry.context, request, ctypes.addressof(argument)
     worker = threading.Thread(target=IOCTL(entry.ioctl), args=arguments)

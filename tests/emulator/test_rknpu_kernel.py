@@ -60,7 +60,11 @@ def test_submits_that_the_kernel_itself_refuses(fields):
 
 def test_allocations_that_the_kernel_itself_refuses():
     user = client()
-    for size, domain, number in ((0, 0, errno.EINVAL), (1, -1, errno.EINVAL), (2**33, 0, errno.EFAULT)):
+    for size, domain, number in (
+        (0, 0, errno.EINVAL),
+        (1, -1, errno.EINVAL),
+        (2**33, 0, errno.EFAULT),
+    ):
         with fails_with(number):
             user.create(size, iommu_domain_id=domain)
     with fails_with(errno.EINVAL):
@@ -204,7 +208,8 @@ def test_a_list_restarts_from_descriptor_4095():
 
 
 @pytest.mark.parametrize(
-    ("mask", "words"), [(0x100, "never matches"), (0xC00, "never matches"), (0xC, "before its last")]
+    ("mask", "words"),
+    [(0x100, "never matches"), (0xC00, "never matches"), (0xC, "before its last")],
 )
 def test_the_interrupt_mask_must_name_the_last_block(mask, words):
     job = product()

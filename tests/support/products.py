@@ -41,7 +41,9 @@ class Product:
         usual = {"a": self.input.iova, "b": self.weights.iova}
         usual["c"] = self.output.iova + index * RESULT_BYTES
         layouts = {"reads": "rows", "writes": "rows"}
-        return raw_tasks.matmul(ROWS, DEPTH, COLUMNS, Precision.INT8, **layouts, **usual | addresses)
+        return raw_tasks.matmul(
+            ROWS, DEPTH, COLUMNS, Precision.INT8, **layouts, **usual | addresses
+        )
 
     def write_input(self, seed):
         a = random_matrix((ROWS, DEPTH), Precision.INT8, seed)

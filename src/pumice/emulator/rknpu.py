@@ -191,12 +191,7 @@ class RknpuFile(File):
         if submit.flags & JobFlag.NONBLOCK:
             self._leave_running(jobs, submit)
         else:
-            try:
-                self.scheduler.wait(jobs)
-            finally:
-                with self.kernel.lock:
-                    for job in jobs:  # any that is left has never reached its core
-                        self.scheduler.end(job, IoctlError(errno.EINVAL))
+            self.scheduler.run(jobs)
             with self.kernel.lock:
                 self._conclude(jobs, submit)
         if submit.flags & JobFlag.FENCE_OUT:

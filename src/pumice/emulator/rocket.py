@@ -101,6 +101,7 @@ class RocketFile(File):
 
     def close(self) -> None:
         self._driver.homes[self._home] -= not self.closed
+        self.kernel.detour(self, False)
         super().close()
 
     def _create(self, create: abi.RocketCreateBo) -> None:
@@ -172,12 +173,11 @@ class RocketFile(File):
         self.kernel.counts["submits"] += 1
         for job in jobs:
             self._enqueue(job)
-        if self.kernel.settings.strict or any(
-            not j.done and j.fate is Fate.TIMEOUT for j in self.unwaited
-        ):
-            self.kernel.detour(self, True)
+        stalled = any(job.fate is Fate.TIMEOUT and not job.done for job in self.unwaited)
+        if self.kernel.settings.strict or stalled:
+            self.kernel.detour(self, True)  # until a wait has run them
             return Reply()
-        self.scheduler.wait(jobs)
+        self.scheduler.run(jobs)
         self.report_unwaited()
         listed: list[object] = [buffer for job in parsed if job for buffer in job.listed]
         return Reply(memo=memo_of(jobs, listed))

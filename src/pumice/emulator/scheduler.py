@@ -17,7 +17,7 @@ from pumice.errors import PumiceError
 
 
 class Scheduler:
-    """Call its methods under the kernel's lock, `wait` aside, which takes it for each task."""
+    """Call its methods under the kernel's lock, `wait` and `run` aside, which take it."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -58,6 +58,15 @@ class Scheduler:
                     return
             if self._kernel.settings.strict:
                 time.sleep(0)  # lets other threads submit and sync in mid-job
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Waits, and leaves none of the jobs queued, even if it is interrupted."""
+        try:
+            self.wait(jobs)
+        finally:
+            with self._kernel.lock:
+                for job in jobs:
+                    self.end(job, IoctlError(errno.EINVAL))
 
     def step(self) -> bool:
         """Runs one task on some core. Returns False if none can move."""
@@ -105,10 +114,11 @@ class Scheduler:
 
     def end(self, job: Job, failure: IoctlError | None) -> None:
         """Takes a job off its queue. A failure resets the core that it has run on."""
+        if job in self.queues[job.core]:
+            self.queues[job.core].remove(job)
         if job.done:
             return
         job.done, job.failure = True, failure
-        self.queues[job.core].remove(job)
         self._kernel.counts.update(tasks=job.tasks, macs=job.macs)
         self.nanoseconds[job.core] += round(job.seconds * 1e9)
         if failure and (job.steps or job.fate):
