@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.cli import COMMAND, assert_refused, environment, run_pumice
 
 from pumice.cli import main
 from pumice.isa.trace import Trace
-from support.cli import COMMAND, assert_refused, environment, run_pumice
 
 TESTS = Path(__file__).parents[1]
 

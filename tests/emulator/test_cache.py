@@ -5,11 +5,11 @@ import threading
 
 import numpy as np
 import pytest
+from support.ioctls import client, fails_with
+from support.products import RESULT_BYTES, Product, product
 
 from pumice.driver import abi
 from pumice.errors import EmulatorError
-from support.ioctls import client, fails_with
-from support.products import RESULT_BYTES, Product, product
 
 both_drivers = pytest.mark.parametrize("driver", ["rknpu", "rocket"])
 

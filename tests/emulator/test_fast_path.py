@@ -9,13 +9,13 @@ from functools import partial
 from operator import methodcaller
 
 import pytest
+from support.ioctls import client
+from support.products import MACS, Product, product
 
 from pumice.driver import abi
 from pumice.driver.port import IOCTL
 from pumice.emulator import fast_path
 from pumice.errors import EmulatorError
-from support.ioctls import client
-from support.products import MACS, Product, product
 
 pytestmark = pytest.mark.parametrize("driver", ["rknpu", "rocket"])
 

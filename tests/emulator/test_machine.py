@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.ioctls import client, connect, fails_with
+from support.products import MACS, Product, product
 
 from pumice.driver import abi
 from pumice.emulator.machine import DRIVERS, Machine
 from pumice.errors import EmulatorError
-from support.ioctls import client, connect, fails_with
-from support.products import MACS, Product, product
 
 both_drivers = pytest.mark.parametrize("driver", ["rknpu", "rocket"])
 both_modes = pytest.mark.parametrize("strict", [False, True], ids=["fast", "strict"])

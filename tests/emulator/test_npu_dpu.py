@@ -204,20 +204,21 @@ def test_the_lower_slope_stops_at_zero():
 
 def test_the_vendors_int8_silu_index():
     x = np.arange(-128, 128).reshape(16, 16)
-    words = {0x4084: 16384, 0x4088: 16}
-    position = look_up(x.astype(np.int8), np.arange(-512, 513), 0x411C, 0xFFFF7DC8, 8, words=words)
+    words = {0x4084: 16384, 0x4088: 21}
+    position = look_up(x.astype(np.int8), GRID, 0x411C, 0xFFFF7DC8, 8, words=words)
     assert np.abs(position - 2.035 * (x - 2) / 4).max() < 0.65
 
 
 def test_the_vendors_int16_silu_index():
     x = np.array([[-32768, 0, 32767, 381] * 2], np.int16)
-    first, centre, last, zero = look_up(x, np.arange(1025), 0x7EAE, 0xFF43770A, 17)[0, :4]
+    index = look_up(x, GRID, 0x7EAE, 0xFF43770A, 17)[0, :4]
+    first, centre, last, zero = 512 + rs(index, 5)
     assert (last - first, centre, zero) == (506, 509, 512)
 
 
 def test_the_vendors_fp16_exp_spans_minus_ten_to_zero():
     x = np.linspace(-10, 0, 4000).astype(np.float16).reshape(-1, 8)
-    index = look_up(x, GRID / 8, 0x6A66, 0x467FF000).astype(np.float64) * 8
+    index = look_up(x, GRID / 8, 0x6A66, 0x467FF000).astype(np.float64) * 8 + 3.5  # rounded down
     assert np.abs(index - (3276 * x.astype(np.float64) + 16380)).max() <= 4.5
     points = np.clip(32768 * np.exp((GRID - 16384) / 3276), 1, 32767)
     assert np.rint(points[-2]) == 32449
@@ -300,9 +301,9 @@ def test_a_fused_table_spreads_both_signs_only_with_equal_shifts():
     def positions(shift):
         def build(_, task):
             lookup = with_lookup(task, 0x5639, single_bits(0), shift, negative_shift=0)
-            return with_table(lookup, np.arange(1025))
+            return with_table(lookup, GRID)
 
-        return fuse(a, np.eye(32, dtype=np.float16), FP32, build)
+        return 512 + fuse(a, np.eye(32, dtype=np.float16), FP32, build) / 32
 
     spread = 512 + 3.111 * a.astype(np.float64)
     assert np.abs(positions(0) - spread).max() < 0.6

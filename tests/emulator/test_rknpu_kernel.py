@@ -6,13 +6,13 @@ import select
 from itertools import pairwise
 
 import pytest
+from support.ioctls import DATA_FLAGS, client, fails_with
+from support.products import Product, product
 
 from pumice.driver import abi
 from pumice.driver.abi import Action, JobFlag
 from pumice.errors import EmulatorError
 from pumice.isa import encoding
-from support.ioctls import DATA_FLAGS, client, fails_with
-from support.products import Product, product
 
 NONBLOCK = JobFlag.PC | JobFlag.NONBLOCK
 

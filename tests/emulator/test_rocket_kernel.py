@@ -3,13 +3,13 @@
 import errno
 
 import pytest
+from support.ioctls import client, connect, fails_with
+from support.products import Product, product
 
 from pumice.driver import abi
 from pumice.emulator.machine import Machine
 from pumice.errors import EmulatorError
 from pumice.isa.task import Enable
-from support.ioctls import client, connect, fails_with
-from support.products import Product, product
 
 CHAINED = {"flags": abi.RocketJobFlag.BATCHED}
 
