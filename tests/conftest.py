@@ -7,6 +7,14 @@ import pumice
 os.environ.pop("PUMICE_DEVICE", None)
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """No test reads or changes the user's own self-test results."""
+    home = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    return home
+
+
 @pytest.fixture(params=["emulator", "emulator:rocket"])
 def npu(request):
     """A strict emulator, under each kernel driver."""

@@ -22,6 +22,7 @@ _COMMANDS: list[str] = [
     "chat",
     "verify",
     "doctor",
+    "selftest",
     # One line per command.
     "replay",
     "disasm",

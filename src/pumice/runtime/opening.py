@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from pumice.compiler import timing
@@ -12,15 +13,19 @@ from pumice.compiler.target import CPU, Target
 from pumice.driver.base import Driver
 from pumice.driver.discovery import is_rockchip, open_driver
 from pumice.driver.linux import LinuxSystem
+from pumice.driver.port import System
 from pumice.errors import DeviceError
 from pumice.isa.geometry import workload
 from pumice.runtime.device import Device
+from pumice.runtime.selftest.record import load
+from pumice.runtime.selftest.run import Session, backend_for
 
 if TYPE_CHECKING:
     from pumice.emulator.machine import Machine
 
 _EMULATORS = {"emulator": "rknpu", "emulator:rknpu": "rknpu", "emulator:rocket": "rocket"}
 _NAMES = ("auto", "rknpu", "rocket", "emulator", "emulator:rocket", "cpu")
+_TESTED = "+selftest"
 
 
 def _core_numbers(cores: int | Iterable[int] | None) -> tuple[int, ...] | None:
@@ -47,11 +52,54 @@ def emulated_machine(driver: str, *, strict: bool = False) -> "Machine":
     )
 
 
-def device_on(driver: Driver, machine: "Machine | None" = None) -> Device:
+def device_on(
+    driver: Driver, machine: "Machine | None" = None, target: Target | None = None
+) -> Device:
     """The device for an open driver."""
-    target = Target(driver.name, driver.cores, driver.mhz)
+    target = target or Target(driver.name, driver.cores, driver.mhz)
     emulated = "emulator" if driver.name == "rknpu" else "emulator:rocket"
-    return Device(emulated if machine else driver.name, Backend(target, driver), machine)
+    return Device(emulated if machine else driver.name, backend_for(driver, target), machine)
+
+
+def resolve(device: str | None) -> str:
+    """A checked device name. It stays auto only on a Rockchip board."""
+    name = device or os.environ.get("PUMICE_DEVICE") or "auto"
+    if name not in _NAMES and name.removesuffix(_TESTED) not in _EMULATORS:
+        source = "" if device else " (from $PUMICE_DEVICE)"
+        raise DeviceError(f"no device is called {name!r}{source}: choose from {', '.join(_NAMES)}")
+    return "emulator" if name == "auto" and not is_rockchip(LinuxSystem()) else name
+
+
+def emulated_driver(name: str) -> str | None:
+    """The kernel driver that a resolved name emulates, if it is an emulator's."""
+    return _EMULATORS.get(name.removesuffix(_TESTED))
+
+
+def session_on(
+    system: System, driver: str | None, cores: int | Iterable[int] | None, emulated: bool
+) -> Session:
+    """Finds a machine's NPU for the self-test, and runs nothing on it."""
+    with closing(open_driver(system, driver, _core_numbers(cores))) as opened:
+        return Session(system, opened, emulated)
+
+
+def open_board(system: System, driver: str | None, cores: tuple[int, ...] | None) -> Device:
+    """A real NPU, as its stored self-test and a known job find it."""
+    session = session_on(system, driver, cores, emulated=False)
+    target = session.admit()
+    return device_on(open_driver(system, session.driver, cores), None, target)
+
+
+def _as_tested(machine: "Machine", cores: tuple[int, ...] | None) -> Target:
+    """Gives an emulator the faults of its last self-test, and returns that test's verdicts."""
+    from pumice.runtime.selftest.sabotage import break_families
+
+    session = session_on(machine, None, cores, emulated=True)
+    record = load(session.identity)
+    if not record.steps:
+        raise DeviceError("this emulator has no stored result: run `pumice selftest` on it first")
+    break_families(machine, record.broken)
+    return record.target(session.driver, session.cores, session.mhz)
 
 
 def open_device(
@@ -63,20 +111,18 @@ def open_device(
     $PUMICE_DEVICE, or else auto. auto is the NPU on a Rockchip board, where it raises rather than
     fall back, and the emulator elsewhere. `cores` is a count or some core numbers. `strict` makes
     the emulator model the CPU's caches and poison what a board would leave undefined.
+
+    A board follows the stored result of `pumice selftest`. An emulator follows its own only when
+    its name ends in "+selftest".
     """
-    name = device or os.environ.get("PUMICE_DEVICE") or "auto"
-    if name not in (*_NAMES, *_EMULATORS):
-        source = "" if device else " (from $PUMICE_DEVICE)"
-        raise DeviceError(f"no device is called {name!r}{source}: choose from {', '.join(_NAMES)}")
-    numbers = _core_numbers(cores)
+    name, numbers = resolve(device), _core_numbers(cores)
     if name == "cpu":
         return Device(name, Backend(CPU, None))
-    if name == "auto" and not is_rockchip(LinuxSystem()):
-        name = "emulator"
-    if name in _EMULATORS:
-        machine = emulated_machine(_EMULATORS[name], strict=strict)
-        return device_on(open_driver(machine, _EMULATORS[name], numbers), machine)
-    return device_on(open_driver(LinuxSystem(), None if name == "auto" else name, numbers))
+    if driver := emulated_driver(name):
+        machine = emulated_machine(driver, strict=strict)
+        target = _as_tested(machine, numbers) if name.endswith(_TESTED) else None
+        return device_on(open_driver(machine, driver, numbers), machine, target)
+    return open_board(LinuxSystem(), None if name == "auto" else name, numbers)
 
 
 _default: dict[int, Device] = {}

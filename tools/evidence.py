@@ -1,0 +1,78 @@
+"""Writes docs/evidence.md from the compiler's tables: `python tools/evidence.py`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pumice.compiler.families import FAMILIES, FORMS, Form
+from pumice.compiler.schedule import JOB_TASKS
+from pumice.compiler.tasks.matmul import rows_that_fit
+
+PAGE = Path(__file__).parents[1] / "docs" / "evidence.md"
+
+_DRIVERS = ("rknpu", "rocket")
+_OPENING = """\
+# Evidence for each kind of program
+
+<!-- Written by `python tools/evidence.py` from src/pumice/compiler/families.py. -->
+
+pumice has not run on a board. By default its compiler emits only the families of programs that
+another public project reports from silicon under the same kernel driver. A family without such a
+report is opt-in: it is used once [`pumice selftest`](selftest.md) has passed it on your board.
+`Compiled.explain` names the families behind each node of your own function.
+
+## Families
+
+Safest first. Each source is a GitHub repository and a commit.
+"""
+_FORMS = f"""\
+A form gives the layouts of a task's input and output, and the largest tile that the planner uses.
+The convolution buffer lowers the limit on rows as K grows. The compiler takes the first form of
+a type that the board allows. A job holds at most {JOB_TASKS} tasks.
+"""
+
+
+def _row(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def _table(*headings: str) -> str:
+    return _row(*headings) + "\n|" + "---|" * len(headings)
+
+
+def _link(source: str) -> str:
+    repository, _, commit = source.partition(" ")
+    return f"[{source}](https://github.com/{repository}/tree/{commit or 'HEAD'})"
+
+
+def _families() -> Iterator[str]:
+    yield _table("Family", "What it is", *(f"Under `{driver}`" for driver in _DRIVERS))
+    for family in FAMILIES.values():
+        cells = [", ".join(map(_link, family.sources(name))) or "opt-in" for name in _DRIVERS]
+        if family.name == "linked":
+            cells[_DRIVERS.index("rocket")] = "never used"
+        yield _row(f"`{family.name}`", family.summary, *cells)
+
+
+def _form(form: Form, driver: str) -> str:
+    rows = "any" if form.row_unit == 1 else f"{'1, or ' * form.lone_row}{form.row_unit}n"
+    return _row(
+        f"`{form.family}`" + " (opt-in)" * (not FAMILIES[form.family].sources(driver)),
+        f"{form.precision.name.lower()}, {form.input_layout.value}",
+        f"{form.output.name.lower()}, {form.output_layout.value}",
+        f"{form.rows} x {form.depth} x {form.columns}",
+        min(form.rows, rows_that_fit(form.precision, form.depth)),
+        f"{rows}; {form.depth_unit}n; {form.precision.group}n",
+    )
+
+
+def page() -> str:
+    lines = [_OPENING, *_families(), "", "## Forms of matmul task", "", _FORMS]
+    for driver in _DRIVERS:
+        limits = ("Most rows x K x columns", "Rows at the most K", "Rows; K; columns are")
+        lines += [f"### `{driver}`", "", _table("Family", "Input", "Output", *limits)]
+        lines += [*(_form(form, driver) for form in FORMS[driver]), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
