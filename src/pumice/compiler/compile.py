@@ -66,7 +66,7 @@ def _lower(builder: Builder, node: Tensor, placement: Placement) -> View:
         return matmul.lower(builder, node, placement.on_npu)
     if node.op == "attention":
         return attention.lower(builder, node, placement.on_npu)
-    return host.LOWERINGS[node.op](builder, node) if node.size else builder.result(node)
+    return host.lower(builder, node)
 
 
 def _check_leaves(backend: Backend, nodes: list[Tensor], outputs: Sequence[Tensor]) -> None:

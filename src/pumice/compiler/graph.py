@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler import numerics
+from pumice.host.types import Precision
 
 LEAVES = ("input", "constant", "array", "weight")
 VIEWS = ("reshape", "transpose", "index")
+
+FLOATS = (Precision.FLOAT16.dtype, Precision.BFLOAT16.dtype, Precision.FLOAT32.dtype)
+QUANTIZED = (Precision.INT8.dtype, Precision.INT16.dtype)
+INTEGERS = (*QUANTIZED, Precision.INT32.dtype)
 
 _serials = itertools.count()
 _tracing = ContextVar("tracing", default=False)
@@ -62,6 +67,17 @@ class Tensor:
         axes = list(range(self.ndim))
         axes[first], axes[second] = axes[second], axes[first]
         return self.transpose(axes)
+
+    def astype(self, dtype: Any) -> "Tensor":
+        """Rounds to another float type."""
+        if np.dtype(dtype) == self.dtype:
+            return self
+        if self.dtype not in FLOATS or np.dtype(dtype) not in FLOATS:
+            raise TypeError(
+                f"astype casts between float16, bfloat16 and float32, not {self.dtype} to "
+                f"{np.dtype(dtype)}: between integers, use ops.requantize"
+            )
+        return Tensor("astype", self.shape, dtype, {"x": self})
 
     def __getitem__(self, key: Any) -> "Tensor":
         key = basic_index(key)
@@ -141,7 +157,7 @@ def ordered(outputs: Iterable[Tensor]) -> list[Tensor]:
     return sorted(found, key=lambda node: node.serial)
 
 
-def matmul(a: Any, b: Any) -> Tensor:
+def matmul(a: Any, b: Any, *, on_chip: bool = False) -> Tensor:
     """The product, by the rules of `numpy.matmul`."""
     a, b = lift(a), lift(b)
     shapes = f"{a.shape} and {b.shape}"
@@ -167,12 +183,35 @@ def matmul(a: Any, b: Any) -> Tensor:
     exact = not pair[0].precision.is_float and pair[0].mode is numerics.Mode.COPY
     product = (*batch, a.shape[-2], b.shape[-1])
     dtype = np.int32 if exact else np.float32
-    return Tensor("matmul", product, dtype, {"a": a, "b": b}, encodings=pair).reshape(shape)
+    node = Tensor("matmul", product, dtype, {"a": a, "b": b}, encodings=pair, on_chip=on_chip)
+    return node.reshape(shape)
 
 
-def elementwise(op: str, a: Tensor, b: Any) -> Tensor:
-    """add or mul. A Python number takes the other operand's type."""
-    b = lift(np.array(b, a.dtype) if isinstance(b, int | float) else b)
+def require_arithmetic(op: str, x: Tensor) -> None:
+    if x.dtype not in FLOATS + INTEGERS:
+        raise TypeError(
+            f"{op} takes floats, int8, int16 or int32, not {x.dtype}: cast with .astype()"
+        )
+
+
+def _operand(op: str, value: Any, other: Any) -> Tensor:
+    """A number takes the other operand's type, if that can hold it."""
+    if not isinstance(value, int | float | np.number):
+        return lift(value)
+    dtype = np.dtype(np.float32) if isinstance(other, int | float) else lift(other).dtype
+    with np.errstate(all="ignore"):
+        number = np.array(value, np.float64).astype(dtype)
+    lost = np.isinf(number) != math.isinf(value) if dtype in FLOATS else number != value
+    if lost:
+        raise ValueError(f"{op}: {dtype} can't hold {value}")
+    return lift(number)
+
+
+def elementwise(op: str, a: Any, b: Any) -> Tensor:
+    """add, mul or scale."""
+    a = _operand(op, a, b)
+    b = _operand(op, b, a)
+    require_arithmetic(op, a)
     if a.dtype != b.dtype:
         raise TypeError(f"{op}: {a.dtype} and {b.dtype} differ; cast one to the other")
     try:

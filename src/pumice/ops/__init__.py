@@ -4,8 +4,26 @@ Called on plain arrays, outside a compiled function, each runs at once on its op
 else on the default one.
 """
 
+from pumice.ops.activations import exp, gelu, lut, rsqrt, silu
 from pumice.ops.attention import attention, rope
-from pumice.ops.basic import add, matmul, mul, silu
-from pumice.ops.norms import rms_norm
+from pumice.ops.basic import add, matmul, mul, requantize, row_max, scale
+from pumice.ops.norms import l2_norm, rms_norm, softmax
 
-__all__ = ["add", "attention", "matmul", "mul", "rms_norm", "rope", "silu"]
+__all__ = [
+    "add",
+    "attention",
+    "exp",
+    "gelu",
+    "l2_norm",
+    "lut",
+    "matmul",
+    "mul",
+    "requantize",
+    "rms_norm",
+    "rope",
+    "row_max",
+    "rsqrt",
+    "scale",
+    "silu",
+    "softmax",
+]

@@ -7,6 +7,7 @@ import numpy as np
 
 from pumice.compiler.graph import Tensor, lift
 from pumice.host.types import Precision
+from pumice.ops import checks
 from pumice.ops.eager import op
 from pumice.runtime.kv_cache import CacheLayer
 
@@ -16,8 +17,14 @@ _FLOATS = [p.dtype for p in (Precision.FLOAT16, Precision.BFLOAT16, Precision.FL
 @op
 def rope(x: Any, cos: Any, sin: Any) -> Any:
     """Rotates x [tokens, heads, D] by cos and sin [tokens, R / 2], pairing i with i + R / 2."""
-    x, cos, sin = lift(x), lift(cos), lift(sin)
-    return Tensor("rope", x.shape, np.float32, {"x": x, "cos": cos, "sin": sin})
+    x, cos, sin = (checks.floats("rope", value) for value in (x, cos, sin))
+    fits = x.ndim == 3 and cos.ndim == 2 and cos.shape == sin.shape and cos.shape[0] == x.shape[0]
+    if not fits or not 0 < 2 * cos.shape[1] <= x.shape[2]:
+        raise ValueError(
+            "rope takes x [tokens, heads, D] and cos, sin [tokens, R / 2] with R up to D, "
+            f"not {x.shape}, {cos.shape} and {sin.shape}"
+        )
+    return Tensor("rope", x.shape, x.dtype, {"x": x, "cos": cos, "sin": sin})
 
 
 @op

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+import numpy as np
+
 from pumice.compiler.graph import is_tracing
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled
@@ -24,20 +26,31 @@ def _context(values: list[Any]) -> Context:
     return default_device()._context
 
 
-def op(build: Callable[P, Any]) -> Callable[P, Any]:
-    """Marks a function that checks its operands and adds their node to the graph."""
-    signature = inspect.signature(build)
+def _setting(value: Any) -> Any:
+    """The value in a form that can be part of a program's key."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(_setting, value)) if type(value) in (list, tuple) else value
 
-    def by_position(*values: Any) -> Any:
-        return build(**dict(zip(signature.parameters, values, strict=True)))  # type: ignore[call-arg]
+
+def op(build: Callable[P, Any]) -> Callable[P, Any]:
+    """Marks a function that checks its operands and adds their node to the graph.
+
+    Parameters of type `Any` are operands. The others are settings, which are compiled in.
+    """
+    untyped: Callable[..., Any] = build
+    signature = inspect.signature(build)
+    operands = [name for name, known in signature.parameters.items() if known.annotation is Any]
 
     @functools.wraps(build)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        values = [given.pop(name) for name in operands]
+        settings = {name: _setting(value) for name, value in given.items()}
+        function = functools.partial(untyped, **settings)
         if is_tracing():
-            return build(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        values = list(bound.arguments.values())
-        return Compiled(_context(values), by_position, "auto", token=build)(*values)
+            return function(*values)
+        token = (build, *((name, type(value), value) for name, value in settings.items()))
+        return Compiled(_context(values), function, "auto", token=token)(*values)
 
     return call

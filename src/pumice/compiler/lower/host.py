@@ -1,49 +1,139 @@
-"""Nodes that are one C kernel on the CPU."""
+"""Nodes that are one C kernel on the CPU. Floats are computed in fp32, and rounded once."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from pumice.compiler.builder import Builder
-from pumice.compiler.graph import Tensor
-from pumice.compiler.view import View
+from pumice.compiler.graph import FLOATS, Tensor
+from pumice.compiler.tasks.gains import Gains
+from pumice.compiler.view import Address, View
+
+_ACTIVATIONS = ("silu", "gelu", "exp", "rsqrt")  # as the kernel numbers them
+_SEGMENTS = 1 << 14  # of a float table
 
 
-def _rms_norm(builder: Builder, node: Tensor) -> View:
-    x = builder.rows(builder.views[node.inputs["x"]], node.shape[-1])
-    weight = builder.dense(builder.views[node.inputs["weight"]], np.float32)
-    out = builder.result(node)
+def _dense(builder: Builder, node: Tensor, name: str = "x") -> Address:
+    x = builder.views[node.inputs[name]]
+    return builder.dense(x, np.float32 if x.dtype in FLOATS else x.dtype).address
+
+
+def _rows(builder: Builder, node: Tensor, width: int = 0) -> dict[str, Any]:
+    x = builder.views[node.inputs["x"]]
+    x = builder.rows(x, width or x.shape[-1], np.float32 if x.dtype in FLOATS else x.dtype)
+    return {"x": x.address, "x_stride": x.strides[0], "rows": x.shape[0]}
+
+
+def _operand(builder: Builder, view: View, out: View, name: str) -> dict[str, Any]:
+    """A broadcast operand is read where it lies, if its rows are evenly spaced."""
+    if view.dtype != out.dtype:
+        view = builder.dense(view, out.dtype)
+    width = out.shape[-1] if out.shape else 1
+    matrix = builder.reshaped(view.broadcast(out.shape), (out.size // width, width))
+    if matrix.strides[1] and not matrix.has_dense_rows:
+        matrix = builder.dense(matrix)
+    strides = {f"{name}_stride": matrix.strides[0], f"{name}_step": matrix.strides[1]}
+    return {name: matrix.address, **strides, "rows": matrix.shape[0], "width": width}
+
+
+def _combine(builder: Builder, node: Tensor, out: View) -> None:
+    a, b = (builder.views[node.inputs[name]] for name in "ab")
+    fields = _operand(builder, a, out, "x") | _operand(builder, b, out, "y")
+    fields |= {"multiplies": node.op != "add", "out": out.address}
+    if node.dtype in FLOATS:
+        builder.call("combine", **fields)
+    else:
+        gains = np.array(node.attributes.get("gains", Gains()), np.int64)
+        builder.call("combine_integers", type=out.precision, gains=gains, **fields)
+
+
+def _requantize(builder: Builder, node: Tensor, out: View) -> None:
     builder.call(
-        "rms_norm",
-        x=x.address,
-        x_stride=x.strides[0],
-        weight=weight.address,
-        eps=node.attributes["eps"],
+        "requantize",
+        x=_dense(builder, node),
+        type=builder.views[node.inputs["x"]].precision,
+        **node.attributes["gain"]._asdict(),
+        zero_point=node.attributes["zero_point"],
         out=out.address,
-        rows=x.shape[0],
-        width=x.shape[1],
+        out_type=out.precision,
+        count=out.size,
     )
-    return out
 
 
-def _rope(builder: Builder, node: Tensor) -> View:
-    rows, heads, head_dim = node.shape
-    x = builder.rows(builder.views[node.inputs["x"]], heads * head_dim)
-    cos, sin = (builder.dense(builder.views[node.inputs[n]], np.float32) for n in ("cos", "sin"))
-    out = builder.result(node)
+def _activate(builder: Builder, node: Tensor, out: View) -> None:
+    fields: dict[str, Any] = {"x": _dense(builder, node), "out": out.address, "count": out.size}
+    if table := node.attributes.get("table"):
+        builder.call("translate", type=out.precision, results=table.results(out.dtype), **fields)
+    elif node.op == "lut":
+        low, high = node.attributes["domain"]
+        samples = node.attributes["curve"](np.linspace(low, high, _SEGMENTS + 1)).astype(np.float32)
+        fields |= {"low": low, "high": high, "segments": _SEGMENTS}
+        builder.call("interpolate", samples=samples, **fields)
+    else:
+        bound = node.attributes.get("bound", 0)
+        builder.call("activate", function=_ACTIVATIONS.index(node.op), bound=bound, **fields)
+
+
+def _row_max(builder: Builder, node: Tensor, out: View) -> None:
+    fields: dict[str, Any] = _rows(builder, node)
+    fields |= {"width": node.inputs["x"].shape[-1], "out": out.address}
+    if node.dtype in FLOATS:
+        builder.call("row_max", **fields)
+    else:
+        builder.call("row_max_integers", type=out.precision, **fields)
+
+
+def _softmax(builder: Builder, node: Tensor, out: View) -> None:
+    builder.call("row_softmax", **_rows(builder, node), width=node.shape[-1], out=out.address)
+
+
+def _norm(builder: Builder, node: Tensor, out: View) -> None:
+    width, eps = node.shape[-1], node.attributes["eps"]
+    fields: dict[str, Any] = _rows(builder, node)
+    fields |= {"width": width, "out": out.address}
+    if node.op == "rms_norm":
+        builder.call("rms_norm", weight=_dense(builder, node, "weight"), eps=eps, **fields)
+    else:
+        weight = np.full(width, width**-0.5, np.float32)
+        builder.call("rms_norm", weight=weight, eps=eps / width, **fields)
+
+
+def _rope(builder: Builder, node: Tensor, out: View) -> None:
+    _, heads, head_dim = node.shape
     builder.call(
         "rope",
-        x=x.address,
-        x_stride=x.strides[0],
-        cos=cos.address,
-        sin=sin.address,
+        **_rows(builder, node, heads * head_dim),
+        cos=_dense(builder, node, "cos"),
+        sin=_dense(builder, node, "sin"),
         out=out.address,
-        rows=rows,
         heads=heads,
         head_dim=head_dim,
-        rotary=2 * cos.shape[-1],
+        rotary=2 * node.inputs["cos"].shape[-1],
     )
-    return out
 
 
-LOWERINGS: dict[str, Callable[[Builder, Tensor], View]] = {"rms_norm": _rms_norm, "rope": _rope}
+_KERNELS: dict[str, Callable[[Builder, Tensor, View], None]] = {
+    **dict.fromkeys(("add", "mul", "scale"), _combine),
+    **dict.fromkeys((*_ACTIVATIONS, "lut"), _activate),
+    **dict.fromkeys(("rms_norm", "l2_norm"), _norm),
+    "requantize": _requantize,
+    "row_max": _row_max,
+    "softmax": _softmax,
+    "rope": _rope,
+}
+
+
+def lower(builder: Builder, node: Tensor) -> View:
+    result = builder.result(node)
+    if not node.size:
+        return result
+    if node.op == "astype":
+        builder.copy(builder.views[node.inputs["x"]], result)
+    elif node.dtype in FLOATS and node.dtype != np.float32:
+        wide = builder.temporary(node.shape, np.float32)
+        _KERNELS[node.op](builder, node, wide)
+        builder.copy(wide, result)
+    else:
+        _KERNELS[node.op](builder, node, result)
+    return result

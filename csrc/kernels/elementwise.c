@@ -1,0 +1,99 @@
+/* Element-wise operations and row reductions in fp32. */
+#include "kernels/encode.h"
+
+enum { SILU, GELU, EXP, RSQRT };
+
+static int combine_rows(const void *context, int64_t first, int64_t end);
+static int activate_range(const void *context, int64_t first, int64_t end);
+static int softmax_rows(const void *context, int64_t first, int64_t end);
+
+/* x + y or x * y. A step of zero repeats one value along a row; any other means a dense row. */
+PM_KERNEL(combine, const float *x; int64_t x_stride; int64_t x_step; const float *y;
+          int64_t y_stride; int64_t y_step; int64_t multiplies; float *out; int64_t rows;
+          int64_t width;) {
+    return share(a->rows, 1, 12 * a->width, combine_rows, a);
+}
+
+INLINE vf operand(const float *row, int64_t step, int64_t i, int n) {
+    return step ? vget(row + i, n) : vsplat(*row);
+}
+
+static int combine_rows(const void *context, int64_t first, int64_t end) {
+    const combine_args a = *(const combine_args *)context;
+    for (int64_t row = first; row < end; row++) {
+        const float *x = row_at(a.x, row, a.x_stride), *y = row_at(a.y, row, a.y_stride);
+        float *out = a.out + row * a.width;
+        EACH_VECTOR(a.width, {
+            const vf left = operand(x, a.x_step, i, n), right = operand(y, a.y_step, i, n);
+            vput(out + i, n, a.multiplies ? left * right : left + right);
+        });
+    }
+    return 0;
+}
+
+/* `bound` is subtracted before exp. */
+PM_KERNEL(activate, const float *x; int64_t function; double bound; float *out; int64_t count;) {
+    if (a->function < SILU || a->function > RSQRT) return -EINVAL;
+    return share(a->count, CACHE_LINE, 16, activate_range, a);
+}
+
+static int activate_range(const void *context, int64_t first, int64_t end) {
+    const activate_args *a = context;
+    const float *x = a->x + first, bound = a->bound;
+    float *out = a->out + first;
+    const int64_t count = end - first;
+    if (a->function == SILU)
+        EACH_VECTOR(count, vput(out + i, n, vget(x + i, n) / (1 + vexp(-vget(x + i, n)))));
+    else if (a->function == EXP)
+        EACH_VECTOR(count, vput(out + i, n, vexp(vget(x + i, n) - bound)));
+    else if (a->function == GELU)
+        for (int64_t i = 0; i < count; i++) out[i] = 0.5f * x[i] * erfcf(x[i] * -0.70710678f);
+    else
+        for (int64_t i = 0; i < count; i++) out[i] = 1 / sqrtf(x[i]);
+    return 0;
+}
+
+/* Joins `segments` + 1 samples over [low, high] by straight lines, and holds the ends. */
+PM_KERNEL(interpolate, const float *x; const float *samples; int64_t segments; double low;
+          double high; float *out; int64_t count;) {
+    const double gain = a->segments / (a->high - a->low);
+    for (int64_t i = 0; i < a->count; i++) {
+        const double place = fmin(fmax((a->x[i] - a->low) * gain, 0), a->segments);
+        const int64_t left = least(place, a->segments - 1);
+        const double rise = (double)a->samples[left + 1] - a->samples[left];
+        a->out[i] = isnan(a->x[i]) ? NAN : a->samples[left] + rise * (place - left);
+    }
+    return 0;
+}
+
+/* NaN if there is one, as in NumPy. */
+static float largest(const float *x, int64_t width) {
+    float found = x[0];
+    for (int64_t i = 1; i < width; i++)
+        if (x[i] > found || isnan(x[i])) found = x[i];
+    return found;
+}
+
+PM_KERNEL(row_max, const float *x; int64_t x_stride; float *out; int64_t rows; int64_t width;) {
+    for (int64_t row = 0; row < a->rows; row++)
+        a->out[row] = largest(row_at(a->x, row, a->x_stride), a->width);
+    return 0;
+}
+
+PM_KERNEL(row_softmax, const float *x; int64_t x_stride; float *out; int64_t rows; int64_t width;) {
+    return share(a->rows, 1, 24 * a->width, softmax_rows, a);
+}
+
+static int softmax_rows(const void *context, int64_t first, int64_t end) {
+    const row_softmax_args *a = context;
+    for (int64_t row = first; row < end; row++) {
+        const float *x = row_at(a->x, row, a->x_stride), top = largest(x, a->width);
+        float *out = a->out + row * a->width;
+        EACH_VECTOR(a->width, vput(out + i, n, vexp(vget(x + i, n) - top)));
+        double sum = 0;
+        for (int64_t i = 0; i < a->width; i++) sum += out[i];
+        const float inverse = 1 / sum;
+        EACH_VECTOR(a->width, vput(out + i, n, vget(out + i, n) * inverse));
+    }
+    return 0;
+}
