@@ -14,7 +14,7 @@ INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 INLINE void prefetch(const char *p, int bytes) {
-    unrolled_for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i);
+    for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i);
 }
 
 INLINE void *row_at(const void *x, int64_t row, int64_t stride) { return (char *)x + row * stride; }

@@ -14,8 +14,8 @@ INLINE void copy_sized(int size, strided x, int64_t rows, int64_t width, char *o
     const int64_t tall = x.row_stride == size ? rows - rows % down : 0,
                   wide = width - width % across;
     for (int64_t column = 0; tall && column < wide; column += across) {
-        unrolled_for (int i = 0; i < across; i++)
-            __builtin_prefetch(offset_by(x, 0, column + 32 + i).base);
+        for (int i = 0; i < across; i++)
+            prefetch(offset_by(x, 0, column + 32 + i).base, tall * size);
         for (int64_t row = 0; row < tall; row += down)
             transpose_strip(size, offset_by(x, row, column).base, x.column_stride,
                             out + row * pitch + column * size, pitch);

@@ -17,7 +17,7 @@ enum {
     PANEL_WORDS = 256, /* 16 KiB, which stay in the first-level cache while features pass by */
     STREAM_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4,
     LARGEST_GROUP = 64,
-    PREFETCH_DISTANCE = 2048,
+    STRIP_RUNS = 6,
 };
 
 INLINE bool is_bytes(int type) { return type == PM_INT8 || type == PM_INT4; }
@@ -26,15 +26,15 @@ INLINE int run_vectors(int type) { return run_of(type) / LANES / (is_bytes(type)
 INLINE vf add(int type, vf a, vf b) { return is_float(type) ? a + b : (vf)((vu)a + (vu)b); }
 
 INLINE vf multiply_add(int type, vf a, vf b, vf sums) {
-    if (is_float(type)) return vfma(a, b, sums);
-    if (is_bytes(type)) return (vf)vdot((vi)a, (vi)b, (vi)sums);
+    if (is_float(type)) return vaccumulate(a, b, sums);
+    if (is_bytes(type)) return vdot(a, b, sums);
     return (vf)((vu)a * (vu)b + (vu)sums);
 }
 
-INLINE vf multiply_add_lane(int type, vf a, const vf *b, int lane, vf sums) {
-    if (is_float(type)) return vfma_lane(a, vload_lanes(b), lane, sums);
-    if (is_bytes(type)) return (vf)vdot_lane((vi)a, vload_lanes(b), lane, (vi)sums);
-    return multiply_add(type, a, (vf)((vi){0} + ((vi)*b)[lane]), sums);
+INLINE vf multiply_add_lane(int type, vf a, vlanes b, int lane, vf sums) {
+    if (is_float(type)) return vaccumulate_lane(a, b, lane, sums);
+    if (is_bytes(type)) return vdot_lane(a, b, lane, sums);
+    return multiply_add(type, a, vsplat(b[lane]), sums);
 }
 
 /* Vector `index` of a run. */
@@ -54,30 +54,47 @@ INLINE void store_sums(int type, float *out, vf sums, bool accumulate) {
     vstore(out, accumulate ? add(type, vload(out), sums) : sums);
 }
 
-/* sums[row][column] for one group of weights, which is read once, from first byte to last. */
-INLINE void stream_group(int type, int rows, const vf *tile, const char *weights, int64_t runs,
-                         float *sums, int64_t pitch, bool accumulate) {
-    const int group = group_of(type), vectors = run_vectors(type);
-    vf partial[TILE_ROWS][LARGEST_GROUP];
-    for (int row = 0; row < rows; row++)
-        for (int column = 0; column < group; column++) partial[row][column] = (vf){0};
-    for (int64_t run = 0; run < runs; run++, tile += vectors * TILE_ROWS) {
-        for (int first = 0; first < group; first += 4) {
-            prefetch(weights + PREFETCH_DISTANCE, 4 * run_bytes(type));
-            unrolled_for (int column = first; column < first + 4; column++) {
-                unrolled_for (int row = 0; row < rows; row++) {
-                    /* Floats round less when a run is summed on its own. */
-                    vf sum =
-                        is_float(type) ? widen(type, weights, 0) * tile[row] : partial[row][column];
-                    unrolled_for (int i = is_float(type); i < vectors; i++)
-                        sum = multiply_add(type, widen(type, weights, i), tile[i * TILE_ROWS + row],
-                                           sum);
-                    partial[row][column] = is_float(type) ? partial[row][column] + sum : sum;
-                }
-                weights += run_bytes(type);
+/* Stores or adds each lane's share of `columns` dot products of a few runs. */
+INLINE void stream_strip(int type, int rows, int columns, const vf *tile, const char *weights,
+                         int64_t runs, const char *ahead, vf *partial, bool accumulate) {
+    const int bytes = run_bytes(type);
+    vf totals[STREAM_ROWS][4];
+    unrolled_for (int row = 0; row < rows; row++)
+        unrolled_for (int column = 0; column < columns; column++) totals[row][column] = (vf){0};
+    rolled_for (; runs > 0; runs--, weights += group_of(type) * bytes, ahead += columns * bytes) {
+        prefetch(ahead, columns * bytes);
+        unrolled_for (int i = 0; i < run_vectors(type); i++, tile += TILE_ROWS) {
+            unrolled_for (int column = 0; column < columns; column++) {
+                const vf w = widen(type, weights + column * bytes, i);
+                unrolled_for (int row = 0; row < rows; row++)
+                    totals[row][column] = multiply_add(type, w, tile[row], totals[row][column]);
             }
         }
     }
+    unrolled_for (int row = 0; row < rows; row++)
+        unrolled_for (int column = 0; column < columns; column++)
+            store_sums(type, (float *)&partial[row * LARGEST_GROUP + column], totals[row][column],
+                       accumulate);
+}
+
+/* sums[row][column] for one group of weights. Strips cross the weights a few runs at a time, while
+ * the next runs are prefetched in the order of their addresses. */
+INLINE void stream_group(int type, int rows, const vf *tile, const char *weights, int64_t runs,
+                         float *sums, int64_t pitch, bool accumulate) {
+    const int group = group_of(type), bytes = run_bytes(type),
+              columns = 4 * rows <= TILE_ROWS * PANEL_VECTORS ? 4 : 2;
+    vf partial[STREAM_ROWS][LARGEST_GROUP];
+    int64_t run = 0;
+    do {
+        const int64_t count = least(STRIP_RUNS, runs - run);
+        for (int column = 0; column < group; column += columns)
+            stream_strip(type, rows, columns, tile, weights + column * bytes, count,
+                         weights + (STRIP_RUNS * group + column * count) * bytes,
+                         &partial[0][column], run > 0);
+        tile += count * run_vectors(type) * TILE_ROWS;
+        weights += count * group * bytes;
+        run += count;
+    } while (run < runs);
     for (int row = 0; row < rows; row++) {
         for (int column = 0; column < group; column += LANES) {
             vf v[LANES];
@@ -124,11 +141,13 @@ INLINE void multiply_tile(int type, int rows, const vf *tile, const vf *panel, i
     unrolled_for (int row = 0; row < rows; row++)
         unrolled_for (int part = 0; part < PANEL_VECTORS; part++) totals[row][part] = (vf){0};
     for (const vf *end = tile + vectors * TILE_ROWS; tile < end; tile += TILE_ROWS) {
+        vlanes features[TILE_ROWS];
+        unrolled_for (int row = 0; row < rows; row++) features[row] = vload_lanes(tile + row);
         unrolled_for (int lane = 0; lane < LANES; lane++, panel += PANEL_VECTORS)
             unrolled_for (int row = 0; row < rows; row++)
                 unrolled_for (int part = 0; part < PANEL_VECTORS; part++)
-                    totals[row][part] =
-                        multiply_add_lane(type, panel[part], tile + row, lane, totals[row][part]);
+                    totals[row][part] = multiply_add_lane(type, panel[part], features[row], lane,
+                                                          totals[row][part]);
     }
     unrolled_for (int row = 0; row < rows; row++) {
         unrolled_for (int part = 0; part < PANEL_VECTORS; part++)

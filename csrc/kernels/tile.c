@@ -9,19 +9,42 @@ enum {
     BLOCK_COLUMNS = 64, /* whole groups of every precision */
     BLOCK_DEPTH = 256,
     BLOCK_PITCH = 4 * BLOCK_DEPTH + CACHE_LINE,
+    SPAN = 4 * CACHE_LINE, /* bytes of a row that are copied aside at a time */
 };
 
 static int measure_columns(const void *context, int64_t first, int64_t end);
-static int tile_blocks(const void *context, int64_t first, int64_t end);
+static int tile_all(const void *arguments);
 
 PM_KERNEL(measure, const void *x; int64_t x_type; int64_t k_stride; int64_t n_stride; int64_t depth;
           int64_t columns; int64_t mode; float *scales;) {
     if (!is_float(a->x_type) || (a->mode != SCALE && a->mode != QUANTIZE)) return -EINVAL;
-    return share(a->columns, CACHE_LINE / size_of(a->x_type), 4 * a->depth, measure_columns, a);
+    const int64_t step = a->k_stride == size_of(a->x_type) ? 16 : 2 * BLOCK_COLUMNS;
+    return share(a->columns, step, 4 * a->depth, measure_columns, a);
+}
+
+/* Without a rotation, rows that lie densely need no transposing. */
+static void measure_across(const measure_args *a, int64_t column, int64_t columns) {
+    _Alignas(CACHE_LINE) float floats[4 * BLOCK_DEPTH];
+    float *largest = memset(a->scales + column, 0, columns * sizeof(float));
+    const char *x = row_at(a->x, column, a->n_stride);
+    for (int64_t k = 0; k < a->depth; k++, x += a->k_stride) {
+        prefetch(x + 4 * a->k_stride, least(columns * a->n_stride, 8 * CACHE_LINE));
+        const float *values = prepared(SCALE, x, a->x_type, columns, floats);
+        EACH_VECTOR(columns, {
+            const vf v = vabs(vget(values + i, n));
+            vput(largest + i, n, vmax(vget(largest + i, n), vselect(v < INFINITY, v, (vf){0})));
+        });
+    }
+    for (int64_t i = 0; i < columns; i++) largest[i] = scale_for(SCALE, largest[i]);
 }
 
 static int measure_columns(const void *context, int64_t first, int64_t end) {
     const measure_args *a = context;
+    if (a->mode == SCALE && a->n_stride == size_of(a->x_type) && a->columns >= LANES) {
+        for (; first < end; first += 4 * BLOCK_DEPTH)
+            measure_across(a, first, least(4 * BLOCK_DEPTH, end - first));
+        return 0;
+    }
     const strided b = {a->x, a->x_type, a->n_stride, a->k_stride};
     _Alignas(CACHE_LINE) char spare[BLOCK_COLUMNS * BLOCK_PITCH];
     _Alignas(CACHE_LINE) float floats[4 * BLOCK_DEPTH];
@@ -55,10 +78,7 @@ PM_KERNEL(tile, const void *x; int64_t x_type; int64_t k_stride; int64_t n_strid
         return -EINVAL;
     if (a->padded_depth < prepared_count(a->mode, a->depth) || a->padded_columns < a->columns)
         return -EINVAL;
-    const int64_t blocks =
-        divide_up(a->padded_depth, BLOCK_DEPTH) * divide_up(a->padded_columns, BLOCK_COLUMNS);
-    const int64_t values = least(a->padded_depth, BLOCK_DEPTH) * BLOCK_COLUMNS;
-    return share(blocks, 1, values * (a->mode == COPY ? 2 : 8), tile_blocks, a);
+    return tile_all(a);
 }
 
 typedef struct {
@@ -72,6 +92,10 @@ static char *packed_at(const tile_args *a, int64_t column, int64_t k) {
     const int shift = __builtin_ctz(group_of(a->out_type)), in_group = column & ((1 << shift) - 1);
     const int64_t values = ((column >> shift) * a->padded_depth + k) << shift;
     return (char *)a->out + values * bits_of(a->out_type) / 8 + in_group * run_bytes(a->out_type);
+}
+
+INLINE void copy_vectors(char *out, const char *x, int bytes) {
+    unrolled_for (int i = 0; i < bytes; i += sizeof(vf)) vstore(out + i, vload(x + i));
 }
 
 INLINE void spread_runs(int bytes, const char *x, int64_t runs, char *out, int64_t stride) {
@@ -107,6 +131,8 @@ static void encode_block(const tile_args *a, const block *b) {
     _Alignas(CACHE_LINE) char spare[BLOCK_COLUMNS * BLOCK_PITCH], encoded[BLOCK_PITCH];
     const strided x = with_dense_rows(b->x, b->columns, b->depth, spare, BLOCK_PITCH);
     for (int64_t i = 0; i < b->padded_columns; i++) {
+        if (has_dense_rows(b->x))
+            prefetch(offset_by(x, i, BLOCK_DEPTH).base, b->depth * size_of(x.type));
         const bool live = i < b->columns && b->depth > 0;
         const int64_t count = live ? encode_column(a, b, i, offset_by(x, i, 0).base, encoded) : 0;
         const int64_t bytes = divide_up(count * bits_of(a->out_type), 8);
@@ -115,50 +141,122 @@ static void encode_block(const tile_args *a, const block *b) {
     }
 }
 
-INLINE void transpose_block(int type, const tile_args *a, const block *b) {
-    const int size = size_of(type), bytes = run_bytes(type);
-    const int64_t stride = b->x.column_stride;
-    for (int64_t k = 0; k < b->depth; k += 32) {
-        for (int64_t i = 0; i < b->columns; i += ATOM / size) {
-            char *out = packed_at(a, b->column + i, b->k + k);
-            const char *x = offset_by(b->x, i, k).base;
-            for (int done = 0; done < bytes; done += sizeof(vf))
-                transpose_strip(size, x + done / size * stride, stride, out + done, bytes);
+INLINE void copy_columns(int type, const tile_args *a, const block *b) {
+    const int bytes = run_bytes(type), group = group_of(type), step = CACHE_LINE / bytes;
+    const int64_t stride = b->x.row_stride, runs = b->runs;
+    for (int64_t column = 0; column < b->columns; column += group) {
+        char *out = packed_at(a, b->column + column, b->k);
+        const char *x = offset_by(b->x, column, 0).base;
+        for (int64_t run = 0; run < runs; run += step, x += CACHE_LINE, out += group * CACHE_LINE) {
+            const bool both = step == 2 && run + 1 < runs;
+            for (int i = 0; i < group; i++) {
+                __builtin_prefetch(x + i * stride + 2 * CACHE_LINE);
+                __builtin_prefetch(out + (group + i) * CACHE_LINE, 1);
+                copy_vectors(out + i * bytes, x + i * stride, bytes);
+                if (both) copy_vectors(out + (group + i) * bytes, x + i * stride + bytes, bytes);
+            }
         }
     }
 }
 
-/* A block that needs neither casts nor padding goes straight to its place. */
-static void tile_block(const tile_args *a, const block *b) {
-    const bool plain = a->x_type == a->out_type && a->mode == COPY && a->x_type != PM_INT4 &&
-                       b->columns == b->padded_columns && b->depth == b->runs * run_of(a->out_type);
-    const int size = size_of(a->x_type);
-    if (plain && has_dense_rows(b->x))
-        for (int64_t i = 0; i < b->columns; i++) write_column(a, b, i, offset_by(b->x, i, 0).base);
-    else if (plain && a->n_stride == size && size == 1)
-        transpose_block(PM_INT8, a, b);
-    else if (plain && a->n_stride == size && size == 2)
-        transpose_block(PM_FLOAT16, a, b);
-    else
-        encode_block(a, b);
+/* Half a line from each of 32 rows makes one run of a group. */
+INLINE void transpose_run(int type, const char *x, int64_t stride, char *out) {
+    const int size = size_of(type), bytes = run_bytes(type);
+    for (int half = 0; half < 2; half++, x += ATOM, out += group_of(type) / 2 * bytes)
+        for (int done = 0; done < bytes; done += sizeof(vf))
+            transpose_strip(size, x + done / size * stride, stride, out + done, bytes);
+}
+
+INLINE void transpose_columns(int type, const tile_args *a, const block *b) {
+    const int64_t stride = b->x.column_stride, width = b->columns * size_of(type);
+    const int64_t group_pitch = a->padded_depth * 2 * ATOM;
+    /* At such a stride the rows' lines evict each other half read, so they are copied aside. */
+    const bool collides = stride % 1024 == 0;
+    _Alignas(CACHE_LINE) char lines[32][SPAN];
+    for (int64_t k = 0; k < b->depth; k += 32) {
+        const char *x = offset_by(b->x, 0, k).base;
+        char *out = packed_at(a, b->column, b->k + k);
+        for (int64_t done = 0; done < width; done += 2 * ATOM, x += 2 * ATOM, out += group_pitch) {
+            prefetch(out + 2 * group_pitch, group_of(type) * run_bytes(type));
+            if (collides && width - done / SPAN * SPAN >= SPAN) {
+                for (int i = 0; done % SPAN == 0 && i < 32; i++) {
+                    prefetch(x + i * stride + SPAN, SPAN);
+                    copy_vectors(lines[i], x + i * stride, SPAN);
+                }
+                transpose_run(type, lines[0] + done % SPAN, SPAN, out);
+            } else {
+                for (int i = 0; i < 16; i++)
+                    __builtin_prefetch(x + (done % CACHE_LINE / 2 + i) * stride + 2 * CACHE_LINE);
+                transpose_run(type, x, stride, out);
+            }
+        }
+    }
+}
+
+typedef struct {
+    const tile_args *a;
+    strided x;
+    bool plain; /* whether values need only moving, in an orientation that has a loop for it */
+    int64_t block_columns, block_depth;
+} plan;
+
+/* Plain blocks go straight to their place, but for any ragged edge. */
+static void tile_block(const plan *p, int64_t column, int64_t k, int64_t columns, int64_t depth) {
+    const tile_args *a = p->a;
+    const block b = {
+        .x = offset_by(p->x, column, k),
+        .column = column,
+        .k = k,
+        .columns = most(0, least(columns, a->columns - column)),
+        .depth = most(0, least(depth, a->depth - k)),
+        .padded_columns = columns,
+        .runs = depth / run_of(a->out_type),
+    };
+    const bool whole = p->plain && b.columns == columns && b.depth == depth;
+    const bool bytes = a->x_type == PM_INT8; /* the others move as fp16 does */
+    if (whole && has_dense_rows(b.x)) {
+        bytes ? copy_columns(PM_INT8, a, &b) : copy_columns(PM_FLOAT16, a, &b);
+    } else if (whole) {
+        bytes ? transpose_columns(PM_INT8, a, &b) : transpose_columns(PM_FLOAT16, a, &b);
+    } else if (columns > BLOCK_COLUMNS || depth > BLOCK_DEPTH) {
+        for (int64_t i = 0; i < columns; i += BLOCK_COLUMNS)
+            for (int64_t j = 0; j < depth; j += BLOCK_DEPTH)
+                tile_block(p, column + i, k + j, least(BLOCK_COLUMNS, columns - i),
+                           least(BLOCK_DEPTH, depth - j));
+    } else {
+        encode_block(a, &b);
+    }
 }
 
 static int tile_blocks(const void *context, int64_t first, int64_t end) {
-    const tile_args *a = context;
-    const strided x = {a->x, a->x_type, a->n_stride, a->k_stride};
-    const int64_t down = divide_up(a->padded_depth, BLOCK_DEPTH),
-                  across = divide_up(a->padded_columns, BLOCK_COLUMNS);
+    const plan *p = context;
+    const int64_t depth = p->a->padded_depth, columns = p->a->padded_columns;
+    const int64_t down = divide_up(depth, p->block_depth),
+                  across = divide_up(columns, p->block_columns);
     for (int64_t index = first; index < end; index++) {
-        block b = {
-            .column = (has_dense_rows(x) ? index / down : index % across) * BLOCK_COLUMNS,
-            .k = (has_dense_rows(x) ? index % down : index / across) * BLOCK_DEPTH,
-        };
-        b.x = offset_by(x, b.column, b.k);
-        b.columns = most(0, least(BLOCK_COLUMNS, a->columns - b.column));
-        b.depth = most(0, least(BLOCK_DEPTH, a->depth - b.k));
-        b.padded_columns = least(BLOCK_COLUMNS, a->padded_columns - b.column);
-        b.runs = least(BLOCK_DEPTH, a->padded_depth - b.k) / run_of(a->out_type);
-        tile_block(a, &b);
+        const int64_t column =
+            (has_dense_rows(p->x) ? index / down : index % across) * p->block_columns;
+        const int64_t k = (has_dense_rows(p->x) ? index % down : index / across) * p->block_depth;
+        tile_block(p, column, k, least(p->block_columns, columns - column),
+                   least(p->block_depth, depth - k));
     }
     return 0;
+}
+
+static int tile_all(const void *arguments) {
+    const tile_args *a = arguments;
+    const int size = size_of(a->x_type);
+    plan p = {a, {a->x, a->x_type, a->n_stride, a->k_stride}, false, BLOCK_COLUMNS, BLOCK_DEPTH};
+    p.plain = a->mode == COPY && a->x_type == a->out_type && a->x_type != PM_INT4 && size <= 2 &&
+              (a->k_stride == size || a->n_stride == size);
+    /* Plain blocks are long in the direction in which x lies, as they wait for nothing but memory.
+     */
+    if (p.plain && has_dense_rows(p.x)) p.block_depth = 8 * BLOCK_DEPTH;
+    if (p.plain && !has_dense_rows(p.x))
+        p.block_columns = 16 * BLOCK_COLUMNS, p.block_depth = BLOCK_DEPTH / 2;
+    const int64_t blocks =
+        divide_up(a->padded_depth, p.block_depth) * divide_up(a->padded_columns, p.block_columns);
+    const int64_t values =
+        least(a->padded_depth, p.block_depth) * least(a->padded_columns, p.block_columns);
+    return share(blocks, 1, values * (a->mode == COPY ? 2 : 8), tile_blocks, &p);
 }

@@ -8,6 +8,7 @@ enum { DOT = 2, TILE_ROWS = 6 };
 typedef int16_t vdot_values __attribute__((vector_size(32)));
 
 INLINE vf vfma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf vaccumulate(vf a, vf b, vf sums) { return vfma(a, b, sums); }
 INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vi vmax_int(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE vi vround(vf v) { return (vi)_mm256_cvtps_epi32(v); }
@@ -59,8 +60,8 @@ INLINE void vtranspose(vf v[LANES]) {
 /* Widening to int16 is exact for -128, and takes no more multiplies than VPMADDUBSW would. */
 INLINE vi vload_dot(const void *p) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 
-INLINE vi vdot(vi a, vi b, vi sums) {
-    sums = (vi)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+INLINE vf vdot(vf a, vf b, vf sums) {
+    sums = (vf)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
     /* Pins the order of the additions: regrouped, they need more registers than there are. */
     __asm__("" : "+x"(sums));
     return sums;
@@ -69,10 +70,10 @@ INLINE vi vdot(vi a, vi b, vi sums) {
 typedef const float *vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return (const float *)p; }
 
-INLINE vf vfma_lane(vf a, vlanes b, int lane, vf sums) {
+INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) {
     return vfma(a, _mm256_broadcast_ss(b + lane), sums);
 }
 
-INLINE vi vdot_lane(vi a, vlanes b, int lane, vi sums) {
-    return vdot(a, (vi)_mm256_broadcast_ss(b + lane), sums);
+INLINE vf vdot_lane(vf a, vlanes b, int lane, vf sums) {
+    return vdot(a, _mm256_broadcast_ss(b + lane), sums);
 }

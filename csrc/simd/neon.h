@@ -44,22 +44,35 @@ INLINE void vtranspose(vf v[LANES]) {
 }
 
 INLINE vi vload_dot(const void *p) { return (vi)vload(p); }
-INLINE vi vdot(vi a, vi b, vi sums) { return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b); }
+
+/* Given intrinsics, GCC hoists loads until it spills, and moves sums from register to register on
+ * the pipes that multiply. As assembly, each sum stays put and the order is the source's. */
+#define ACCUMULATE(instruction) __asm__ volatile(instruction : "+w"(sums) : "w"(a), "w"(b))
+#define ACCUMULATE_LANE(instruction)                                                               \
+    if (lane == 0) ACCUMULATE(instruction "[0]");                                                  \
+    if (lane == 1) ACCUMULATE(instruction "[1]");                                                  \
+    if (lane == 2) ACCUMULATE(instruction "[2]");                                                  \
+    if (lane == 3) ACCUMULATE(instruction "[3]")
+
+INLINE vf vaccumulate(vf a, vf b, vf sums) {
+    ACCUMULATE("fmla %0.4s, %1.4s, %2.4s");
+    return sums;
+}
+
+INLINE vf vdot(vf a, vf b, vf sums) {
+    ACCUMULATE("sdot %0.4s, %1.16b, %2.16b");
+    return sums;
+}
 
 typedef vf vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return *p; }
 
-/* The lane is part of the instruction, so the intrinsics want a literal. */
-#define BY_LANE(f, ...)                                                                            \
-    (lane == 0   ? f(__VA_ARGS__, 0)                                                               \
-     : lane == 1 ? f(__VA_ARGS__, 1)                                                               \
-     : lane == 2 ? f(__VA_ARGS__, 2)                                                               \
-                 : f(__VA_ARGS__, 3))
-
-INLINE vf vfma_lane(vf a, vlanes b, int lane, vf sums) {
-    return BY_LANE(vfmaq_laneq_f32, sums, a, b);
+INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) {
+    ACCUMULATE_LANE("fmla %0.4s, %1.4s, %2.s");
+    return sums;
 }
 
-INLINE vi vdot_lane(vi a, vlanes b, int lane, vi sums) {
-    return BY_LANE(vdotq_laneq_s32, sums, (int8x16_t)a, (int8x16_t)b);
+INLINE vf vdot_lane(vf a, vlanes b, int lane, vf sums) {
+    ACCUMULATE_LANE("sdot %0.4s, %1.16b, %2.4b");
+    return sums;
 }

@@ -5,6 +5,7 @@ enum { DOT = 1, TILE_ROWS = 2 };
 typedef vi vdot_values;
 
 INLINE vf vfma(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf vaccumulate(vf a, vf b, vf sums) { return vfma(a, b, sums); }
 INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
 INLINE vi vmax_int(vi a, vi b) { return (vi)vselect(a > b, (vf)a, (vf)b); }
 
@@ -69,12 +70,10 @@ INLINE vi vload_dot(const void *p) {
     return (vi){x[0], x[1], x[2], x[3]};
 }
 
-INLINE vi vdot(vi a, vi b, vi sums) { return (vi)((vu)a * (vu)b + (vu)sums); }
+INLINE vf vdot(vf a, vf b, vf sums) { return (vf)((vu)a * (vu)b + (vu)sums); }
 
 typedef vf vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return *p; }
-INLINE vf vfma_lane(vf a, vlanes b, int lane, vf sums) { return a * b[lane] + sums; }
+INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) { return a * b[lane] + sums; }
 
-INLINE vi vdot_lane(vi a, vlanes b, int lane, vi sums) {
-    return vdot(a, (vi){0} + ((vi)b)[lane], sums);
-}
+INLINE vf vdot_lane(vf a, vlanes b, int lane, vf sums) { return vdot(a, vsplat(b[lane]), sums); }

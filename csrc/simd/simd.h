@@ -1,5 +1,6 @@
 /* The vectors that every kernel is written over.
  *
+ * A vf is also the type of a vector whose bits are only moved, or hold integers of several sizes.
  * Arithmetic, comparisons and casts are the compiler's vector operators. One header for each
  * instruction set adds what those cannot say:
  *
@@ -13,7 +14,8 @@
  *   vload_atoms(p, stride)   fills each 16 bytes of a vector from its own address
  *   vzip(a, b, size, high)   interleaves the low or high elements of each 16 bytes
  *   vload_dot(p), vdot       int8 values, DOT to a lane; adds each lane's dot product
- *   vlanes, vfma_lane, vdot_lane      the same products, by one lane of a vector in memory
+ *   vaccumulate              vfma for the sums of a matrix product
+ *   vlanes, vaccumulate_lane, vdot_lane      the same products, by one lane of a vector in memory
  */
 #pragma once
 
@@ -24,6 +26,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define unrolled_for _Pragma("GCC unroll 32") for
+#define rolled_for _Pragma("GCC unroll 1") for
 
 #ifdef PM_AVX2
 #define LANES 8
@@ -38,7 +41,14 @@ typedef float vf_unaligned __attribute__((vector_size(4 * LANES), aligned(1), ma
 
 INLINE vf vload(const void *p) { return *(const vf_unaligned *)p; }
 INLINE void vstore(void *p, vf v) { *(vf_unaligned *)p = v; }
-INLINE vf vsplat(float x) { return x - (vf){0}; }
+
+/* No arithmetic touches x, which may be an integer's bits. */
+INLINE vf vsplat(float x) {
+    int32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return (vf)((vi){0} + bits);
+}
+
 INLINE vf vfloat(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vf vabs(vf v) { return (vf)((vi)v & INT32_MAX); }
 INLINE vf vselect(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }

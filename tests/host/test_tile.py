@@ -56,6 +56,14 @@ def test_copy_packs_and_pads(x_type, out_type, shape):
         assert np.array_equal(tile(view, out_type, (544, 192)), layouts.packed(expected, out_type))
 
 
+@pytest.mark.parametrize("precision", [Precision.INT8, Precision.FLOAT16])
+@pytest.mark.parametrize("shape", [(160, 1376), (2144, 96)])
+def test_large_blocks_at_a_stride_that_is_a_power_of_two(precision, shape):
+    b = random_matrix((shape[0], 2048), precision)[:, : shape[1]]
+    for view in b, np.asfortranarray(b):
+        assert np.array_equal(tile(view, precision, shape), layouts.packed(b, precision))
+
+
 def test_a_broadcast_matrix_is_packed():
     b = np.broadcast_to(np.arange(32, dtype=np.int8), (64, 32))
     assert np.array_equal(tile(b, Precision.INT8, b.shape), layouts.packed(b, Precision.INT8))
