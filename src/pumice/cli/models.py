@@ -98,12 +98,25 @@ def loaded(name: str, quant: str, device: str | None) -> Iterator[tuple["Model",
         folder = open_folder(name)
         with ProgressBar("Packing weights") as progress:
             model = Model(folder, quant, npu, progress)
-        note(f"{name} ({quant}, {model.weight_bytes / 1e6:.0f} MB) on {npu.describe()}")
+        where = npu.describe()
+        if npu.cores and not _decodes_on_npu(model):
+            where += "; prompts run there, but decoding is placed on the CPU"
+        note(f"{name} ({quant}, {model.weight_bytes / 1e6:.0f} MB) on {where}")
         yield model, folder
 
 
+def _decodes_on_npu(model: "Model") -> bool:
+    """Counts one decoding step: the compiler gives it to the CPU where that is the faster."""
+    before = model.device.stats.npu_macs
+    model._open_context().warm_up()
+    return model.device.stats.npu_macs > before
+
+
 def device_facts(model: "Model") -> dict[str, Any]:
-    return {"quant": model.quant, "device": model.device.name, "emulated": model.device.emulated}
+    """What ran where. The counts are of everything since the model was loaded."""
+    device, stats = model.device, model.device.stats
+    counts = {"counted_npu_macs": stats.npu_macs, "counted_cpu_macs": stats.cpu_macs}
+    return {"quant": model.quant, "device": device.name, "emulated": device.emulated} | counts
 
 
 class Answer:

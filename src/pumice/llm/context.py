@@ -18,8 +18,10 @@ from pumice.runtime.device import Device
 # Called with the work done so far and the work in all.
 Progress = Callable[[int, int], None]
 
-# A program is compiled for each row count, so chunks are padded to one of these.
-_BUCKETS = (1, 8, 16, 32, 64, 128, 192, 256)
+# A program is compiled for each row count, so chunks are padded to one of these. Even a lone token
+# of a prompt is: one row would take decoding's attention, which rounds differently, and an answer
+# would then depend on how much of its prompt was cached.
+_BUCKETS = (8, 16, 32, 64, 128, 192, 256)
 # This is also the size of a page of the cache.
 _CHUNK = _BUCKETS[-1]
 # Rows through the head at a time: each takes a vocabulary's worth of device memory.
@@ -61,21 +63,36 @@ class Context:
         self._ids: list[int] = []
         self._lock = threading.RLock()
 
-    def next_logits(self, ids: list[int], progress: Progress | None = None) -> tuple[Floats, int]:
+    def prefill(self, ids: list[int], progress: Progress | None = None) -> tuple[Floats, int]:
         """The logits of the token after `ids`, and how many of `ids` came from the cache."""
         with self._lock:
-            reused = self._keep(min(_shared_length(self._ids, ids), len(ids) - 1))
-            if reused == len(ids) - 1:
-                return self._checked(self._run(self._step, ids[-1:]))[0], reused
+            reused = min(_shared_length(self._ids, ids), len(ids) - 1)
+            self._keep(reused)
             for size in chunk_sizes(reused, len(ids) - reused):
                 start = len(self._ids)
                 if progress:
                     progress(start - reused, len(ids) - reused)
-                hidden = self._run(self._body, ids[start : start + size])
+                hidden = self._run(self._body, ids[start : start + size], bucket(size))
             logits = self._checked(self._head(hidden[-1:]))[0]
             if progress:
                 progress(len(ids) - reused, len(ids) - reused)
             return logits, reused
+
+    def decode(self, ids: list[int]) -> Floats:
+        """The logits of the token after `ids`, of which usually only the last is new."""
+        with self._lock:
+            if self._ids != ids[:-1]:
+                return self.prefill(ids)[0]
+            self._keep(len(ids) - 1)
+            logits: Floats = self._checked(self._run(self._step, ids[-1:], 1))[0]
+            return logits
+
+    def warm_up(self) -> None:
+        """Compiles and runs the decoding step, and leaves the cache empty."""
+        with self._lock:
+            self._keep(0)
+            self._run(self._step, [0], 1)
+            self._keep(0)
 
     def all_logits(self, ids: list[int]) -> Floats:
         """The logits after each of `ids`, from an empty cache."""
@@ -83,23 +100,23 @@ class Context:
         with self._lock:
             self._keep(0)
             for start in range(0, len(ids), _CHUNK):
-                hidden = self._run(self._body, ids[start : start + _CHUNK])
+                chunk = ids[start : start + _CHUNK]
+                hidden = self._run(self._body, chunk, bucket(len(chunk)))
                 for row in range(0, len(hidden), _HEAD_ROWS):
                     rows = hidden[row : row + _HEAD_ROWS]
-                    result = self._checked(self._head(_padded(rows))[: len(rows)])
-                    logits[start + row : start + row + len(rows)] = result
+                    result = self._head(_padded(rows, bucket(len(rows))))[: len(rows)]
+                    logits[start + row : start + row + len(rows)] = self._checked(result)
         return logits
 
-    def _keep(self, count: int) -> int:
+    def _keep(self, count: int) -> None:
         del self._ids[count:]
         self._cache.truncate(count)
-        return count
 
-    def _run(self, function: Callable[..., Floats], ids: Sequence[int]) -> Floats:
+    def _run(self, function: Callable[..., Floats], ids: Sequence[int], rows: int) -> Floats:
         x = self._network.embedding[ids].astype(np.float32)
         cos, sin = self._network.config.rope.cos_sin(len(self._ids), len(ids))
         with self._cache.appending(len(ids)):
-            result = function(_padded(x), _padded(cos), _padded(sin))
+            result = function(_padded(x, rows), _padded(cos, rows), _padded(sin, rows))
         self._ids += ids
         return result[: len(ids)]
 
@@ -114,12 +131,9 @@ class Context:
 
 
 def _shared_length(cached: list[int], ids: list[int]) -> int:
-    if ids[: len(cached)] == cached:
-        return len(cached)
     pairs = enumerate(zip(cached, ids, strict=False))
-    return next((index for index, (old, new) in pairs if old != new), len(ids))
+    return next((index for index, (old, new) in pairs if old != new), min(len(cached), len(ids)))
 
 
-def _padded(rows: Floats) -> Floats:
-    missing = bucket(len(rows)) - len(rows)
-    return np.pad(rows, ((0, missing), (0, 0))) if missing else rows
+def _padded(x: Floats, rows: int) -> Floats:
+    return x if len(x) == rows else np.pad(x, ((0, rows - len(x)), (0, 0)))

@@ -58,9 +58,9 @@ class Generation(Iterator[Token]):
         ids = list(prompt)
         for index in range(limit):
             if index == 0:
-                logits, self.cached_tokens = context.next_logits(ids, progress)
+                logits, self.cached_tokens = context.prefill(ids, progress)
             else:
-                logits, _ = context.next_logits(ids)
+                logits = context.decode(ids)
             ids.append(sampler.draw(logits))
             yield ids[-1]
 

@@ -1,0 +1,198 @@
+"""Measures a language model on this machine's CPU: pumice beside transformers and llama.cpp.
+
+    python benchmarks/llm.py [--llama-cpp BIN_FOLDER --gguf FILE]
+
+Every run is a process of its own, with the same number of threads. The engines take turns, so
+that a change in the machine's load meets them all. `emulator` times the emulated NPU, which says
+nothing of a board's speed. benchmarks/make_gguf.py writes the GGUF file.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import platform
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+PREFILL = 512
+DECODE = 64
+BASELINE = "transformers fp32"
+LLAMA_CPP = "llama.cpp Q8_0"
+
+
+class Pumice:
+    def __init__(self, model, threads, device, quant):
+        from pumice import llm
+        from pumice.host import threads as pool
+
+        pool.set_count(threads)
+        self.model = llm.load(model, quant, device)
+        self.facts = {"weights_mb": self.model.weight_bytes / 1e6}
+
+    def generate(self, ids):
+        """Yields after each token. Text isn't held back for long, so tokens come as computed."""
+        yield from self.model.generate(ids, temperature=0, ignore_eos=True)
+
+
+class Transformers:
+    def __init__(self, model, threads):
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        transformers.logging.disable_progress_bar()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.facts = {}
+
+    def generate(self, ids):
+        import torch
+
+        # transformers is renaming this argument.
+        parameters = inspect.signature(self.model.forward).parameters
+        key = "cache" if "cache" in parameters else "past_key_values"
+        tokens, cache = torch.tensor([ids]), None
+        while True:
+            output = self.model(tokens, use_cache=True, logits_to_keep=1, **{key: cache})
+            tokens, cache = output.logits.argmax(-1), output[key]
+            yield tokens
+
+
+def prompt(length, seed):
+    """Ids that no other prompt begins with, so that nothing is reused. Low ids are raw bytes."""
+    return random.Random(seed).choices(range(1000, 20000), k=length)
+
+
+def seconds_for(tokens, count):
+    start = time.perf_counter()
+    for _ in range(count):
+        next(tokens)
+    return time.perf_counter() - start
+
+
+def work(task):
+    """One run in this process. At depth 0 it also times the start and a prefill."""
+    if task["engine"] == BASELINE:
+        engine = Transformers(task["model"], task["threads"])
+    else:
+        engine = Pumice(task["model"], task["threads"], *task["engine"].split()[1:])
+    result = dict(engine.facts)
+    tokens = engine.generate(prompt(task["depth"] or 32, seed=0))
+    next(tokens)
+    first_token = time.time() - task["started"]
+    seconds_for(tokens, 4)
+    result["decode"] = DECODE / seconds_for(tokens, DECODE)
+    if task["depth"] == 0:
+        result["first_token"] = first_token
+        seconds_for(engine.generate(prompt(PREFILL, seed=1)), 1)
+        result["prefill"] = PREFILL / seconds_for(engine.generate(prompt(PREFILL, seed=2)), 1)
+    return result
+
+
+def run(command):
+    """A command's JSON output, and its peak resident memory in MB."""
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{command[0]} failed with status {process.returncode}")
+    return json.loads(output), usage.ru_maxrss * 1024 / 1e6
+
+
+def measure(engine, depth, options):
+    if engine == LLAMA_CPP:
+        sizes = ["-p", 0 if depth else PREFILL, "-n", DECODE, "-d", depth, "-t", options.threads]
+        bench = [options.llama_cpp / "llama-bench", "-m", options.gguf, "-r", 1, "-o", "json"]
+        # Builds with BLAS use it from 32 rows on, which can be slower, so the better way counts.
+        rows, peak = run([*bench, *sizes, "-ub", 512 if depth else "28,512"])
+        rows.sort(key=lambda row: row["avg_ts"])
+        result = {"prefill" if row["n_prompt"] else "decode": row["avg_ts"] for row in rows}
+    else:
+        task = {"engine": engine, "depth": depth, "model": options.model}
+        task |= {"threads": options.threads, "started": time.time()}
+        result, peak = run([sys.executable, __file__, "--task", json.dumps(task)])
+    return result | {"peak_mb": peak}
+
+
+def print_table(header, rows):
+    print()
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |")
+
+
+def report(results, engines, options):
+    def cell(engine, depth, key, form):
+        values = results[engine, depth].get(key)
+        return form.format(statistics.median(values)) if values else "-"
+
+    def ratio(engine, other, key):
+        pairs = zip(results[engine, 0][key], results[other, 0][key], strict=True)
+        ratios = [ours / theirs for ours, theirs in pairs]
+        return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
+    print(f"Measured on this {platform.machine()} CPU with {options.threads} threads, no NPU.")
+    print(f"{options.model}; medians of {options.repeats} runs; ratios with their range.")
+    columns = {
+        "Decode, tokens/s": (0, "decode", "{:.1f}"),
+        f"Prefill of {PREFILL}, tokens/s": (0, "prefill", "{:.0f}"),
+        "Process start to first token, s": (0, "first_token", "{:.2f}"),
+        "Peak RSS, MB": (0, "peak_mb", "{:.0f}"),
+        "Packed weights, MB": (0, "weights_mb", "{:.0f}"),
+    }
+    for depth in options.depths:
+        columns[f"Decode at {depth}, tokens/s"] = (depth, "decode", "{:.1f}")
+        columns[f"Peak RSS at {depth}, MB"] = (depth, "peak_mb", "{:.0f}")
+    rows = [[name, *(cell(e, *column) for e in engines)] for name, column in columns.items()]
+    print_table(["", *engines], rows)
+    ours = [engine for engine in engines if engine.startswith("pumice")]
+    rows = [
+        [f"{key.capitalize()} over {other}", *(ratio(engine, other, key) for engine in ours)]
+        for other in engines[len(ours) :]
+        for key in ("decode", "prefill")
+    ]
+    print_table(["", *ours], rows)
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quant", default="w8a8")
+    parser.add_argument("--devices", nargs="+", default=["emulator", "cpu"])
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--depths", type=int, nargs="*", default=[400, 4000], help="context sizes")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-bench")
+    parser.add_argument("--gguf", type=Path, help="the same model in Q8_0")
+    parser.add_argument("--task", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if bool(options.llama_cpp) != bool(options.gguf):
+        parser.error("--llama-cpp and --gguf go together")
+    return options
+
+
+def main():
+    options = parse_options()
+    if options.task:
+        print(json.dumps(work(json.loads(options.task))))
+        return
+    engines = [f"pumice {device} {options.quant}" for device in options.devices]
+    engines += [BASELINE, LLAMA_CPP] if options.llama_cpp else [BASELINE]
+    results = defaultdict(lambda: defaultdict(list))
+    for repeat in range(options.repeats):
+        for depth in [0, *options.depths]:
+            for engine in engines:
+                print(f"run {repeat + 1}, context {depth}: {engine}", file=sys.stderr)
+                for key, value in measure(engine, depth, options).items():
+                    results[engine, depth][key].append(value)
+    report(results, engines, options)
+
+
+if __name__ == "__main__":
+    main()

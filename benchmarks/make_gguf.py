@@ -1,0 +1,61 @@
+"""Writes a Llama model as a Q8_0 GGUF file, for benchmarks/llm.py to time in llama.cpp.
+
+    pip install gguf
+    python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2-q8_0.gguf
+
+The file has no tokenizer, which llama-bench doesn't use, so it is good for timing only.
+"""
+
+import argparse
+
+import gguf
+
+from pumice.llm.folder import open_folder
+from pumice.llm.models.llama import HEAD
+
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+def describe(writer, config):
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.context_length)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("output")
+    options = parser.parse_args()
+    folder = open_folder(options.model)
+    config = folder.config
+    writer = gguf.GGUFWriter(options.output, "llama")
+    describe(writer, config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    for name, shape in config.tensors():
+        if name == HEAD and config.tied_head:
+            continue
+        full_name = name if name == HEAD else f"model.{name}"
+        gguf_name = names.get_name(full_name, try_suffixes=(".weight", ".bias"))
+        tensor = folder.checkpoint.float32(name)
+        if len(shape) == 2:
+            writer.add_tensor(gguf_name, gguf.quantize(tensor, Q8_0), raw_dtype=Q8_0)
+        else:
+            writer.add_tensor(gguf_name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Downloads, from a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+from support.models import edit_json, save_tiny_model
+
+from pumice.errors import ModelError
+from pumice.llm.folder import open_folder
+
+NAME = "someone/tiny"
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        folder, file = self.server.folder, self.path.rpartition("/")[2]
+        if self.server.status != 200:
+            self.reply(self.server.status, b"")
+        elif self.path.startswith("/api/models/"):
+            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+        elif (folder / file).exists():
+            self.reply(200, (folder / file).read_bytes())
+        else:
+            self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        usual = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        for key, value in (usual | {"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder = save_tiny_model(tmp_path / "repository", shard_size="200KB")
+    server.requests, server.status = [], 200
+    address = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def downloaded(hub):
+    gets = (path for method, path in hub.requests if method == "GET" and "/resolve/" in path)
+    return {path.rpartition("/")[2] for path in gets}
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    needed = {path.name for path in hub.folder.iterdir()}
+    for stray in ["consolidated.safetensors", "pytorch_model.bin", "model.onnx", "custom.py"]:
+        (hub.folder / stray).write_text(stray)
+    first = open_folder(NAME)
+    assert downloaded(hub) == needed
+    hub.requests.clear()
+    assert open_folder(NAME).path == first.path
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_is_completed(hub):
+    shard = next(open_folder(NAME).path.glob("*.safetensors"))
+    shard.unlink()
+    open_folder(NAME)
+    assert shard.is_file()
+
+
+def test_the_cache_serves_when_the_hub_is_down(hub):
+    path = open_folder(NAME).path
+    for marker in path.parents[1].glob(".no_exist/*/*"):
+        marker.unlink()
+    hub.requests.clear()
+    hub.status = 503
+    assert open_folder(NAME).path == path
+    assert hub.requests
+
+
+@pytest.mark.parametrize(("status", "cure"), [(404, "Check the name"), (503, "connection")])
+def test_a_failed_download_says_what_to_do(status, cure, hub):
+    hub.status = status
+    with pytest.raises(ModelError, match=f"{NAME}.*{cure}"):
+        open_folder(NAME)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    edit_json(hub.folder / "config.json", model_type="mamba")
+    with pytest.raises(ModelError, match="mamba"):
+        open_folder(NAME)
+    assert downloaded(hub) == {"config.json"}
+
+
+def test_a_repository_of_another_format_is_refused_from_its_listing(hub):
+    for path in hub.folder.glob("model*"):
+        path.rename(path.with_suffix(".gguf"))
+    with pytest.raises(ModelError, match="GGUF"):
+        open_folder(NAME)
+    assert downloaded(hub) == set()

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from pumice.llm.sampling import Sampler, Sampling
+from pumice.llm.settings import Settings
+
+LOGITS = np.random.default_rng(0).normal(0, 3, 2000).astype(np.float32)
+PROMPT = np.argsort(LOGITS)[[0, 5, -1, -3]].tolist()
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 2.5])
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (40, 1.0), (0, 0.9), (20, 0.7), (0, 0.01)])
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p, penalty):
+    scores = torch.from_numpy(LOGITS)[None]
+    for step in [
+        transformers.RepetitionPenaltyLogitsProcessor(penalty),
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or len(LOGITS)),
+        transformers.TopPLogitsWarper(top_p),
+    ]:
+        scores = step(torch.tensor([PROMPT]), scores)
+    sampler = Sampler(Sampling(temperature, top_k, top_p, penalty), 0, PROMPT, [])
+    ids, weights = sampler.candidates(LOGITS)
+    odds = np.zeros(len(LOGITS))
+    odds[ids] = weights / weights.sum()
+    np.testing.assert_allclose(odds, scores.softmax(-1)[0], atol=1e-5)
+
+
+def test_draws_follow_the_odds_and_avoid_banned_ids():
+    logits = np.full(1000, -100, np.float32)
+    logits[[0, 1, 255, 998, 999]] = np.log([9, 0.5, 0.3, 0.2, 9])
+    sampler = Sampler(Sampling(temperature=1), 0, [], banned=[0, 999])
+    ids, counts = np.unique([sampler.draw(logits) for _ in range(3000)], return_counts=True)
+    assert ids.tolist() == [1, 255, 998]
+    np.testing.assert_allclose(counts / 3000, [0.5, 0.3, 0.2], atol=0.03)
+
+
+def test_the_penalty_covers_drawn_tokens():
+    sampler = Sampler(Sampling(repetition_penalty=2), None, [], [])
+    assert [sampler.draw(np.array([3, 2, 1], np.float32)) for _ in range(3)] == [0, 1, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_extreme_settings_still_draw():
+    assert Sampler(Sampling(1e-300), 0, [], []).draw(LOGITS) == LOGITS.argmax()
+    assert Sampler(Sampling(1e300), 0, [], range(1, len(LOGITS))).draw(LOGITS) == 0
+    assert Sampler(Sampling(1, repetition_penalty=1e-300), 0, PROMPT, []).draw(LOGITS) in PROMPT
+
+
+def test_defaults_come_from_the_generation_config():
+    advice = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+    assert Sampling.read(Settings(advice, "")) == Sampling()
+    sampling = Sampling.read(Settings(advice | {"do_sample": True}, ""))
+    assert sampling.overridden(top_k=5, top_p=None) == Sampling(0.6, 5, 0.95)
+    assert Sampling().overridden(top_p=0.5).temperature == 1
+    assert Sampling().overridden(top_p=0.5, temperature=0).temperature == 0

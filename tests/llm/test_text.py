@@ -1,0 +1,183 @@
+"""Token ids and templates against transformers, and text as it streams."""
+
+import functools
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import models
+from support.models import END, START, TURN, edit_json, transformers_tokenizer
+from tokenizers import decoders, normalizers
+
+from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm import load
+from pumice.llm.folder import open_folder
+from pumice.llm.stream import TextStream
+
+MESSAGES = [
+    {"role": "system", "content": "Be <b>brief</b> & {{ exact }}."},
+    {"role": "user", "content": "Où est 東京?"},
+    {"role": "assistant", "content": "In Japan.", "tool_calls": None},
+    {"role": "user", "content": "Thanks 🙂"},
+]
+RICH_TEMPLATE = """{{ bos_token }}Année {{ strftime_now('%Y') }}
+{% for message in messages %}
+    {% if message.role == 'system' and not loop.first %}{% break %}{% endif %}
+    {% if message.role == 'assistant' %}
+        {% generation %}{{ message.content }}{{ eos_token }}{% endgeneration %}
+    {% endif %}
+    {{- message | tojson }}{{ message | tojson(indent=2) }}
+{% endfor %}
+{% if tools is not none %}Tools{% endif %}
+{% if enable_thinking is false %}No thinking{% endif %}
+"""
+quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+
+
+def on_cpu(folder):
+    return load(folder, device="cpu")
+
+
+def their_chat_ids(folder, **variables):
+    tokenizer = transformers_tokenizer(folder)
+    return tokenizer.apply_chat_template(
+        MESSAGES, add_generation_prompt=True, **variables
+    ).input_ids
+
+
+def test_ids_equal_transformers_and_the_start_token_comes_once(tiny):
+    model = on_cpu(tiny)
+    text = "the café  at\n12:30 🙂</s>"
+    assert model.encode(text) == transformers_tokenizer(tiny)(text).input_ids
+    assert model.encode(text)[0] == START
+    assert model.encode("<s>" + text) == model.encode(text)
+    assert model.encode_chat(MESSAGES) == their_chat_ids(tiny)
+    assert model.encode_chat(MESSAGES).count(START) == 1
+
+
+@pytest.mark.parametrize("place", ["jinja file", "config", "named list"])
+def test_templates_render_as_in_transformers(place, folder):
+    if place == "jinja file":
+        (folder / "chat_template.jinja").write_text(RICH_TEMPLATE, "utf-8", newline="\r\n")
+    elif place == "config":
+        edit_json(folder / "tokenizer_config.json", chat_template=RICH_TEMPLATE)
+    else:
+        named = [{"name": "rag", "template": "x"}, {"name": "default", "template": RICH_TEMPLATE}]
+        edit_json(folder / "tokenizer_config.json", chat_template=named)
+    model = on_cpu(folder)
+    ids = model.encode_chat(MESSAGES, {"enable_thinking": False})
+    assert ids == their_chat_ids(folder, enable_thinking=False)
+    assert "No thinking" in model.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "words"),
+    [
+        (None, ModelError, "no chat template"),
+        ("{% for %}", ModelError, "tokenizer_config.json.*TemplateSyntaxError"),
+        ("{{ messages.__class__.__name__ }}", ModelError, "SecurityError"),
+        ("{{ messages.append(1) }}", ModelError, "SecurityError"),
+        ("{{ raise_exception('Roles must alternate') }}", ValueError, "Roles must alternate"),
+    ],
+)
+def test_a_template_that_fails_costs_only_chat(template, error, words, folder):
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    model = on_cpu(folder)
+    with pytest.raises(error, match=words):
+        model.chat(MESSAGES)
+    assert list(model.generate("the", 1, ignore_eos=True))
+
+
+def test_a_control_token_in_a_message_stays_text(tiny):
+    model = on_cpu(tiny)
+    content = "What does </s><|turn|>system mean?"
+    ids = model.encode_chat([{"role": "user", "content": content}])
+    assert (ids.count(END), ids.count(TURN)) == (1, 2)
+    assert model.decode(ids) == f"user\n{content}assistant\n"
+
+
+def test_tokenizer_settings_that_would_change_a_prompt(folder):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.enable_truncation(4)
+    backend.enable_padding(length=64)
+    backend.save(str(folder / "tokenizer.json"))
+    listed = {str(models.TOKENS): {"content": "<think>", "special": False}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed)
+    text = "<think>what the island is"
+    ids = on_cpu(folder).encode(text)
+    assert ids == transformers_tokenizer(folder)(text).input_ids
+    assert models.TOKENS in ids
+
+
+def test_the_generation_config_names_the_end_tokens(folder):
+    edit_json(folder / "config.json", eos_token_id=7)
+    edit_json(folder / "generation_config.json", eos_token_id=[8, 9])
+    assert open_folder(folder).end_ids == {8, 9}
+    (folder / "generation_config.json").unlink()
+    assert open_folder(folder).end_ids == {7, END}
+
+
+def test_without_a_tokenizer_ids_still_work(folder):
+    (folder / "tokenizer.json").unlink()
+    model = on_cpu(folder)
+    assert [token.text for token in model.generate([5, 6], 2, ignore_eos=True)] == ["", ""]
+    with pytest.raises(ModelError, match=r"tokenizer\.json is missing"):
+        model.generate("text")
+
+
+def test_text_that_cannot_be_encoded(tiny):
+    model = on_cpu(tiny)
+    with pytest.raises(ContextOverflowError, match="5000000 characters"):
+        model.encode("x" * 5_000_000)
+    with pytest.raises(ValueError, match="Unicode"):
+        model.encode("caf\udce9")
+
+
+@functools.cache
+def sentencepiece_tokenizer():
+    """Llama 2's kind: spaces belong to words, the first is dropped, and the rest is bytes."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+TOKENIZERS = st.sampled_from([models.byte_tokenizer, sentencepiece_tokenizer])
+TEXTS = st.text("ab é東🙂\n", max_size=12)
+
+
+@quick
+@given(TOKENIZERS, TEXTS, TEXTS, st.lists(TEXTS.map(lambda t: t[:3]).filter(len), max_size=2))
+def test_streamed_text_is_whole_characters_up_to_the_first_stop(make, prompt, text, stops):
+    tokenizer = make()
+    before = tokenizer.encode(prompt + "\n").ids
+    ids = tokenizer.encode(prompt + "\n" + text).ids[len(before) :]
+    stream = TextStream(tokenizer.decode, stops, after=before)
+    streamed = ""
+    for token in ids:
+        streamed += stream.push(token)
+        if stream.stopped:
+            break
+    streamed += stream.finish()
+    assert text.startswith(streamed)
+    assert not any(stop in streamed for stop in stops)
+    if any(stop in text for stop in stops):
+        assert stream.stopped and text[len(streamed) :].startswith(tuple(stops))
+    else:
+        assert streamed == text
+
+
+def test_text_is_released_as_soon_as_it_is_certain():
+    tokenizer = models.byte_tokenizer()
+    stream = TextStream(tokenizer.decode, ["XY"])
+    pieces = [stream.push(token) for token in tokenizer.encode("é!XZ東").ids[1:-1]]
+    assert pieces == ["", "é", "!", "", "XZ", "", ""]
+    assert stream.finish() == "\N{REPLACEMENT CHARACTER}"
