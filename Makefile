@@ -72,10 +72,12 @@ build/arm-root/python: .ci/make-arm-root | $(RUN_ENV)
 	bash .ci/make-arm-root build/arm-root $(PYTHON)
 
 # The package is only linked into the environment: `lib` builds its C, with warnings as errors.
+# The link's import hook goes, because it would outrank PYTHONPATH and so hide a staged copy.
 .venv/run.stamp: pyproject.toml
 	test -x .venv/bin/pip || python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet 'pip>=25.1'
 	$(PYTHON) -m pip install --quiet --group build --editable . -C editable.mode=inplace -C wheel.cmake=false
+	sed -i '/^import /d' .venv/lib/python*/site-packages/*pumice*.pth
 	@touch $@
 
 .venv/dev.stamp: .venv/run.stamp

@@ -1,17 +1,25 @@
 import ctypes
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support.cli import environment
 from support.jobs import Chain, boot, from_cube, run
+from support.raw_tasks import standalone, with_lookup, with_table
 
 from pumice.driver import abi
+from pumice.driver.abi import JobFlag, MemFlag
 from pumice.driver.base import Role
 from pumice.driver.port import IOCTL
 from pumice.errors import DeviceError, EmulatorError, HazardError
+from pumice.host.types import Precision
 from pumice.isa.registers import CNA, DPU
 
 
@@ -29,6 +37,19 @@ def watching(driver, watch):
     entry.ioctl = ctypes.cast(stand_in, ctypes.c_void_p).value
     yield
     entry.ioctl = original
+
+
+def submit_flags(driver, calls):
+    """Runs calls on rknpu, and gives the flags of each submit."""
+    flags = []
+
+    def watch(request, address):
+        if request == abi.RKNPU_SUBMIT:
+            flags.append(abi.RknpuSubmit.from_address(address).flags)
+
+    with watching(driver, watch):
+        run(calls)
+    return flags
 
 
 def tasks_per_submit(job):
@@ -157,6 +178,44 @@ def test_an_fp16_chain_stays_in_one_object_of_weights(size, submits):
     chain.check(job)
 
 
+@pytest.mark.parametrize(("chained", "submits"), [(True, 1), (False, 2)])
+def test_a_table_is_loaded_without_prefetch_and_again_after_a_cut(chained, submits):
+    _, driver = boot("rknpu")
+    driver.chained = chained
+    source, scratch, target = (
+        driver.allocate(16, 0, role) for role in (Role.INPUT, Role.INTERNAL, Role.OUTPUT)
+    )
+    copy = partial(standalone, 1, 16, Precision.INT8, a=source.iova)
+    negation = np.arange(512, -513, -1)
+    tasks = [with_table(copy(out=scratch.iova), negation), with_lookup(copy(out=target.iova), 32)]
+    job = driver.job(0, tasks, reads=[source], writes=[scratch, target], results=[target.span()])
+    source.data[:] = range(16)
+    assert submit_flags(driver, driver.flush(source.span()) + job.calls) == [JobFlag.PC] * submits
+    assert target.data.view("i1").tolist() == list(range(0, -16, -1))
+
+
+def test_a_task_of_the_output_stage_alone_ends_prefetch():
+    _, driver = boot("rknpu")
+    chain = Chain(driver, "ac")
+    assert submit_flags(driver, chain.job().calls) == [JobFlag.PC | JobFlag.PINGPONG]
+    chain.tasks[1] = standalone(4, 32, a=chain.written["a"].iova, out=chain.output.iova)
+    assert submit_flags(driver, chain.job().calls) == [JobFlag.PC]
+
+
+def test_without_an_iommu_memory_is_contiguous_and_zeroed(monkeypatch):
+    monkeypatch.setattr("pumice.driver.rknpu.query", lambda port, action: 0)
+    _, driver = boot("rknpu")
+    asked = []
+
+    def watch(request, address):
+        if request == abi.RKNPU_MEM_CREATE:
+            asked.append(MemFlag(abi.RknpuMemCreate.from_address(address).flags))
+
+    with watching(driver, watch):
+        Chain(driver).check()
+    assert {(MemFlag.ZEROING in f, MemFlag.NON_CONTIGUOUS in f) for f in asked} == {(True, False)}
+
+
 def test_only_live_lines_are_synced():
     _, driver = boot("rknpu")
     buffer = driver.allocate(1 << 20, 0, Role.INPUT)
@@ -180,8 +239,8 @@ def test_each_version_gets_what_it_knows(version, size, flags, blocked):
 
     with watching(driver, watch):
         Chain(driver).check()
-    assert creates == {(size, flags), (size, flags | abi.MemFlag.KERNEL_MAPPING)}
-    assert submits == {(abi.JobFlag.PC | abi.JobFlag.PINGPONG, blocked)}
+    assert creates == {(size, flags), (size, flags | MemFlag.KERNEL_MAPPING)}
+    assert submits == {(JobFlag.PC | JobFlag.PINGPONG, blocked)}
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
@@ -251,3 +310,27 @@ def test_the_patched_module_works_alike():
     machine, driver = boot("rocket-patched")
     Chain(driver, "ac").check()
     assert driver.mhz == 600 and not machine.log
+
+
+def test_files_are_drained_before_anything_is_freed_at_exit():
+    script = """
+import atexit
+requests = []
+atexit.register(lambda: print(*requests, machine.counters.bytes_allocated))  # this runs last
+import ctypes
+from pumice.driver.port import IOCTL
+from support.jobs import Chain, boot
+
+machine, driver = boot("rocket", (0,))
+chain = Chain(driver)
+chain.check()
+entry = driver._ports[0].entry
+original = IOCTL(entry.ioctl)
+watch = IOCTL(lambda *arguments: requests.append(arguments[1]) or original(*arguments))
+entry.ioctl = ctypes.cast(watch, ctypes.c_void_p).value
+"""
+    tests = Path(__file__).parents[1]
+    command = [sys.executable, "-c", script]
+    output = subprocess.check_output(command, cwd=tests, env=environment(), text=True)
+    first, *rest, left = map(int, output.split())
+    assert (first, set(rest), left) == (abi.ROCKET_PREP_BO, {abi.DRM_GEM_CLOSE}, 0)
