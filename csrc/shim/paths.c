@@ -1,6 +1,6 @@
 /* The C library's calls that take a path, led into the private copy of /dev, /proc and /sys.
  *
- * $PUMICE_SHIM lists the copied trees, with colons between. What follows ROOT in each is the path
+ * $PUMICE_SHIM lists the copied trees, with spaces between. What follows ROOT in each is the path
  * that it stands for.
  */
 #include "shim.h"
@@ -17,6 +17,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 enum { DRM_MAJOR = 226, ACCEL_MAJOR = 261, NODE_MODE = S_IFCHR | 0666, LONGEST_PATH = 512 };
@@ -34,7 +35,7 @@ static const char *redirect(const char *path, char room[LONGEST_PATH]) {
     read_environment();
     for (const char *tree = trees, *root; tree && (root = strstr(tree, ROOT "/"));) {
         const char *real = root + strlen(ROOT);
-        size_t before = (size_t)(real - tree), length = strcspn(real, ":");
+        size_t before = (size_t)(real - tree), length = strcspn(real, " ");
         bool inside = !strncmp(path, real, length) && (!path[length] || path[length] == '/');
         if (inside && before + strlen(path) < LONGEST_PATH) {
             strcpy(mempcpy(room, tree, before), path);
@@ -184,4 +185,13 @@ PM_EXPORT int access(const char *path, int mode) { return NEXT(access)(REDIRECTE
 
 PM_EXPORT int faccessat(int folder, const char *path, int mode, int flags) {
     return NEXT(faccessat)(folder, REDIRECTED(path), mode, flags);
+}
+
+/* `ls -l` asks for these. */
+PM_EXPORT ssize_t getxattr(const char *path, const char *name, void *value, size_t size) {
+    return NEXT(getxattr)(REDIRECTED(path), name, value, size);
+}
+
+PM_EXPORT ssize_t lgetxattr(const char *path, const char *name, void *value, size_t size) {
+    return NEXT(lgetxattr)(REDIRECTED(path), name, value, size);
 }

@@ -78,6 +78,7 @@ static void looking(void) {
     CHECK(glob("/dev/dri/renderD*", 0, NULL, &found) == 0 && !strcmp(found.gl_pathv[1], NODE));
     CHECK(opendir("/dev/dri") && scandir("/dev/dri", &names, NULL, NULL) == 8);
     CHECK(fopen("/proc/device-tree/compatible", "r"));
+    CHECK(stat("/sys/dev/char/226:129/device/drm", &s) == 0); /* as libdrm checks a node */
     int pair[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
     CHECK(fstat(pair[0], &s) == 0 && S_ISSOCK(s.st_mode) && fstat(-100, &s) < 0);

@@ -16,6 +16,7 @@ MESSAGE = struct.Struct("=QQQ")
 _PACKET = 1 << 15
 _MOST_BYTES = 1 << 24
 _HANDLE = ctypes.sizeof(ctypes.c_uint32)
+_SUBMIT = abi.number_of(abi.ROCKET_SUBMIT)  # rknpu's has the same number
 _RANGED_SYNCS = (abi.DRM_COMMAND_BASE + 4, abi.DRM_COMMAND_BASE + 5)
 
 Copy = ctypes.Array[ctypes.c_char]
@@ -60,8 +61,10 @@ class Caller:
         argument = ctypes.create_string_buffer(given, size + ctypes.sizeof(abi.RknpuSubmit))
         if number == abi.number_of(abi.DRM_VERSION):
             result = self._version(port, request, abi.DrmVersion.from_buffer(argument))
+        elif driver == "rknpu" and number == _SUBMIT and _has_fence(argument):
+            result = -errno.EINVAL  # as in the default build; a descriptor here is not the caller's
         else:
-            if driver == "rocket" and number == abi.number_of(abi.ROCKET_SUBMIT):
+            if driver == "rocket" and number == _SUBMIT:
                 self._fetch_jobs(abi.RocketSubmit.from_buffer(argument))
             elif driver == "rocket" and number in _RANGED_SYNCS:
                 sync = _RangedSync.from_buffer(argument)
@@ -131,6 +134,11 @@ class Caller:
         if not answer:
             raise ConnectionResetError
         return answer
+
+
+def _has_fence(argument: Copy) -> bool:
+    fences = abi.JobFlag.FENCE_IN | abi.JobFlag.FENCE_OUT
+    return bool(abi.RknpuSubmit.from_buffer(argument).flags & fences)
 
 
 def _forward(port: Port, request: int, argument: int) -> int:

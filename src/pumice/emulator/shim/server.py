@@ -58,7 +58,7 @@ class Server:
             preloads.append(str(self._root.parent / self._library.name))
         return {
             **outer,
-            "PUMICE_SHIM": ":".join(filter(None, [*trees, outer.get("PUMICE_SHIM")])),
+            "PUMICE_SHIM": " ".join(filter(None, [*trees, outer.get("PUMICE_SHIM")])),
             "LD_PRELOAD": ":".join(filter(None, preloads)),
         }
 
