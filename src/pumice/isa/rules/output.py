@@ -107,7 +107,7 @@ def _supplies(v: View) -> list[tuple[int, int, list[Field]]]:
 @rules.error(Effect.HANG)
 def operand_not_fetched(v: View) -> list[Field]:
     """A live stage waits for data from memory that no enabled reader fetches."""
-    wrong = [f for needs, fetches, fields in _supplies(v) if needs & ~fetches for f in fields]
+    wrong = [f for needs, fetches, fields in _supplies(v) if needs & ~int(fetches) for f in fields]
     if v.task[FEED.mrdma_disable] and (v.flying or v.task[FEED.comb_use]):
         wrong.append(FEED.mrdma_disable)
     return wrong
@@ -116,7 +116,7 @@ def operand_not_fetched(v: View) -> list[Field]:
 @rules.error(Effect.HANG)
 def operand_not_used(v: View) -> list[Field]:
     """A reader fetches an operand that no live stage takes."""
-    wrong = [f for needs, fetches, fields in _supplies(v) if fetches & ~needs for f in fields]
+    wrong = [f for needs, fetches, fields in _supplies(v) if fetches & ~int(needs) for f in fields]
     if v.has_readers and v.task[FEED.comb_use] and not v.ew.from_memory:
         wrong.append(FEED.comb_use)
     return wrong
