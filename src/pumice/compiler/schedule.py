@@ -15,10 +15,10 @@ from pumice.compiler.families import Form
 from pumice.compiler.sizes import ceil_div, cut, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Matrix
+from pumice.driver.rknpu import LONGEST_CHAIN
 from pumice.isa.geometry import Workload
 
-JOB_TASKS = 512
-"""The longest chain that is reported from a board."""
+JOB_TASKS = LONGEST_CHAIN
 
 JOB_US = 100_000
 """The most predicted time in a job. rocket cancels one after 500 ms."""

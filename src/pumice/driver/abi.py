@@ -18,6 +18,9 @@ CACHE_LINE = 64
 WINDOW = 1 << 32
 """The bytes that a job can address, since a register holds 32 bits."""
 
+SUBCORE_SLOTS = {1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
+"""For each core mask that rknpu starts, the slot of `subcore_task` that each core reads."""
+
 WRITE = 1
 """The direction bit of a request whose argument the kernel reads."""
 READ = 2

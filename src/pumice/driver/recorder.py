@@ -29,8 +29,7 @@ from pumice.version import VERSION
 _Struct = TypeVar("_Struct", bound=ctypes.Structure)
 
 _PATIENCE_MS = 20_000
-# For each core_mask, the cores that run, with the slot of subcore_task that each one reads.
-_SLOTS = {0: {-1: 0}, 1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
+_SLOTS = abi.SUBCORE_SLOTS | {0: {-1: 0}}  # with mask 0 the kernel chooses the core
 _BOTH_WAYS = abi.SyncFlag.TO_DEVICE | abi.SyncFlag.FROM_DEVICE
 
 

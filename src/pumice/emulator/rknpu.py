@@ -21,8 +21,6 @@ _DOMAINS = 16
 _TIGHT_VERSION = (0, 9, 7)
 _KERNEL_HEAP = 0xFFFF_FF80_0000_0000
 _MICROVOLTS = 850_000
-_SLOTS = {1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
-"""For each core mask that starts, the entry of `subcore_task` that each core reads."""
 
 
 def _object_address(buffer: BufferObject) -> int:
@@ -240,7 +238,7 @@ class RknpuFile(File):
 
     def _ranges(self, submit: abi.RknpuSubmit, mask: int, array: BufferObject) -> dict[int, range]:
         """The descriptors that each core runs."""
-        if mask not in _SLOTS:
+        if mask not in abi.SUBCORE_SLOTS:
             raise self.kernel.refusal(errno.EINVAL, f"a job with core mask {mask} never starts")
         if not array.flags & MemFlag.KERNEL_MAPPING:
             cause = "the task array lacks KERNEL_MAPPING, so a real kernel dereferences NULL"
@@ -248,7 +246,7 @@ class RknpuFile(File):
         if submit.task_base_addr:
             self.kernel.flag("task_base_addr is not modelled, and is taken as 0")
         ranges = {}
-        for core, slot in _SLOTS[mask].items():
+        for core, slot in abi.SUBCORE_SLOTS[mask].items():
             first, count = (
                 submit.subcore_task[slot].task_start,
                 submit.subcore_task[slot].task_number,

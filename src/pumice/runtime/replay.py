@@ -25,8 +25,6 @@ from pumice.isa.trace import Checks, Submit, Trace, merged
 from pumice.runtime.replay_ports import Mapped, RknpuSession, RocketSession, Session
 
 _CHAINING_ROCKET = (1, 1, 0)
-_SLOTS = {1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
-"""For each core mask that rknpu starts, the slot of `subcore_task` that each core reads."""
 _RELOCATED = (*(address.offset for address in ADDRESSES), PC.BASE_ADDRESS.offset)
 
 
@@ -109,7 +107,9 @@ def _require_split(number: int, submit: Submit) -> None:
     if submit.abi != "rknpu":
         return
     counts = dict(enumerate(count for _, count in submit.subcore_task))
-    started = {core: counts.get(slot) for core, slot in _SLOTS.get(submit.core_mask, {}).items()}
+    started = {
+        core: counts.get(slot) for core, slot in abi.SUBCORE_SLOTS.get(submit.core_mask, {}).items()
+    }
     listed = {job.core: len(job.tasks) for job in submit.jobs}
     if submit.core_mask == 0:  # the kernel picks one core, and reads that core's slot
         agrees = len(listed) == 1 and set(listed.values()) <= set(counts.values())

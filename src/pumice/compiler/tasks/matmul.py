@@ -7,12 +7,11 @@ from typing import NamedTuple
 from pumice.compiler.sizes import ceil_div
 from pumice.host.types import ATOM, Piece, Precision
 from pumice.isa.fields import Block, Register
+from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES
 from pumice.isa.registers import CNA, CORE, DPU, RDMA, REGISTERS
 from pumice.isa.task import Enable, Task
 
-BANKS = 12
-BANK_ENTRIES = 512
-ENTRY_BYTES = 64
+BANK_ENTRIES = BANK_BYTES // ENTRY_BYTES
 
 
 class Layout(Enum):
@@ -68,7 +67,7 @@ def rows_that_fit(precision: Precision, depth: int) -> int:
     """
     row_bytes = precision.nbytes(depth)
     kernels = max(32, precision.group)
-    weight_banks = ceil_div(kernels * row_bytes, BANK_ENTRIES * ENTRY_BYTES)
+    weight_banks = ceil_div(kernels * row_bytes, BANK_BYTES)
     weight_banks = max(2, weight_banks + (precision is Precision.INT8))
     return (BANKS - weight_banks) * BANK_ENTRIES // ceil_div(row_bytes, ENTRY_BYTES)
 
