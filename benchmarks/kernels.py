@@ -142,14 +142,16 @@ def cases() -> Iterator[tuple[Any, ...]]:
 
 
 def best_seconds(*functions: Callable[[], object]) -> list[float]:
+    # One thread's CPU time leaves out whatever else the machine runs.
+    clock = time.thread_time if threads.count() == 1 else time.perf_counter
     best = [float("inf")] * len(functions)
     deadline = time.perf_counter() + SECONDS_PER_CASE
     while time.perf_counter() < deadline:
         for index, function in enumerate(functions):
             for _ in range(3):
-                start = time.perf_counter()
+                start = clock()
                 function()
-                best[index] = min(best[index], time.perf_counter() - start)
+                best[index] = min(best[index], clock() - start)
     return best
 
 

@@ -11,6 +11,7 @@ import argparse
 import re
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -23,7 +24,6 @@ FLAGS = (
 )
 CPUS = ("cortex-a76", "neoverse-n1")
 ITERATIONS = 200
-VECTOR_PIPES = 2
 
 
 class Loop(NamedTuple):
@@ -44,6 +44,9 @@ LOOPS = (
     Loop("gemm int8, 4 rows", "gemm", "stream_columns_PM_INT8", "sdot", 32),
     Loop("gemm fp16, 1 row", "gemm", "stream_columns_PM_FLOAT16", "fmla", 32),
     Loop("attention, 3 rows", "attention", "attend_chunk", "fmla", 96),
+    Loop("panel of int8", "gemm", "multiply_blocks_PM_INT8", "zip", 64),
+    Loop("panel of fp16", "gemm", "multiply_blocks_PM_FLOAT16", "zip", 256),
+    Loop("rotation", "encode", "pm_rotate_neon", "fmla|fadd|fsub|fmul|rev64|ext", 144),
 )
 
 
@@ -79,6 +82,13 @@ def instructions(loop: Loop) -> list[str]:
     raise SystemExit(f"this compiler shapes the loop of {loop.title!r} differently: update LOOPS")
 
 
+def least_cycles(loop: Loop, body: list[str]) -> float:
+    """Two loads and two vector operations issue in a cycle; FCVTL takes one pipe for two cycles."""
+    names = Counter(line.split()[0] for line in body)
+    loads, converting = names["ldr"] + 2 * names["ldp"], 2 * names["fcvtl"]
+    return max((loop.count + converting) / 2, converting, loads / 2)
+
+
 def cycles(body: list[str], mca: str, cpu: str) -> float:
     options = ["-mtriple=aarch64", f"-mcpu={cpu}", f"-iterations={ITERATIONS}", "-dispatch=4"]
     report = subprocess.check_output([mca, *options], input="\n".join(body), text=True)
@@ -97,7 +107,8 @@ def main() -> None:
     print("predicted cycles for each turn of the loop, and the limit as a share of them")
     print(f"{'':24}{'instructions':>12}{'limit':>7}" + "".join(f"{cpu:>16}" for cpu in CPUS))
     for loop in LOOPS:
-        body, limit = instructions(loop), loop.count / VECTOR_PIPES
+        body = instructions(loop)
+        limit = least_cycles(loop, body)
         found = (cycles(body, mca, cpu) for cpu in CPUS)
         cells = "".join(f"{each:10.1f} {limit / each:5.0%}" for each in found)
         print(f"{loop.title:24}{len(body):12}{limit:7.0f}{cells}")

@@ -1,8 +1,8 @@
-/* Matrix multiplication on the NPU's weight layout, for the CPU device and the emulator's MAC
- * array.
+/* Matrix multiplication on the NPU's weight layout, for the CPU device and the emulator.
  *
  * Weights are [columns / G][depth / 32][G][32], where G is 32 for int8, 64 for int4 and 16 for the
- * rest (tf32 has 16 in place of 32). An int4 byte holds the even element in its low nibble.
+ * rest (tf32 has 16 in place of 32). An int4 byte holds the even element in its low nibble. A tf32
+ * operand is an fp32 whose low 13 bits are ignored. Integer sums wrap at 32 bits.
  */
 #pragma once
 

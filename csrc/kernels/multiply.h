@@ -81,8 +81,9 @@ INLINE void stream_strip(int type, int rows, int columns, const vf *tile, const 
  * the next runs are prefetched in the order of their addresses. */
 INLINE void stream_group(int type, int rows, const vf *tile, const char *weights, int64_t runs,
                          float *sums, int64_t pitch, bool accumulate) {
-    const int group = group_of(type), bytes = run_bytes(type),
-              columns = 4 * rows <= TILE_ROWS * PANEL_VECTORS ? 4 : 2;
+    const int group = group_of(type), bytes = run_bytes(type);
+    /* A strip has no more sums than a tile, so that they fit the registers. */
+    const int columns = 4 * rows <= TILE_ROWS * PANEL_VECTORS ? 4 : 2;
     vf partial[STREAM_ROWS][LARGEST_GROUP];
     int64_t run = 0;
     do {

@@ -43,7 +43,10 @@ static int64_t encode_row(const plan *p, int64_t row, const void *x, const float
         normalise_row(prepared(COPY, x, type, a->width, floats), a->norm_weight, a->eps, a->width,
                       floats);
     if (a->gate) gate_row(gate, x, p->read_count, floats);
-    if (a->norm_weight || a->gate) x = floats, type = PM_FLOAT32;
+    if (a->norm_weight || a->gate) {
+        x = floats;
+        type = PM_FLOAT32;
+    }
 
     const int64_t skipped = p->first - p->read_first,
                   ready = prepared_count(a->mode, p->read_count);

@@ -169,7 +169,7 @@ INLINE void transpose_run(int type, const char *x, int64_t stride, char *out) {
 
 INLINE void transpose_columns(int type, const tile_args *a, const block *b) {
     const int64_t stride = b->x.column_stride, width = b->columns * size_of(type);
-    const int64_t group_pitch = a->padded_depth * 2 * ATOM;
+    const int64_t group_pitch = a->padded_depth * group_of(type) * size_of(type);
     /* At such a stride the rows' lines evict each other half read, so they are copied aside. */
     const bool collides = stride % 1024 == 0;
     _Alignas(CACHE_LINE) char lines[32][SPAN];
@@ -231,8 +231,8 @@ static void tile_block(const plan *p, int64_t column, int64_t k, int64_t columns
 static int tile_blocks(const void *context, int64_t first, int64_t end) {
     const plan *p = context;
     const int64_t depth = p->a->padded_depth, columns = p->a->padded_columns;
-    const int64_t down = divide_up(depth, p->block_depth),
-                  across = divide_up(columns, p->block_columns);
+    const int64_t down = divide_up(depth, p->block_depth);
+    const int64_t across = divide_up(columns, p->block_columns);
     for (int64_t index = first; index < end; index++) {
         const int64_t column =
             (has_dense_rows(p->x) ? index / down : index % across) * p->block_columns;
@@ -249,11 +249,12 @@ static int tile_all(const void *arguments) {
     plan p = {a, {a->x, a->x_type, a->n_stride, a->k_stride}, false, BLOCK_COLUMNS, BLOCK_DEPTH};
     p.plain = a->mode == COPY && a->x_type == a->out_type && a->x_type != PM_INT4 && size <= 2 &&
               (a->k_stride == size || a->n_stride == size);
-    /* Plain blocks are long in the direction in which x lies, as they wait for nothing but memory.
-     */
+    /* Plain blocks are long in the direction in which x lies, as only memory slows them. */
     if (p.plain && has_dense_rows(p.x)) p.block_depth = 8 * BLOCK_DEPTH;
-    if (p.plain && !has_dense_rows(p.x))
-        p.block_columns = 16 * BLOCK_COLUMNS, p.block_depth = BLOCK_DEPTH / 2;
+    if (p.plain && !has_dense_rows(p.x)) {
+        p.block_columns = 16 * BLOCK_COLUMNS;
+        p.block_depth = BLOCK_DEPTH / 2;
+    }
     const int64_t blocks =
         divide_up(a->padded_depth, p.block_depth) * divide_up(a->padded_columns, p.block_columns);
     const int64_t values =

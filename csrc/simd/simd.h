@@ -79,7 +79,7 @@ INLINE float vlargest(vf v) {
     return v[0];
 }
 
-/* Within 2 ulp. Gives 0 below e^-87 and infinity above e^88, so never a subnormal. */
+/* e^x. Gives 0 below e^-87 and infinity above e^88, so never a subnormal. */
 INLINE vf vexp(vf x) {
     const vf shifted = vfma(x, vsplat(1.44269504f), vsplat(0x1.8p23f + 127));
     const vf n = shifted - (0x1.8p23f + 127);
