@@ -17,7 +17,7 @@ ARM_TESTS := $(wildcard tests/emulator/test_npu_*.py) tests/host tests/driver/te
 SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
 	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
 
-.PHONY: demo test lint format test-arm test-sanitize lib clean
+.PHONY: demo test test-slow lint format test-arm test-sanitize lib clean
 .NOTPARALLEL:
 
 demo: $(RUN_ENV) lib
@@ -25,6 +25,9 @@ demo: $(RUN_ENV) lib
 
 test: $(DEV_ENV) lib
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest $(ARGS)
+
+test-slow: $(DEV_ENV) lib
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m slow $(ARGS)
 
 lint: $(DEV_ENV)
 	$(PYTHON) -m ruff check .

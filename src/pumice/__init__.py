@@ -19,6 +19,7 @@ from pumice.errors import (
 
 if TYPE_CHECKING:
     from pumice import llm, ops
+    from pumice import torch as torch
     from pumice.runtime.arrays import DeviceArray
     from pumice.runtime.compiled import Compiled
     from pumice.runtime.device import Device, Stats
@@ -63,6 +64,7 @@ _LAZY = {
     "matmul": "runtime.opening:matmul",
     "open": "runtime.opening:open_device",
     "ops": "ops",
+    "torch": "torch",  # not in __all__: it is an extra, and would hide PyTorch from `import *`
 }
 
 

@@ -1,0 +1,91 @@
+"""The two operators, `pumice::linear` and `pumice::matmul`. Their gradients are these two again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.torch.engine import padded
+from pumice.torch.patch import find_patch
+
+
+@torch.library.custom_op("pumice::linear", mutates_args=(), device_types="cpu")
+def linear(x: Tensor, weight: Tensor, transposed: bool, handle: int) -> Tensor:
+    """`x @ weight`, or `x @ weight.T`, in float32, with the weight resident."""
+    result: Tensor = find_patch(handle).multiply(x, weight, transposed)
+    return result
+
+
+@linear.register_fake
+def _(x: Tensor, weight: Tensor, transposed: bool, handle: int) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0 if transposed else 1]), dtype=torch.float32)
+
+
+def keep_for_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.transposed, ctx.handle = inputs
+    ctx.patch = find_patch(ctx.handle)  # the graph may outlive the model
+    # Only the weight's gradient needs x, so a frozen layer doesn't keep it.
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    grad_x = grad_weight = None
+    if ctx.needs_input_grad[0]:
+        grad_x = linear(grad, weight, not ctx.transposed, ctx.handle)
+    if ctx.needs_input_grad[1]:
+        grad_weight = weight_gradient(x, grad, ctx.transposed, ctx.handle)
+    return grad_x, grad_weight, None, None
+
+
+def weight_gradient(x: Tensor, grad: Tensor, transposed: bool, handle: int) -> Tensor:
+    left, right = (grad, x) if transposed else (x, grad)
+    result: Tensor = matmul(padded(left).T, padded(right), handle)
+    return result
+
+
+linear.register_autograd(linear_gradients, setup_context=keep_for_linear)
+
+
+@torch.library.custom_op("pumice::matmul", mutates_args=(), device_types="cpu")
+def matmul(a: Tensor, b: Tensor, handle: int) -> Tensor:
+    """`a @ b` in float32, for matrices or equal batches of them."""
+    result: Tensor = find_patch(handle).engine.product(a, b)
+    return result
+
+
+@matmul.register_fake
+def _(a: Tensor, b: Tensor, handle: int) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
+
+
+def _keep_for_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, ctx.handle = inputs
+    ctx.patch = find_patch(ctx.handle)
+    ctx.save_for_backward(a, b)
+
+
+def _matmul_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b = ctx.saved_tensors
+    grad = grad.contiguous()
+    grad_a = matmul(grad, b.mT, ctx.handle) if ctx.needs_input_grad[0] else None
+    grad_b = matmul(a.mT, grad, ctx.handle) if ctx.needs_input_grad[1] else None
+    return grad_a, grad_b, None
+
+
+matmul.register_autograd(_matmul_gradients, setup_context=_keep_for_matmul)
+
+
+def result_dtype(*operands: Tensor) -> torch.dtype | None:
+    """The type that PyTorch gives a product of these, or None if the device can't take them."""
+    if not all(_is_plain(operand) for operand in operands):
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return torch.get_autocast_dtype("cpu")
+    dtypes = {operand.dtype for operand in operands}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _is_plain(x: Tensor) -> bool:
+    dense = x.layout == torch.strided and not x.is_nested and x.numel() > 0
+    return dense and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
