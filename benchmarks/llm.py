@@ -180,6 +180,8 @@ def parse_options():
 def main():
     options = parse_options()
     if options.task:
+        # This folder's scripts would hide packages that transformers imports, such as `kernels`.
+        del sys.path[0]
         print(json.dumps(work(json.loads(options.task))))
         return
     engines = [f"pumice {device} {options.quant}" for device in options.devices]
