@@ -27,6 +27,7 @@ def command(
     repetition_penalty: models.RepetitionPenaltyOption = None,
     seed: models.SeedOption = None,
     stop: models.StopOption = None,
+    adapter: models.AdapterOption = None,
     quant: models.QuantOption = "w8a8",
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -45,7 +46,7 @@ def command(
         seed=seed,
     )
     failed = False
-    with models.loaded(name, quant, device) as (model, _):
+    with models.loaded(name, quant, device, adapter) as (model, _):
         messages = models.opening(system)
         # A model that can't chat says so before the user types anything.
         model.encode_chat([*messages, {"role": "user", "content": "Hello"}])

@@ -29,6 +29,7 @@ def command(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
     ] = False,
+    adapter: models.AdapterOption = None,
     quant: models.QuantOption = "w8a8",
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -51,7 +52,7 @@ def command(
     )
     text = _read_prompt(prompt)
     with (
-        models.loaded(name, quant, device) as (model, folder),
+        models.loaded(name, quant, device, adapter) as (model, folder),
         ProgressBar("Reading the prompt") as progress,
     ):
         if raw or (folder.template is None and system is None):

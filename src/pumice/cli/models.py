@@ -23,6 +23,9 @@ ModelArgument = Annotated[
 QuantOption = Annotated[
     str, typer.Option("--quant", metavar="w8a8|f16", help="Precision of weights and activations.")
 ]
+AdapterOption = Annotated[
+    str | None, typer.Option("--adapter", metavar="DIR", help="A PEFT LoRA adapter to merge in.")
+]
 SystemOption = Annotated[
     str | None, typer.Option("--system", metavar="TEXT", help="The system prompt.")
 ]
@@ -87,7 +90,9 @@ def answer_options(stop: list[str] | None, **options: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def loaded(name: str, quant: str, device: str | None) -> Iterator[tuple["Model", "Folder"]]:
+def loaded(
+    name: str, quant: str, device: str | None, adapter: str | None = None
+) -> Iterator[tuple["Model", "Folder"]]:
     """Loads a model, and says what runs where."""
     from pumice.llm.folder import open_folder
     from pumice.llm.model import Model, check_quant
@@ -95,13 +100,14 @@ def loaded(name: str, quant: str, device: str | None) -> Iterator[tuple["Model",
 
     check_quant(quant)
     with open_device(device) as npu:
-        folder = open_folder(name)
+        folder = open_folder(name, adapter)
         with ProgressBar("Packing weights") as progress:
             model = Model(folder, quant, npu, progress)
         where = npu.describe()
         if npu.cores and not _decodes_on_npu(model):
             where += "; prompts run there, but decoding is placed on the CPU"
-        note(f"{name} ({quant}, {model.weight_bytes / 1e6:.0f} MB) on {where}")
+        title = name if adapter is None else f"{name} with {adapter}"
+        note(f"{title} ({quant}, {model.weight_bytes / 1e6:.0f} MB) on {where}")
         yield model, folder
 
 

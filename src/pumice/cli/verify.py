@@ -22,6 +22,7 @@ def command(
     max_tokens: Annotated[
         int, typer.Option("--max-tokens", metavar="N", min=2, max=100_000, help="Tokens to use.")
     ] = 512,
+    adapter: models.AdapterOption = None,
     quant: models.QuantOption = "w8a8",
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -38,7 +39,7 @@ def command(
     too_short = ValueError(f"{path} has fewer than 2 tokens of text. Give a longer one.")
     if not text.strip():
         raise too_short
-    with models.loaded(name, quant, device) as (model, folder):
+    with models.loaded(name, quant, device, adapter) as (model, folder):
         ids = model.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN])[:max_tokens]
         if len(ids) < 2:
             raise too_short

@@ -30,8 +30,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
-# What task heads and multimodal wrappers put before the names of a text model's tensors.
-_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+# What PEFT, task heads and multimodal wrappers put before the names of a text model's tensors.
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,17 @@ class _Entry:
 class Checkpoint:
     """Tensors by their names within the text model, such as `layers.0.mlp.up_proj.weight`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, file: str | None = None) -> None:
         self.folder = folder
-        self._entries = {
-            _WRAPPERS.sub("", name): entry for name, entry in _find_tensors(folder).items()
-        }
+        stored = _read_header(folder / file) if file else _find_tensors(folder)
+        self.full_names = {_WRAPPERS.sub("", name): name for name in stored}
+        self._entries = {name: stored[full] for name, full in self.full_names.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def shape(self, name: str) -> Shape:
+        return self._entries[name].shape
 
     def tie(self, first: str, second: str) -> None:
         """Lets either tensor stand in for the other. If both are stored, each is itself."""
@@ -99,7 +102,7 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
     if "adapter_config.json" in files:
         return ModelError(
             f"{model} is a PEFT adapter without its base model; {supported}. "
-            "Merge it into the base model with merge_and_unload() and save that."
+            "Name the base model, and give this folder as its adapter (--adapter)."
         )
     if any(name.lower().endswith(".gguf") for name in files):
         return ModelError(f"{model} has GGUF weights; {supported}. Use the original model.")

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from pumice.llm.adapter import Adapted
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.files import read_json
 from pumice.llm.hub import find_folder
@@ -26,13 +27,17 @@ class Folder:
     end_ids: frozenset[int]
 
 
-def open_folder(name_or_folder: str | os.PathLike[str]) -> Folder:
+def open_folder(
+    name_or_folder: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None
+) -> Folder:
     path = find_folder(name_or_folder)
     config = read_config(path)
     checkpoint = Checkpoint(path)
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
     checkpoint.require(config.tensors())
+    if adapter is not None:
+        checkpoint = Adapted(checkpoint, adapter, config.tensors())
     tokenizer_settings = _read_settings(path / "tokenizer_config.json")
     tokenizer = Tokenizer(path, tokenizer_settings)
     generation = _read_settings(path / "generation_config.json")

@@ -32,18 +32,20 @@ def load(
     quant: str = "w8a8",
     device: Device | str | None = None,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> "Model":
     """Loads a Llama, Qwen2 or Qwen3 model from a Hugging Face folder or Hub name.
 
     `quant` is "w8a8" or "f16". `device` is an open Device, or a name for `pumice.open`.
+    `adapter` is the folder of a PEFT LoRA adapter, which is merged into the weights.
     `progress(done, total)` is told how many weights have been packed.
     """
     check_quant(quant)
     with ExitStack() as resources:
         if not isinstance(device, Device):
             device = resources.enter_context(open_device(device))
-        model = Model(open_folder(name_or_folder), quant, device, progress)
+        model = Model(open_folder(name_or_folder, adapter), quant, device, progress)
         model._resources = resources.pop_all()
     return model
 
