@@ -14,6 +14,7 @@ from pumice.compiler.tasks.matmul import rows_that_fit
 _DEPTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072)
 _SERVED_ROWS = (1, 256)  # a resident weight is packed for decode and prefill alike
 _CORE_US = 2.0  # the caller's cost of one more job, which settles ties for fewer cores
+_HOST_SHARE = 0.7  # of the CPU's time that counts, since some of it overlaps the NPU's
 
 
 class Problem(NamedTuple):
@@ -88,7 +89,9 @@ def _candidates(
 
 
 def _score(schedule: Schedule) -> float:
-    return schedule.cost().call_us + _CORE_US * len(schedule.boxes)
+    cost = schedule.cost()
+    host_us = cost.call_us - cost.device_us
+    return cost.device_us + _HOST_SHARE * host_us + _CORE_US * len(schedule.boxes)
 
 
 @lru_cache(maxsize=4096)

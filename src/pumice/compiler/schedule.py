@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pumice.compiler.families import Form
 from pumice.compiler.sizes import ceil_div, cut, round_up
 from pumice.compiler.target import Target
-from pumice.compiler.tasks.matmul import Matrix
+from pumice.compiler.tasks.matmul import Layout, Matrix
 from pumice.driver.rknpu import LONGEST_CHAIN
 from pumice.isa.geometry import Workload
 
@@ -94,7 +94,9 @@ class Schedule:
     def work(self, rows: int, depth: int, columns: int) -> Workload:
         a, c = self.matrices(rows, depth, columns)
         weight_bytes = a.row_bytes * columns
-        return Workload(a.precision, a.rows * depth * columns, a.nbytes, weight_bytes, c.nbytes)
+        pitch = c.stride if c.layout is Layout.ROWS and c.rows > 1 else 0
+        macs = a.rows * depth * columns
+        return Workload(a.precision, macs, a.nbytes, weight_bytes, c.nbytes, pitch)
 
     def wave(self) -> Steps:
         """How much of its box a core does in one job.
@@ -182,6 +184,7 @@ class Schedule:
             name, time = max(profile.limits(work, cores).items(), key=lambda limit: limit[1])
             shares[name] += count * time
             shares["input loads"] += count * work.input_bytes / profile.input_rate
+            shares["row-major output"] += count * profile.stepping(work)
             shares["task starts"] += count * profile.task_us
         weight_bytes = sum(count * work.weight_bytes for work, count in everything.items())
         bound = max(shares, key=shares.__getitem__)

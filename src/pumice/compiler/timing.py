@@ -19,19 +19,32 @@ MACS_PER_CYCLE = {
 }
 """For one core, from the RK3588's technical reference manual."""
 
+FREE_PITCH = 4096
+"""The widest row of a row-major result that is measured to cost nothing."""
+
+ROCKET_CORE_RATE = 5400.0
+"""gregordinary/rockchip-npu-notes measures half of rknpu's weight stream, for no known reason."""
+
 STOCK_MHZ = {"rknpu": 1000.0, "rocket": 200.0, "cpu": 1000.0}
+
+_ROCKET_SUBMIT_US = 47.9
 
 
 class Profile(NamedTuple):
-    """A board under one driver and clock. Rates are in bytes or MACs per microsecond."""
+    """A board under one driver and clock. Rates are in bytes or MACs per microsecond.
+
+    benchmarks/fit_timing.py gives the defaults up to `pitch_rate`. docs/performance.md says where
+    the others come from.
+    """
 
     mhz: float
-    submit_us: float = 22.0
-    task_us: float = 6.3
-    efficiency: float = 0.94
-    input_rate: float = 1900.0
-    core_rate: float = 11500.0
-    bus_rate: float = 30900.0
+    submit_us: float = 44.1
+    efficiency: float = 0.884
+    input_rate: float = 3330.0
+    core_rate: float = 11200.0
+    bus_rate: float = 31600.0
+    pitch_rate: float = 521000.0
+    task_us: float = 4.0
     host_rate: float = 6000.0
     cpu_stream_rate: float = 18000.0
     cpu_integer_macs: float = 115000.0
@@ -46,9 +59,16 @@ class Profile(NamedTuple):
             "memory bus": cores * (work.weight_bytes + work.output_bytes) / self.bus_rate,
         }
 
+    def stepping(self, work: Workload) -> float:
+        """What row-major output adds: a step from row to row, in each group of columns."""
+        if work.output_pitch <= FREE_PITCH:
+            return 0.0
+        steps = work.output_bytes / (4 * work.precision.group)
+        return steps * (work.output_pitch - FREE_PITCH) / self.pitch_rate
+
     def task(self, work: Workload, cores: int) -> float:
         loading = work.input_bytes / self.input_rate
-        return self.task_us + loading + max(self.limits(work, cores).values())
+        return self.task_us + loading + self.stepping(work) + max(self.limits(work, cores).values())
 
     def on_cpu(self, work: Workload) -> float:
         """The same work on the board's four big cores."""
@@ -59,4 +79,6 @@ class Profile(NamedTuple):
 
 def profile(driver: str, mhz: float = 0) -> Profile:
     mhz = mhz or STOCK_MHZ[driver]
-    return Profile(mhz, core_rate=5300.0) if driver == "rocket" else Profile(mhz)
+    if driver == "rocket":
+        return Profile(mhz, submit_us=_ROCKET_SUBMIT_US, core_rate=ROCKET_CORE_RATE)
+    return Profile(mhz)

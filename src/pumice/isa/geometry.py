@@ -209,6 +209,7 @@ class Workload(NamedTuple):
     input_bytes: int
     weight_bytes: int
     output_bytes: int
+    output_pitch: int = 0  # from row to row, where a product writes several plain rows
 
 
 @lru_cache(maxsize=4096)
@@ -220,7 +221,9 @@ def _workload(seen: View) -> Workload:
         return Workload(seen.in_precision, 0, read, 0, seen.output.nbytes)
     weights = 0 if conv.reuses_weights else conv.weights.nbytes
     macs = conv.rows * conv.depth * conv.kernels
-    return Workload(conv.precision, macs, read - weights, weights, seen.output.nbytes)
+    notch = seen.task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0]
+    pitch = ATOM * (notch + 1) if notch and seen.width == 1 and seen.rows > 1 else 0
+    return Workload(conv.precision, macs, read - weights, weights, seen.output.nbytes, pitch)
 
 
 def workload(task: Task) -> Workload:

@@ -1,0 +1,47 @@
+"""The schedule of one matmul with a resident weight, from its sizes alone."""
+
+from pumice.compiler import planner
+from pumice.compiler.families import FORMS, Form
+from pumice.compiler.planner import Problem
+from pumice.compiler.schedule import Schedule, Steps
+from pumice.compiler.sizes import round_up
+from pumice.compiler.target import Target
+from pumice.compiler.tasks.matmul import Layout, rows_that_fit
+from pumice.host.types import Precision
+
+
+def form_of(target: Target, precision: Precision, *, rows_layout: bool = False) -> Form:
+    """The form that the compiler uses, or would use if the board had passed it."""
+    known = [form for form in FORMS[target.driver] if form.precision is precision]
+    form = (target.forms(precision) or known)[0]
+    return form._replace(output_layout=Layout.ROWS) if rows_layout else form
+
+
+def searched(target: Target, form: Form, problem: Problem) -> Schedule:
+    """What `Device.matmul` runs on a weight from `Device.pack`."""
+    packing = planner.choose_packing(target, form, problem._replace(rows=1))
+    return planner.plan(target, form, problem, packing)
+
+
+def given(target: Target, form: Form, problem: Problem, tile: tuple[int, int, int]) -> Schedule:
+    """A schedule with this tile, whether or not pumice would run it."""
+    form = form._replace(depth_unit=32)
+    units = (1, form.depth_unit, form.precision.group)
+    sides = zip(tile, problem[:3], units, strict=True)
+    steps = Steps(1, *(round_up(min(step, size), unit) for step, size, unit in sides))
+    return planner.fixed(target, form, problem, steps)
+
+
+def objections(schedule: Schedule) -> list[str]:
+    """Why pumice would not run a schedule."""
+    form, (_, rows, depth, columns) = schedule.form, schedule.tile
+    columns = min(columns, len(schedule.boxes[0].columns))
+    found = [schedule.target.objection(form.family)]
+    if rows > form.rows or depth > form.depth or columns > form.columns:
+        largest = f"{form.rows} x {form.depth} x {form.columns}"
+        found.append(f"the tile is outside {largest}, the largest that pumice uses here")
+    if rows > (room := max(0, rows_that_fit(form.precision, depth))):
+        found.append(
+            f"only {room} rows of K = {depth} leave the weights a safe share of the buffer"
+        )
+    return [text for text in found if text]

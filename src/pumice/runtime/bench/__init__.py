@@ -1,0 +1,1 @@
+"""Measures a device, with every result checked."""
