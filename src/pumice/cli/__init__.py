@@ -23,6 +23,7 @@ _COMMANDS: list[str] = [
     "verify",
     "doctor",
     "selftest",
+    "plan",
     # One line per command.
     "replay",
     "disasm",

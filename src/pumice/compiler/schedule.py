@@ -137,7 +137,8 @@ class Schedule:
         ]
         return list(zip_longest(*by_core))
 
-    def _tasks(self, box: Box, wave: Steps) -> Counter[Workload]:
+    def tasks(self, box: Box, wave: Steps) -> Counter[Workload]:
+        """The work of one core's tasks."""
         tasks: Counter[Workload] = Counter()
         reuses = self.target.reuses_input(self.form.precision)
         for (rows, m), (depth, k), (span, n) in product(
@@ -168,7 +169,7 @@ class Schedule:
         everything: Counter[Workload] = Counter()
         device_us, submits = 0.0, 0
         for box in self.boxes:
-            tasks = self._tasks(box, wave)
+            tasks = self.tasks(box, wave)
             everything += tasks
             jobs = 1
             for side, step in zip(box, wave, strict=True):

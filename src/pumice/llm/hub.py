@@ -41,6 +41,19 @@ def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
     return _from_hub(name)
 
 
+def find_config_folder(name: str) -> Path:
+    """A folder with the model's config.json, which is all that it may hold."""
+    path = Path(os.path.expanduser(name))
+    if path.name == "config.json" and path.is_file():
+        return path.parent
+    if path.exists() or path.suffix.lower() == ".gguf" or not _HUB_NAME.fullmatch(name):
+        return find_folder(name)
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json")
+    return (Path(cached) if isinstance(cached, str) else _fetch(name, "config.json", None)).parent
+
+
 def _from_hub(name: str) -> Path:
     from huggingface_hub import HfApi, try_to_load_from_cache
 

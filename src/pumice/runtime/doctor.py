@@ -197,13 +197,19 @@ def _memory(system: System) -> Finding:
     return Finding("memory", "ok", text)
 
 
+def kernel_faults(system: System) -> tuple[str, list[str] | None]:
+    """The kernel log's path, and its lines on NPU faults if it can be read."""
+    for path in _KERNEL_LOGS:
+        if (log := read_text(system, path)) is not None:
+            return path, [line for line in log.splitlines() if _FAULT.search(line)]
+    return "", None
+
+
 def _kernel_log(system: System) -> Finding:
-    logs = ((path, read_text(system, path)) for path in _KERNEL_LOGS)
-    path, log = next((pair for pair in logs if pair[1] is not None), ("", None))
-    if log is None:
+    path, faults = kernel_faults(system)
+    if faults is None:
         cure = "`sudo dmesg | grep -iE 'npu|rocket|rk_iommu'` shows any faults"
         return Finding("kernel log", "unknown", "only root may read it", cure)
-    faults = [line for line in log.splitlines() if _FAULT.search(line)]
     if not faults:
         return Finding("kernel log", "ok", f"no NPU faults in {path}")
     last = re.sub(r"^\d+,\d+,\d+,[^;]*;", "", faults[-1])

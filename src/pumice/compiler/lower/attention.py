@@ -24,7 +24,7 @@ from pumice.host.types import Piece, Precision
 NPU_HEAD_DIM = 256
 """The widest head whose product with V is a tile that is reported to run."""
 
-_TILE_ROWS = 256
+TILE_ROWS = 256
 _ZERO = np.zeros(1, np.int64)
 
 
@@ -110,7 +110,7 @@ class _OnNpu:
         self.live_rows, heads, self.head_dim = node.shape
         self.group = heads // pages.heads
         self.form = builder.target.forms(Precision.FLOAT16)[0]
-        self.tile_rows = even_step(self.live_rows, _TILE_ROWS, 4)
+        self.tile_rows = even_step(self.live_rows, TILE_ROWS, 4)
         self.rows = round_up(self.live_rows, self.tile_rows)
         self.tiles_per_head = self.group * self.rows // self.tile_rows
 

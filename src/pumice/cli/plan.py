@@ -1,0 +1,183 @@
+"""`pumice plan`: how a matmul or a model would run on a board, without running it."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pumice.cli import subjects
+from pumice.cli.common import JsonOption, note, print_json
+
+if TYPE_CHECKING:
+    from pumice.compiler.target import Target
+
+_MHZ = (10, 2000)
+_LAYOUTS = ("cubes", "rows")
+
+
+def command(
+    words: Annotated[list[str], typer.Argument(metavar="M K N | MODEL", show_default=False)],
+    dtype: subjects.DtypeOption = None,
+    tile: Annotated[
+        str | None,
+        typer.Option(metavar="ROWS,K,COLUMNS", help="Price this tile instead of searching."),
+    ] = None,
+    layout: Annotated[
+        str | None,
+        typer.Option(metavar="cubes|rows", help="With --tile: how tasks write. Default: cubes."),
+    ] = None,
+    quant: subjects.QuantOption = None,
+    prompt: subjects.PromptOption = None,
+    context: subjects.ContextOption = None,
+    cores: subjects.CoresOption = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="rknpu|rocket", help="Default: rknpu.")
+    ] = None,
+    mhz: Annotated[
+        float | None, typer.Option(metavar="F", help="Default: 1000, or 200 under rocket.")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Take this device's driver, clock, self-test and refit."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Predict the schedule and speed of a matmul or a model.
+
+    A matmul's B is resident. A model needs only its config.json.
+    """
+    target = _target(device, driver, cores, mhz)
+    facts: dict[str, Any] = {"kind": "predicted", "driver": target.driver}
+    facts |= {"mhz": target.profile.mhz, "cores": len(target.cores), "refit": bool(target.fitted)}
+    if subjects.is_model(words):
+        subjects.refuse_options("a model", dtype=dtype, tile=tile, layout=layout)
+        facts |= _model(target, words[0], quant or "w8a8", prompt, context)
+    else:
+        subjects.refuse_options("a matmul", quant=quant, prompt=prompt, context=context)
+        facts |= _matmul(target, subjects.sizes(words, "M K N"), dtype, tile, layout)
+    if as_json:
+        print_json(facts)
+        return
+    source = "this board's refit" if target.fitted else "published timings"
+    print(
+        f"Predicted from {source}, for {target.driver} at {target.profile.mhz:g} MHz "
+        f"on {len(target.cores)} core(s)"
+    )
+    (_print_model if "model" in facts else _print_matmul)(facts)
+
+
+def _target(
+    device: str | None, driver: str | None, cores: int | None, mhz: float | None
+) -> "Target":
+    from pumice.compiler.target import Target
+    from pumice.driver.discovery import DRIVERS
+
+    if device is not None:
+        from pumice.runtime.opening import open_device
+
+        subjects.refuse_options("a given --device", driver=driver, mhz=mhz)
+        if device == "cpu":
+            raise ValueError("plan is for the NPU: drop --device, or measure with `pumice bench`")
+        with open_device(device, cores) as npu:
+            return npu._context.backend.target
+    if driver not in (None, *DRIVERS):
+        raise ValueError(f"--driver must be {' or '.join(DRIVERS)}, not {driver!r}")
+    if mhz is not None and not _MHZ[0] <= mhz <= _MHZ[1]:
+        raise ValueError(f"--mhz must be from {_MHZ[0]} to {_MHZ[1]}, not {mhz:g}")
+    return Target(driver or "rknpu", tuple(range(cores or 3)), mhz or 0)
+
+
+def _matmul(
+    target: "Target",
+    shape: tuple[int, int, int],
+    dtype: str | None,
+    tile: str | None,
+    layout: str | None,
+) -> dict[str, Any]:
+    from pumice.compiler import pricing
+    from pumice.compiler.planner import Problem
+    from pumice.isa.geometry import Workload
+
+    precision, (m, k, n) = subjects.precision(dtype, shape[1]), shape
+    if layout not in (None, *_LAYOUTS):
+        raise ValueError(f"--layout must be {' or '.join(_LAYOUTS)}, not {layout!r}")
+    form = pricing.form_of(target, precision, rows_layout=layout == "rows")
+    if tile is None:
+        subjects.refuse_options("a search without --tile", layout=layout)
+        schedule = pricing.searched(target, form, Problem(m, k, n))
+    else:
+        schedule = pricing.given(target, form, Problem(m, k, n), subjects.sizes([tile], "--tile"))
+    warnings = pricing.objections(schedule)
+    for warning in warnings:
+        note(f"pumice would not run this schedule: {warning}")
+    work = Workload(precision, m * k * n, 0, precision.nbytes(k * n), 0)
+    return {
+        "shape": shape,
+        "dtype": precision.name.lower(),
+        "tile": schedule.tile[1:],
+        "split": schedule.split,
+        "cores_used": len(schedule.boxes),
+        "layouts": [form.input_layout.value, form.output_layout.value],
+        **schedule.cost()._asdict(),
+        "cpu_us": target.profile.on_cpu(work),
+        "warnings": warnings,
+    }
+
+
+def _print_matmul(facts: dict[str, Any]) -> None:
+    (m, k, n), (source, result) = facts["shape"], facts["layouts"]
+    tile = " x ".join(map(str, facts["tile"]))
+    print(f"matmul        {facts['dtype']} {m} x {k} x {n}")
+    print(f"schedule      tiles of {tile}, split by {facts['split']} over {facts['cores_used']}")
+    print(f"layouts       {source} in, {result} out")
+    print(f"bound         {facts['bound']}")
+    for name in ("device_us", "call_us", "cpu_us"):
+        print(f"{name:<13} {facts[name]:.1f} ({2 * m * k * n / facts[name] / 1e6:.3g} TOPS)")
+    for name in ("tasks", "submits", "weight_bytes"):
+        print(f"{name:<13} {facts[name]}")
+
+
+def _model(
+    target: "Target", name: str, quant: str, prompt: int | None, context: int | None
+) -> dict[str, Any]:
+    from pumice.llm.hub import find_config_folder
+    from pumice.llm.model import check_quant
+    from pumice.llm.models import read_config
+    from pumice.llm.prediction import predict
+
+    check_quant(quant)
+    config = read_config(find_config_folder(name))
+    widths = (config.hidden_size, config.intermediate_size, config.heads * config.head_dim)
+    if max(config.vocab_size, *widths) > subjects.MAX_SIDE:
+        raise ValueError(f"{name} has a matrix side beyond {subjects.MAX_SIDE}: check config.json")
+    lengths = subjects.lengths(prompt, context, config.context_length, 1)
+    prediction = predict(config, quant, target, *lengths)
+    return {"model": name, "quant": quant} | dataclasses.asdict(prediction)
+
+
+def _print_model(facts: dict[str, Any]) -> None:
+    from pumice.llm.prediction import SLOW_SUBMIT_US
+
+    weights, memory, reach = (
+        f"{facts[name] / 2**30:.2f} GiB"
+        for name in ("weight_bytes", "memory_bytes", "addressable_bytes")
+    )
+    print(f"model    {facts['model']} ({facts['quant']}), with {weights} of weights")
+    if facts["fits"]:
+        print(f"fits     yes, given {memory} of free memory; the NPU addresses {reach}")
+        growth = f"{facts['kv_bytes_per_token'] / 1024:.1f} KiB"
+        print(f"context  up to {facts['longest_context']} tokens, at {growth} each")
+    else:
+        print(f"fits     no: it needs {memory}, and the NPU addresses {reach}")
+    for name, what in (
+        ("prefill", f"a prompt of {facts['prefill']['tokens']}"),
+        ("decode", f"a context of {facts['decode']['context']}"),
+    ):
+        speed = facts[name]
+        print(
+            f"{name:<8} {speed['tokens_per_second']:.1f} tokens/s for {what}, or "
+            f"{speed['tokens_per_second_at_slow_submits']:.1f} at {SLOW_SUBMIT_US:g} us a submit\n"
+            f"{'':<8} {speed['device_us'] / 1000:.1f} ms on the NPU and "
+            f"{speed['host_us'] / 1000:.1f} ms on the CPU; "
+            f"{speed['tasks']} tasks in {speed['submits']} submits"
+        )

@@ -1,0 +1,237 @@
+"""A model's size and speed on a board, predicted from its config alone.
+
+The real network is traced over weights that have a shape and no data, and the compiler's own
+passes place, fuse and schedule it. Each node is then priced by the timing model. CPU and NPU get no
+credit for overlap, and a pass of the CPU over some memory costs the bytes that it reads.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from pumice.compiler import numerics, pricing
+from pumice.compiler.backend import Backend
+from pumice.compiler.fuse import fuse
+from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered, tracing
+from pumice.compiler.lower import matmul
+from pumice.compiler.lower.attention import TILE_ROWS
+from pumice.compiler.pages import PAGE, Pages
+from pumice.compiler.place import place
+from pumice.compiler.planner import Packing, Problem, choose_packing
+from pumice.compiler.sizes import ceil_div, deal, even_step, round_up
+from pumice.compiler.target import CPU, Target
+from pumice.driver.abi import WINDOW
+from pumice.host.types import Precision
+from pumice.isa.geometry import Workload
+from pumice.llm.context import bucket, chunk_sizes
+from pumice.llm.layers import Linear, Loader, RMSNorm
+from pumice.llm.models.llama import Config, Network
+from pumice.runtime.kv_cache import CacheLayer
+
+SLOW_SUBMIT_US = 130.0
+"""Between the best and the worst that other stacks measure."""
+
+_SCRATCH_BYTES = 256 << 20
+_FLOAT = np.dtype(np.float32)
+
+
+class Work(NamedTuple):
+    """`waits` counts submits one after another: those of several cores at once are one."""
+
+    npu_us: float = 0.0
+    cpu_us: float = 0.0
+    tasks: int = 0
+    submits: int = 0
+    waits: int = 0
+
+    def plus(self, other: "Work", times: int = 1) -> "Work":
+        sums: list[Any] = [own + times * more for own, more in zip(self, other, strict=True)]
+        return Work(*sums)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of `tokens` tokens, after a context of `context`. The counts are for all of them."""
+
+    tokens: int
+    context: int
+    tokens_per_second: float
+    tokens_per_second_at_slow_submits: float
+    device_us: float
+    host_us: float
+    tasks: int
+    submits: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    weight_bytes: int
+    kv_bytes_per_token: int
+    memory_bytes: int
+    """Weights, scratch, and the cache of the longer of the two contexts."""
+    addressable_bytes: int
+    fits: bool
+    longest_context: int
+    prefill: Speed
+    decode: Speed
+
+
+class _Weight:
+    """Stands in for a `Weight` and for its `Resident`."""
+
+    def __init__(self, target: Target, shape: tuple[int, int], quant: str) -> None:
+        self.shape = shape
+        self.encoding = numerics.weight_encoding(_FLOAT, quant)
+        precision = self.encoding.precision
+        target = target if target.forms(precision) else CPU
+        problem = Problem(1, *shape, depth_unit=self.encoding.depth_unit)
+        self._packing = choose_packing(target, pricing.form_of(target, precision), problem)
+        elements = sum(len(depth) * len(columns) for depth, columns in self._packing.shares)
+        self.nbytes = precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
+
+    def packing(self, _: numerics.Encoding) -> Packing:
+        return self._packing
+
+    def _as_tensor(self) -> Tensor:
+        return Tensor("weight", self.shape, _FLOAT, weight=self)
+
+
+@dataclass(frozen=True)
+class _Shapes:
+    """Stands in for a `Loader`."""
+
+    shapes: dict[str, tuple[int, ...]]
+    target: Target
+    quant: str
+    sizes: Counter[str]
+    prefix: str = ""
+    checkpoint = SimpleNamespace(mapped=lambda name: None)
+
+    def within(self, name: str) -> "_Shapes":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def linear(self, *names: str, bias: bool = False) -> Linear:
+        shapes = [self.shapes[f"{self.prefix}{name}.weight"] for name in names]
+        columns = sum(shape[0] for shape in shapes)
+        weight: Any = _Weight(self.target, (shapes[0][1], columns), self.quant)
+        self.sizes["layer" if self.prefix else "head"] += weight.nbytes
+        return Linear(weight, np.zeros(columns, _FLOAT) if bias else None)
+
+    def norm(self, name: str, eps: float) -> RMSNorm:
+        return RMSNorm(np.zeros(self.shapes[f"{self.prefix}{name}.weight"], _FLOAT), eps)
+
+
+def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
+    profile, a = target.profile, node.inputs["a"]
+    schedule = matmul.schedule(node, target if on_npu else CPU)
+    precision, cost = schedule.form.precision, schedule.cost()
+    floats = [node.inputs[name] for name in ("a", "gate", "addend") if name in node.inputs]
+    read = sum(x.size for x in floats) * _FLOAT.itemsize
+    if not on_npu:
+        work = Workload(precision, node.size * a.shape[-1], 0, cost.weight_bytes, 0)
+        read += node.size * _FLOAT.itemsize
+        return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
+    # The schedule's own host time has A once, in the NPU's type.
+    host_us = cost.call_us - cost.device_us + (read - precision.nbytes(a.size)) / profile.host_rate
+    waits = len(schedule.waves())
+    return Work(cost.device_us, host_us, cost.tasks, cost.submits, waits)
+
+
+def _attention(node: Tensor, target: Target, on_npu: bool, tokens: int) -> Work:
+    """`tokens` are in the cache once this call's have joined them."""
+    profile, fp16, k = target.profile, Precision.FLOAT16, node.inputs["k"]
+    (live_rows, heads, head_dim), kv_heads = node.shape, k.shape[1]
+    read = (node.size + 2 * k.size) * _FLOAT.itemsize
+    if not on_npu:
+        cache_bytes = fp16.nbytes(2 * tokens * kv_heads * head_dim)
+        work = Workload(fp16, 2 * node.size * tokens, 0, cache_bytes, 0)
+        return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
+
+    rows, dim = even_step(live_rows, TILE_ROWS, 4), round_up(head_dim, 32)
+    scores = Workload(fp16, rows * dim * PAGE, 2 * rows * dim, 2 * dim * PAGE, 4 * rows * PAGE)
+    values = Workload(fp16, rows * dim * PAGE, 2 * rows * PAGE, 2 * dim * PAGE, 4 * rows * dim)
+    tiles, shares = heads * ceil_div(live_rows, rows), deal(kv_heads, len(target.cores), 1)
+    pair_us = profile.task(scores, len(shares)) + profile.task(values, len(shares))
+    npu_us = 2 * profile.submit_us + pair_us * tiles * len(shares[0]) / kv_heads
+    cpu_us = tiles * (scores.output_bytes + values.output_bytes) / profile.host_rate
+    page = Work(npu_us, cpu_us, 2 * tiles, 2 * len(shares), 2)
+    return Work(cpu_us=read / profile.host_rate).plus(page, ceil_div(tokens, PAGE))
+
+
+def _priced(output: Tensor, target: Target, tokens: int) -> Work:
+    def computed() -> list[Tensor]:
+        return [node for node in ordered([output]) if node.op not in LEAVES + VIEWS]
+
+    placements = {node: place(node, target, "auto") for node in computed()}
+    fuse([output], placements)
+    total = Work()
+    for node in computed():
+        if node.op == "matmul":
+            work = _matmul(node, target, placements[node].on_npu)
+        elif node.op == "attention":
+            work = _attention(node, target, placements[node].on_npu, tokens)
+        else:
+            read = sum(x.size * x.dtype.itemsize for x in node.inputs.values())
+            work = Work(cpu_us=read / target.profile.host_rate)
+        total = total.plus(work)
+    return total
+
+
+class _Sketch:
+    """One layer of a network, which stands for them all, and its head."""
+
+    def __init__(self, config: Config, quant: str, target: Target) -> None:
+        self.config, self.target = config, target
+        one, sizes = replace(config, layers=1), Counter[str]()
+        loader = _Shapes(dict(one.tensors()), target, quant, sizes)
+        self._network = Network(one, cast(Loader, loader))
+        self.weight_bytes = sizes["head"] + config.layers * sizes["layer"]
+        self._pages = Pages(Backend(CPU, None), 1, config.kv_heads, config.head_dim)
+
+    def body(self, rows: int, tokens: int) -> Work:
+        x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
+        angles = Tensor("input", self.config.rope.cos_sin(0, rows)[0].shape, _FLOAT)
+        with tracing():
+            output = self._network.layers[0](x, angles, angles, CacheLayer(self._pages, 0))
+        return Work().plus(_priced(output, self.target, tokens), self.config.layers)
+
+    def head(self) -> Work:
+        with tracing():
+            output = self._network.head(Tensor("input", (1, self.config.hidden_size), _FLOAT))
+        return _priced(output, self.target, 0)
+
+    def speed(self, work: Work, tokens: int, context: int) -> Speed:
+        us = work.npu_us + work.cpu_us
+        slow_us = us + work.waits * max(0, SLOW_SUBMIT_US - self.target.profile.submit_us)
+        rates = (1e6 * tokens / us, 1e6 * tokens / slow_us)
+        return Speed(tokens, context, *rates, work.npu_us, work.cpu_us, work.tasks, work.submits)
+
+
+def predict(config: Config, quant: str, target: Target, prompt: int, context: int) -> Prediction:
+    """For a prompt of `prompt` tokens, and for the token that follows `context` others."""
+    sketch = _Sketch(config, quant, target)
+    prefill, position = sketch.head(), 0
+    for size in chunk_sizes(0, prompt):
+        position += size
+        prefill = prefill.plus(sketch.body(bucket(size), position))
+    decode = sketch.head().plus(sketch.body(1, context + 1))
+
+    head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(config.head_dim, 32)) + 2 * _FLOAT.itemsize
+    kv_bytes = config.layers * config.kv_heads * head_bytes
+    addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
+    fixed = sketch.weight_bytes + _SCRATCH_BYTES
+    memory = fixed + kv_bytes * round_up(max(prompt, context + 1), PAGE)
+    room = max(0, addressable - fixed) // (kv_bytes * PAGE) * PAGE
+    return Prediction(
+        weight_bytes=sketch.weight_bytes,
+        kv_bytes_per_token=kv_bytes,
+        memory_bytes=memory,
+        addressable_bytes=addressable,
+        fits=memory <= addressable,
+        longest_context=min(room, config.context_length),
+        prefill=sketch.speed(prefill, prompt, 0),
+        decode=sketch.speed(decode, 1, context),
+    )
