@@ -24,6 +24,7 @@ _COMMANDS: list[str] = [
     "doctor",
     "selftest",
     "plan",
+    "bench",
     # One line per command.
     "replay",
     "disasm",

@@ -1,0 +1,228 @@
+"""`pumice bench`: the NPU's speed beside the CPU's, and on a board a refit of the timing model."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pumice.cli import subjects
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+
+if TYPE_CHECKING:
+    from pumice.driver.port import System
+    from pumice.host.executor import Event
+    from pumice.runtime.bench.matmuls import Case
+    from pumice.runtime.device import Device
+
+    Runs = dict[str, list[Event]]
+
+_EMULATED = (
+    "Board times are predictions. The measured ones are of the emulator and the CPU of this "
+    "machine, and say nothing of a board."
+)
+
+
+def command(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[M K N | MODEL]", show_default=False)
+    ] = None,
+    dtype: subjects.DtypeOption = None,
+    quant: subjects.QuantOption = None,
+    prompt: subjects.PromptOption = None,
+    context: subjects.ContextOption = None,
+    cores: subjects.CoresOption = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
+    ] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a matmul or a model on the NPU and on the CPU.
+
+    With no subject it runs four matmuls, and on a board it stores a refit of the timing model.
+    """
+    from pumice.driver.linux import LinuxSystem
+    from pumice.runtime.bench import perfetto
+    from pumice.runtime.opening import open_device, resolve
+
+    words = words or []
+    if subjects.is_model(words):
+        subjects.refuse_options("a model", dtype=dtype)
+    else:
+        subjects.refuse_options("a matmul", quant=quant, prompt=prompt, context=context)
+        cases = _cases(words, dtype)
+    if resolve(device) == "cpu":
+        raise ValueError("bench measures the CPU beside an NPU: use --device auto or emulator")
+    if trace and (trace.is_dir() or not trace.parent.is_dir()):
+        raise ValueError(f"can't write {trace}: give --trace a file in a folder that exists")
+
+    runs: Runs = {}
+    with open_device(device, cores) as npu:
+        facts: dict[str, Any] = {"device": npu.describe(), "emulated": npu.emulated}
+        board = None if npu.emulated else _Board(LinuxSystem(), npu)
+        if subjects.is_model(words):
+            facts |= _model(npu, words[0], quant or "w8a8", prompt, context, runs, bool(trace))
+        else:
+            facts["matmuls"] = [_matmul(npu, case, runs) for case in cases]
+        facts |= board.facts(refit=not words) if board else {"note": _EMULATED}
+    (print_json if as_json else _print)(facts)
+    if trace:
+        trace.write_text(json.dumps(perfetto.trace(runs, facts["device"])), encoding="utf-8")
+    if facts.get("kernel_faults"):
+        raise typer.Exit(1)
+
+
+def _cases(words: list[str], dtype: str | None) -> list["Case"]:
+    from pumice.runtime.bench.matmuls import SUITE, Case
+
+    if not words:
+        subjects.refuse_options("the standard matmuls", dtype=dtype)
+        return list(SUITE)
+    shape = subjects.sizes(words, "M K N")
+    return [Case(subjects.precision(dtype, shape[1]), *shape)]
+
+
+class _Board:
+    """Watches a board's settings and its kernel log from the start of the measurements."""
+
+    def __init__(self, system: "System", npu: "Device") -> None:
+        from pumice.runtime.doctor import examine, kernel_faults
+
+        self._system, self._npu = system, npu
+        findings = examine(system)
+        self._soc = findings[0].text
+        self._warnings = [f._asdict() for f in findings if f.status in ("warning", "unknown")]
+        for finding in findings:
+            if finding.status == "warning":
+                note(f"Warning: {finding.topic}: {finding.text}. Cure: {finding.cure}")
+        self._faults = set(kernel_faults(system)[1] or ())
+
+    def facts(self, refit: bool) -> dict[str, Any]:
+        from pumice.runtime.bench import board
+        from pumice.runtime.doctor import kernel_faults
+
+        calibration = board.calibrate(self._system, self._npu, note) if refit else None
+        lines = kernel_faults(self._system)[1]
+        faults = None if lines is None else len(set(lines) - self._faults)
+        facts = {"soc": self._soc, "doctor": self._warnings, "kernel_faults": faults}
+        if not calibration:
+            return facts
+        sound = not faults and calibration.refit_error <= board.LARGEST_ERROR
+        path = board.store(self._system, self._npu, calibration) if sound else None
+        return facts | {"calibration": calibration._asdict(), "refit_stored_in": path}
+
+
+def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
+    from pumice.runtime.bench.matmuls import measure
+    from pumice.runtime.opening import open_device
+
+    target = npu._context.backend.target
+    if not target.forms(case.precision):
+        raise ValueError(f"{case} can't run on this NPU: see `pumice selftest`, or change --dtype")
+    note(f"Measuring {case}")
+    on_npu, cost = measure(npu, case), case.schedule(target).cost()
+    with open_device("cpu") as cpu:
+        on_cpu = measure(cpu, case)
+    runs[str(case)] = on_npu.events
+    return {
+        "dtype": case.precision.name.lower(),
+        "shape": case[1:],
+        "measured_device_us": on_npu.device_us,
+        "measured_call_us": on_npu.call_us,
+        "measured_cpu_us": on_cpu.call_us,
+        "predicted_device_us": cost.device_us,
+        "predicted_call_us": cost.call_us,
+        "error": on_npu.error,
+    }
+
+
+def _model(
+    npu: "Device",
+    name: str,
+    quant: str,
+    prompt: int | None,
+    context: int | None,
+    runs: "Runs",
+    traced: bool,
+) -> dict[str, Any]:
+    from pumice.llm import speed
+    from pumice.llm.folder import open_folder
+    from pumice.llm.model import Model, check_quant
+    from pumice.llm.prediction import predict
+    from pumice.runtime.opening import open_device
+
+    check_quant(quant)
+    folder = open_folder(name)
+    prompt, context = subjects.lengths(prompt, context, folder.config.context_length, speed.DECODED)
+
+    def measured(device: "Device", traced: bool) -> speed.Speeds:
+        note(f"Measuring {name} on {device.describe()}")
+        with Model(folder, quant, device) as model:
+            return speed.measure(model, prompt, context, traced=traced)
+
+    with open_device("cpu") as cpu:  # first, since closing it frees its copy of the weights
+        on_cpu = measured(cpu, False)
+    on_npu = measured(npu, traced)
+    runs |= on_npu.runs
+    predicted = predict(folder.config, quant, npu._context.backend.target, prompt, context)
+    facts = {"model": name, "quant": quant, "error": speed.verify(on_npu.logits, on_cpu.logits)}
+    return facts | {
+        phase: {
+            "tokens": tokens,
+            "measured_tokens_per_second": getattr(on_npu, phase),
+            "measured_cpu_tokens_per_second": getattr(on_cpu, phase),
+            "predicted_tokens_per_second": getattr(predicted, phase).tokens_per_second,
+        }
+        for phase, tokens in (("prefill", prompt), ("decode", context))
+    }
+
+
+def _print(facts: dict[str, Any]) -> None:
+    print(f"On {facts['device']}" + (f", in {facts['soc']}" if "soc" in facts else ""))
+    npu = "emulator" if facts["emulated"] else "NPU"
+    rows: list[tuple[str, ...]]
+    headings = (f"{npu}, measured", "CPU, measured", "board, predicted")
+    if "model" in facts:
+        rows = [("tokens/s", *headings)]
+        for phase, title in (("prefill", "prefill of"), ("decode", "decode after")):
+            tokens, *speeds = facts[phase].values()
+            rows.append((f"{title} {tokens}", *(f"{speed:.1f}" for speed in speeds)))
+        checked = f"The logits are within {facts['error']:.2g} of the CPU's"
+    else:
+        rows = [("ms a call (on the device)", *headings), *map(_row, facts["matmuls"])]
+        checked = "Sampled results match float64"
+    for title, *cells in rows:
+        print(f"{title:<26}" + "".join(f"{cell:>21}" for cell in cells))
+    print(f"{checked}, and the control fails.")
+    if facts["emulated"]:
+        print(facts["note"])
+        return
+    faults = facts["kernel_faults"]
+    print(f"Kernel faults meanwhile: {'unknown without root' if faults is None else faults}")
+    if "calibration" in facts:
+        _print_calibration(facts["calibration"], facts["refit_stored_in"])
+
+
+def _row(facts: dict[str, Any]) -> tuple[str, str, str, str]:
+    ms = {name: f"{value / 1000:.3f}" for name, value in facts.items() if name.endswith("_us")}
+    return (
+        f"{facts['dtype']} {'x'.join(map(str, facts['shape']))}",
+        f"{ms['measured_call_us']} ({ms['measured_device_us']})",
+        ms["measured_cpu_us"],
+        f"{ms['predicted_call_us']} ({ms['predicted_device_us']})",
+    )
+
+
+def _print_calibration(found: dict[str, Any], path: str | None) -> None:
+    print(
+        f"The smallest job takes {found['smallest_job_us']:.0f} us from submit to return.\n"
+        f"The NPU streams {found['npu_rate_alone']:.1f} GB/s, "
+        f"and {found['npu_rate_beside_cpu']:.1f} while the CPU copies.\n"
+        f"The CPU copies {found['cpu_rate_alone']:.1f} GB/s, "
+        f"and {found['cpu_rate_beside_npu']:.1f} while the NPU streams.\n"
+        f"The timing model's median error here is {found['published_model_error']:.0%}, "
+        f"and {found['refit_error']:.0%} after a refit."
+    )
+    unstored = "The refit is not stored, as the times are unsteady: stop other work and try again."
+    print(f"The planner now uses the refit, stored in {path}" if path else unstored)
