@@ -88,6 +88,17 @@ def test_a_kernel_fault_is_counted_and_keeps_the_refit_out(bench, monkeypatch):
         assert npu._context.backend.target.fitted is None
 
 
+@pytest.mark.filterwarnings("ignore:.*failed or hung")
+def test_a_board_without_int8_is_measured_in_fp16(bench, monkeypatch):
+    machine = stand_in_for_a_board(monkeypatch, "rocket")
+    machine.faults.corrupt = lambda task: workload(task).precision is Precision.INT8
+    monkeypatch.setattr(matmuls, "SUITE", (*matmuls.SUITE, Case(Precision.FLOAT16, 4, 64, 64)))
+    facts = bench("--json")
+    assert [row["dtype"] for row in facts["matmuls"]] == ["float16"]
+    assert facts["calibration"]["npu_rate_alone"] > 0 and facts["kernel_faults"] is None
+    assert "selftest" in bench(4, 64, 64, status=1)
+
+
 def test_a_wrong_result_is_an_error_not_a_speed(bench, monkeypatch):
     machine = stand_in_for_a_board(monkeypatch, "rknpu")
     pumice.open().close()
@@ -111,7 +122,7 @@ def test_the_board_path_runs_on_real_system_calls():
     result = run_pumice("run", "--", *inner)
     assert result.returncode == 0, result.stderr
     facts = json.loads(result.stdout)
-    assert "emulated" in facts["soc"] and facts["matmuls"][0]["measured_device_us"] > 0
+    assert facts["emulated"] and facts["soc"] and facts["matmuls"][0]["measured_device_us"] > 0
 
 
 def test_the_emulator_says_what_it_is_and_stores_nothing(bench, state_home, tmp_path):

@@ -64,7 +64,7 @@ def command(
         if subjects.is_model(words):
             facts |= _model(npu, words[0], quant or "w8a8", prompt, context, runs, bool(trace))
         else:
-            facts["matmuls"] = [_matmul(npu, case, runs) for case in cases]
+            facts["matmuls"] = [_matmul(npu, case, runs) for case in _usable(npu, cases)]
         facts |= board.facts(refit=not words) if board else {"note": _EMULATED}
     (print_json if as_json else _print)(facts)
     if trace:
@@ -81,6 +81,14 @@ def _cases(words: list[str], dtype: str | None) -> list["Case"]:
         return list(SUITE)
     shape = subjects.sizes(words, "M K N")
     return [Case(subjects.precision(dtype, shape[1]), *shape)]
+
+
+def _usable(npu: "Device", cases: list["Case"]) -> list["Case"]:
+    from pumice.runtime.bench.matmuls import runs_on
+
+    if usable := [case for case in cases if runs_on(npu, case)]:
+        return usable
+    raise ValueError(f"{cases[0]} can't run on this NPU: see `pumice selftest`, or change --dtype")
 
 
 class _Board:
@@ -106,6 +114,8 @@ class _Board:
         lines = kernel_faults(self._system)[1]
         faults = None if lines is None else len(set(lines) - self._faults)
         facts = {"soc": self._soc, "doctor": self._warnings, "kernel_faults": faults}
+        if "emulated" in self._soc:  # under `pumice run`, only the device tree gives it away
+            facts |= {"emulated": True, "note": _EMULATED}
         if not calibration:
             return facts
         sound = not faults and calibration.refit_error <= board.LARGEST_ERROR
@@ -118,8 +128,6 @@ def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
     from pumice.runtime.opening import open_device
 
     target = npu._context.backend.target
-    if not target.forms(case.precision):
-        raise ValueError(f"{case} can't run on this NPU: see `pumice selftest`, or change --dtype")
     note(f"Measuring {case}")
     on_npu, cost = measure(npu, case), case.schedule(target).cost()
     with open_device("cpu") as cpu:
@@ -197,9 +205,9 @@ def _print(facts: dict[str, Any]) -> None:
     print(f"{checked}, and the control fails.")
     if facts["emulated"]:
         print(facts["note"])
-        return
-    faults = facts["kernel_faults"]
-    print(f"Kernel faults meanwhile: {'unknown without root' if faults is None else faults}")
+    if "kernel_faults" in facts:
+        faults = facts["kernel_faults"]
+        print(f"Kernel faults meanwhile: {'unknown without root' if faults is None else faults}")
     if "calibration" in facts:
         _print_calibration(facts["calibration"], facts["refit_stored_in"])
 

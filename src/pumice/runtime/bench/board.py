@@ -18,6 +18,7 @@ from pumice.driver.port import System
 from pumice.host import threads
 from pumice.host.types import Precision
 from pumice.runtime.bench import matmuls
+from pumice.runtime.bench.check import operands
 from pumice.runtime.bench.matmuls import Case
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_board, open_device
@@ -103,15 +104,16 @@ def _copying() -> Iterator[list[float]]:
 
 
 def _contention(device: Device) -> tuple[float, float, float, float]:
-    a = np.ones((_STREAM.rows, _STREAM.depth), np.int8)
-    weight = device.pack(np.ones((_STREAM.depth, _STREAM.columns), np.int8))
+    precision = _INT8 if matmuls.runs_on(device, _STREAM) else _FP16
+    a, b = operands(*_STREAM._replace(precision=precision))
+    weight = device.pack(b)
     device.matmul(a, weight)
 
     def streaming() -> float:
         deadline, durations = time.perf_counter() + _COPY_SECONDS, list[float]()
         while not durations or time.perf_counter() < deadline:
             durations.append(matmuls.busy_us(device, lambda: device.matmul(a, weight))[0])
-        return _STREAM.macs / statistics.median(durations) / 1000
+        return b.nbytes / statistics.median(durations) / 1000
 
     npu_alone = streaming()
     with _copying() as cpu_alone:
@@ -127,7 +129,7 @@ def calibrate(system: System, device: Device, progress: Callable[[str], None]) -
     samples, host_rates = [], []
     with open_board(system, target.driver, device.cores[:1]) as one_core:
         for npu, cases in ((one_core, _ON_ONE_CORE), (device, _ON_ALL_CORES)):
-            for case in [case for case in cases if target.forms(case.precision)]:
+            for case in [case for case in cases if matmuls.runs_on(npu, case)]:
                 progress(f"Calibrating on {len(npu.cores)} core(s): {case}")
                 measured = matmuls.measure(npu, case)
                 samples.append(_sample(npu, case, measured))

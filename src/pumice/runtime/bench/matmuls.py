@@ -61,6 +61,11 @@ class Timing(NamedTuple):
     """Of the last run."""
 
 
+def runs_on(npu: Device, case: Case) -> bool:
+    """False where every family of the case's type has failed the self-test."""
+    return bool(npu._context.backend.target.forms(case.precision))
+
+
 @contextmanager
 def timeline(device: Device) -> Iterator[list[Event]]:
     """Collects the calls that a device runs."""

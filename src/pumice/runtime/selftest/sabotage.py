@@ -65,6 +65,8 @@ def break_families(machine: Machine, families: Sequence[str]) -> None:
     kinds = _kinds(machine.settings.driver)
     if unknown := [name for name in families if name not in kinds]:
         raise ValueError(f"no family is called {unknown[0]!r}: choose from {', '.join(kinds)}")
+    if shared := [name for name in families if name != "linked" and not kinds[name]]:
+        raise ValueError(f"{shared[0]} has no kind of task of its own: break another family")
     broken = set().union(*(kinds[name] for name in families))
     follows = _follows_a_link(machine) if "linked" in families else lambda: False
     machine.faults.corrupt = lambda task: follows() or _kind(task) in broken
