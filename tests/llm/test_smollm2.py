@@ -59,8 +59,8 @@ def test_w8a8_is_close_to_transformers_and_runs_on_the_npu(device, expected, sou
         generation = model.generate(ids[100:164], 5, ignore_eos=True)
         prefill, decode = macs_of(model, generation, 1), macs_of(model, generation, 4)
         if device == "emulator":
-            # A prompt's attention is on the NPU too, by whole pages. Decoding's is on the CPU.
-            assert prefill == (64 * (LAYER_WEIGHTS + 256 * ATTENTION) + HEAD_WEIGHTS, 0)
+            # A prompt's attention is on the NPU too. Decoding's is on the CPU.
+            assert prefill == (64 * (LAYER_WEIGHTS + 64 * ATTENTION) + HEAD_WEIGHTS, 0)
             assert decode == (4 * (LAYER_WEIGHTS + HEAD_WEIGHTS), sum(range(65, 69)) * ATTENTION)
         else:
             assert prefill[0] >= 64 * LAYER_WEIGHTS and prefill[1] <= HEAD_WEIGHTS

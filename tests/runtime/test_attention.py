@@ -27,7 +27,14 @@ def operands(rows, tokens, heads, kv_heads, dim):
 @pytest.mark.parametrize("place", ["npu", "cpu"])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1, 1, 8), (37, 37, 9, 3, 64), (301, 530, 4, 2, 40), (1, 600, 8, 4, 128)]
+    "sizes",
+    [
+        (1, 1, 1, 1, 8),
+        (130, 130, 6, 1, 32),
+        (37, 37, 9, 3, 64),
+        (301, 530, 4, 2, 40),
+        (1, 600, 8, 4, 128),
+    ],
 )
 def test_against_fp64(npu, sizes, causal, place):
     f = npu.compile(lambda q, k, v: ops.attention(q, k, v, causal=causal), place=place)
@@ -35,6 +42,11 @@ def test_against_fp64(npu, sizes, causal, place):
     f(v[: len(q), :1].repeat(q.shape[1], 1), v, k)  # leaves other values in the pages
     assert error(f(q, k, v), reference(q, k, v, causal)) < 2e-3
     assert (npu.stats.npu_macs > 0, npu.stats.cpu_macs > 0) == (place == "npu", place == "cpu")
+
+
+def test_more_queries_than_tokens_without_a_mask(npu):
+    f, (q, k, v) = lambda *x: ops.attention(*x, causal=False), operands(300, 5, 2, 2, 32)
+    assert error(npu.compile(f, place="npu")(q, k, v), reference(q, k, v, False)) < 2e-3
 
 
 def test_the_check_sees_a_missing_mask():
@@ -93,6 +105,16 @@ def test_an_append_syncs_only_the_open_page():
         through(cache, f, q, k, v, 1032, 8, 8)
     page_bytes = 2 * 2 * 2 * 256 * 32
     assert [event.call.counts.bytes_synced for event in events].count(page_bytes) == 1
+
+
+def test_a_new_row_count_reuses_the_steps_of_every_page(npu):
+    (cache, f), (q, k, v) = cached(npu), operands(800, 800, 4, 2, 32)
+    for start in range(0, 768, 256):
+        through(cache, f, q, k, v, start, 256, 256)
+    through(cache, f, q, k, v, 768, 8, 256)
+    before = npu.stats.bytes_allocated
+    assert error(through(cache, f, q, k, v, 776, 8, 8), reference(q, k, v)[776:784]) < 2e-3
+    assert npu.stats.bytes_allocated == before
 
 
 def test_wrong_uses(npu):

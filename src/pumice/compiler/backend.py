@@ -1,7 +1,7 @@
 """The memory and the executor that all programs of one device share."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -27,10 +27,10 @@ class Backend:
         self.target = target
         self.driver = driver
         self.executor = Executor(workers=bool(driver and driver.sleeps))
-        self.varying_cpu_macs = 0
-        """Work that depends on a cache's length, and so can't be counted in a step."""
+        self.varying_macs = [0, 0]
+        """The CPU's and the NPU's work that depends on a cache's length, so no step counts it."""
         self._host: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, int], Buffer]
+        self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()
 
     def window(self, hand: int) -> int:
@@ -58,7 +58,7 @@ class Backend:
             return octave
         return round_up(size, max(4096, octave // 16))
 
-    def scratch(self, size: int, window: int, role: Role, slot: int) -> Buffer:
+    def scratch(self, size: int, window: int, role: Role, slot: Hashable) -> Buffer:
         """One program runs at a time, so all of them use the same buffer for the same request."""
         key = (window, role, size, slot)
         buffer = self._scratch.get(key)

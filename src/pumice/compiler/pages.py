@@ -4,22 +4,32 @@ A head's page is two packed fp16 weights, keys [D, PAGE] and values [PAGE, D], a
 scale for each token's key and value. Unused tokens are zero, so junk never meets a product.
 """
 
+from typing import Any
+from weakref import WeakValueDictionary
+
 import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.sizes import ceil_div, round_up
 from pumice.driver.base import Buffer, Role
 from pumice.host.call import Call
+from pumice.host.program import Loop, Program, Step
 from pumice.host.types import Array
 
 PAGE = 256
 
 
 class Pages:
-    """Programs read the cells here by address, so one program serves every position."""
+    """Programs read the cells here by address, so one program serves every position.
 
-    def __init__(self, backend: Backend, layers: int, heads: int, head_dim: int) -> None:
+    With `scratch` the pages belong to one cached program, and count toward the bound on scratch.
+    """
+
+    def __init__(
+        self, backend: Backend, layers: int, heads: int, head_dim: int, *, scratch: bool = False
+    ) -> None:
         self.backend = backend
+        self._scratch = scratch
         self.layers, self.heads, self.head_dim = layers, heads, head_dim
         self.padded_dim = round_up(head_dim, 32)
         self.matrix_bytes = 2 * PAGE * self.padded_dim
@@ -30,6 +40,9 @@ class Pages:
         """Each layer's first page with writes that the NPU may not see."""
         self.tables = np.zeros(layers, np.int64)
         """The address of each layer's `pm_page` table."""
+        self.walks: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+        """The NPU's steps over these pages, by the queries that they serve. Programs hold them."""
+        self._flushes: dict[int, Loop] = {}
         self._entries = np.zeros((layers, 0, heads, 3), np.int64)
         self._places: dict[tuple[int, int, int], tuple[Buffer, int]] = {}
         self._scales: list[Array] = []
@@ -37,6 +50,11 @@ class Pages:
     @property
     def nbytes(self) -> int:
         return self.count * self.layers * self.heads * (2 * self.matrix_bytes + 8 * PAGE)
+
+    def allocate(self, size: int, window: int, role: Role) -> Buffer:
+        if self._scratch:
+            return self.backend.scratch(size, window, role, slot=object())
+        return self.backend.allocate(size, window, role)
 
     def hand(self, head: int) -> int:
         """Which of the target's cores serves a head."""
@@ -52,6 +70,24 @@ class Pages:
         while self.count < ceil_div(stop, PAGE):
             self._grow()
         self.cursor[:] = (start, count, ceil_div(stop, PAGE), stop // PAGE)
+
+    def flush_steps(self, layer: int) -> list[Step]:
+        """Shows the NPU the pages of a layer that were written since it last saw them."""
+        first = self.unsynced[layer:]
+        loop = self._flushes.setdefault(layer, Loop(first.ctypes.data, self.cursor[2:].ctypes.data))
+        self._extend(layer)
+        return [loop, Call("copy_bytes", x=self.cursor[3:], out=first, size=first.itemsize)]
+
+    def extend(self) -> None:
+        """Lets the steps of `flush_steps` reach the pages that have come since."""
+        for layer in self._flushes:
+            self._extend(layer)
+
+    def _extend(self, layer: int) -> None:
+        loop = self._flushes[layer]
+        for page in range(len(loop.bodies), self.count):
+            buffers = dict.fromkeys(self.locate(layer, page, head)[0] for head in range(self.heads))
+            loop.append(Program([call for b in buffers for call in self.backend.flush(b.span())]))
 
     def clear(self, start: int, stop: int) -> None:
         """Zeroes the tokens from `start` to the end of the page that holds token `stop` - 1."""
@@ -75,7 +111,7 @@ class Pages:
         for layer in range(self.layers):
             for window, heads in by_window.items():
                 size = 2 * self.matrix_bytes
-                buffer = self.backend.allocate(len(heads) * size, window, Role.WEIGHT)
+                buffer = self.allocate(len(heads) * size, window, Role.WEIGHT)
                 for index, head in enumerate(heads):
                     self._places[layer, self.count, head] = (buffer, index * size)
                     keys = buffer.address + index * size

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower import attention, matmul
-from pumice.compiler.pages import PAGE
-from pumice.compiler.sizes import ceil_div
 from pumice.compiler.target import Target
 from pumice.errors import PlacementError
 from pumice.host.types import Precision
@@ -67,16 +65,10 @@ def _place_attention(node: Tensor, target: Target) -> Placement:
         if node.shape[0] == 1:
             return Placement(False, "one query can't repay two submits for each page")
         return Placement(True, "prefill")
-    profile = target.profile
-    rows, heads, head_dim = node.shape
-    tokens, kv_heads, _ = node.inputs["k"].shape
-    cores = min(len(target.cores), kv_heads)
-    macs, fp16 = rows * head_dim * PAGE, Precision.FLOAT16
-    scores = Workload(fp16, macs, 2 * rows * head_dim, 2 * head_dim * PAGE, 4 * rows * PAGE)
-    values = Workload(fp16, macs, 2 * rows * PAGE, 2 * head_dim * PAGE, 4 * rows * head_dim)
-    per_head = profile.task(scores, cores) + profile.task(values, cores)
-    npu_us = ceil_div(tokens, PAGE) * (2 * profile.submit_us + heads / cores * per_head)
-    return _by_cost(npu_us, profile.on_cpu(Workload(fp16, 2 * node.size * tokens, 0, 0, 0)))
+    tokens = node.inputs["k"].shape[0]
+    cpu_us = target.profile.on_cpu(Workload(Precision.FLOAT16, 2 * node.size * tokens, 0, 0, 0))
+    # Either side pays for the softmax.
+    return _by_cost(attention.npu_cost(node, target, 0, tokens).npu_us, cpu_us)
 
 
 def place(node: Tensor, target: Target, policy: str) -> Placement:

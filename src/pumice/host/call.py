@@ -48,7 +48,7 @@ class Call:
         self.patches: list[tuple[int, Argument]] = []
         self.counts = Counts()
         self.explain: Callable[[int], BaseException] | None = None
-        self._kept = fields
+        self._kept = [value for value in fields.values() if not isinstance(value, int | float)]
         for field, value in fields.items():
             slot = kernel.slots[field]
             if field in kernel.doubles:

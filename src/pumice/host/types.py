@@ -64,3 +64,6 @@ class Piece(NamedTuple):
     surface: int
     first: int
     columns: int
+
+    def row_address(self, row: int) -> int:
+        return self.base + row // self.period * self.line + row % self.period * ATOM

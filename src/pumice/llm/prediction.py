@@ -16,12 +16,11 @@ from pumice.compiler import numerics, pricing
 from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fuse
 from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered, tracing
-from pumice.compiler.lower import matmul
-from pumice.compiler.lower.attention import TILE_ROWS
+from pumice.compiler.lower import attention, matmul
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.place import place
 from pumice.compiler.planner import Packing, Problem, choose_packing
-from pumice.compiler.sizes import ceil_div, deal, even_step, round_up
+from pumice.compiler.sizes import round_up
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
 from pumice.host.types import Precision
@@ -140,28 +139,21 @@ def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
     return Work(cost.device_us, host_us, cost.tasks, cost.submits, waits)
 
 
-def _attention(node: Tensor, target: Target, on_npu: bool, tokens: int) -> Work:
-    """`tokens` are in the cache once this call's have joined them."""
+def _attention(node: Tensor, target: Target, on_npu: bool, tokens: range) -> Work:
+    """`tokens` are the positions that this call appends to the cache."""
     profile, fp16, k = target.profile, Precision.FLOAT16, node.inputs["k"]
-    (live_rows, heads, head_dim), kv_heads = node.shape, k.shape[1]
+    _, kv_heads, head_dim = k.shape
     read = (node.size + 2 * k.size) * _FLOAT.itemsize
     if not on_npu:
-        cache_bytes = fp16.nbytes(2 * tokens * kv_heads * head_dim)
-        work = Workload(fp16, 2 * node.size * tokens, 0, cache_bytes, 0)
+        cache_bytes = fp16.nbytes(2 * tokens.stop * kv_heads * head_dim)
+        work = Workload(fp16, 2 * node.size * tokens.stop, 0, cache_bytes, 0)
         return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
 
-    rows, dim = even_step(live_rows, TILE_ROWS, 4), round_up(head_dim, 32)
-    scores = Workload(fp16, rows * dim * PAGE, 2 * rows * dim, 2 * dim * PAGE, 4 * rows * PAGE)
-    values = Workload(fp16, rows * dim * PAGE, 2 * rows * PAGE, 2 * dim * PAGE, 4 * rows * dim)
-    tiles, shares = heads * ceil_div(live_rows, rows), deal(kv_heads, len(target.cores), 1)
-    pair_us = profile.task(scores, len(shares)) + profile.task(values, len(shares))
-    npu_us = 2 * profile.submit_us + pair_us * tiles * len(shares[0]) / kv_heads
-    cpu_us = tiles * (scores.output_bytes + values.output_bytes) / profile.host_rate
-    page = Work(npu_us, cpu_us, 2 * tiles, 2 * len(shares), 2)
-    return Work(cpu_us=read / profile.host_rate).plus(page, ceil_div(tokens, PAGE))
+    walk = Work(*attention.npu_cost(node, target, tokens.start, len(tokens)))
+    return walk.plus(Work(cpu_us=read / profile.host_rate))
 
 
-def _priced(output: Tensor, target: Target, tokens: int) -> Work:
+def _priced(output: Tensor, target: Target, tokens: range) -> Work:
     def computed() -> list[Tensor]:
         return [node for node in ordered([output]) if node.op not in LEAVES + VIEWS]
 
@@ -191,7 +183,8 @@ class _Sketch:
         self.weight_bytes = sizes["head"] + config.layers * sizes["layer"]
         self._pages = Pages(Backend(CPU, None), 1, config.kv_heads, config.head_dim)
 
-    def body(self, rows: int, tokens: int) -> Work:
+    def body(self, tokens: range) -> Work:
+        rows = bucket(len(tokens))
         x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
         angles = Tensor("input", self.config.rope.cos_sin(0, rows)[0].shape, _FLOAT)
         with tracing():
@@ -201,7 +194,7 @@ class _Sketch:
     def head(self) -> Work:
         with tracing():
             output = self._network.head(Tensor("input", (1, self.config.hidden_size), _FLOAT))
-        return _priced(output, self.target, 0)
+        return _priced(output, self.target, range(0))
 
     def speed(self, work: Work, tokens: int, context: int) -> Speed:
         us = work.npu_us + work.cpu_us
@@ -215,9 +208,9 @@ def predict(config: Config, quant: str, target: Target, prompt: int, context: in
     sketch = _Sketch(config, quant, target)
     prefill, position = sketch.head(), 0
     for size in chunk_sizes(0, prompt):
+        prefill = prefill.plus(sketch.body(range(position, position + size)))
         position += size
-        prefill = prefill.plus(sketch.body(bucket(size), position))
-    decode = sketch.head().plus(sketch.body(1, context + 1))
+    decode = sketch.head().plus(sketch.body(range(context, context + 1)))
 
     head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(config.head_dim, 32)) + 2 * _FLOAT.itemsize
     kv_bytes = config.layers * config.kv_heads * head_bytes

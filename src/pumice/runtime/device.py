@@ -62,7 +62,10 @@ class Device:
         self._context.collect()
         backend = self._context.backend
         counts = backend.executor.counts
-        counts = counts._replace(cpu_macs=counts.cpu_macs + backend.varying_cpu_macs)
+        on_cpu, on_npu = backend.varying_macs
+        counts = counts._replace(
+            npu_macs=counts.npu_macs + on_npu, cpu_macs=counts.cpu_macs + on_cpu
+        )
         return Stats(*counts, backend.bytes_allocated)
 
     def describe(self) -> str:

@@ -1,245 +1,76 @@
-"""Attention over paged keys and values, with memory linear in the context.
-
-On the NPU it goes page by page: QK^T there, the mask and an online softmax on the CPU in fp32, then
-the product with V there again. The steps for a page are built when the cache first reaches it.
-"""
+"""Attention over paged keys and values, with memory linear in the context."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler.builder import Builder, table
+from pumice.compiler.builder import Builder
 from pumice.compiler.graph import Tensor
-from pumice.compiler.lower.operands import stage
-from pumice.compiler.numerics import SCALED
+from pumice.compiler.lower.page_walk import BLOCK_ROWS, PageWalk, Queries, heads_per_tile
 from pumice.compiler.pages import PAGE, Pages
-from pumice.compiler.sizes import even_step, round_up
-from pumice.compiler.tasks.matmul import Matrix, matmul_task
-from pumice.compiler.view import View, shifted
-from pumice.driver.base import Buffer, Role
-from pumice.host.program import Loop, Program
-from pumice.host.types import Piece, Precision
+from pumice.compiler.sizes import ceil_div, cut, even_step, round_up
+from pumice.compiler.target import Target
+from pumice.compiler.view import View
+from pumice.host.types import Array, Precision
+from pumice.isa.geometry import Workload
 
 NPU_HEAD_DIM = 256
 """The widest head whose product with V is a tile that is reported to run."""
 
-TILE_ROWS = 256
-_ZERO = np.zeros(1, np.int64)
+
+class Cost(NamedTuple):
+    """Predicted for a board. `waits` counts submits in a row: several cores' at once are one."""
+
+    npu_us: float
+    cpu_us: float
+    tasks: int
+    submits: int
+    waits: int
 
 
-def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
-    if not node.size:
-        return builder.result(node)
-    views = {name: builder.views[tensor] for name, tensor in node.inputs.items()}
-    tokens, kv_heads, head_dim = views["k"].shape
-    pages: Pages | None = node.attributes["pages"]
-    layer = node.attributes["layer"]
-    if pages is None:  # the keys and values of this call alone, written over the last call's
-        pages = Pages(builder.backend, 1, kv_heads, head_dim)
-        pages.point_at(0, tokens)
-        builder.call("fill_bytes", out=pages.unsynced, size=8)
-    follower = builder.before_run.setdefault(pages, _Follower(pages))
-    assert isinstance(follower, _Follower)
-    follower.rows = min(follower.rows, tokens)
+def _block_rows(node: Tensor) -> int:
+    """All programs on a cache use one size of block, so that they share its pages' steps."""
+    return BLOCK_ROWS if node.attributes["pages"] else even_step(node.shape[0], BLOCK_ROWS, 4)
 
-    q = builder.rows(views["q"], node.shape[1] * head_dim)
-    k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
-    cache: dict[str, Any] = {"pages": pages.tables[layer:], "cursor": pages.cursor}
-    cache["kv_heads"] = kv_heads
-    builder.call(
-        "kv_append",
-        **cache,
-        k=k.address,
-        k_stride=k.strides[0],
-        v=v.address,
-        v_stride=v.strides[0],
-        head_dim=head_dim,
+
+class _Block(NamedTuple):
+    """Some rows of q. `skip` is how many more tokens than queries a run appends."""
+
+    rows: range
+    skip: int
+    causal: bool
+
+    def cursor(self, start: int, count: int) -> tuple[int, int, int, int]:
+        """`PageWalk.cursor` in a run that appends `count` tokens from `start`."""
+        live = len(range(count - self.skip)[self.rows.start : self.rows.stop])
+        # A block sees the tokens up to its own end, which without a mask is the last token.
+        end = start + (self.skip + self.rows.start + live if self.causal else count)
+        return end - live, live, 0, ceil_div(end, PAGE) if live else 0
+
+
+def _blocks(node: Tensor) -> list[_Block]:
+    skip = node.inputs["k"].shape[0] - node.shape[0]
+    parts = cut(range(node.shape[0]), _block_rows(node))
+    return [_Block(rows, skip, node.attributes["causal"]) for rows in parts]
+
+
+def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Cost:
+    """Of a run that appends `count` tokens from `start`."""
+    (_, heads, head_dim), kv_heads = node.shape, node.inputs["k"].shape[1]
+    profile, fp16, group = target.profile, Precision.FLOAT16, heads // kv_heads
+    sharing = heads_per_tile(target.forms(fp16)[0], group, _block_rows(node))
+    rows, dim = sharing * _block_rows(node), round_up(head_dim, 32)
+    scores = Workload(fp16, rows * dim * PAGE, 2 * rows * dim, 2 * dim * PAGE, 4 * rows * PAGE)
+    values = Workload(fp16, rows * dim * PAGE, 2 * rows * PAGE, 2 * dim * PAGE, 4 * rows * dim)
+    cores, tiles = min(len(target.cores), kv_heads), heads // sharing
+    pair_us = profile.task(scores, cores) + profile.task(values, cores)
+    npu_us = 2 * profile.submit_us + pair_us * ceil_div(kv_heads, cores) * group / sharing
+    cpu_us = tiles * (scores.output_bytes + values.output_bytes) / profile.host_rate
+    visits = sum(block.cursor(start, count)[-1] for block in _blocks(node))
+    return Cost(
+        visits * npu_us, visits * cpu_us, 2 * visits * tiles, 2 * visits * cores, 2 * visits
     )
-    mask = {"skip": tokens - node.shape[0], "causal": node.attributes["causal"]}
-    fields = {**cache, **mask, "scale": node.attributes["scale"]}
-    if on_npu:
-        follower.on_npu.append(_OnNpu(builder, node, pages, fields))
-        return follower.on_npu[-1].run(q)
-
-    follower.cpu_macs_per_token += 2 * node.size
-    out = builder.result(node)
-    rows, heads, _ = node.shape
-    builder.call(
-        "attention",
-        **fields,
-        q=q.address,
-        q_stride=q.strides[0],
-        rows=rows,
-        heads=heads,
-        head_dim=head_dim,
-        out=out.address,
-    )
-    return out
-
-
-class _Stack(NamedTuple):
-    """One operand's tiles for the KV heads of one core, head after head."""
-
-    tile: Matrix
-    buffer: Buffer
-    tiles_per_head: int
-
-    def offset(self, slot: int, tile: int = 0) -> int:
-        return (slot * self.tiles_per_head + tile) * self.tile.nbytes
-
-    def piece(self, slot: int, tile: int = 0) -> Piece:
-        return self.tile.piece(self.buffer.address + self.offset(slot, tile))
-
-
-class _Hand(NamedTuple):
-    """A core's KV heads, and its scratch for the four matrices of the two products."""
-
-    number: int
-    heads: list[int]
-    queries: _Stack
-    scores: _Stack
-    weights: _Stack
-    products: _Stack
-
-
-class _OnNpu:
-    def __init__(self, builder: Builder, node: Tensor, pages: Pages, fields: dict[str, Any]):
-        self.builder, self.pages, self.fields = builder, pages, fields
-        self.layer: int = node.attributes["layer"]
-        self.live_rows, heads, self.head_dim = node.shape
-        self.group = heads // pages.heads
-        self.form = builder.target.forms(Precision.FLOAT16)[0]
-        self.tile_rows = even_step(self.live_rows, TILE_ROWS, 4)
-        self.rows = round_up(self.live_rows, self.tile_rows)
-        self.tiles_per_head = self.group * self.rows // self.tile_rows
-
-        if self.rows == self.live_rows:
-            self.out = builder.result(node)
-        else:
-            self.out = builder.temporary((self.rows, heads, self.head_dim), np.float32)
-        self.scales = builder.temporary((heads, self.rows), np.float32)
-        self.state = builder.temporary((heads, self.rows, 4), np.float32)
-        numbers = dict.fromkeys(map(pages.hand, range(pages.heads)))
-        self.hands = [self._hand(number) for number in numbers]
-
-        stop = pages.cursor[2:].ctypes.data
-        self.flushes = Loop(pages.unsynced[self.layer :].ctypes.data, stop)
-        self.visits = Loop(_ZERO.ctypes.data, stop)
-
-    def _hand(self, number: int) -> _Hand:
-        heads = [head for head in range(self.pages.heads) if self.pages.hand(head) == number]
-        window = self.builder.backend.window(number)
-        form, dim = self.form, self.pages.padded_dim
-
-        def stack(columns: int, role: Role) -> _Stack:
-            if role is Role.INPUT:
-                tile = Matrix(form.precision, self.tile_rows, columns, form.input_layout)
-            else:
-                tile = Matrix(form.output, self.tile_rows, columns, form.output_layout)
-            size = len(heads) * self.tiles_per_head * tile.nbytes
-            return _Stack(tile, self.builder.scratch(size, window, role), self.tiles_per_head)
-
-        queries, scores = stack(dim, Role.INPUT), stack(PAGE, Role.OUTPUT)
-        weights, products = stack(PAGE, Role.INPUT), stack(dim, Role.OUTPUT)
-        return _Hand(number, heads, queries, scores, weights, products)
-
-    def run(self, q: View) -> View:
-        builder, pages = self.builder, self.pages
-        for hand in self.hands:
-            self._stage_queries(hand, q)
-        builder.steps.append(self.flushes)
-        builder.call("copy_bytes", x=pages.cursor[3:], out=pages.unsynced[self.layer :], size=8)
-        builder.steps.append(self.visits)
-
-        self.extend()
-        builder.families.add(self.form.family)
-        builder.remarks.append(f"for each page of {PAGE} tokens; the softmax is on the CPU")
-        return self.out.index((slice(self.live_rows),))
-
-    def _stage_queries(self, hand: _Hand, q: View) -> None:
-        for slot, kv_head in enumerate(hand.heads):
-            for member in range(self.group):
-                head = kv_head * self.group + member
-                x = q._replace(address=q.at(0, head * self.head_dim))
-                x = x._replace(shape=(self.live_rows, self.head_dim))
-                piece = hand.queries.piece(slot, member * self.rows // self.tile_rows)
-                scales = self.scales.at(head)
-                stage(self.builder, x, SCALED, [piece], self.rows, scales=scales, measure=1)
-        self.builder.flush(hand.queries.buffer.span(0, hand.queries.offset(len(hand.heads))))
-
-    def extend(self) -> None:
-        """Builds the steps of the pages that the cache has gained."""
-        for page in range(len(self.visits.bodies), self.pages.count):
-            with self.builder.aside() as visit:
-                for hand in self.hands:
-                    self._multiply(hand, page, hand.queries, hand.scores, 0)
-                for hand in self.hands:
-                    self._softmax(hand, page)
-                    self._multiply(hand, page, hand.weights, hand.products, self.pages.matrix_bytes)
-                for hand in self.hands:
-                    self._accumulate(hand, page)
-            with self.builder.aside() as flush:
-                places = (self.pages.locate(self.layer, page, h) for h in range(self.pages.heads))
-                for buffer in dict.fromkeys(buffer for buffer, _ in places):
-                    self.builder.flush(buffer.span())
-            self.flushes.append(Program(flush))
-            self.visits.append(Program(visit))
-
-    def _multiply(self, hand: _Hand, page: int, a: _Stack, c: _Stack, matrix: int) -> None:
-        tasks, reads = [], [a.buffer]
-        for slot, head in enumerate(hand.heads):
-            buffer, offset = self.pages.locate(self.layer, page, head)
-            reads.append(buffer)
-            tasks += [
-                matmul_task(
-                    a.tile,
-                    c.tile,
-                    self.builder.target.driver,
-                    features=a.buffer.iova + a.offset(slot, tile),
-                    weights=buffer.iova + offset + matrix,
-                    output=c.buffer.iova + c.offset(slot, tile),
-                )
-                for tile in range(self.tiles_per_head)
-            ]
-        results = [c.buffer.span(0, c.offset(len(hand.heads)))]
-        macs = len(hand.heads) * self.group * self.live_rows * self.head_dim * PAGE
-        self.builder.post(hand.number, tasks, reads=reads, results=results, macs=macs)
-
-    def _softmax(self, hand: _Hand, page: int) -> None:
-        self.builder.wait(hand.number)
-        for slot, head in enumerate(hand.heads):
-            self.builder.call(
-                "softmax_page",
-                **self.fields,
-                page=page,
-                head=head,
-                rows=self.rows,
-                group=self.group,
-                padded_rows=self.group * self.rows,
-                q_scales=self.scales.at(head * self.group),
-                scores=table([hand.scores.piece(slot)]),
-                weights=table([hand.weights.piece(slot)]),
-                state=self.state.at(head * self.group),
-            )
-        self.builder.flush(hand.weights.buffer.span(0, hand.weights.offset(len(hand.heads))))
-
-    def _accumulate(self, hand: _Hand, page: int) -> None:
-        self.builder.wait(hand.number)
-        for slot, head in enumerate(hand.heads):
-            self.builder.call(
-                "attend_page",
-                cursor=self.pages.cursor,
-                skip=self.fields["skip"],
-                page=page,
-                rows=self.rows,
-                group=self.group,
-                head_dim=self.head_dim,
-                products=table([hand.products.piece(slot)]),
-                state=self.state.at(head * self.group),
-                out=shifted(self.out.address, head * self.group * self.out.strides[1]),
-                out_stride=self.out.strides[0],
-            )
 
 
 class _Follower:
@@ -248,9 +79,11 @@ class _Follower:
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
         self._built = pages.count
-        self.on_npu: list[_OnNpu] = []
-        self.cpu_macs_per_token = 0
         self.rows = math.inf
+        self.walks: set[PageWalk] = set()
+        self.cursors: dict[_Block, Array] = {}
+        self.macs: dict[tuple[bool, int], int] = {}
+        """For one query and token, by whether they are on the NPU and by `skip`."""
 
     def __call__(self) -> None:
         pages = self._pages
@@ -261,7 +94,71 @@ class _Follower:
                 f"with a count from 1 to its {self.rows} rows"
             )
         if self._built < pages.count:
-            for node in self.on_npu:
-                node.extend()
+            pages.extend()
+            for walk in self.walks:
+                walk.extend()
             self._built = pages.count
-        pages.backend.varying_cpu_macs += self.cpu_macs_per_token * (start + count)
+        for block, cursor in self.cursors.items():
+            cursor[:] = block.cursor(start, count)
+        for (on_npu, skip), macs in self.macs.items():
+            pages.backend.varying_macs[on_npu] += macs * (count - skip) * (start + count)
+
+
+def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
+    if not node.size:
+        return builder.result(node)
+    views = {name: builder.views[tensor] for name, tensor in node.inputs.items()}
+    (rows, heads, head_dim), (tokens, kv_heads, _) = node.shape, views["k"].shape
+    pages: Pages | None = node.attributes["pages"]
+    if pages is None:  # the keys and values of this call alone, written over the last call's
+        pages = Pages(builder.backend, 1, kv_heads, head_dim, scratch=True)
+        pages.point_at(0, tokens)
+        builder.call("fill_bytes", out=pages.unsynced, size=pages.unsynced.nbytes)
+    follower = builder.before_run.setdefault(pages, _Follower(pages))
+    assert isinstance(follower, _Follower)
+    follower.rows = min(follower.rows, tokens)
+    kind = (on_npu, tokens - rows)
+    follower.macs[kind] = follower.macs.get(kind, 0) + 2 * heads * head_dim
+
+    q = builder.rows(views["q"], heads * head_dim)
+    k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
+    cache: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim, "cursor": pages.cursor}
+    cache["pages"] = pages.tables[node.attributes["layer"] :]
+    builder.call(
+        "kv_append", **cache, k=k.address, k_stride=k.strides[0], v=v.address, v_stride=v.strides[0]
+    )
+    out = builder.result(node)
+    if on_npu:
+        _walk_blocks(builder, node, pages, follower, q, out)
+        return out
+    builder.call(
+        "attention",
+        **cache,
+        skip=tokens - rows,
+        causal=node.attributes["causal"],
+        q=q.address,
+        q_stride=q.strides[0],
+        rows=rows,
+        heads=heads,
+        scale=node.attributes["scale"],
+        out=out.address,
+    )
+    return out
+
+
+def _walk_blocks(
+    builder: Builder, node: Tensor, pages: Pages, follower: _Follower, q: View, out: View
+) -> None:
+    layer, causal, scale = (node.attributes[name] for name in ("layer", "causal", "scale"))
+    queries = Queries(_block_rows(node), node.shape[1], causal, scale)
+    walk = pages.walks[queries] = pages.walks.get(queries) or PageWalk(pages, queries)
+    follower.walks.add(walk)
+
+    builder.steps += pages.flush_steps(layer)
+    for block in _blocks(node):
+        cursor = follower.cursors.setdefault(block, np.zeros(4, np.int64))
+        part = slice(block.rows.start, block.rows.stop)
+        walk.emit(builder, layer, q.index(part), cursor)
+        builder.copy(walk.out.index(slice(len(block.rows))), out.index(part))
+    builder.families.add(walk.form.family)
+    builder.remarks.append(f"at most, over pages of {PAGE} tokens; the softmax is on the CPU")
