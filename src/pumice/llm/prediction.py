@@ -183,8 +183,7 @@ class _Sketch:
         self.weight_bytes = sizes["head"] + config.layers * sizes["layer"]
         self._pages = Pages(Backend(CPU, None), 1, config.kv_heads, config.head_dim)
 
-    def body(self, tokens: range) -> Work:
-        rows = bucket(len(tokens))
+    def body(self, rows: int, tokens: range) -> Work:
         x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
         angles = Tensor("input", self.config.rope.cos_sin(0, rows)[0].shape, _FLOAT)
         with tracing():
@@ -208,9 +207,9 @@ def predict(config: Config, quant: str, target: Target, prompt: int, context: in
     sketch = _Sketch(config, quant, target)
     prefill, position = sketch.head(), 0
     for size in chunk_sizes(0, prompt):
-        prefill = prefill.plus(sketch.body(range(position, position + size)))
+        prefill = prefill.plus(sketch.body(bucket(size), range(position, position + size)))
         position += size
-    decode = sketch.head().plus(sketch.body(range(context, context + 1)))
+    decode = sketch.head().plus(sketch.body(1, range(context, context + 1)))
 
     head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(config.head_dim, 32)) + 2 * _FLOAT.itemsize
     kv_bytes = config.layers * config.kv_heads * head_bytes
