@@ -21,6 +21,7 @@ _COMMANDS: list[str] = [
     "generate",
     "chat",
     "verify",
+    "finetune",
     "doctor",
     "selftest",
     "plan",

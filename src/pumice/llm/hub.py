@@ -25,7 +25,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
 
 
-def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
+def find_folder(name_or_folder: str | os.PathLike[str], *, any_architecture: bool = False) -> Path:
     name = os.fspath(name_or_folder)
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
@@ -38,7 +38,7 @@ def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
         raise ModelError(
             f"There is no folder '{name}'. Give a model's folder, or its Hub name as OWNER/MODEL."
         )
-    return _from_hub(name)
+    return _from_hub(name, any_architecture)
 
 
 def find_config_folder(name: str) -> Path:
@@ -54,7 +54,7 @@ def find_config_folder(name: str) -> Path:
     return (Path(cached) if isinstance(cached, str) else _fetch(name, "config.json", None)).parent
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, any_architecture: bool) -> Path:
     from huggingface_hub import HfApi, try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json")
@@ -68,7 +68,8 @@ def _from_hub(name: str) -> Path:
         if cached and _has_weights(cached):
             return cached
         raise _download_failure(name, error) from error
-    return _download(name, listing.sha, {file.rfilename for file in listing.siblings or ()})
+    files = {file.rfilename for file in listing.siblings or ()}
+    return _download(name, listing.sha, files, any_architecture)
 
 
 def _weight_files(folder: Path) -> list[str]:
@@ -88,12 +89,13 @@ def _knows_optional_files(name: str) -> bool:
     return all(try_to_load_from_cache(name, file) is not None for file in _OPTIONAL_FILES)
 
 
-def _download(name: str, commit: str | None, files: set[str]) -> Path:
+def _download(name: str, commit: str | None, files: set[str], any_architecture: bool) -> Path:
     if "config.json" not in files or not files & {SINGLE_FILE, INDEX_FILE}:
         raise refusal_of_other_formats(name, files)
     folder = _fetch(name, "config.json", revision=None).parent
     # A model that can't run is refused before its weights are fetched.
-    read_config(folder)
+    if not any_architecture:
+        read_config(folder)
     for file in _OPTIONAL_FILES:
         if file in files:
             _fetch(name, file, revision=folder.name)

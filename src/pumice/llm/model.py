@@ -88,7 +88,7 @@ class Model:
             raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}].')
         present = [{key: m[key] for key in m if m[key] is not None} for m in messages]
         variables = tokenizer.named_tokens | dict(template_variables or {})
-        text = template.render(_map_strings(present, tokenizer.escape), variables)
+        text = template.render(map_strings(present, tokenizer.escape), variables)
         return tokenizer.encode_rendered(text)
 
     def decode(self, token_ids: TokenIds) -> str:
@@ -215,11 +215,11 @@ def _pack(
     return network, size
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _map_strings(item, change) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return value

@@ -30,8 +30,7 @@ def as_array(tensor: Tensor) -> Array:
     """The same memory, as NumPy sees it."""
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:
-        bits: Array = tensor.view(torch.int16).numpy()
-        return bits.view(ml_dtypes.bfloat16)
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return tensor.numpy()
 
 

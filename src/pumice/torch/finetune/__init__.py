@@ -1,0 +1,1 @@
+"""What `pumice finetune` does: read DATA, train with transformers' Trainer, and save."""

@@ -1,0 +1,25 @@
+"""Runs processes under torchrun on this machine's loopback interface, one for each "board"."""
+
+import socket
+import subprocess
+import sys
+
+from support.cli import environment
+
+
+def run_ranks(commands, timeout=300):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(commands)}"]
+    torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    env = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    boards = [
+        subprocess.Popen([*torchrun, f"--node-rank={rank}", *map(str, command)], env=env)
+        for rank, command in enumerate(commands)
+    ]
+    try:
+        assert [board.wait(timeout) for board in boards] == [0] * len(boards)
+    finally:
+        for board in boards:
+            board.terminate()

@@ -1,0 +1,40 @@
+"""As a script, this file is one rank of its test."""
+
+import sys
+
+import torch
+from torch import distributed, nn
+
+import pumice.torch
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    layers = nn.Sequential(nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 8))
+    return pumice.torch.offload(layers, "emulator")
+
+
+def gradients(model, rows):
+    x = torch.randn(16, 40, generator=torch.Generator().manual_seed(9))
+    model(x[rows]).square().mean().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def test_two_ranks_give_the_gradients_of_the_joint_batch(tmp_path):
+    from support.ranks import run_ranks
+
+    run_ranks([[__file__, tmp_path / str(rank)] for rank in range(2)])
+    first, second = (torch.load(tmp_path / str(rank)) for rank in range(2))
+    joint, alone = gradients(network(0), slice(16)), gradients(network(0), slice(8))
+    assert torch.equal(first, second)
+    assert (first - joint).abs().max() < 1e-4 * joint.abs().max() < (alone - joint).abs().max() / 99
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    model = network(rank)
+    model(torch.ones(1, 40))  # packs weights that the first rank's then replace
+    together = nn.parallel.DistributedDataParallel(model)
+    torch.save(gradients(together, slice(8 * rank, 8 * rank + 8)), sys.argv[1])
+    distributed.destroy_process_group()
