@@ -3,7 +3,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support.cli import assert_refused, run_pumice
+from support.cli import run_pumice
 
 import pumice
 from pumice.cli import main
@@ -253,7 +253,7 @@ def test_format_1_stays_readable_and_a_later_one_is_left_alone():
         opened(Machine())
 
 
-def test_the_command_writes_a_report_and_refuses_bad_input(tmp_path):
+def test_the_command_writes_a_report_and_refuses_bad_input(tmp_path, capsys):
     report = tmp_path / "report.json"
     base = ("selftest", "--device", "emulator:rocket")
     result = run_pumice(*base, "--family", "matmul.int8", "--report", report, "--json")
@@ -261,6 +261,11 @@ def test_the_command_writes_a_report_and_refuses_bad_input(tmp_path):
     assert result.returncode == 0 and json.loads(result.stdout) == facts | {"report": str(report)}
     assert facts["families"]["matmul.int8"] == "passed" and facts["families"]["reuse"] == "untested"
     assert facts["identity"]["emulated"] and facts["doctor"]
-    assert_refused(run_pumice(*base, "--family", "linked"), "linked", "matmul.int8")
-    assert_refused(run_pumice(*base, "--report", tmp_path / "no" / "such"), "such")
-    assert_refused(run_pumice("selftest", "--device", "cpu"), "--device")
+    for option, value, cause in (
+        ("--family", "linked", "choose from matmul.float16"),
+        ("--report", str(tmp_path / "no" / "such"), "such"),
+        ("--device", "cpu", "for the NPU"),
+    ):
+        assert main([*base, option, value]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert cause in line
