@@ -75,6 +75,7 @@ def test_a_given_tile_is_priced_as_given_and_its_faults_are_named(plan):
     assert seeds["bound"] == "weight stream" and not seeds["warnings"]
     unsafe = plan("512x4096x8192", "--tile", "512x4096x8192", "--cores", 1)
     assert "outside" in unsafe["warnings"][0] and "buffer" in unsafe["warnings"][1]
+    assert "only 0 rows" in plan(4, 16384, 64, "--tile", "4,16384,64")["warnings"][1]
     tile = (128, 1024, 12288, "--tile", "128,1024,4096")
     assert plan(*tile, "--layout", "rows")["device_us"] > 1.1 * plan(*tile)["device_us"]
     assert plan(*tile, "--mhz", 200)["device_us"] > 3 * plan(*tile)["device_us"]

@@ -76,16 +76,20 @@ def _depths(target: Target, form: Form, problem: Problem) -> list[int]:
     return [max(depths)] if target.driver == "cpu" else sorted(depths, reverse=True)
 
 
+def _splits(target: Target, form: Form, problem: Problem, depth: int) -> dict[tuple[Box, ...], str]:
+    """Each distinct way to share a problem among the cores, with the side that it cuts."""
+    splits = ["N", "K", "batch"] + (["M"] if target.shares_memory else [])
+    found: dict[tuple[Box, ...], str] = {}
+    for split, cores in [("N", 1), *((split, len(target.cores)) for split in splits)]:
+        found.setdefault(_boxes(problem, form, split, cores, depth), split)
+    return found
+
+
 def _candidates(
     target: Target, form: Form, problem: Problem, depth: int, resident: bool
 ) -> Iterator[Schedule]:
-    splits = ["N", "K", "batch"] + (["M"] if target.shares_memory else [])
-    seen = set()
-    for split, cores in [("N", 1), *((split, len(target.cores)) for split in splits)]:
-        boxes = _boxes(problem, form, split, cores, depth)
-        if boxes not in seen:
-            seen.add(boxes)
-            yield _tiled(target, form, boxes, depth, split, resident)
+    for boxes, split in _splits(target, form, problem, depth).items():
+        yield _tiled(target, form, boxes, depth, split, resident)
 
 
 def _score(schedule: Schedule) -> float:
@@ -113,8 +117,8 @@ def plan(target: Target, form: Form, problem: Problem, packing: Packing | None =
 
 def fixed(target: Target, form: Form, problem: Problem, tile: Steps) -> Schedule:
     """The best split over the cores for a given tile of a resident weight."""
-    found = _candidates(target, form, problem.padded(form), tile.depth, True)
-    return min((Schedule(target, form, s.boxes, tile, s.split, True) for s in found), key=_score)
+    splits = _splits(target, form, problem.padded(form), tile.depth).items()
+    return min((Schedule(target, form, b, tile, split, True) for b, split in splits), key=_score)
 
 
 @lru_cache(maxsize=4096)
