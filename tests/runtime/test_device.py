@@ -85,11 +85,14 @@ def test_a_closed_device_says_so(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_is_told_to_open_its_own(npu):
+@pytest.mark.parametrize("submits", [False, True])
+def test_a_forked_child_is_told_to_open_its_own(npu, submits):
+    call = npu.compile(ops.matmul).submit if submits else npu.matmul
+    call(A, B)
     npu.matmul(A, B)
     if not (child := os.fork()):
         try:
-            npu.matmul(A, B)
+            call(A, B)
         except pumice.DeviceError as refusal:
             os._exit(0 if "fork" in str(refusal) else 1)
         finally:
@@ -118,6 +121,73 @@ def test_a_future_runs_beside_the_caller_on_a_copy(npu):
     assert not queued.result().any()
     with pytest.raises(ValueError, match="matmul"):
         f.submit(A, A)
+
+
+def held_back(npu):
+    """Keeps the device's thread busy for a moment, with the device itself free."""
+    npu._context._background.submit(threading.Event().wait, 0.2)
+
+
+def test_a_submitted_call_comes_before_later_changes(npu):
+    f, a, w = npu.compile(ops.matmul, place="npu"), npu.asarray(A), npu.pack(B)
+    f(a, w)
+    for change in (lambda: w.update(B * 0), lambda: a.__setitem__(..., 0)):
+        w.update(B)
+        held_back(npu)
+        future = f.submit(a, w)
+        change()
+        assert np.array_equal(future.result(), product(A, B))
+
+
+def test_a_call_submitted_while_appending_is_appended(npu):
+    cache, q = npu.kv_cache(1, 1, 32), np.ones((2, 1, 32), np.float32)
+    f = npu.compile(lambda q: ops.attention(q, q, q, cache=cache[0]))
+    with cache.appending(2):
+        held_back(npu)
+        future = f.submit(q)
+    assert np.allclose(future.result(), 1)
+
+
+def test_a_future_s_callback_may_use_the_device(npu):
+    f, results = npu.compile(ops.matmul), []
+    f(A, B)
+    held_back(npu)
+    f.submit(A, B).add_done_callback(lambda _: results.append(f(A, B)))
+    assert np.array_equal(f.submit(A, B).result(60), results[0])
+
+
+def test_minus_zero_is_a_program_of_its_own(device):
+    f, x = device.compile(lambda x, factor: x * factor), np.ones(4, np.float32)
+    assert [np.signbit(f(x, zero)).all() for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_an_unused_argument_is_freed_too(device):
+    f = device.compile(lambda x, unused: x.T)
+    before = device.stats.bytes_allocated
+    for make in (device.pack, device.asarray):
+        f(A, make(B))
+        assert device.stats.bytes_allocated == before
+
+
+def test_a_result_that_no_memory_holds_is_refused_at_once(npu):
+    column = np.broadcast_to(np.float16(1), (1 << 28, 1))
+    with pytest.raises(pumice.OutOfMemoryError, match=f"{1 << 58:,} bytes"):
+        npu.matmul(column, column.T)
+
+
+def test_wrong_types_are_type_errors(npu):
+    cache = npu.kv_cache(1, 1, 32)
+    for wrong in (
+        lambda: pumice.open(0),
+        lambda: npu.compile(lambda x: x.T)(A.astype(np.uint8)),
+        lambda: npu.kv_cache(1, 1, 32.0),
+        lambda: cache[:1],
+        lambda: cache.truncate(0.0),
+        cache.appending(1.5).__enter__,
+    ):
+        with pytest.raises(TypeError):
+            wrong()
+    assert cache.length == 0
 
 
 def layer_of(device, seed):

@@ -48,6 +48,8 @@ class Precision(IntEnum):
 
     @staticmethod
     def of(dtype: npt.DTypeLike) -> "Precision":
+        if np.dtype(dtype) not in _DTYPES:
+            raise TypeError(f"no kernel takes {np.dtype(dtype)}: cast with .astype(numpy.float32)")
         return Precision(_DTYPES.index(np.dtype(dtype)))
 
 

@@ -31,6 +31,8 @@ def _signature(value: Any) -> object:
         return value.shape, value.strides, value.dtype
     if isinstance(value, DeviceArray):
         return value._view()
+    if isinstance(value, float):  # 0.0 equals -0.0, and NaN equals nothing
+        return float, value.hex()
     return value._resident if isinstance(value, Weight) else (type(value), value)
 
 
@@ -71,7 +73,7 @@ class Compiled:
         if not self._context.has((self._token, None, *map(_signature, values))):
             with self._context as backend:  # so that a wrong call raises here
                 self._traced(backend, values)
-        return self._context.background.submit(self, *values)
+        return self._context.submit(self, *values)
 
     def explain(self, *arguments: Any) -> str:
         """Says where each node of such a call runs and why, without running it."""

@@ -5,7 +5,8 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from pumice.compiler.backend import Backend
 from pumice.errors import DeviceError
@@ -17,7 +18,7 @@ _SCRATCH_BYTES = 512 << 20
 
 
 class Context:
-    """Enter it to use the backend: one thread at a time, while the device is open."""
+    """Enter it to use the backend: one thread at a time, after the calls submitted so far."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -27,20 +28,47 @@ class Context:
         self._programs: OrderedDict[Hashable, Traced] = OrderedDict()
         self._handles = 0
         self._dropped: deque[int] = deque()
-        self.background = ThreadPoolExecutor(1, thread_name_prefix="pumice")
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="pumice")
+        self._submitted: set[Future[Any]] = set()
+        self._worker: int | None = None
+        self._inside: list[int] = []
 
     def __enter__(self) -> Backend:
-        if os.getpid() != self._process:
-            raise DeviceError("a device can't be used after fork: open one in the child process")
-        self._lock.acquire()
-        if self.closed:
-            self._lock.release()
-            raise DeviceError("the device is closed: open another with pumice.open()")
+        self._check_open()
+        thread = threading.get_ident()
+        # A submitted call needs the worker and the lock, so whoever has either can't wait for one.
+        if self._submitted and thread != self._worker and thread not in self._inside:
+            wait(self._submitted.copy())
         self.collect()
+        self._lock.acquire()
+        self._inside.append(thread)
+        if self.closed:
+            self.__exit__()
+            self._check_open()
         return self.backend
 
     def __exit__(self, *_: object) -> None:
+        del self._inside[-1]
         self._lock.release()
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError("a device can't be used after fork: open one in the child process")
+        if self.closed:
+            raise DeviceError("the device is closed: open another with pumice.open()")
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+        """Runs a call on the device's own thread, before whatever enters later."""
+
+        def call() -> Any:
+            self._worker = threading.get_ident()
+            return function(*arguments)
+
+        self._check_open()
+        future = self._background.submit(call)
+        self._submitted.add(future)
+        future.add_done_callback(self._submitted.discard)
+        return future
 
     def tie(self, handle: object, resource: object) -> None:
         """Once the user drops `handle`, the programs that hold `resource` go too, and free it."""
@@ -79,7 +107,7 @@ class Context:
     def close(self) -> None:
         if os.getpid() != self._process:  # the parent's jobs and files aren't ours to end
             return
-        self.background.shutdown()
+        self._background.shutdown()
         with self._lock:
             if not self.closed:
                 self.closed = True

@@ -1,5 +1,6 @@
 """The keys and values that attention keeps between calls."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,6 +20,7 @@ class KVCache:
     """Made by `Device.kv_cache`. It grows by pages of 256 tokens, and keeps them for reuse."""
 
     def __init__(self, context: Context, layers: int, kv_heads: int, head_dim: int) -> None:
+        layers, kv_heads, head_dim = map(operator.index, (layers, kv_heads, head_dim))
         if min(layers, kv_heads, head_dim) < 1:
             raise ValueError("a KV cache needs at least one layer, head and dimension")
         self._context = context
@@ -37,7 +39,7 @@ class KVCache:
         return self._pages.nbytes
 
     def __getitem__(self, layer: int) -> CacheLayer:
-        return CacheLayer(self._pages, range(self._pages.layers)[layer])
+        return CacheLayer(self._pages, range(self._pages.layers)[operator.index(layer)])
 
     @contextmanager
     def appending(self, count: int) -> Iterator[None]:
@@ -45,6 +47,7 @@ class KVCache:
 
         After an exception the cache holds what it held before.
         """
+        count = operator.index(count)
         if count < 1:
             raise ValueError(f"append at least one token, not {count}")
         start, pages = self._length, self._pages
@@ -52,7 +55,8 @@ class KVCache:
             pages.point_at(start, count)
         try:
             yield
-            self._length = start + count
+            with self._context:  # a call that was submitted inside still reads the position
+                self._length = start + count
         except BaseException:
             if not self._context.closed:
                 with self._context:
@@ -63,6 +67,7 @@ class KVCache:
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
+        length = operator.index(length)
         if not 0 <= length <= self._length:
             raise ValueError(f"can't keep {length} of the cache's {self._length} tokens")
         if length < self._length:

@@ -63,6 +63,8 @@ def device_on(
 
 def resolve(device: str | None) -> str:
     """A checked device name. It stays auto only on a Rockchip board."""
+    if not isinstance(device, str | None):
+        raise TypeError(f"a device is named by a string, such as 'auto', not by {device!r}")
     name = device or os.environ.get("PUMICE_DEVICE") or "auto"
     if name not in _NAMES and name.removesuffix(_TESTED) not in _EMULATORS:
         source = "" if device else " (from $PUMICE_DEVICE)"

@@ -1,5 +1,6 @@
 """A function traced and compiled for one set of argument shapes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,16 @@ from pumice.compiler.backend import Backend
 from pumice.compiler.compile import compile_graph
 from pumice.compiler.graph import Tensor, lift, ordered, tracing
 from pumice.compiler.view import View
+from pumice.errors import OutOfMemoryError
 from pumice.host.call import Argument
 from pumice.host.types import Array
+
+
+def _resource(argument: Any) -> object:
+    """The memory behind an argument, which the program's key holds even if no node uses it."""
+    if not isinstance(argument, Tensor):
+        return getattr(argument, "pages", None)
+    return argument.attributes.get("weight") or argument.attributes["view"].buffer
 
 
 class Traced:
@@ -47,6 +56,7 @@ class Traced:
             )
         self._results = [(output.shape, output.dtype) for output in outputs]
         if out is None:
+            self._allocate()  # a result that no memory holds would take hours to compile
             views = [View.dense(Argument(position + i), *r) for i, r in enumerate(self._results)]
         else:
             views = [self._destination(out, position)]
@@ -58,7 +68,7 @@ class Traced:
         self.executable = compile_graph(backend, outputs, views, policy)
 
         # Holding them keeps their ids from being reused while this is cached.
-        self._held = [*self.executable.resources, *inputs, owner]
+        self._held = [*self.executable.resources, *map(_resource, inputs), owner]
         self.holds = frozenset(map(id, self._held))
 
     def _destination(self, out: Array | View, position: int) -> View:
@@ -71,9 +81,18 @@ class Traced:
             raise TypeError(f"out is {out.dtype}, but the result is {dtype}")
         return out if isinstance(out, View) else View.of(out)._replace(address=Argument(position))
 
+    def _allocate(self) -> list[Array]:
+        try:
+            return [np.empty(shape, dtype) for shape, dtype in self._results]
+        except MemoryError:
+            size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
+            raise OutOfMemoryError(
+                f"no memory for a result of {size:,} bytes: compute it in parts"
+            ) from None
+
     def run(self, arguments: Sequence[Any], out: Array | View | None) -> Any:
         if out is None:
-            results = [np.empty(shape, dtype) for shape, dtype in self._results]
+            results = self._allocate()
         else:
             results = [] if isinstance(out, View) else [out]
         arrays = [value for value in arguments if isinstance(value, np.ndarray)] + results
