@@ -1,8 +1,8 @@
 """A model's tokenizer, exactly as its tokenizer.json describes it."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ MAX_TEXT_CHARACTERS = 4_000_000
 # A Unicode noncharacter, which keeps the spelling of a control token from being matched.
 _BREAK = "\ufdd0"
 
+# From tokenizers 1.0 on, a tokenizer is edited first, and then compiled for use.
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+
 
 class Tokenizer:
     """Without a tokenizer.json, a model still takes and gives ids, whose text is empty."""
@@ -25,11 +28,10 @@ class Tokenizer:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._path = folder / "tokenizer.json"
         self.named_tokens = _read_named_tokens(folder, settings)
-        self._backend = _read_backend(self._path) if is_present(self._path) else None
+        self._backend = _read_backend(self._path, settings) if is_present(self._path) else None
         self._control_ids: dict[str, int] = {}
         if self._backend:
-            _add_listed_tokens(self._backend, settings)
-            added = self._backend.get_added_tokens_decoder().items()
+            added = _added_tokens(self._backend).items()
             self._control_ids = {token.content: id for id, token in added if token.special}
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -69,8 +71,9 @@ class Tokenizer:
             if piece in self._control_ids:
                 ids.append(self._control_ids[piece])
             else:
-                plain = piece.replace(_BREAK, "")
-                ids += self._literal_backend.encode(plain, add_special_tokens=False).ids
+                ids += self._encode_literally(
+                    piece.replace(_BREAK, ""), add_special_tokens=False
+                ).ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -78,10 +81,13 @@ class Tokenizer:
         return str(self._backend.decode(ids, skip_special_tokens=True)) if self._backend else ""
 
     @cached_property
-    def _literal_backend(self) -> Any:
+    def _encode_literally(self) -> Any:
+        """An `encode` to which the spelling of a control token is plain text."""
+        if _COMPILES:
+            return partial(self._backend_for("").encode, encode_special_tokens=True)
         backend = tokenizers.Tokenizer.from_str(self._backend_for("").to_str())
         backend.encode_special_tokens = True
-        return backend
+        return backend.encode
 
     def _backend_for(self, text: str) -> Any:
         if self._backend is None:
@@ -99,17 +105,30 @@ class Tokenizer:
         return self._backend
 
 
-def _read_backend(path: Path) -> Any:
+def _read_backend(path: Path, settings: Settings) -> Any:
     content = read_text(path)
     # The library raises plain Exception.
     try:
-        backend = tokenizers.Tokenizer.from_str(content)
+        source = tokenizers.Tokenizer.from_str(content)
+        # Training scripts leave these set, and they would change a prompt without a word.
+        if _COMPILES:
+            source.truncation = source.padding = None
+        else:
+            source.no_truncation()
+            source.no_padding()
+        backend = _compiled(source)
     except Exception as error:
         raise damaged(path, f"is not a valid tokenizer ({error})") from None
-    # Training scripts leave these set, and they would change a prompt without a word.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+    missing = [t for t in _listed_tokens(settings) if backend.token_to_id(t.content) is None]
+    return _compiled(source) if source.add_tokens(missing) else backend
+
+
+def _compiled(source: Any) -> Any:
+    return source.compile() if _COMPILES else source
+
+
+def _added_tokens(backend: Any) -> Any:
+    return backend.added_tokens if _COMPILES else backend.get_added_tokens_decoder()
 
 
 def _read_named_tokens(folder: Path, settings: Settings) -> dict[str, str]:
@@ -122,12 +141,11 @@ def _read_named_tokens(folder: Path, settings: Settings) -> dict[str, str]:
     return named
 
 
-def _add_listed_tokens(backend: Any, settings: Settings) -> None:
-    """Adds the tokens that only tokenizer_config.json lists, as in Qwen's base models."""
+def _listed_tokens(settings: Settings) -> Iterator[Any]:
+    """The tokens of tokenizer_config.json. Qwen's base models list some only there."""
     listed = settings.section("added_tokens_decoder")
     for key in sorted(filter(str.isdecimal, listed.values), key=int):
         token = listed.section(key)
-        if backend.token_to_id(token.word("content")) is None:
-            flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-            options = {flag: token.flag(flag) for flag in flags}
-            backend.add_tokens([tokenizers.AddedToken(token.word("content"), **options)])
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        options = {flag: token.flag(flag) for flag in flags}
+        yield tokenizers.AddedToken(token.word("content"), **options)
