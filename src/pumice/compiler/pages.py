@@ -118,6 +118,7 @@ class Pages:
                     row = (keys, keys + self.matrix_bytes, scales[layer, head].ctypes.data)
                     entries[layer, 0, head] = row
         self._scales.append(scales)
-        self._entries = np.concatenate([self._entries, entries], axis=1)
-        self.tables[:] = [layer.ctypes.data for layer in self._entries]
-        self.count += 1
+        entries = np.concatenate([self._entries, entries], axis=1)
+        tables = [layer.ctypes.data for layer in entries]
+        # In one statement, so that Ctrl-C can't leave programs reading freed tables.
+        self._entries, self.tables[:], self.count = entries, tables, self.count + 1

@@ -44,9 +44,9 @@ class Loop:
         self._header = array("q", (0, self.start_address, self.stop_address))
 
     def append(self, body: "Program") -> None:
-        self._table = self._table + array("q", (body.address,))
-        self._header[0] = _address(self._table)
-        self.bodies.append(body)
+        table = self._table + array("q", (body.address,))
+        # In one statement, so that Ctrl-C can't leave the header pointing at a freed table.
+        self._header[0], self._table, self.bodies = _address(table), table, [*self.bodies, body]
 
     @property
     def address(self) -> int:

@@ -1,0 +1,64 @@
+"""Ctrl-C at any moment of a call leaves a cache and its programs fit for the next."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import numpy as np
+from support.numbers import random
+
+import pumice
+from pumice import ops
+
+# What these files change outlives a call.
+LASTING = {"kv_cache.py", "pages.py", "page_walk.py", "attention.py", "program.py"}
+
+
+def watching(action, visit):
+    """Calls `visit(place)` where Python handles signals: at the calls that those files make."""
+
+    def profile(frame, event, _):
+        caller = frame.f_back if event == "call" else frame
+        name = Path(caller.f_code.co_filename).name
+        if event in ("call", "c_return") and name in LASTING:
+            visit((name, caller.f_lineno))
+
+    sys.setprofile(profile)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+
+
+def growing_cache(npu, visit):
+    """Watches a cache gain its second page, and returns attention over that and a third."""
+    cache, x = npu.kv_cache(1, 1, 32), random((252, 1, 32))
+    on_npu, on_cpu = (
+        npu.compile(lambda x: ops.attention(x, x, x, cache=cache[0]), place)
+        for place in ("npu", "cpu")
+    )
+
+    def append(function, count):
+        with cache.appending(count):
+            return function(x[:count])
+
+    append(on_npu, 8)
+    append(on_cpu, 244)
+    with contextlib.suppress(KeyboardInterrupt):
+        watching(lambda: append(on_npu, 8), visit)
+    cache.truncate(252)
+    return np.concatenate([append(on_npu, 8), append(on_cpu, 252), append(on_npu, 8)])
+
+
+def test_an_interrupt_anywhere_in_a_growing_cache():
+    with pumice.open("emulator", cores=1, strict=True) as npu:
+        places = {}
+        expected = growing_cache(npu, places.setdefault)
+        assert len(places) > 20
+        for chosen in places:
+
+            def interrupt(place, chosen=chosen):
+                if place == chosen:
+                    raise KeyboardInterrupt
+
+            assert np.array_equal(growing_cache(npu, interrupt), expected), chosen
