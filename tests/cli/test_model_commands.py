@@ -1,5 +1,6 @@
 """`generate`, `chat` and `verify`."""
 
+import contextlib
 import functools
 import io
 import json
@@ -9,6 +10,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from support import models
 from support.cli import COMMAND, assert_refused, environment, run_pumice
 
 from pumice import cli, llm
+from pumice.cli.common import note
 from pumice.cli.progress import ProgressBar
 
 EMULATOR = ("--device", "emulator")
@@ -154,6 +157,41 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(tiny):
             chat.kill()
             os.close(keyboard)
             os.close(terminal)
+
+
+def test_ctrl_c_held_down_costs_one_answer(tiny, run, monkeypatch):
+    def pressing(function):
+        def pressed(*arguments):
+            signal.raise_signal(signal.SIGINT)
+            return function(*arguments)
+
+        return pressed
+
+    monkeypatch.setattr(ProgressBar, "__call__", pressing(ProgressBar.__call__))
+    monkeypatch.setattr(ProgressBar, "__exit__", pressing(ProgressBar.__exit__))
+    monkeypatch.setattr("pumice.cli.chat.note", pressing(note))
+    monkeypatch.setattr("pumice.cli.models.ProgressBar", lambda label: contextlib.nullcontext())
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        result = run("chat", tiny, stdin=b"one\ntwo\n")
+    finally:
+        after = signal.signal(signal.SIGINT, before)
+    assert (result.returncode, result.stderr.count("Stopped.")) == (0, 2)
+    assert after is signal.default_int_handler
+
+
+def test_chat_refuses_utf16_lines(tiny, run):
+    result = run("chat", tiny, "-n", 2, stdin="one\n".encode("utf-16-le"))
+    assert result.returncode == 1 and not result.stdout
+    assert "not UTF-8" in result.stderr
+
+
+@pytest.mark.parametrize("stream", ["stdin", "stdout", "stderr"])
+def test_a_closed_standard_stream_is_an_empty_one(stream, tiny, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("hello\n"))
+    monkeypatch.setattr(sys, stream, None)
+    assert cli.main(["chat", str(tiny), "-n", "2", *EMULATOR]) == 0
+    getattr(sys, stream).close()
 
 
 def test_verify_agrees_with_transformers(tiny, tmp_path, run):

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from pumice.cli.common import run_reporting_errors, use_utf8
+from pumice.cli.common import replace_closed_streams, run_reporting_errors, use_utf8
 
 __all__ = ["main"]
 
@@ -72,6 +72,7 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, by default the process's own, and returns its exit status."""
+    replace_closed_streams()
     use_utf8()
     words = list(sys.argv[1:] if arguments is None else arguments)
 

@@ -10,6 +10,7 @@ import typer
 
 from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json, report_error
+from pumice.cli.interrupts import Interrupts
 from pumice.cli.progress import ProgressBar
 from pumice.errors import ContextOverflowError, PumiceError
 
@@ -46,17 +47,17 @@ def command(
         seed=seed,
     )
     failed = False
-    with models.loaded(name, quant, device, adapter) as (model, _):
+    with models.loaded(name, quant, device, adapter) as (model, _), Interrupts() as interrupts:
         messages = models.opening(system)
         # A model that can't chat says so before the user types anything.
         model.encode_chat([*messages, {"role": "user", "content": "Hello"}])
-        for line in _lines():
+        for line in _lines(interrupts):
             if line.strip() == "/exit":
                 break
             if line.strip() == "/clear":
                 messages = models.opening(system)
             elif line.strip():
-                failed |= not _try_turn(model, messages, line, options, as_json)
+                failed |= not _try_turn(model, messages, line, options, as_json, interrupts)
     if failed:
         raise typer.Exit(1)
 
@@ -67,6 +68,7 @@ def _try_turn(
     line: str,
     options: dict[str, Any],
     as_json: bool,
+    interrupts: Interrupts,
 ) -> bool:
     """Adds a question and its answer to `messages`, or reports why not and returns False."""
     try:
@@ -75,9 +77,7 @@ def _try_turn(
             generation = model.chat([*messages, question], progress=progress, **options)
             answer = models.Answer(generation, echo=not as_json)
             with contextlib.suppress(KeyboardInterrupt):
-                answer.run()
-    except KeyboardInterrupt:
-        return True
+                interrupts.allowing(answer.run)
     except ContextOverflowError as error:
         report_error(ContextOverflowError(f"{error} /clear forgets the earlier turns."))
         return False
@@ -93,19 +93,22 @@ def _try_turn(
     return True
 
 
-def _lines() -> Iterator[str]:
+def _lines(interrupts: Interrupts) -> Iterator[str]:
     if not sys.stdin.isatty():
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-        yield from (line.rstrip("\n") for line in sys.stdin)
+        while line := interrupts.allowing(sys.stdin.readline):
+            yield line.rstrip("\n")
         return
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a stray byte costs its line, not the chat
+        sys.stdin.reconfigure(errors="surrogateescape")
     # Importing readline gives input() line editing and history.
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401
     note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
     while True:
         try:
-            yield _ask()
+            yield interrupts.allowing(_ask)
         except KeyboardInterrupt:
             note("\nCtrl-D or /exit leaves.")
         except EOFError:

@@ -55,6 +55,13 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
+def replace_closed_streams() -> None:
+    """Python gives None for a standard stream that the parent process closed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def run_reporting_errors(command: Callable[[], int]) -> int:
     """Runs a command, and turns the ways in which it may end into an exit status."""
     try:

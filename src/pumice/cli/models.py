@@ -69,7 +69,7 @@ def typed_text(text: str) -> str:
     """Text from the command line or the keyboard. What the locale can't decode must be UTF-8."""
     from pumice.llm.text import decode_text
 
-    if any("\udc80" <= character <= "\udcff" for character in text):
+    if "\0" in text or any("\udc80" <= character <= "\udcff" for character in text):
         return decode_text(os.fsencode(text), "What you typed")
     return text
 
