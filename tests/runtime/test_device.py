@@ -148,6 +148,21 @@ def test_a_call_submitted_while_appending_is_appended(npu):
     assert np.allclose(future.result(), 1)
 
 
+def test_a_call_submitted_while_recording_is_recorded(npu, tmp_path):
+    f = npu.compile(ops.matmul, place="npu")
+    f(A, B)
+    with npu.record(tmp_path / "case.npz"):
+        held_back(npu)
+        future = f.submit(A, B)
+    assert future.done() and (tmp_path / "case.npz").exists()
+
+
+def test_an_op_runs_on_the_device_of_its_cache(device):
+    cache, q = device.kv_cache(1, 1, 32), np.ones((2, 1, 32), np.float32)
+    with cache.appending(2):
+        assert np.allclose(ops.attention(q, q, q, cache=cache[0]), 1)
+
+
 def test_a_future_s_callback_may_use_the_device(npu):
     f, results = npu.compile(ops.matmul), []
     f(A, B)

@@ -11,6 +11,7 @@ from pumice.compiler.graph import is_tracing
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled
 from pumice.runtime.context import Context
+from pumice.runtime.kv_cache import CacheLayer
 from pumice.runtime.opening import default_device
 from pumice.runtime.weight import Weight
 
@@ -23,6 +24,8 @@ def _context(values: list[Any]) -> Context:
             return value._context
         if isinstance(value, DeviceArray):
             return value._allocation.context
+        if isinstance(value, CacheLayer) and value.context:
+            return value.context
     return default_device()._context
 
 
@@ -51,6 +54,7 @@ def op(build: Callable[P, Any]) -> Callable[P, Any]:
         if is_tracing():
             return function(*values)
         token = (build, *((name, type(value), value) for name, value in settings.items()))
-        return Compiled(_context(values), function, "auto", token=token)(*values)
+        context = _context([*values, *settings.values()])
+        return Compiled(context, function, "auto", token=token)(*values)
 
     return call

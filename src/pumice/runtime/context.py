@@ -35,13 +35,10 @@ class Context:
 
     def __enter__(self) -> Backend:
         self._check_open()
-        thread = threading.get_ident()
-        # A submitted call needs the worker and the lock, so whoever has either can't wait for one.
-        if self._submitted and thread != self._worker and thread not in self._inside:
-            wait(self._submitted.copy())
+        self.finish_submitted()
         self.collect()
         self._lock.acquire()
-        self._inside.append(thread)
+        self._inside.append(threading.get_ident())
         if self.closed:
             self.__exit__()
             self._check_open()
@@ -69,6 +66,11 @@ class Context:
         self._submitted.add(future)
         future.add_done_callback(self._submitted.discard)
         return future
+
+    def finish_submitted(self) -> None:
+        """A submitted call needs the worker and the lock, so whoever has either doesn't wait."""
+        if self._submitted and threading.get_ident() not in (self._worker, *self._inside):
+            wait(self._submitted.copy())
 
     def tie(self, handle: object, resource: object) -> None:
         """Once the user drops `handle`, the programs that hold `resource` go too, and free it."""

@@ -130,6 +130,7 @@ class Device:
                 raise DeviceError("the CPU runs no register programs: record on the emulator")
         with backend.driver.record(path):
             yield
+            self._context.finish_submitted()
 
     def close(self) -> None:
         """Finishes submitted calls and frees everything. Closing again does nothing."""

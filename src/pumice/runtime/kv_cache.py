@@ -14,6 +14,7 @@ class CacheLayer(NamedTuple):
 
     pages: Pages
     layer: int
+    context: Context | None = None
 
 
 class KVCache:
@@ -39,7 +40,9 @@ class KVCache:
         return self._pages.nbytes
 
     def __getitem__(self, layer: int) -> CacheLayer:
-        return CacheLayer(self._pages, range(self._pages.layers)[operator.index(layer)])
+        return CacheLayer(
+            self._pages, range(self._pages.layers)[operator.index(layer)], self._context
+        )
 
     @contextmanager
     def appending(self, count: int) -> Iterator[None]:

@@ -91,10 +91,9 @@ class Traced:
             ) from None
 
     def run(self, arguments: Sequence[Any], out: Array | View | None) -> Any:
-        if out is None:
-            results = self._allocate()
-        else:
-            results = [] if isinstance(out, View) else [out]
+        results = self._allocate() if out is None else []
+        if isinstance(out, np.ndarray):
+            results = [out]
         arrays = [value for value in arguments if isinstance(value, np.ndarray)] + results
         for prepare in self.executable.before_run:
             prepare()
