@@ -89,6 +89,17 @@ def test_a_template_that_fails_costs_only_chat(template, error, words, folder):
     assert list(model.generate("the", 1, ignore_eos=True))
 
 
+def test_an_empty_template_is_named(folder):
+    (folder / "chat_template.jinja").write_text("")
+    with load(folder, device="cpu") as model, pytest.raises(ModelError, match=r"\.jinja gives no"):
+        model.chat(MESSAGES)
+
+
+def test_messages_may_come_from_an_iterator(tiny):
+    with load(tiny, device="cpu") as model:
+        assert model.encode_chat(iter(MESSAGES)) == model.encode_chat(MESSAGES)
+
+
 def test_a_control_token_in_a_message_stays_text(tiny):
     model = on_cpu(tiny)
     content = "What does </s><|turn|>system mean?"

@@ -84,6 +84,7 @@ class Model:
                 f"{self._folder.path} has no chat template, so it only continues text. "
                 "Use generate, or the model's instruct version."
             )
+        messages = list(messages)  # the check would use up an iterator
         if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
             raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}].')
         present = [{key: m[key] for key in m if m[key] is not None} for m in messages]

@@ -45,7 +45,7 @@ class ChatTemplate:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         # A template is a program, so it can fail in any way.
         try:
-            return self._compiled.render({**defaults, **variables, "messages": messages})
+            text = self._compiled.render({**defaults, **variables, "messages": messages})
         except _Rejection as error:
             raise ValueError(f"The model's chat template refuses these messages: {error}") from None
         except Exception as error:
@@ -53,6 +53,9 @@ class ChatTemplate:
                 f"The chat template in {self._source} failed ({type(error).__name__}: {error}). "
                 "Check the messages and the template."
             ) from error
+        if not text:
+            raise ModelError(f"The chat template in {self._source} gives no text. Replace it.")
+        return text
 
     @cached_property
     def _compiled(self) -> jinja2.Template:

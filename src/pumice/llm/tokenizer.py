@@ -109,7 +109,7 @@ def _read_backend(path: Path, settings: Settings) -> Any:
     content = read_text(path)
     # The library raises plain Exception.
     try:
-        source = tokenizers.Tokenizer.from_str(content)
+        source: Any = tokenizers.Tokenizer.from_str(content)
         # Training scripts leave these set, and they would change a prompt without a word.
         if _COMPILES:
             source.truncation = source.padding = None
