@@ -14,13 +14,13 @@ from pumice import ops
 LASTING = {"kv_cache.py", "pages.py", "page_walk.py", "attention.py", "program.py"}
 
 
-def watching(action, visit):
+def watching(action, visit, files=LASTING):
     """Calls `visit(place)` where Python handles signals: at the calls that those files make."""
 
     def profile(frame, event, _):
         caller = frame.f_back if event == "call" else frame
         name = Path(caller.f_code.co_filename).name
-        if event in ("call", "c_return") and name in LASTING:
+        if event in ("call", "c_return") and name in files:
             visit((name, caller.f_lineno))
 
     sys.setprofile(profile)
@@ -28,6 +28,14 @@ def watching(action, visit):
         action()
     finally:
         sys.setprofile(None)
+
+
+def interrupt_at(chosen):
+    def visit(place):
+        if place == chosen:
+            raise KeyboardInterrupt
+
+    return visit
 
 
 def growing_cache(npu, visit):
@@ -56,9 +64,20 @@ def test_an_interrupt_anywhere_in_a_growing_cache():
         expected = growing_cache(npu, places.setdefault)
         assert len(places) > 20
         for chosen in places:
+            assert np.array_equal(growing_cache(npu, interrupt_at(chosen)), expected), chosen
 
-            def interrupt(place, chosen=chosen):
-                if place == chosen:
-                    raise KeyboardInterrupt
 
-            assert np.array_equal(growing_cache(npu, interrupt), expected), chosen
+def test_an_interrupt_anywhere_in_tracing():
+    def case(visit):
+        f = cpu.compile(lambda x: x + x)
+        with contextlib.suppress(KeyboardInterrupt):
+            watching(lambda: f(x), visit, {"graph.py", "traced.py", "compiled.py"})
+        assert isinstance(result := f(x), np.ndarray) and np.array_equal(result, 2 * x)
+        assert isinstance(ops.add(cpu.asarray(x), x), np.ndarray)
+
+    with pumice.open("cpu") as cpu:
+        x, places = random((2, 3)), {}
+        case(places.setdefault)
+        assert len(places) > 20
+        for chosen in places:
+            case(interrupt_at(chosen))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ class Traced:
                 view = View.of(value)._replace(address=Argument(position))
                 value, position = Tensor("input", view.shape, view.dtype, view=view), position + 1
             inputs.append(lift(value) if hasattr(value, "_as_tensor") else value)
-        with tracing():
-            returned = function(*inputs)
+        # The flag is set in a copy of the context, so that Ctrl-C can't leave it on.
+        returned = copy_context().run(tracing()(function), *inputs)
 
         self.is_sequence = isinstance(returned, tuple | list)
         outputs = list(returned) if self.is_sequence else [returned]
