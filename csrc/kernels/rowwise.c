@@ -22,15 +22,17 @@ static double sum_of_squares(const float *x, int64_t width) {
     return wide_sum;
 }
 
+float norm_factor(const float *x, double eps, int64_t width) {
+    return 1 / sqrt(sum_of_squares(x, width) / width + eps);
+}
+
 void normalise_row(const float *x, const float *weight, double eps, int64_t width, float *out) {
-    const float factor = 1 / sqrt(sum_of_squares(x, width) / width + eps);
+    const float factor = norm_factor(x, eps, width);
     if (weight)
         EACH_VECTOR(width, vput(out + i, n, vget(x + i, n) * factor * vget(weight + i, n)));
     else
         EACH_VECTOR(width, vput(out + i, n, vget(x + i, n) * factor));
 }
-
-INLINE vf silu(vf x) { return x / (1 + vexp(-x)); }
 
 void gate_row(const float *gate, const float *x, int64_t width, float *out) {
     EACH_VECTOR(width, vput(out + i, n, silu(vget(gate + i, n)) * vget(x + i, n)));

@@ -4,7 +4,15 @@
 #include "kernels/common.h"
 
 #define normalise_row PM_NAME(pm_normalise_row)
+#define norm_factor PM_NAME(pm_norm_factor)
 #define gate_row PM_NAME(pm_gate_row)
+
+INLINE vf sigmoid(vf x) { return 1 / (1 + vexp(-x)); }
+INLINE vf silu(vf x) { return x / (1 + vexp(-x)); }
+INLINE vf silu_slope(vf x) { return sigmoid(x) * (1 + x * (1 - sigmoid(x))); }
+
+/* 1 / sqrt(mean(x * x) + eps). */
+float norm_factor(const float *x, double eps, int64_t width);
 
 /* rms_norm(x) * weight. The weight may be NULL, and `out` may be x. */
 void normalise_row(const float *x, const float *weight, double eps, int64_t width, float *out);

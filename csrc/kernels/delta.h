@@ -1,0 +1,71 @@
+/* The gated delta rule (Yang, Kautz and Hatamizadeh, 2024), a chunk of tokens at a time.
+ *
+ * A head's state S is [key_dim, value_dim]. With q and k of unit length, a token does
+ *
+ *     S *= exp(g);   u = beta (v - k S);   S += k' u;   out = q S / sqrt(key_dim)
+ *
+ * where ' transposes. Let D[i][j] be the decay from token j to token i, start[i] that from the
+ * state before the chunk to token i, and end[j] that from token j to the last. Then a chunk is
+ *
+ *     A = beta D (K K'), below the diagonal      U = (I + A)^-1 beta (V - start K S)
+ *     P = D (Q K'), on and below it              out = start Q S + P U
+ *                                                S = start[last] S + (end K)' U
+ *
+ * Every decay is a product of factors up to 1, and none is divided by, so none overflows.
+ */
+#pragma once
+
+#include "kernels/dense.h"
+
+enum { CHUNK = 32 };
+
+/* A row of `qkv` has the queries, the keys and then the values of all heads. Each key head serves
+ * heads / key_heads neighbours. `g` and `beta` are [batch, tokens, heads], and states are
+ * [batch, heads, key_dim, value_dim]. No initial state means zeros. */
+typedef struct {
+    const float *qkv, *g, *beta, *initial;
+    int64_t tokens, key_heads, heads, key_dim, value_dim;
+} delta_inputs;
+
+/* Offsets, in floats, of one head's data from a token on. */
+typedef struct {
+    int64_t count; /* of tokens, up to CHUNK */
+    int64_t q, k, v, qkv_pitch;
+    int64_t gate, out, out_pitch, state;
+} delta_place;
+
+/* Tokens past the end are zeros that decay nothing. */
+typedef struct {
+    float beta[CHUNK], start[CHUNK], end[CHUNK];
+    float q_factors[CHUNK], k_factors[CHUNK]; /* which normalised them */
+    dense q, k, v, k_t, decay, overlap /* D (K K') */, inverse /* (I + A)^-1 */;
+    dense u, state;
+    dense keys, keys_t, values, square; /* spare room, named after its shape */
+} delta_chunk;
+
+#define delta_valid PM_NAME(pm_delta_valid)
+#define delta_locate PM_NAME(pm_delta_locate)
+#define delta_take PM_NAME(pm_delta_take)
+#define delta_load PM_NAME(pm_delta_load)
+#define delta_solve PM_NAME(pm_delta_solve)
+#define delta_scores PM_NAME(pm_delta_scores)
+#define delta_advance PM_NAME(pm_delta_advance)
+
+bool delta_valid(const delta_inputs *in);
+
+/* `index` counts the heads of the whole batch. */
+delta_place delta_locate(const delta_inputs *in, int64_t index, int64_t token);
+
+void delta_take(delta_chunk *c, dense_pool *pool, const delta_inputs *in);
+
+/* Fills in all that doesn't depend on the state. */
+void delta_load(delta_chunk *c, const delta_inputs *in, const delta_place *at);
+
+/* Finds U. */
+void delta_solve(delta_chunk *c);
+
+/* Stores P, and returns it. */
+dense delta_scores(dense out, const delta_chunk *c);
+
+/* Moves the state past the chunk. */
+void delta_advance(delta_chunk *c);

@@ -1,0 +1,142 @@
+"""Gated DeltaNet's recurrence and its convolution. csrc/kernels/delta.h has the mathematics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
+
+MOST_TAPS = 16
+
+
+def causal_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """SiLU of the convolution of [batch, tokens, channels] by [channels, taps], in float32."""
+    result: Tensor = _conv(x, weight.T)
+    return result
+
+
+def delta_rule(
+    qkv: Tensor, g: Tensor, beta: Tensor, key_heads: int, key_dim: int, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The outputs, [batch, tokens, heads, value_dim], and the final state, in float32.
+
+    A token's row of `qkv` has the queries, the keys and the values of all heads; queries and keys
+    are normalised here. The log decay `g` and `beta` are [batch, tokens, heads]. A state is
+    [batch, heads, key_dim, value_dim].
+    """
+    out, final = _rule(qkv, g, beta, state, key_heads, key_dim)
+    return out, final
+
+
+def _conv_sizes(x: Tensor, weight: Tensor) -> dict[str, int]:
+    batch, tokens, channels = x.shape
+    check_shape("the transposed weight", weight, len(weight), channels)
+    if not 1 <= len(weight) <= MOST_TAPS:
+        raise ValueError(f"a convolution has 1 to {MOST_TAPS} taps, not {len(weight)}")
+    return {"batch": batch, "tokens": tokens, "channels": channels, "taps": len(weight)}
+
+
+@torch.library.custom_op("pumice::causal_conv", mutates_args=(), device_types="cpu")
+def _conv(x: Tensor, weight: Tensor) -> Tensor:
+    out, sizes = floats(*x.shape), _conv_sizes(x, weight)
+    run("causal_conv", x=dense(x), x_stride=4 * x.shape[2], weight=dense(weight), out=out, **sizes)
+    return out
+
+
+@torch.library.custom_op("pumice::causal_conv_backward", mutates_args=(), device_types="cpu")
+def _conv_backward(d_out: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    d_x, d_weight = floats(*x.shape), floats(*weight.shape)
+    inputs = {"x": dense(x), "weight": dense(weight), "d_out": dense(d_out)}
+    run("causal_conv_backward", d_x=d_x, d_weight=d_weight, **inputs, **_conv_sizes(x, weight))
+    return d_x, d_weight
+
+
+_conv.register_fake(lambda x, weight: floats(*x.shape))
+_conv.register_autograd(
+    lambda ctx, d_out: _conv_backward(d_out, *ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+_conv_backward.register_fake(lambda d_out, x, weight: (floats(*x.shape), floats(*weight.shape)))
+
+
+def _rule_results(
+    qkv: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, key_heads: int, key_dim: int
+) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads = g.shape
+    value_dim = (qkv.shape[-1] - 2 * key_heads * key_dim) // max(heads, 1)
+    if min(key_heads, key_dim, heads, value_dim) < 1 or heads % key_heads:
+        raise ValueError(
+            f"rows of {qkv.shape[-1]} don't hold {heads} heads on {key_heads} keys of {key_dim}"
+        )
+    check_shape("qkv", qkv, batch, tokens, 2 * key_heads * key_dim + heads * value_dim)
+    check_shape("beta", beta, *g.shape)
+    check_shape("state", state, batch, heads, key_dim, value_dim)
+    return floats(batch, tokens, heads, value_dim), floats(batch, heads, key_dim, value_dim)
+
+
+def _rule_sizes(out: Tensor, key_heads: int, key_dim: int) -> dict[str, int]:
+    sizes = dict(zip(("batch", "tokens", "heads", "value_dim"), out.shape, strict=True))
+    return {**sizes, "key_heads": key_heads, "key_dim": key_dim}
+
+
+@torch.library.custom_op("pumice::delta_rule", mutates_args=(), device_types="cpu")
+def _rule(
+    qkv: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, key_heads: int, key_dim: int
+) -> tuple[Tensor, Tensor]:
+    out, final = _rule_results(qkv, g, beta, state, key_heads, key_dim)
+    inputs = {
+        "qkv": dense(qkv),
+        "g": dense(g),
+        "beta": dense(beta),
+        "initial": dense_or_none(state),
+    }
+    run("delta_rule", out=out, final=final, **inputs, **_rule_sizes(out, key_heads, key_dim))
+    return out, final
+
+
+@torch.library.custom_op("pumice::delta_rule_backward", mutates_args=(), device_types="cpu")
+def _rule_backward(
+    d_out: Tensor,
+    d_final: Tensor,
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    key_heads: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    gradients = _rule_gradients(d_out, d_final, qkv, g, beta, state, key_heads)
+    run(
+        "delta_rule_backward",
+        qkv=dense(qkv),
+        g=dense(g),
+        beta=dense(beta),
+        initial=dense_or_none(state),
+        d_out=dense(d_out),
+        d_final=dense(d_final),
+        **dict(zip(("d_qkv", "d_g", "d_beta", "d_initial"), gradients, strict=True)),
+        **_rule_sizes(d_out, key_heads, d_final.shape[2]),
+    )
+    return gradients
+
+
+def _rule_gradients(
+    d_out: Tensor, d_final: Tensor, qkv: Tensor, g: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return floats(*qkv.shape), floats(*g.shape), floats(*g.shape), floats(*d_final.shape)
+
+
+def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    *tensors, ctx.key_heads, _ = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate_rule(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+    qkv, g, beta, state = ctx.saved_tensors
+    *gradients, d_state = _rule_backward(d_out, d_final, qkv, g, beta, state, ctx.key_heads)
+    return *gradients, None if state is None else d_state, None, None
+
+
+_rule.register_fake(_rule_results)
+_rule.register_autograd(_differentiate_rule, setup_context=_keep_for_rule)
+_rule_backward.register_fake(_rule_gradients)

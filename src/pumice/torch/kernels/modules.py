@@ -1,0 +1,125 @@
+"""Forward methods for transformers' modules that run on the kernels.
+
+A module is known by the class that defines its `forward`, so a subclass with other arithmetic is
+left alone. Children are called as modules. What a kernel can't take goes to the module's own code.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pumice.torch.kernels.delta import MOST_TAPS, causal_conv, delta_rule
+from pumice.torch.kernels.rowwise import rms_norm, swiglu
+from pumice.torch.operators import result_dtype
+
+_SILU = ("SiLU", "SiLUActivation")
+_CACHE_METHODS = (
+    "is_recording_past",
+    "update_conv_state",
+    "get_recurrent_state",
+    "update_recurrent_state",
+)
+
+
+def patches(module: nn.Module) -> Callable[..., Any] | None:
+    """What to call in place of `module.forward`, with the same arguments, if there is a kernel."""
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    known = owner.__module__.startswith("transformers.models.") and owner.__name__ in _FORWARDS
+    return partial(_FORWARDS[owner.__name__], module) if known and _fits(module) else None
+
+
+def _fits(module: Any) -> bool:
+    if hasattr(module, "act_fn"):
+        return type(module.act_fn).__name__ in _SILU
+    if hasattr(module, "conv1d") and module.conv_kernel_size > MOST_TAPS:
+        return False
+    return getattr(module, "activation", "silu") in ("silu", "swish")
+
+
+def _plain(*tensors: Tensor) -> bool:
+    return all(result_dtype(x) is not None for x in tensors)
+
+
+def _norm(module: Any, hidden_states: Tensor) -> Any:
+    x, weight = hidden_states, module.weight
+    if not _plain(x, weight) or x.shape[-1:] != weight.shape:
+        return type(module).forward(module, x)
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return rms_norm(x, weight, module.variance_epsilon).to(dtype)
+
+
+def _zero_centred_norm(module: Any, x: Tensor) -> Any:
+    if not _plain(x, module.weight) or x.shape[-1:] != module.weight.shape:
+        return type(module).forward(module, x)
+    return rms_norm(x, 1 + module.weight.float(), module.eps).to(x.dtype)
+
+
+def _gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Any:
+    x, weight = hidden_states, module.weight
+    if not _plain(x, weight, gate) or x.shape[-1:] != weight.shape or x.shape != gate.shape:
+        return type(module).forward(module, x, gate)
+    return rms_norm(x, weight, module.variance_epsilon, gate).to(x.dtype)
+
+
+def _mlp(module: Any, x: Tensor) -> Any:
+    if not _plain(x) or not _fits(module):
+        return type(module).forward(module, x)
+    gate = module.gate_proj(x)
+    return module.down_proj(swiglu(gate, module.up_proj(x)).to(gate.dtype))
+
+
+def _delta_net(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
+    # Packed sequences restart the state, and a cache by its former name has another interface.
+    foreign = any(
+        kwargs.get(key) is not None for key in ("cache_params", "cu_seq_lens_q", "seq_idx")
+    )
+    simple = type(module.conv1d) is nn.Conv1d and module.conv1d.bias is None
+    if (
+        args
+        or foreign
+        or not (simple and _plain(hidden_states, module.conv1d.weight))
+        or (mask is not None and mask.shape != hidden_states.shape[:2])
+        or (cache is not None and not _is_simple_cache(cache, module.layer_idx))
+    ):
+        return type(module).forward(module, hidden_states, *args, **kwargs)
+    x = hidden_states if mask is None else (hidden_states * mask[..., None]).to(hidden_states.dtype)
+    return _mix(module, x, cache)
+
+
+def _is_simple_cache(cache: Any, layer: int) -> bool:
+    known = all(hasattr(cache, name) for name in _CACHE_METHODS)
+    return known and not cache.is_recording_past(layer)
+
+
+def _mix(module: Any, x: Tensor, cache: Any) -> Any:
+    batch, tokens, _ = x.shape
+    layer, state = module.layer_idx, None
+    qkv, gate = module.in_proj_qkv(x), module.in_proj_z(x)
+    if cache is not None:
+        state = cache.get_recurrent_state(layer)
+        state = None if state is None else state.clone()  # the cache overwrites its own
+        qkv = cache.update_conv_state(qkv.mT, layer, conv_kernel_size=module.conv_kernel_size).mT
+    qkv = causal_conv(qkv, module.conv1d.weight[:, 0])
+    if qkv.shape[1] > tokens:
+        qkv = qkv[:, -tokens:]
+    step = nn.functional.softplus(module.in_proj_a(x).float() + module.dt_bias)
+    g, beta = -module.A_log.float().exp() * step, module.in_proj_b(x).float().sigmoid()
+    out, state = delta_rule(qkv, g, beta, module.num_k_heads, module.head_k_dim, state)
+    if cache is not None:
+        cache.update_recurrent_state(state, layer)
+    heads = (-1, module.head_v_dim)
+    out = module.norm(out.reshape(heads).to(gate.dtype), gate.reshape(heads))
+    return module.out_proj(out.reshape(batch, tokens, -1))
+
+
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    **{f"{family}RMSNorm": _norm for family in ("Llama", "Mistral", "Qwen2", "Qwen3")},
+    **{f"{family}MLP": _mlp for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3_5")},
+    "Qwen3_5RMSNorm": _zero_centred_norm,
+    "Qwen3_5RMSNormGated": _gated_norm,
+    "Qwen3_5GatedDeltaNet": _delta_net,
+}

@@ -1,0 +1,103 @@
+"""RMSNorm and SwiGLU. Each keeps only its inputs for the backward pass."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+    """`x / rms(x) * weight` along the last axis, times `silu(gate)` if given. In float32."""
+    result: Tensor = _rms_norm(x, weight, gate, eps)
+    return result
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, in float32."""
+    result: Tensor = _swiglu(gate, up)
+    return result
+
+
+def _rows(x: Tensor) -> dict[str, int]:
+    return {"rows": math.prod(x.shape[:-1]), "width": x.shape[-1]}
+
+
+@torch.library.custom_op("pumice::rms_norm", mutates_args=(), device_types="cpu")
+def _rms_norm(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Tensor:
+    check_shape("weight", weight, x.shape[-1])
+    check_shape("gate", gate, *x.shape)
+    out, stride = floats(*x.shape), 4 * x.shape[-1]
+    run("rms_norm", x=dense(x), x_stride=stride, weight=dense(weight), eps=eps, out=out, **_rows(x))
+    if gate is not None:
+        run("swiglu", gate=dense(gate), up=out, stride=stride, out=out, **_rows(x))
+    return out
+
+
+@torch.library.custom_op("pumice::rms_norm_backward", mutates_args=(), device_types="cpu")
+def rms_norm_backward(
+    d_out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, the weight and the gate. The last is empty if there is no gate."""
+    d_x, d_weight, d_gate = gradients = _rms_norm_gradients(d_out, x, weight, gate, eps)
+    run(
+        "rms_norm_backward",
+        x=dense(x),
+        weight=dense(weight),
+        gate=dense_or_none(gate),
+        eps=eps,
+        d_out=dense(d_out),
+        d_x=d_x,
+        d_weight=d_weight,
+        d_gate=d_gate,
+        **_rows(x),
+    )
+    return gradients
+
+
+def _rms_norm_gradients(
+    d_out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    return floats(*x.shape), floats(*weight.shape), floats(0) if gate is None else floats(*x.shape)
+
+
+def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.eps = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate_norm(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, gate = ctx.saved_tensors
+    d_x, d_weight, d_gate = rms_norm_backward(d_out, x, weight, gate, ctx.eps)
+    return d_x, d_weight, None if gate is None else d_gate, None
+
+
+_rms_norm.register_fake(lambda x, weight, gate, eps: floats(*x.shape))
+_rms_norm.register_autograd(_differentiate_norm, setup_context=_keep_for_norm)
+rms_norm_backward.register_fake(_rms_norm_gradients)
+
+
+@torch.library.custom_op("pumice::swiglu", mutates_args=(), device_types="cpu")
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    check_shape("up", up, *gate.shape)
+    out = floats(*gate.shape)
+    run("swiglu", gate=dense(gate), up=dense(up), stride=4 * up.shape[-1], out=out, **_rows(up))
+    return out
+
+
+@torch.library.custom_op("pumice::swiglu_backward", mutates_args=(), device_types="cpu")
+def _swiglu_backward(d_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    d_gate, d_up = floats(*gate.shape), floats(*up.shape)
+    inputs = {"gate": dense(gate), "up": dense(up), "d_out": dense(d_out)}
+    run("swiglu_backward", d_gate=d_gate, d_up=d_up, count=up.numel(), **inputs)
+    return d_gate, d_up
+
+
+_swiglu.register_fake(lambda gate, up: floats(*gate.shape))
+_swiglu.register_autograd(
+    lambda ctx, d_out: _swiglu_backward(d_out, *ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+_swiglu_backward.register_fake(lambda d_out, gate, up: (floats(*gate.shape), floats(*up.shape)))

@@ -1,0 +1,233 @@
+"""The kernels' PyTorch side, against PyTorch's and transformers' own arithmetic."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+
+from pumice.host import threads
+from pumice.torch import kernels
+from pumice.torch.kernels import cross_entropy, rowwise
+
+SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 56, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 40}
+IDS = torch.randint(101, (2, 77), generator=torch.Generator().manual_seed(0))
+
+
+def error(result, expected):
+    return float(
+        (result.double() - expected.double()).abs().max().detach() / expected.abs().max().detach()
+    )
+
+
+def pair(family="qwen3_5_text", **settings):
+    """A model, and a copy of it on the kernels."""
+    torch.manual_seed(0)
+    sizes = SIZES | (HYBRID if family == "qwen3_5_text" else {}) | settings
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) - 2 * name.endswith("A_log")
+    patched = copy.deepcopy(model)
+    for module in patched.modules():
+        if forward := kernels.patches(module):
+            module.forward = forward
+    return model, patched
+
+
+def gradients(model, **inputs):
+    model.zero_grad()
+    loss = model(IDS, labels=IDS, **inputs).loss
+    loss.backward()
+    return [loss, *(parameter.grad for parameter in model.parameters())]
+
+
+def worst(model, patched, **inputs):
+    return max(map(error, gradients(patched, **inputs), gradients(model, **inputs)))
+
+
+def operators(model, **inputs):
+    """The names of pumice's operators in the graph of the loss."""
+    seen, waiting = set(), [model(IDS, labels=IDS, **inputs).loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    names = ("rms_norm", "swiglu", "causal_conv", "delta_rule")
+    return {name for name in names if any(f"pumice_{name}" in node.name() for node in seen)}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_dense_models(family):
+    model, patched = pair(family)
+    assert operators(patched) == {"rms_norm", "swiglu"}
+    assert worst(model, patched) < 1e-5
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_hybrid(use_cache, masked):
+    mask = torch.arange(77) >= torch.tensor([[0], [9]])
+    inputs = {"use_cache": use_cache, "attention_mask": mask.long() if masked else None}
+    model, patched = pair()
+    assert len(operators(patched, **inputs)) == 4
+    assert worst(model, patched, **inputs) < 5e-5
+
+
+def test_a_broken_norm_backward_shows(monkeypatch):
+    def without_the_mean(d_out, x, weight, gate, eps):
+        _, *rest = right(d_out, x, weight, gate, eps)
+        return d_out * weight * (x.square().mean(-1, keepdim=True) + eps).rsqrt(), *rest
+
+    right = rowwise.rms_norm_backward
+    monkeypatch.setattr(rowwise, "rms_norm_backward", without_the_mean)
+    assert worst(*pair("llama")) > 0.05
+
+
+def test_the_cache_carries_the_state():
+    model, patched = pair()
+    cache = transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        pieces = IDS.split([2, 1, 40, 1, 3, 30], dim=1)
+        # The two take turns, so each must understand what the other leaves.
+        turns = zip((patched, patched, patched, model, patched, patched), pieces, strict=True)
+        logits = [runner(ids, cache=cache, use_cache=True).logits for runner, ids in turns]
+        assert error(torch.cat(logits, dim=1), model(IDS).logits) < 1e-5
+
+
+def test_bfloat16_is_no_worse_than_transformers_own():
+    model, patched = pair()
+    expected = gradients(copy.deepcopy(model).bfloat16().float())
+    ours, theirs = gradients(patched.bfloat16()), gradients(model.bfloat16())
+    assert {x.dtype for x in ours[1:]} == {torch.bfloat16}
+    assert sum(map(error, ours, expected)) < sum(map(error, theirs, expected))
+
+
+def test_what_no_kernel_takes_is_left_alone():
+    assert operators(pair(hidden_act="gelu")[1]) == {"rms_norm"}
+    assert operators(pair()[1].double()) == set()
+    norm = pair("llama")[0].model.norm
+    assert kernels.patches(type("Inherits", (type(norm),), {})(8))
+    assert not kernels.patches(type("LlamaRMSNorm", (type(norm),), {"forward": abs})(8))
+
+
+def test_gradients_keep_their_bits_on_any_threads():
+    _, patched = pair()
+    results = []
+    try:
+        for count in (1, 2, 5):
+            threads.set_count(count)
+            results.append(torch.cat([x.flatten() for x in gradients(patched)]))
+    finally:
+        threads.set_count(None)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_wrong_shapes_are_refused():
+    x, gates = torch.ones(1, 5, 24), torch.ones(1, 5, 2)
+    for refused in (
+        lambda: kernels.rms_norm(x, torch.ones(23), 0.0),
+        lambda: kernels.rms_norm(x, torch.ones(24), 0.0, gates),
+        lambda: kernels.swiglu(x, gates),
+        lambda: kernels.causal_conv(x, torch.ones(23, 4)),
+        lambda: kernels.causal_conv(x, torch.ones(24, 17)),
+        lambda: kernels.delta_rule(x, gates, gates, 1, 12),
+        lambda: kernels.delta_rule(x, gates, gates[:, :4], 1, 4),
+        lambda: kernels.delta_rule(x, gates, gates, 1, 4, torch.ones(1, 2, 4, 4)),
+    ):
+        with pytest.raises(ValueError, match=r"shape|taps|heads"):
+            refused()
+
+
+class Head:
+    """Multiplies with PyTorch, and lists the shape of each chunk of logits."""
+
+    def __init__(self):
+        self.chunks = []
+
+    def logits(self, x, part, first):
+        self.chunks.append((len(x), len(part)))
+        return x @ part.float().T
+
+    def input_gradient(self, d_logits, part, first):
+        return d_logits @ part.float()
+
+    def weight_gradient(self, d_logits, x, out):
+        torch.mm(d_logits.T, x, out=out)
+
+
+@pytest.fixture
+def operands(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CHUNK", 40)
+    torch.manual_seed(0)
+    labels = IDS.clone()
+    labels[:, :27] = -100
+    return torch.randn(2, 77, 16), torch.randn(101, 16), labels
+
+
+def differentiate(loss, x, weight, scale=1.0):
+    x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
+    value = loss(x, weight)
+    return value, *torch.autograd.grad(value * scale, (x, weight))
+
+
+def plain_loss(labels, **options):
+    return lambda x, w: functional.cross_entropy(
+        (x @ w.T).flatten(0, 1), labels.flatten(), **options
+    )
+
+
+def fused_loss(labels, **options):
+    return lambda x, w: kernels.head_cross_entropy(x, w, labels, Head(), **options)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-8, 1e6])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 3e-6), (torch.bfloat16, 4e-3)])
+def test_cross_entropy(operands, scale, dtype, limit):
+    x, weight, labels = operands
+    x, weight = x.to(dtype), weight.to(dtype)
+    expected = differentiate(plain_loss(labels), x.double(), weight.double(), scale)
+    assert max(map(error, differentiate(fused_loss(labels), x, weight, scale), expected)) < limit
+    shifted = differentiate(fused_loss(labels.roll(1)), x, weight, scale)
+    assert min(map(error, shifted, expected)) > limit
+
+
+@pytest.mark.parametrize("items", [7, torch.tensor(7)])
+def test_cross_entropy_over_a_given_count(operands, items):
+    x, weight, labels = operands
+    summed = differentiate(plain_loss(labels, reduction="sum"), x, weight)
+    results = differentiate(fused_loss(labels, items=items), x, weight)
+    assert max(error(7 * a, b) for a, b in zip(results, summed, strict=True)) < 3e-6
+
+
+def test_cross_entropy_keeps_its_digits_when_sure():
+    x, weight, labels = 25 * torch.eye(4)[None], torch.eye(4), torch.arange(4)[None]
+    expected = differentiate(plain_loss(labels), x.double(), weight.double())
+    assert max(map(error, differentiate(fused_loss(labels), x, weight), expected)) < 1e-4
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_only_chunks_of_counted_rows_are_multiplied(operands, trains):
+    (x, weight, labels), head = operands, Head()
+    x, weight = x.requires_grad_(), weight.requires_grad_(trains)
+    kernels.head_cross_entropy(x, weight, labels, head).backward()
+    assert head.chunks == [(100, 40), (100, 40), (100, 21)] * (1 + trains)
+
+
+def test_cross_entropy_without_labels_is_as_pytorch_has_it(operands):
+    x, weight, labels = operands
+    loss, *zeros = differentiate(fused_loss(labels.fill_(-100)), x, weight)
+    assert loss.isnan() and not any(gradient.any() for gradient in zeros)
+    assert fused_loss(labels, items=5)(x, weight) == 0
+
+
+@pytest.mark.parametrize("label", [101, -1])
+def test_a_label_outside_the_vocabulary_is_named(operands, label):
+    x, weight, labels = operands
+    labels[1, 50] = label
+    with pytest.raises(IndexError, match=f"label {label} is outside"):
+        fused_loss(labels)(x, weight)
