@@ -18,7 +18,15 @@ from support.torch_models import (
     twins,
 )
 
-from pumice.torch import offload, report, restore
+from pumice.torch import head, offload, report, restore
+from pumice.torch.kernels import cross_entropy, rowwise
+
+
+@pytest.fixture(autouse=True)
+def fused_loss(monkeypatch):
+    """These tiny models take the way of large ones."""
+    monkeypatch.setattr(head, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(cross_entropy, "CHUNK", 256)
 
 
 def hybrid_errors(device, scale=1.0):
@@ -37,6 +45,21 @@ def test_the_hybrids_loss_and_every_gradient(emulator, scale):
     loss, gradient = hybrid_errors(emulator, scale)
     assert loss <= 5e-5 and gradient <= 2.5e-3
     assert emulator.stats.npu_macs and not emulator.stats.cpu_macs
+
+
+def test_a_broken_rms_norm_backward_fails_that_check(emulator, monkeypatch):
+    right = rowwise.rms_norm_backward
+
+    def broken(d_out, x, weight, gate, eps):
+        """Forgets that the root mean square depends on x."""
+        d_x, *others = right(d_out, x, weight, gate, eps)
+        if gate is None:
+            d_x = d_out * weight * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return d_x, *others
+
+    monkeypatch.setattr(rowwise, "rms_norm_backward", broken)
+    loss, gradient = hybrid_errors(emulator)
+    assert loss <= 5e-5 and gradient > 10 * 2.5e-3
 
 
 def gpt2():
@@ -108,6 +131,7 @@ def test_several_tokens_follow_a_cache(emulator):
         assert error(later, reference(ids).logits[:, 11:]) < 2e-3
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable:FutureWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_accumulation(emulator, reentrant):
     model, reference = twins(llama(), emulator)

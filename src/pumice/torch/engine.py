@@ -112,10 +112,10 @@ class Engine:
         """A model that is unpickled runs on the default device of that process."""
         return engine_for, (None,)
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
+    def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """`a @ b` in float32, for matrices or equal batches of them."""
         with self._lock:
-            return self._multiply(a, b.float(), None)
+            return self._multiply(a, b.float(), None, out)
 
     def weight_product(self, a: Tensor, b: Tensor, packing: Packing, state: Fingerprint) -> Tensor:
         """`a @ b` for a weight whose fingerprint is `state`. It is packed if that is news."""
@@ -153,8 +153,11 @@ class Engine:
         packing.weight, packing.holds, packing.streamed = None, None, True
         self._packings[packing] = None
 
-    def _multiply(self, a: Tensor, b: Tensor, packing: Packing | None) -> Tensor:
-        out = torch.empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
+    def _multiply(
+        self, a: Tensor, b: Tensor, packing: Packing | None, out: Tensor | None = None
+    ) -> Tensor:
+        if out is None:
+            out = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
         evictions = 1
         while True:
             try:

@@ -1,15 +1,20 @@
-"""What is particular to transformers: its attention interface, GPT-2's layers and `generate`."""
+"""What is particular to transformers: its attention interface, its loss and its own modules."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
+from pumice.torch import kernels
 from pumice.torch.attention import AttentionPatch, Redirection
 from pumice.torch.engine import reading_weights_once
+from pumice.torch.head import HeadPatch, Logits, deferring
 from pumice.torch.linear import Conv1DPatch
 from pumice.torch.patch import Patch, forward_mentions, patch_of
 
@@ -66,11 +71,74 @@ class GeneratePatch(Patch):
             return self.__wrapped__(*args, **kwargs)
 
 
+class KernelPatch(Patch):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+    def placement(self) -> tuple[bool, str]:
+        return False, "pumice's C kernel"
+
+    @cached_property
+    def _forward(self) -> Callable[..., Any]:
+        return kernels.patches(self.module) or self.__wrapped__
+
+
+class LossPatch(Patch):
+    """For a causal language model. With labels, its head and its loss become one."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("labels") is None:
+            return self.__wrapped__(*args, **kwargs)
+        with deferring():
+            return self.__wrapped__(*args, **kwargs)
+
+    def install(self) -> None:
+        super().install()
+        model: Any = self.module
+        model.loss_function = _causal_loss
+        if "forward" not in vars(head := model.get_output_embeddings()):
+            HeadPatch(head, self.engine).install()
+
+    def remove(self) -> None:
+        super().remove()
+        if self.module.loss_function is _causal_loss:
+            del self.module._loss_function
+
+    def placement(self) -> tuple[bool, str]:
+        return False, "the loss of large logits is pumice's C kernel, fused with the head"
+
+
+def _causal_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    if not isinstance(logits, Logits) or logits.is_read:
+        return ForCausalLMLoss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
+        )
+    if shift_labels is None:
+        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    return logits.product.loss(shift_labels.flatten(), ignore_index, num_items_in_batch)
+
+
+def _has_causal_loss(model: Any) -> bool:
+    if not forward_mentions(model, "loss_function") or "_loss_function" in vars(model):
+        return False
+    # Reading `loss_function` would log a warning for a model that names no loss.
+    is_causal = getattr(model, "loss_type", None) is None or model.loss_function is ForCausalLMLoss
+    return is_causal and type(model.get_output_embeddings()) is nn.Linear
+
+
 def patches_for(module: nn.Module) -> list[type[Patch]]:
     if type(module).forward is Conv1D.forward:
         return [Conv1DPatch]
     if hasattr(module, "config") and forward_mentions(module, "ALL_ATTENTION_FUNCTIONS"):
         return [InterfacePatch]
     if isinstance(module, GenerationMixin):
-        return [GeneratePatch]
-    return []
+        return [GeneratePatch, LossPatch] if _has_causal_loss(module) else [GeneratePatch]
+    return [KernelPatch] if kernels.patches(module) else []

@@ -1,6 +1,7 @@
 """Linear layers. A weight is packed at its first product, once for each way round that is used."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class LinearPatch(Patch):
 
     def __init__(self, module: nn.Module, engine: Engine) -> None:
         super().__init__(module, engine)
-        self.packings = {True: Packing(), False: Packing()}
+        self.packings: dict[tuple[bool, int | None], Packing] = defaultdict(Packing)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) != 1:
@@ -45,10 +46,18 @@ class LinearPatch(Patch):
         return y.to(dtype).view(*x.shape[:-1], -1)
 
     def multiply(
-        self, x: Tensor, weight: Tensor, transposed: bool, state: Fingerprint | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        transposed: bool,
+        first: int | None = None,
+        state: Fingerprint | None = None,
     ) -> Tensor:
-        """The product behind the operator. `state` is the weight's fingerprint, if it is known."""
-        matrix, packing = weight.T if transposed else weight, self.packings[transposed]
+        """The product with the weight, or with a part of it that starts at row `first`.
+
+        `state` is the fingerprint of the values that are wanted, if it is known.
+        """
+        matrix, packing = weight.T if transposed else weight, self.packings[transposed, first]
         y = self.engine.weight_product(padded(x), matrix, packing, state or fingerprint(weight))
         return y.resize_(len(x), y.shape[1])
 

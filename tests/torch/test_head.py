@@ -1,0 +1,105 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.torch_models import SIZES, assert_same_gradients, error, llama, tokens, twins
+
+import pumice
+from pumice.torch import head
+from pumice.torch.kernels import cross_entropy
+
+IDS = tokens(2, 16)
+
+
+@pytest.fixture(autouse=True)
+def fused_loss(monkeypatch):
+    monkeypatch.setattr(head, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(cross_entropy, "CHUNK", 256)
+
+
+@pytest.fixture
+def pair(emulator):
+    return twins(llama(), emulator)
+
+
+SOME = IDS.masked_fill(IDS % 3 == 0, -100)
+LABELS = {
+    "ignored": {"labels": SOME},
+    "accumulated": {"labels": SOME, "num_items_in_batch": torch.tensor(99)},
+    "shifted": {"labels": IDS, "shift_labels": SOME},
+}
+
+
+@pytest.mark.parametrize("options", LABELS.values(), ids=LABELS)
+def test_the_loss_needs_no_logits(pair, options):
+    ours, expected = (each(IDS, **options) for each in pair)
+    (ours.loss + expected.loss).backward()
+    assert ours.logits.shape == expected.logits.shape and not ours.logits.is_read
+    assert error(ours.loss, expected.loss) < 1e-5
+    assert_same_gradients(*pair)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def test_a_second_loss_on_the_logits(pair):
+    for each in pair:
+        output = each(IDS, labels=IDS)
+        output.logits[:, 0] = 0
+        (output.loss + Double.apply(output.logits).square().mean()).backward()
+    assert_same_gradients(*pair)
+
+
+READERS = {
+    "numpy": lambda x: x.cpu().float().numpy(),
+    "array": np.asarray,
+    "list": lambda x: x.tolist(),
+    "dlpack": np.from_dlpack,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "deepcopy": copy.deepcopy,
+    "detach": lambda x: x.detach().numpy(),
+    "data": lambda x: x.data.numpy(),
+    "cat": lambda x: torch.cat([x[:1], x[1:]]),
+    "in place": lambda x: x.mul_(2).div_(2),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_way_to_read_them(pair, mode):
+    model, reference = pair
+    with mode():
+        expected = reference(IDS).logits
+        for name, read in READERS.items():
+            values = torch.tensor(np.asarray(read(model(IDS, labels=IDS).logits))).float()
+            assert error(values, expected) < 2e-3, name
+        logits = model(IDS, labels=IDS).logits
+    assert repr(logits).startswith("tensor([[[") and error(logits, expected) < 2e-3
+
+
+def test_they_are_those_of_the_forward_pass_or_an_error(pair):
+    model, reference = pair
+    first, second = (model(IDS, labels=IDS) for _ in range(2))
+    unlabelled = model(IDS, labels=torch.full_like(IDS, -100))
+    first.loss.backward()
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+    assert error(first.logits, reference(IDS).logits) < 2e-3
+    assert error(model(IDS, labels=IDS).logits, first.logits) > 0.1
+    assert error(unlabelled.logits, first.logits) < 1e-5
+    with pytest.raises(pumice.PumiceError, match="before the optimiser's step"):
+        second.logits.argmax()
+
+
+def test_a_model_that_scales_its_logits_gets_the_plain_loss(emulator):
+    model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**SIZES, logits_scaling=0.1))
+    ours, expected = (each(IDS, labels=IDS) for each in twins(model, emulator))
+    assert error(ours.loss, expected.loss) < 1e-4
