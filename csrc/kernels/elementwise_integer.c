@@ -70,6 +70,11 @@ PM_KERNEL(requantize, const void *x; int64_t type; int64_t multiplier; int64_t s
     return 0;
 }
 
+PM_KERNEL(dequantize, const int8_t *x; double scale; float *out; int64_t count;) {
+    for (int64_t i = 0; i < a->count; i++) a->out[i] = a->x[i] * a->scale;
+    return 0;
+}
+
 /* `results` has an entry for every int8 or int16, from the lowest up. */
 PM_KERNEL(translate, const void *x; int64_t type; const void *results; void *out; int64_t count;) {
     if (a->type != PM_INT8 && a->type != PM_INT16) return -EINVAL;

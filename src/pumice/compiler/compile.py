@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from pumice.compiler.backend import Backend
 from pumice.compiler.builder import Builder
+from pumice.compiler.chain.group import Chain, Lowering
 from pumice.compiler.fuse import fuse
 from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered
 from pumice.compiler.lower import attention, host, matmul
@@ -20,13 +23,14 @@ _FUSED = {"norm_weight": "rms_norm", "gate": "swiglu", "bias": "bias", "addend":
 
 
 class Note(NamedTuple):
-    """What became of one node."""
+    """What became of one node, or of a chain of them."""
 
     title: str
     placement: Placement
     steps: list[Step]
     families: list[str]
     remarks: list[str]
+    nodes: int = 1
 
 
 @dataclass(eq=False)
@@ -41,6 +45,8 @@ class Executable:
 
 
 def _title(node: Tensor) -> str:
+    if node.op == "chain":
+        return "\n     ".join(["one chain:", *node.attributes["titles"]])
     shapes = (str(list(node.inputs[name].shape)) for name in node.inputs if name not in _FUSED)
     fused = "".join(f" + {_FUSED[name]}" for name in node.inputs if name in _FUSED)
     return f"{node.op}{fused} {' '.join(shapes)} -> {node.dtype}"
@@ -52,7 +58,14 @@ def _resource(node: Tensor) -> object:
     return node.attributes.get("weight") or node.attributes.get("pages")
 
 
-def _lower_view(builder: Builder, node: Tensor) -> View:
+def _locate(builder: Builder, node: Tensor) -> View:
+    """Where a leaf or a view lies."""
+    if node.op == "constant":
+        builder.kept.append(node.attributes["value"])
+        return View.of(node.attributes["value"])
+    if node.op in LEAVES:
+        view: View = node.attributes["view"]
+        return view
     x = builder.views[node.inputs["x"]]
     if node.op == "reshape":
         return builder.reshaped(x, node.shape)
@@ -64,6 +77,9 @@ def _lower_view(builder: Builder, node: Tensor) -> View:
 def _lower(builder: Builder, node: Tensor, placement: Placement) -> View:
     if node.op == "matmul":
         return matmul.lower(builder, node, placement.on_npu)
+    if "core" in node.attributes:
+        view: View = node.attributes["core"].lower(builder)
+        return view
     if node.op == "attention":
         return attention.lower(builder, node, placement.on_npu)
     return host.lower(builder, node)
@@ -92,6 +108,30 @@ def _pack_constants(backend: Backend, nodes: list[Tensor]) -> None:
             node.inputs["b"] = Tensor("weight", value.shape, value.dtype, weight=weight)
 
 
+def _contract(chain: Chain, placements: dict[Tensor, Placement]) -> None:
+    """Puts one node in a chain's place. Members that others read become its results."""
+    members = sorted(chain.members, key=lambda member: member.serial)
+    inputs = {str(number): x for number, x in enumerate(chain.tensors())}
+    titles = list(map(_title, members))
+    node = Tensor("chain", (), np.int8, inputs, lowering=Lowering(chain), titles=titles)
+    others = [member for member in members if member.op != "matmul"]
+    placements[node] = placements[(others or members)[0]]
+    for member in chain.exported:
+        member.op, member.inputs, member.attributes = "result", {"chain": node}, {}
+
+
+def _widen_attention(nodes: list[Tensor], placements: dict[Tensor, Placement]) -> None:
+    """Only the chain takes int8 operands, so the CPU gets them as floats."""
+    for node in nodes:
+        if node.op != "attention" or "core" in node.attributes:
+            continue
+        for name, x in node.inputs.items():
+            if x.dtype == np.int8:
+                scale = node.attributes["v_scale"] if name == "v" else 1
+                node.inputs[name] = Tensor("dequantize", x.shape, np.float32, {"x": x}, scale=scale)
+                placements[node.inputs[name]] = placements[node]
+
+
 def _aim(builder: Builder, output: Tensor, view: View | None) -> None:
     """Lets the node behind an output write straight into the caller's array."""
     while output.op == "reshape" and view:
@@ -108,8 +148,10 @@ def compile_graph(
     nodes = ordered(outputs)
     _check_leaves(backend, nodes, outputs)
     _pack_constants(backend, nodes)
-    computed = [node for node in nodes if node.op not in LEAVES + VIEWS]
-    placements = {node: place(node, backend.target, policy) for node in computed}
+    placements, chains = place(nodes, outputs, backend.target, policy)
+    for chain in chains:
+        _contract(chain, placements)
+    _widen_attention(nodes, placements)
     fuse(outputs, placements)
     nodes = ordered(outputs)
 
@@ -119,23 +161,22 @@ def compile_graph(
     uses = Counter([*outputs, *(x for node in nodes for x in node.inputs.values())])
     holders: Counter[Buffer | None] = Counter()
     for node in nodes:
-        if node.op == "weight":
+        if node.op in ("weight", "result"):
             continue
-        if node.op == "constant":
-            builder.kept.append(node.attributes["value"])
-            view = View.of(node.attributes["value"])
-        elif node.op in LEAVES:
-            view = node.attributes["view"]
-        elif node.op in VIEWS:
-            view = _lower_view(builder, node)
+        if node.op in LEAVES + VIEWS:
+            views = {node: _locate(builder, node)}
         else:
             first, builder.families, builder.remarks = len(builder.steps), set(), []
-            view = _lower(builder, node, placements[node])
-            steps, families = builder.steps[first:], sorted(builder.families)
-            notes.append(Note(_title(node), placements[node], steps, families, builder.remarks))
-        builder.views[node] = view
+            if node.op == "chain":
+                views = node.attributes["lowering"].lower(builder)
+            else:
+                views = {node: _lower(builder, node, placements[node])}
+            details = builder.steps[first:], sorted(builder.families), builder.remarks
+            count = len(node.attributes.get("titles", [node]))
+            notes.append(Note(_title(node), placements[node], *details, count))
+        builder.views |= views
 
-        holders[view.buffer] += 1
+        holders.update(view.buffer for view in views.values())
         for x in node.inputs.values():
             uses[x] -= 1
             if not uses[x] and x in builder.views:

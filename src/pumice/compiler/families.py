@@ -15,6 +15,9 @@ ORK = "oRKLLM/ork-driver c4e2301"
 MATMUL_OPEN = "happyme531/rknpu2_matmul_open 192f6ca"
 ROCKET_USERSPACE = "gregordinary/rocket-userspace e0677862"
 RKNPU_SUBMIT = "gregordinary/rknpu-submit 0d1fa72d"  # runs rocket-userspace's tests under rknpu
+ALLBILLY = "allbilly/rk3588 40fae7b1"
+
+_UNDER_BOTH = ((RKNPU_SUBMIT,), (ROCKET_USERSPACE,))
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,23 @@ _ALL = (
     Family("matmul.int4", "int4 to int16, in cubes", (MATMUL_OPEN,), (ROCKET_USERSPACE,)),
     Family("matmul.float16.rows", "fp16 to fp32, in rows at any pitch", (ORK,)),
     Family("matmul.int8.rows", "int8 to int32, in rows at any pitch", (ORK, MATMUL_OPEN)),
+    Family("fused.float16", "a product written as fp16", *_UNDER_BOTH),
+    Family("fused.operand", "an fp16 cube joined to a product's sums", *_UNDER_BOTH),
+    Family("elementwise.float16", "fp16 add, mul, max and min on their own", (ORK, ALLBILLY)),
+    Family("table.float16", "an fp16 table on its own", *_UNDER_BOTH),
+    Family("fused.table", "an fp16 table in a product's task", *_UNDER_BOTH),
+    Family("fused.requantize", "an int8 product written as int8 or int16", (ORK,)),
+    Family("elementwise.int8", "int8 add, mul, max and min", (ORK,)),
+    Family("scale", "int8, int16 or fp16 times a value for each channel", (ORK,)),
     Family("linked", "tasks linked so that one submit runs them", (ORK, MATMUL_OPEN)),
     Family("reuse", "fp16 input kept on chip between tasks", (RKNPU_SUBMIT,), (ROCKET_USERSPACE,)),
+    Family("fused.table.float32", "a table in a product's task, written as fp32", (ORK,)),
+    Family("table.int8.chained", "an int8 table linked behind a product", (ORK,)),
+    Family("fused.bias", "an int32 or fp32 bias in a product's task"),
+    # These have run, but have also failed in ways that nobody has explained.
+    Family("elementwise.int16", "int16 add and mul"),
+    Family("table.int16", "an int16 table"),
+    Family("table.int8", "an int8 table in a submit without a product"),
 )
 
 FAMILIES = {family.name: family for family in _ALL}

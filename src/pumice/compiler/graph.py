@@ -147,14 +147,23 @@ def lift(value: Any) -> Tensor:
 
 
 def ordered(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """Every node that the outputs need, in the order of tracing."""
+    """Every node that the outputs need, in the order of tracing, but each after its inputs."""
     found: set[Tensor] = set()
     pending = list(outputs)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
             pending += node.inputs.values()
-    return sorted(found, key=lambda node: node.serial)
+    order: dict[Tensor, None] = {}
+    # A pass adds its nodes last, and their first user brings them forward.
+    pending = sorted(found, key=lambda node: -node.serial)
+    while pending:
+        missing = [x for x in pending[-1].inputs.values() if x not in order]
+        if missing:
+            pending += sorted(missing, key=lambda node: -node.serial)
+        else:
+            order[pending.pop()] = None
+    return list(order)
 
 
 def matmul(a: Any, b: Any, *, on_chip: bool = False) -> Tensor:

@@ -1,9 +1,16 @@
 """Decides whether each node runs on the NPU or the CPU."""
 
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pumice.compiler.graph import Tensor
+import numpy as np
+
+from pumice.compiler.chain.attention import Core
+from pumice.compiler.chain.expand import can_chain
+from pumice.compiler.chain.forms import Refusal
+from pumice.compiler.chain.group import Chain, Grouping, root
+from pumice.compiler.graph import FLOATS, LEAVES, VIEWS, Tensor
 from pumice.compiler.lower import attention, matmul
 from pumice.compiler.target import Target
 from pumice.errors import PlacementError
@@ -21,16 +28,17 @@ class Placement(NamedTuple):
     reason: str
 
 
+_ASKED = Placement(True, 'place="npu"')
+
+
 def _objection(node: Tensor, target: Target) -> str:
-    """Why a node can't run on the NPU, or nothing."""
+    """Why a matmul or paged attention can't run on the NPU, or nothing."""
     if node.op == "matmul":
         precision = node.attributes["encodings"][0].precision
-    elif node.op == "attention":
+    else:
         precision = Precision.FLOAT16
         if node.shape[-1] > attention.NPU_HEAD_DIM:
             return f"its heads are wider than {attention.NPU_HEAD_DIM}"
-    else:
-        return "it has no NPU program"
     if target.forms(precision):
         return ""
     return target.objection(f"matmul.{precision.name.lower()}")
@@ -71,19 +79,107 @@ def _place_attention(node: Tensor, target: Target) -> Placement:
     return _by_cost(attention.npu_cost(node, target, 0, tokens).npu_us, cpu_us)
 
 
-def place(node: Tensor, target: Target, policy: str) -> Placement:
-    if target.driver == "cpu" and policy != "npu":
-        return Placement(False, "the device is the CPU")
-    if policy == "cpu":
-        return Placement(False, 'place="cpu"')
-    if not node.size or (node.op == "matmul" and matmul.is_empty(node)):
-        return Placement(False, "there is nothing to compute")
-    if objection := "the device is the CPU" if target.driver == "cpu" else _objection(node, target):
-        if policy == "npu":
+def _chain_cost(nodes: Sequence[Tensor], target: Target) -> Placement:
+    """Compares what nodes cost as one chain and on the CPU. Their matmuls run either way."""
+    profile, cores = target.profile, len(target.cores)
+    npu_us, cpu_us = profile.submit_us, 0.0
+    for node in nodes:
+        operands = [x for x in node.inputs.values() if x.op != "weight"]
+        read = sum(x.size * x.dtype.itemsize for x in operands)
+        moved = read + node.size * node.dtype.itemsize
+        staged = sum(x.size * x.dtype.itemsize for x in operands if root(x) not in nodes)
+        npu_us += staged / profile.host_rate
+        if node.op == "matmul":
+            cpu_us += profile.submit_us + moved / profile.host_rate
+            continue
+        cpu_us += moved / profile.cpu_stream_rate
+        if node.inputs.get("x", node).dtype != np.int32:  # or it is part of its matmul's task
+            npu_us += profile.task_us + read / cores / profile.input_rate
+    npu_us += nodes[-1].size * nodes[-1].dtype.itemsize / profile.host_rate
+    has_matmul = any(node.op == "matmul" for node in nodes)
+    return _by_cost(npu_us, cpu_us, ", its matmuls aside" if has_matmul else "")
+
+
+class _Placer:
+    def __init__(
+        self, nodes: Sequence[Tensor], outputs: Sequence[Tensor], target: Target, policy: str
+    ) -> None:
+        self.target = target
+        self.policy = policy
+        self.grouping = Grouping(target, nodes, outputs)
+
+    def place(self, node: Tensor) -> Placement:
+        placement = self._settled(node)
+        if not placement:
+            try:
+                placement = self._choose(node)
+            except Refusal as refusal:
+                placement = self._refuse(node, str(refusal))
+        if node not in self.grouping.chains:
+            self.grouping.leave_out(node, may_join=node.op == "matmul" and placement.on_npu)
+        return placement
+
+    def _settled(self, node: Tensor) -> Placement | None:
+        if self.target.driver == "cpu":
+            return self._refuse(node, "the device is the CPU")
+        if self.policy == "cpu":
+            return Placement(False, 'place="cpu"')
+        if not node.size or (node.op == "matmul" and matmul.is_empty(node)):
+            return Placement(False, "there is nothing to compute")
+        return None
+
+    def _refuse(self, node: Tensor, objection: str) -> Placement:
+        if self.policy == "npu":
             raise PlacementError(f'{node} can\'t run on the NPU: {objection}. Use place="auto"')
-        if policy == PREFER_NPU:
+        if self.policy == PREFER_NPU:
             warnings.warn(f"{node} runs on the CPU: {objection}", RuntimeWarning, stacklevel=2)
         return Placement(False, objection)
-    if policy != "auto":
-        return Placement(True, 'place="npu"')
-    return _place_matmul(node, target) if node.op == "matmul" else _place_attention(node, target)
+
+    def _choose(self, node: Tensor) -> Placement:
+        if node.op == "attention" and node.attributes["bound"] is not None:
+            node.attributes["core"] = Core(self.target, node)
+            return Placement(True, "the bound asks for the chain")
+        if node.op in ("matmul", "attention"):
+            return self._product(node)
+        if node.op == "astype" and (self.policy != "npu" or not self.grouping.follows_chain(node)):
+            return Placement(False, "a cast on its own only moves data")
+        if self.policy != "npu" and node.dtype in FLOATS:
+            if node.dtype == np.float16 and node.op in ("add", "mul", "scale", "row_max"):
+                return Placement(False, _chain_cost([node], self.target).reason)
+            return Placement(False, "the NPU would round it to fp16, which auto never does unasked")
+        self.grouping.add(node)
+        return _ASKED
+
+    def _product(self, node: Tensor) -> Placement:
+        if objection := _objection(node, self.target):
+            raise Refusal(objection)
+        placement = _ASKED
+        if self.policy == "auto":
+            placement = (_place_matmul if node.op == "matmul" else _place_attention)(
+                node, self.target
+            )
+        if node.op != "matmul" or not placement.on_npu or not can_chain(node):
+            return placement
+        on_chip = node.attributes["on_chip"]
+        if on_chip or self.grouping.follows_chain(node):
+            try:
+                self.grouping.add(node, alone=on_chip and self.policy != "npu")
+            except Refusal as refusal:
+                return Placement(True, f"{placement.reason}; not in a chain, as {refusal}")
+        return placement
+
+
+def place(
+    nodes: Sequence[Tensor], outputs: Sequence[Tensor], target: Target, policy: str
+) -> tuple[dict[Tensor, Placement], list[Chain]]:
+    """Where each computed node runs, and the chains that some of those on the NPU form."""
+    placer = _Placer(nodes, outputs, target, policy)
+    placements = {node: placer.place(node) for node in nodes if node.op not in LEAVES + VIEWS}
+    chains = []
+    for chain in placer.grouping.finish():
+        others = [node for node in chain.members if node.op != "matmul"]
+        if policy == "auto" and others:
+            placements |= dict.fromkeys(others, _chain_cost(list(chain.members), target))
+        if all(placements[node].on_npu for node in others):
+            chains.append(chain)
+    return placements, chains

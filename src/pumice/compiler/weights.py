@@ -120,6 +120,8 @@ class Resident:
         self.backend = backend
         self.shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
         self.encoding = encoding
+        self.version = 0
+        """Counts the writes, so that copies can tell when they are stale."""
         self._packed = [Packed(backend, self.shape, encoding, self._packing(encoding))]
         self.write(parts)
 
@@ -135,6 +137,10 @@ class Resident:
         first.write(parts)
         for packed in others:
             packed.write([first.read()])
+        self.version += 1
+
+    def read(self) -> Array:
+        return self._packed[0].read()
 
     def packing(self, encoding: Encoding) -> Packing:
         """The packing that a plain matmul uses."""

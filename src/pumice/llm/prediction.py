@@ -157,7 +157,7 @@ def _priced(output: Tensor, target: Target, tokens: range) -> Work:
     def computed() -> list[Tensor]:
         return [node for node in ordered([output]) if node.op not in LEAVES + VIEWS]
 
-    placements = {node: place(node, target, "auto") for node in computed()}
+    placements, _ = place(ordered([output]), [output], target, "auto")
     fuse([output], placements)
     total = Work()
     for node in computed():

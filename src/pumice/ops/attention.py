@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.graph import Tensor, lift
-from pumice.host.types import Precision
 from pumice.ops import checks
 from pumice.ops.eager import op
 from pumice.runtime.kv_cache import CacheLayer
-
-_FLOATS = [p.dtype for p in (Precision.FLOAT16, Precision.BFLOAT16, Precision.FLOAT32)]
 
 
 @op
@@ -36,6 +33,10 @@ def attention(
     causal: bool = True,
     scale: float | None = None,
     cache: CacheLayer | None = None,
+    bound: float | None = None,
+    q_scale: float = 1,
+    k_scale: float = 1,
+    v_scale: float = 1,
 ) -> Any:
     """softmax(q k^T * scale) v for each head, as float32 [queries, heads, D].
 
@@ -43,12 +44,22 @@ def attention(
     heads / kv_heads consecutive heads. The queries are the last of the tokens. `scale` defaults to
     1 / sqrt(D). With `cache`, a layer of a `KVCache`, k and v are appended to it and the queries
     attend to all that it holds.
+
+    `bound` promises that no scaled score is larger, and that each row's come near it. The NPU then
+    runs the whole core as one chain, and raises if the promise is broken. That chain also takes
+    int8 operands, which stand for q * q_scale, k * k_scale and v * v_scale.
     """
     q, k, v = lift(q), lift(k), lift(v)
     shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
-    for x in (q, k, v):
-        if x.dtype not in _FLOATS:
-            raise TypeError(f"attention takes floats, not {x.dtype}: use .astype(numpy.float32)")
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    if bound is None or any(x.dtype != np.int8 for x in (q, k, v)):
+        q, k, v = (checks.floats("attention", x) for x in (q, k, v))
+        checks.unscaled("attention", q.dtype, 1, **scales)
+    q_scale, k_scale, v_scale = (checks.positive("attention", *item) for item in scales.items())
+    if bound is not None:
+        bound = checks.finite("attention", "bound", bound)
+        if cache is not None:
+            raise ValueError("attention takes a bound or a cache, not both")
     if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[2] != k.shape[2]:
         raise ValueError(
             f"attention takes q [queries, heads, D] and k, v [tokens, kv_heads, D], not {shapes}"
@@ -70,4 +81,6 @@ def attention(
             raise ValueError(f"attention: this cache takes k and v of shape {held}, not {k.shape}")
         where = {"pages": cache.pages, "layer": cache.layer, "backend": cache.pages.backend}
     inputs = {"q": q, "k": k, "v": v}
-    return Tensor("attention", q.shape, np.float32, inputs, causal=causal, scale=scale, **where)
+    scale *= q_scale * k_scale
+    settings = {"causal": causal, "scale": scale, "bound": bound, "v_scale": v_scale}
+    return Tensor("attention", q.shape, np.float32, inputs, **settings, **where)

@@ -21,6 +21,6 @@ def explain(executable: Executable, target: Target) -> str:
         for name in note.families:
             sources = FAMILIES[name].sources(target.driver) or ["this board's self-test"]
             lines.append(f"   evidence for {name}: {', '.join(sources)}")
-    on_npu = sum(note.placement.on_npu for note in executable.notes)
-    total = f"{on_npu} of {len(executable.notes)} node(s) on the NPU"
+    on_npu = sum(note.nodes for note in executable.notes if note.placement.on_npu)
+    total = f"{on_npu} of {sum(note.nodes for note in executable.notes)} node(s) on the NPU"
     return "\n".join([*lines, f"{total}: {_amounts(executable.program)}, counted"])

@@ -61,6 +61,11 @@ def _requantize(builder: Builder, node: Tensor, out: View) -> None:
     )
 
 
+def _dequantize(builder: Builder, node: Tensor, out: View) -> None:
+    x, scale = _dense(builder, node), node.attributes["scale"]
+    builder.call("dequantize", x=x, scale=scale, out=out.address, count=out.size)
+
+
 def _activate(builder: Builder, node: Tensor, out: View) -> None:
     fields: dict[str, Any] = {"x": _dense(builder, node), "out": out.address, "count": out.size}
     if table := node.attributes.get("table"):
@@ -118,6 +123,7 @@ _KERNELS: dict[str, Callable[[Builder, Tensor, View], None]] = {
     **dict.fromkeys((*_ACTIVATIONS, "lut"), _activate),
     **dict.fromkeys(("rms_norm", "l2_norm"), _norm),
     "requantize": _requantize,
+    "dequantize": _dequantize,
     "row_max": _row_max,
     "softmax": _softmax,
     "rope": _rope,

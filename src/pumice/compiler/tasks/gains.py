@@ -36,6 +36,9 @@ class Gains(NamedTuple):
     out: Gain = ONE
 
 
+PLAIN = Gains()
+
+
 @lru_cache(maxsize=256)
 def for_sum(a_scale: float, b_scale: float) -> Gains:
     """a * a_scale + b * b_scale.

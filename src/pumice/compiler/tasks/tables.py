@@ -61,10 +61,10 @@ class Table:
         return tuple(writes)
 
     def results(self, dtype: np.dtype[Any]) -> Array:
-        """What the NPU makes of every integer of a type, from the lowest up."""
+        """What the NPU makes of every integer of a type, from the lowest up. It rounds down."""
         limits = np.iinfo(dtype)
         indices = np.rint(np.arange(limits.min, limits.max + 1) * self.multiplier / 2**self.shift)
-        results: Array = np.rint(np.interp(indices, _INDICES, self.entries)).astype(dtype)
+        results: Array = np.floor(np.interp(indices, _INDICES, self.entries)).astype(dtype)
         return results
 
 
@@ -81,13 +81,23 @@ def integer_table(function: Function, dtype: np.dtype[Any]) -> Table:
     return Table(_entries(function(inputs), limits.min, limits.max), multiplier, 0, shift)
 
 
+def _multiplier(width: float) -> float:
+    """A large fp16 with which a domain ends on an entry, so that no segment cuts the corner."""
+    limits = np.finfo(np.float16)
+    fraction, exponent = math.frexp(min(2 * REACH / width, float(limits.max)))
+    bits = limits.nmant + 1
+    candidates = np.ldexp(math.floor(fraction * 2**bits) - np.arange(256.0), exponent - bits)
+    segments = candidates * width / (1 << INDEX_SELECT)
+    misses = np.maximum(np.abs(segments - np.rint(segments)), 2.0**-INDEX_SELECT / 2)
+    return float(candidates[misses.argmin()])
+
+
 def float_table(
     function: Function, low: float, high: float, unit: float | None = None, slope: int = 0
 ) -> Table:
     """A function over [low, high]. The default unit is the finest power of two that holds it."""
-    limits = np.finfo(np.float16)
-    multiplier = float(np.float16(np.clip(2 * REACH / (high - low), limits.tiny, limits.max)))
-    offset = float(np.float32(-multiplier * (high + low) / 2))
+    multiplier = _multiplier(high - low)
+    offset = float(np.float32(-REACH - multiplier * low))
     values = function(np.clip((_INDICES - offset) / multiplier, low, high))
     unit = unit or 2.0 ** math.frexp(np.abs(values).max() / TOP)[1]
     return Table(_entries(values / unit), multiplier, offset, unit=unit, slope=slope)

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.compiler import graph
+from pumice.compiler.graph import Tensor
+from pumice.compiler.tasks.gains import Gain, Gains, for_sum
+from pumice.compiler.tasks.tables import integer_table, sigmoid
 from pumice.host.types import Array, Precision
 
 
@@ -53,7 +56,98 @@ def _matmuls(precision: Precision, *without: str) -> tuple[Probe, ...]:
     return tuple(_matmul(precision, *shape, without=without) for shape in shapes)
 
 
-_FP16, _INT8 = Precision.FLOAT16, Precision.INT8
+_FP16, _INT8, _INT16 = Precision.FLOAT16, Precision.INT8, Precision.INT16
+_Inputs = Callable[[np.random.Generator], Sequence[Array]]
+
+
+def _operands(precision: Precision, *shapes: tuple[int, ...]) -> _Inputs:
+    return lambda rng: [values(rng, shape, precision) for shape in shapes]
+
+
+def _saturated(x: Array, precision: Precision) -> Array:
+    limits = np.iinfo(precision.dtype)
+    result: Array = np.clip(np.rint(x), limits.min, limits.max)
+    return result
+
+
+def _pair(op: str, precision: Precision, *shapes: tuple[int, ...]) -> Probe:
+    """add, mul or scale. Integers get scales that keep most results in range."""
+    step = 2.0 ** (1 - precision.bits)
+    gains = for_sum(0.5, 0.25) if op == "add" else Gains(out=Gain.of(step))
+
+    def function(a: Tensor, b: Tensor) -> Tensor:
+        node = graph.elementwise(op, a, b)
+        node.attributes |= {} if precision.is_float else {"gains": gains}
+        return node
+
+    def reference(a: Array, b: Array) -> Array:
+        if precision.is_float:
+            result: Array = a + b if op == "add" else a * b
+            return result
+        return _saturated(a * 0.5 + b * 0.25 if op == "add" else a * step * b, precision)
+
+    return Probe(function, _operands(precision, *shapes), reference)
+
+
+def _row_max(precision: Precision) -> Probe:
+    def function(x: Tensor) -> Tensor:
+        return Tensor("row_max", x.shape[:-1], x.dtype, {"x": x})
+
+    return Probe(function, _operands(precision, (48, 8)), lambda x: x.max(-1))
+
+
+def _pairs(precision: Precision) -> tuple[Probe, ...]:
+    return _pair("add", precision, (8, 64), (8, 64)), _pair("mul", precision, (99, 333), (99, 333))
+
+
+def _requantized(x: Tensor, precision: Precision = _INT8) -> Tensor:
+    gain = Gain.of(2.0 ** (precision.bits - 18))
+    return Tensor("requantize", x.shape, precision.dtype, {"x": x}, gain=gain, zero_point=3)
+
+
+def _narrowed(x: Array, precision: Precision = _INT8) -> Array:
+    return _saturated(np.rint(x * 2.0 ** (precision.bits - 18)) + 3, precision)
+
+
+def _wave(x: Array) -> Array:
+    result: Array = np.sin(np.asarray(x, np.float64) / 8)
+    return result
+
+
+def _float_table(x: Tensor) -> Tensor:
+    return Tensor("lut", x.shape, x.dtype, {"x": x}, curve=_wave, domain=(-64, 64))
+
+
+def _integer_table(x: Tensor) -> Tensor:
+    table = integer_table(lambda codes: codes * sigmoid(codes / np.iinfo(x.dtype).max), x.dtype)
+    return Tensor("lut", x.shape, x.dtype, {"x": x}, table=table)
+
+
+def _gated(x: Array, precision: Precision = _INT8) -> Array:
+    return _saturated(x * sigmoid(x / np.iinfo(precision.dtype).max), precision)
+
+
+def _behind_product(
+    precision: Precision,
+    stage: Callable[[Any, Any], Any],
+    reference: Callable[[Any, Any], Any],
+    tolerance: float = 0,
+    **options: Any,
+) -> tuple[Probe, ...]:
+    """An output stage, which gets a product and another operand of its shape."""
+    probe = Probe(
+        lambda a, b, other: stage(a @ b, other),
+        _operands(precision, (50, 64), (64, 300), (50, 300)),
+        lambda a, b, other: reference(product(a, b), other),
+        tolerance,
+        **options,
+    )
+    return (probe,)
+
+
+def _biased(y: Any, _: Any) -> Any:
+    return y + np.arange(-30, y.shape[1] - 30).astype(y.dtype)
+
 
 PROBES: dict[str, tuple[Probe, ...]] = {
     "matmul.float16": _matmuls(_FP16),
@@ -62,8 +156,47 @@ PROBES: dict[str, tuple[Probe, ...]] = {
     "matmul.int4": _matmuls(Precision.INT4),
     "matmul.float16.rows": _matmuls(_FP16, "matmul.float16"),
     "matmul.int8.rows": _matmuls(_INT8, "matmul.int8"),
+    "fused.float16": _behind_product(_FP16, lambda y, _: y.astype("f2"), lambda y, _: y, 1e-3),
+    "fused.operand": (
+        *_behind_product(_FP16, lambda y, other: y.astype("f2") + other, np.add, 1e-3),
+        *_behind_product(_FP16, lambda y, other: y.astype("f2") * other, np.multiply, 1e-3),
+    ),
+    "elementwise.float16": (*_pairs(_FP16), _row_max(_FP16)),
+    "table.float16": (Probe(_float_table, _operands(_FP16, (40, 100)), _wave, 4e-3),),
+    "fused.table": _behind_product(
+        _FP16, lambda y, _: _float_table(y), lambda y, _: _wave(y), 2e-3
+    ),
+    "fused.requantize": (
+        *_behind_product(_INT8, lambda y, _: _requantized(y), lambda y, _: _narrowed(y)),
+        *_behind_product(
+            _INT8, lambda y, _: _requantized(y, _INT16), lambda y, _: _narrowed(y, _INT16)
+        ),
+    ),
+    "elementwise.int8": (*_pairs(_INT8), _row_max(_INT8)),
+    "scale": tuple(_pair("scale", p, (20, 100), (100,)) for p in (_INT8, _FP16, _INT16)),
     # More columns than three tasks can hold, so that each core gets several.
     "linked": tuple(_matmul(p, 4, 64, 12480, drivers=("rknpu",)) for p in (_INT8, _FP16)),
     "reuse": (_matmul(_FP16, 4, 64, 12480),),
+    "fused.table.float32": _behind_product(
+        _FP16,
+        lambda y, _: Tensor("silu", y.shape, y.dtype, {"x": y}),
+        lambda y, _: y * sigmoid(y),
+        1e-3,
+    ),
+    "table.int8.chained": _behind_product(
+        _INT8,
+        lambda y, _: _integer_table(_requantized(y)),
+        lambda y, _: _gated(_narrowed(y)),
+        drivers=("rknpu",),
+    ),
+    "fused.bias": (
+        *_behind_product(_INT8, _biased, _biased),
+        *_behind_product(_FP16, _biased, _biased, 1e-4),
+    ),
+    "elementwise.int16": _pairs(_INT16),
+    "table.int16": (
+        Probe(_integer_table, _operands(_INT16, (40, 100)), lambda x: _gated(x, _INT16), 1e-4),
+    ),
+    "table.int8": (Probe(_integer_table, _operands(_INT8, (40, 100)), _gated),),
 }
 """Smallest first. The canary runs only a family's first."""

@@ -1,0 +1,1 @@
+"""Chains: nodes that run back to back on the NPU, with no CPU work between them."""

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from support import chains
+from support.chains import enable, on_npu, wide
+
+import pumice
+from pumice import ops
+
+EVERY_FP16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+FINITE = EVERY_FP16[np.isfinite(EVERY_FP16)]
+
+CURVES = {
+    "silu": (ops.silu, chains.silu, 8, 8),
+    "gelu": (ops.gelu, chains.gelu, 8, 8),
+    "exp": (ops.exp, np.exp, 2, 7.5),
+    "bounded exp": (lambda x, **s: ops.exp(x, bound=6, **s), lambda v: np.exp(v - 6), 6, 1),
+    "rsqrt": (ops.rsqrt, lambda v: np.maximum(v, 1e-30) ** -0.5, 16, 3),
+    "tanh": (lambda x, **scales: ops.lut(x, np.tanh, **scales), np.tanh, 4, 1),
+}
+
+
+def integer_errors(device, name, dtype):
+    op, reference, in_reach, out_reach = CURVES[name]
+    limits = np.iinfo(dtype)
+    x = np.arange(limits.min, limits.max + 1).astype(dtype)
+    scales = {"in_scale": in_reach / -limits.min, "out_scale": out_reach / limits.max}
+    result = on_npu(device, lambda x: op(x, **scales), x)
+    assert (device.compile(lambda x: op(x, **scales), place="cpu")(x) == result).all()
+    exact = reference(x * scales["in_scale"]) / scales["out_scale"]
+    return np.abs(result - np.clip(exact, limits.min, limits.max))
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_int8_tables(full, within, name):
+    within(integer_errors(full, name, np.int8).max(), 2)
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_int16_tables(full, within, name):
+    errors = integer_errors(full, name, np.int16)
+    if name == "rsqrt":  # straight segments can't follow it near zero
+        errors = errors[32768 + 2048 :]
+    # The index drops x's lowest bit, which costs as many steps as the curve is steep.
+    within(errors.max(), 4 if name in ("silu", "gelu", "rsqrt") else 8)
+
+
+def check_activation(within, x, result, reference):
+    errors = np.abs(wide(result) - reference(x))
+    within(errors[np.abs(x) <= 8].max(), 0.004)
+    within((errors / np.maximum(x, 1))[x > 8].max(), 2e-3)
+    within(np.abs(result[x < -8]).max(), 0.004)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu"])
+def test_fp16_activations_on_every_value(npu, within, name):
+    op, reference = CURVES[name][:2]
+    check_activation(within, FINITE, on_npu(npu, op, FINITE), reference)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp16_activations_behind_a_matmul(npu, within, name, dtype, fused):
+    op, reference = CURVES[name][:2]
+    x, weight = FINITE.reshape(-1, 64), npu.pack(np.eye(64, dtype=np.float16))
+
+    def function(x):
+        return op(x @ weight).astype(dtype)
+
+    if fused:
+        enable(npu, "fused.table.float32")
+        assert "fused.table.float32" in npu.compile(function, place="npu").explain(x)
+    check_activation(within, x, on_npu(npu, function, x), reference)
+
+
+def test_a_fused_table_raises_where_its_index_would_saturate(full):
+    x, weight = np.full((1, 32), 1000, np.float16), np.full((32, 32), 1000, np.float16)
+    with pytest.raises(pumice.PumiceError, match="overflowed"):
+        on_npu(full, lambda x: ops.silu(x @ weight), x)
+
+
+@pytest.mark.parametrize("bound", [0, 7.3, -20])
+def test_fp16_exp(npu, within, bound):
+    x = FINITE[wide(FINITE) - bound < 11.08]
+    result, exact = on_npu(npu, lambda x: ops.exp(x, bound=bound), x), np.exp(wide(x) - bound)
+    within((np.abs(result - exact) / np.maximum(exact, 2**-8)).max(), 2e-3)
+    assert np.isinf(on_npu(npu, ops.exp, np.float16([12, 60000]))).all()
+
+
+def test_fp16_rsqrt(npu, within):
+    x = FINITE[FINITE >= 2**-14]
+    within(np.abs(on_npu(npu, ops.rsqrt, x) * np.sqrt(wide(x)) - 1).max(), 3e-3)
+    with pytest.raises(pumice.PumiceError, match=r"rsqrt.*outside"):
+        on_npu(npu, ops.rsqrt, np.float16([1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("function", "domain"),
+    [(np.tanh, (-5, 5)), (np.log, (0.5, 30)), (np.square, (-200, 100)), (np.sin, (0, 0.01))],
+)
+def test_a_users_function(npu, within, function, domain):
+    exact = function(np.clip(wide(FINITE), *domain))
+
+    def table(x):
+        return ops.lut(x, function, domain=domain)
+
+    for result in (on_npu(npu, table, FINITE), npu.compile(table, place="cpu")(FINITE)):
+        within(np.abs(result - exact).max() / np.abs(exact).max(), 1.5e-3)
+
+
+def test_a_nan_is_not_lost_in_a_table(npu):
+    with pytest.raises(pumice.PumiceError, match="NaN"):
+        on_npu(npu, ops.exp, np.float16([1, np.nan]))
