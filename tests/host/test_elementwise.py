@@ -1,0 +1,101 @@
+"""Each element-wise kernel against its NumPy twin."""
+
+import numpy as np
+import pytest
+from support import chains
+from support.chains import saturated, wide
+from support.numbers import random
+
+from pumice.errors import PumiceError
+from pumice.host.call import Call
+from pumice.host.types import Precision
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+ROWS, WIDTH = 9, 77
+X = 5 * random((ROWS, WIDTH))
+MATRIX = {"x_stride": 4 * WIDTH, "rows": ROWS, "width": WIDTH}
+
+
+def run(kernel, shape=X.shape, dtype=np.float32, **fields):
+    out = np.empty(shape, dtype)
+    Call(kernel, out=out, **fields).run()
+    return out
+
+
+def test_combine():
+    y = random((WIDTH,))
+    assert (run("combine", x=X, x_step=4, y=y, y_step=4, **MATRIX) == X + y).all()
+    by_row = run("combine", x=X, x_step=4, y=y, y_stride=4, multiplies=1, **MATRIX)
+    assert (by_row == X * y[:ROWS, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("number", "twin"), [(0, chains.silu), (1, chains.gelu), (2, lambda x: np.exp(wide(x) - 2))]
+)
+def test_activate(number, twin):
+    result = run("activate", x=X, function=number, bound=2, count=X.size)
+    np.testing.assert_allclose(result, twin(X), rtol=2e-6, atol=1e-6)
+
+
+def test_rsqrt_and_interpolate():
+    result = run("activate", x=np.abs(X), function=3, count=X.size)
+    np.testing.assert_allclose(result, np.abs(X) ** -0.5, rtol=1e-6)
+    samples = random((11,))
+    result = run("interpolate", x=X, samples=samples, segments=10, low=-3, high=7, count=X.size)
+    np.testing.assert_allclose(result, np.interp(X, np.arange(-3, 8), samples), atol=1e-6)
+
+
+def test_row_max_and_softmax():
+    np.testing.assert_allclose(run("row_softmax", x=X, **MATRIX), chains.softmax(X), atol=1e-6)
+    x = X.copy()
+    x[2, 40] = np.nan
+    np.testing.assert_array_equal(run("row_max", ROWS, x=x, **MATRIX), x.max(-1))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_integer_kernels(dtype):
+    x, y = random(X.shape, dtype, 1), random(X.shape, dtype, 2)
+    common = {"dtype": dtype, "x": x, "type": Precision.of(dtype)}
+    rows = MATRIX | {"x_stride": x.strides[0]}
+    pair = {"x_step": 1, "y": y, "y_stride": y.strides[0], "y_step": 1}
+    pair["gains"] = np.array([(3, 1), (5, 2), (3, 2)], np.int64)
+    left, right = np.rint(x * 1.5), np.rint(y * 1.25)
+    for multiplies, exact in enumerate((left + right, left * right)):
+        result = run("combine_integers", multiplies=multiplies, **common, **rows, **pair)
+        assert (result == saturated(exact * 0.75, dtype)).all()
+    assert (run("row_max_integers", ROWS, **common, **rows) == x.max(-1)).all()
+
+    gain = {"multiplier": 5, "shift": 2, "zero_point": -7, "out_type": common["type"]}
+    result = run("requantize", count=x.size, **common, **gain)
+    assert (result == saturated(np.rint(x * 1.25) - 7, dtype)).all()
+    results = random((1 << np.iinfo(dtype).bits,), dtype)
+    result = run("translate", results=results, count=x.size, **common)
+    assert (result == results[x.astype(int) - np.iinfo(dtype).min]).all()
+
+
+def test_dequantize_prescale_and_split():
+    codes = random(X.shape, np.int8)
+    assert (run("dequantize", x=codes, scale=0.25, count=X.size) == codes / 4).all()
+    padded = np.hstack([X, np.full((ROWS, 1), 9)])
+    powers = 2.0 ** (5 - np.frexp(np.abs(padded).max(-1, keepdims=True))[1])
+    assert (
+        run("prescale", padded.shape, x=X, last=9, exponent=5, **MATRIX) == padded * powers
+    ).all()
+    high, low = np.empty_like(X), np.empty_like(X)
+    Call("split", x=X, bits=11, high=high, low=low, count=X.size).run()
+    assert (high + low == X).all() and (high.astype(np.float16) == high).all()
+    assert (np.abs(low) <= np.abs(X) * 2.0**-11).all()
+
+
+def test_guards():
+    fields = {"x": X, "type": Precision.FLOAT32, "count": X.size, "low": X.min(), "high": X.max()}
+    Call("check_range", **fields).run()
+    for change in ({"low": X.min() + 1}, {"high": 0}, {"tiny": 1e3}, {"x": X * np.float32("nan")}):
+        with pytest.raises(PumiceError):
+            Call("check_range", **fields | change).run()
+    x, divisors = X.copy(), np.arange(1, ROWS + 1, dtype=np.float32)
+    Call("divide_rows", x=x, divisors=divisors, floors=divisors, rows=ROWS, width=WIDTH).run()
+    assert (x == X / divisors[:, None]).all()
+    with pytest.raises(PumiceError):
+        Call("divide_rows", x=x, divisors=divisors, floors=divisors + 1, rows=ROWS).run()
