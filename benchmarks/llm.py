@@ -108,10 +108,10 @@ def run(command):
 
 def measure(engine, depth, options):
     if engine == LLAMA_CPP:
-        sizes = ["-p", 0 if depth else PREFILL, "-n", DECODE, "-d", depth, "-t", options.threads]
+        sizes = ["-p", PREFILL, "-n", DECODE, "-t", options.threads]
         bench = [options.llama_cpp / "llama-bench", "-m", options.gguf, "-r", 1, "-o", "json"]
         # Builds with BLAS use it from 32 rows on, which can be slower, so the better way counts.
-        rows, peak = run([*bench, *sizes, "-ub", 512 if depth else "28,512"])
+        rows, peak = run([*bench, *sizes, "-ub", "28,512"])
         rows.sort(key=lambda row: row["avg_ts"])
         result = {"prefill" if row["n_prompt"] else "decode": row["avg_ts"] for row in rows}
     else:
@@ -154,7 +154,7 @@ def report(results, engines, options):
     ours = [engine for engine in engines if engine.startswith("pumice")]
     rows = [
         [f"{key.capitalize()} over {other}", *(ratio(engine, other, key) for engine in ours)]
-        for other in engines[len(ours) :]
+        for other in engines[1:]
         for key in ("decode", "prefill")
     ]
     print_table(["", *ours], rows)
@@ -180,8 +180,6 @@ def parse_options():
 def main():
     options = parse_options()
     if options.task:
-        # This folder's scripts would hide packages that transformers imports, such as `kernels`.
-        del sys.path[0]
         print(json.dumps(work(json.loads(options.task))))
         return
     engines = [f"pumice {device} {options.quant}" for device in options.devices]
@@ -189,7 +187,7 @@ def main():
     results = defaultdict(lambda: defaultdict(list))
     for repeat in range(options.repeats):
         for depth in [0, *options.depths]:
-            for engine in engines:
+            for engine in engines[: len(options.devices)] if depth else engines:
                 print(f"run {repeat + 1}, context {depth}: {engine}", file=sys.stderr)
                 for key, value in measure(engine, depth, options).items():
                     results[engine, depth][key].append(value)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pumice
-from pumice.compiler import pricing
+from pumice.compiler import graph, pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.target import Target
 from pumice.host.program import Post
@@ -20,6 +20,7 @@ from pumice.host.types import Precision
 from pumice.isa.registers import CNA
 from pumice.isa.task import Task
 from pumice.runtime.bench.check import operands, verify
+from pumice.runtime.traced import Traced
 
 # Microseconds, and bytes per microsecond.
 SUBMIT, TASK, EFFICIENCY = 22, 6.3, 0.94
@@ -62,7 +63,7 @@ def record(npu: pumice.Device, a: np.ndarray, b: object) -> list[Job]:
 
     backend.driver.job = recording
     try:
-        program = npu._matmul._traced(backend, [a, b]).executable.program
+        program = Traced(backend, graph.matmul, [a, b], "npu", None, None).executable.program
     finally:
         del backend.driver.job
     calls = [call for step in program.steps if isinstance(step, Post) for call in step.job.steps]

@@ -38,9 +38,10 @@ def test_logits_and_greedy_tokens_match_transformers(model_type, npu, tmp_path):
     missing = list(range(models.TOKENS, models.VOCABULARY))
     tokens = load(folder, "f16", npu).generate(IDS, 8, ignore_eos=True)
     assert [t.id for t in tokens] == models.greedy_ids_of(theirs, IDS, 8, suppress_tokens=missing)
+    before = npu.stats
     quantised = load(folder, "w8a8", npu).logits(IDS)
     assert quantised.dtype == np.float32
-    assert npu.stats.npu_macs > 20 * npu.stats.cpu_macs
+    assert npu.stats.npu_macs > before.npu_macs and npu.stats.cpu_macs == before.cpu_macs
     assert F16_ERROR < relative_error(quantised, expected) < W8A8_ERROR
     # Control: the bound notices one wrong norm.
     theirs.model.layers[1].input_layernorm.weight.fill_(1)

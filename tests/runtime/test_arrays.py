@@ -42,6 +42,13 @@ def test_any_view_gives_the_right_product(device, dtype, key):
     assert error(device.matmul(device.asarray(cache)[key], b), product(cache[key], b)) < 1e-3
 
 
+def test_the_operator_runs_on_the_operands_device(npu):
+    a, b = random((8, 64), np.int8), random((64, 32), np.int8)
+    x, w = npu.asarray(a), npu.pack(b)
+    assert all(np.array_equal(c, product(a, b)) for c in (x @ b, x @ w, a @ w))
+    assert npu.stats.npu_macs == 3 * 8 * 64 * 32
+
+
 def test_junk_beside_a_view_is_never_read(npu):
     a = np.full((8, 64), np.nan, np.float16)
     a[:, :40] = 1

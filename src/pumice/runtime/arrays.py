@@ -48,6 +48,10 @@ class DeviceArray:
         return self._array.ndim
 
     @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
     def nbytes(self) -> int:
         return self._array.nbytes
 
@@ -70,6 +74,11 @@ class DeviceArray:
     def numpy(self) -> Array:
         """A copy in ordinary memory."""
         return self.__array__(copy=True)
+
+    def __matmul__(self, other: Any) -> Any:
+        from pumice.runtime.compiled import matmul_on  # which imports this module
+
+        return matmul_on(self._allocation.context, self, other)
 
     def __len__(self) -> int:
         return len(self._array)

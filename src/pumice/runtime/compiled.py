@@ -8,7 +8,8 @@ import numpy as np
 
 from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
-from pumice.compiler.graph import is_tracing
+from pumice.compiler.graph import is_tracing, matmul
+from pumice.compiler.place import PREFER_NPU
 from pumice.compiler.view import View
 from pumice.host.types import Array
 from pumice.runtime.arrays import DeviceArray
@@ -105,3 +106,10 @@ class Compiled:
             array[...] = self._traced(backend, values).run(values, None)
         else:
             traced.run(values, destination)
+
+
+def matmul_on(context: Context, a: Any, b: Any, out: Any = None) -> Any:
+    """`Device.matmul`, which is also the `@` of weights and device arrays."""
+    policy = PREFER_NPU if context.backend.driver else "cpu"
+    result = Compiled(context, matmul, policy, token=matmul)(a, b, out=out)
+    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pumice.compiler import graph, numerics
+from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
-from pumice.compiler.place import POLICIES, PREFER_NPU
+from pumice.compiler.place import POLICIES
 from pumice.errors import DeviceError
 from pumice.host.library import INSTRUCTION_SET
 from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
-from pumice.runtime.compiled import Compiled
+from pumice.runtime.compiled import Compiled, matmul_on
 from pumice.runtime.context import Context
 from pumice.runtime.kv_cache import KVCache
 from pumice.runtime.weight import Weight
@@ -44,8 +44,6 @@ class Device:
         """rknpu, rocket, emulator, emulator:rocket or cpu."""
         self._machine = machine  # the emulated board, where tests inject faults
         self._context = Context(backend)
-        policy = PREFER_NPU if backend.driver else "cpu"
-        self._matmul = Compiled(self._context, graph.matmul, policy)
 
     @property
     def emulated(self) -> bool:
@@ -82,8 +80,7 @@ class Device:
 
         Integers give exact int32 and floats give float32.
         """
-        result = self._matmul(a, b, out=out)
-        return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
+        return matmul_on(self._context, a, b, out)
 
     def pack(self, b: Any, quant: str | None = None) -> Weight:
         """Makes a [K, N] matrix resident, or several, side by side, given as a list.

@@ -32,6 +32,8 @@ def _encoding(parts: list[Array], quant: str | None) -> numerics.Encoding:
 class Weight:
     """A [K, N] matrix that `Device.pack` made resident. Dropping it frees its memory."""
 
+    __array_ufunc__ = None  # so that `array @ weight` comes to __rmatmul__
+
     def __init__(self, context: Context, b: Any, quant: str | None) -> None:
         parts = _parts(b)
         self._context = context
@@ -63,6 +65,11 @@ class Weight:
             )
         with self._context:
             self._resident.write(parts)
+
+    def __rmatmul__(self, a: Any) -> Any:
+        from pumice.runtime.compiled import matmul_on  # which imports this module
+
+        return matmul_on(self._context, a, self)
 
     def __repr__(self) -> str:
         return f"<pumice.Weight {self.quant or self.dtype}{list(self.shape)}>"

@@ -91,30 +91,37 @@ class _Lowering:
         """The planner's schedule, unless tasks on plain rows can use device arrays in place."""
         target = self.builder.target
         usual = schedule(node, target)
-        has_rows = any(f.output_layout is Layout.ROWS for f in target.forms(usual.form.precision))
-        reads = self.features.is_plain and self._reaches(
-            self.features.matrices, usual.form.precision
-        )
-        writes = self.sums.is_plain and self._reaches(self.sums.matrices, usual.form.output)
-        if not has_rows or not (reads or writes):
-            return usual
+        form = usual.form
+        reads = self.features.is_plain and self._reaches(self.features.matrices, form.precision)
+        reads = reads and self.depth == usual.boxes[-1].depth.stop
+        writes = self.sums.is_plain and self._reaches(self.sums.matrices, form.output)
+        rows = self._on_rows(node, usual) if reads or writes else None
+        if rows and writes and self._can_write(rows):
+            # Wide rows are slow to write, and may cost more than the CPU's pass that they save.
+            self.writes_in_place = rows.cost().device_us <= usual.cost().call_us
+        if reads and not self.writes_in_place and form.input_layout is Layout.ROWS:
+            rows = usual if target.shares_memory else rows
+        self.reads_in_place = reads and rows is not None
+        return rows if rows and (reads or self.writes_in_place) else usual
+
+    def _on_rows(self, node: Tensor, usual: Schedule) -> Schedule | None:
+        """The schedule whose tasks read and write plain rows, if there can be one."""
+        target = self.builder.target
+        if not any(f.output_layout is Layout.ROWS for f in target.forms(usual.form.precision)):
+            return None
         if not target.shares_memory:  # the arrays are in the first core's file
             if node.inputs["b"].op == "weight":
-                return usual
+                return None
             target = replace(target, cores=target.cores[:1])
         rows = schedule(node, target, rows_layout=True)
-        if node.shape[-2] % rows.form.row_unit:
-            return usual
-        self.reads_in_place = reads and self.depth == rows.boxes[-1].depth.stop
-        # No source reports fp16 rows that are narrower than their pitch, nor has a task a way to
-        # add to what is there.
+        return None if node.shape[-2] % rows.form.row_unit else rows
+
+    def _can_write(self, rows: Schedule) -> bool:
+        """A task writes whole rows, and can't scale its sums or add them to what is there."""
         whole = rows.tile.depth >= self.depth and rows.tile.columns == self.columns
         unscaled = not self.encoding.mode and not self.features.encoding.mode
-        dense = all(
-            m.is_dense and m.span().offset % LINE == 0 for m in self.sums.matrices if writes
-        )
-        self.writes_in_place = writes and whole and unscaled and dense
-        return rows if self.reads_in_place or self.writes_in_place else usual
+        dense = all(m.is_dense and m.span().offset % LINE == 0 for m in self.sums.matrices)
+        return whole and unscaled and dense
 
     @staticmethod
     def _reaches(views: list[View], precision: Any) -> bool:

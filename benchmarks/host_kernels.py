@@ -1,4 +1,4 @@
-"""Measures the host kernels on this machine: python benchmarks/kernels.py.
+"""Measures the host kernels on this machine: python benchmarks/host_kernels.py.
 
 Each figure is the best of many runs, beside a baseline that runs in turn with it: memcpy on
 the same threads for kernels that move bytes, NumPy's fp32 product for those that multiply.
