@@ -2,6 +2,7 @@
  *
  * x is [batch, tokens, channels]. Weights are [taps, channels], the last for the token itself.
  */
+#include "kernels/causal_conv.h"
 #include "kernels/rowwise.h"
 
 enum { MOST_TAPS = 16, BAND = 256 };
@@ -38,16 +39,22 @@ static int backward_bands(const void *context, int64_t first, int64_t end);
 /* `history` is [batch, taps - 1, channels], or NULL for zeros. */
 PM_KERNEL(causal_conv, const float *x; int64_t x_stride; const float *weight; const float *history;
           float *out; int64_t batch; int64_t tokens; int64_t channels; int64_t taps;) {
-    if (a->taps < 1 || a->taps > MOST_TAPS) return -EINVAL;
-    return share(a->batch * a->tokens, 1, 24 * a->channels, forward_rows, a);
+    return convolve(&(convolution){a->x, a->weight, a->history, a->out, a->x_stride, a->batch,
+                                   a->tokens, a->channels, a->taps});
+}
+
+int convolve(const convolution *c) {
+    if (c->taps < 1 || c->taps > MOST_TAPS) return -EINVAL;
+    return share(c->batch * c->tokens, 1, 24 * c->channels, forward_rows, c);
 }
 
 static int forward_rows(const void *context, int64_t first, int64_t end) {
-    const causal_conv_args a = *(const causal_conv_args *)context;
+    const convolution a = *(const convolution *)context;
     for (int64_t row = first; row < end; row++) {
         const int64_t past = row / a.tokens * (a.taps - 1) * a.channels;
+        const float *history = a.history ? a.history + past : NULL;
         const window w = window_at(row_at(a.x, row, a.x_stride), a.x_stride / 4, row % a.tokens,
-                                   a.history ? a.history + past : NULL, a.weight, a.taps, a.channels);
+                                   history, a.weight, a.taps, a.channels);
         float *out = a.out + row * a.channels;
         EACH_VECTOR(a.channels, vput(out + i, n, silu(convolved(&w, i, n))));
     }

@@ -85,7 +85,8 @@ static int carry_rows(const void *context, int64_t first, int64_t end) {
 /* Turns logits into their gradient: exp(logit - log_total), and at the label -`miss`, where `miss`
  * is 1 - p(label). */
 PM_KERNEL(cross_entropy_gradient, float *logits; int64_t stride; const int64_t *labels;
-          int64_t first; const float *log_total; const float *miss; int64_t rows; int64_t columns;) {
+          int64_t first; const float *log_total; const float *miss; int64_t rows;
+          int64_t columns;) {
     return share(a->rows, 1, 16 * a->columns, gradient_rows, a);
 }
 

@@ -1,9 +1,9 @@
 /* The gated delta rule, forward: by chunks as delta.h has it, or by tokens if there are few. */
 #include "kernels/delta.h"
 
-enum { FEW_TOKENS = 4 };
+/* So few tokens go by steps, as they would leave most of a chunk empty. */
+enum { FEW_TOKENS = CHUNK / 2 };
 
-static const float NORM_EPS = 1e-6f;
 /* Smaller decays count as zero, which keeps slow subnormal numbers out of the products. */
 static const float LEAST_DECAY = 1e-18f;
 
@@ -42,14 +42,6 @@ void delta_take(delta_chunk *c, dense_pool *pool, const delta_inputs *in) {
     c->state = dense_take(pool, in->key_dim, in->value_dim);
 }
 
-static float key_factor(const float *k, int64_t key_dim) {
-    return 1 / sqrtf(dot(k, k, key_dim) + NORM_EPS);
-}
-
-static float query_factor(const float *q, int64_t key_dim) {
-    return key_factor(q, key_dim) / sqrtf(key_dim);
-}
-
 INLINE vf flushed(vf decay) { return vselect(decay < LEAST_DECAY, (vf){0}, decay); }
 
 static void load_gates(delta_chunk *c, const delta_inputs *in, const delta_place *at) {
@@ -86,8 +78,9 @@ static void invert(delta_chunk *c) {
         vf sums[CHUNK / LANES] = {{0}};
         for (int j = 0; j < i; j++) {
             const vf factor = vsplat(-c->beta[i] * dense_row(c->overlap, i)[j]);
+            const float *earlier = dense_row(c->inverse, j);
             unrolled_for (int part = 0; part < CHUNK / LANES; part++)
-                sums[part] = vfma(vload(dense_row(c->inverse, j) + part * LANES), factor, sums[part]);
+                sums[part] = vfma(vload(earlier + part * LANES), factor, sums[part]);
         }
         memcpy(dense_row(c->inverse, i), sums, sizeof sums);
         dense_row(c->inverse, i)[i] = 1;
@@ -129,6 +122,7 @@ void delta_advance(delta_chunk *c) {
 typedef struct {
     delta_inputs in;
     float *out, *final;
+    bool by_steps;
 } forward_job;
 
 static int by_chunks(const forward_job *job, int64_t index) {
@@ -155,61 +149,27 @@ static int by_chunks(const forward_job *job, int64_t index) {
     return 0;
 }
 
-/* One token. The state is read twice, in the order of its addresses. `u` is room for a row. */
-static void step(const forward_job *job, const delta_place *at, const float *before, float *u) {
-    const delta_inputs *in = &job->in;
-    const int64_t depth = in->key_dim, width = in->value_dim;
-    const float *q = in->qkv + at->q, *k = in->qkv + at->k, *v = in->qkv + at->v;
-    const float q_factor = query_factor(q, depth), k_factor = key_factor(k, depth);
-    const float decay = expf(in->g[at->gate]), beta = in->beta[at->gate];
-    float *out = job->out + at->out, *after = job->final + at->state;
-    memset(u, 0, width * sizeof(float));
-    memset(out, 0, width * sizeof(float));
-    for (int64_t row = 0; row < depth; row++) {
-        const vf key = vsplat(k[row] * k_factor * decay);
-        EACH_VECTOR(width,
-                    vput(u + i, n, vfma(vget(before + row * width + i, n), key, vget(u + i, n))));
-    }
-    EACH_VECTOR(width, vput(u + i, n, beta * (vget(v + i, n) - vget(u + i, n))));
-    for (int64_t row = 0; row < depth; row++) {
-        const vf key = vsplat(k[row] * k_factor), query = vsplat(q[row] * q_factor);
-        EACH_VECTOR(width, {
-            const vf s = vfma(vget(u + i, n), key, decay * vget(before + row * width + i, n));
-            vput(after + row * width + i, n, s);
-            vput(out + i, n, vfma(s, query, vget(out + i, n)));
-        });
-    }
-}
-
-static int by_tokens(const forward_job *job, int64_t index) {
-    const delta_inputs *in = &job->in;
-    float *u = pm_scratch(in->value_dim * sizeof(float));
-    if (!u) return -ENOMEM;
-    for (int64_t token = 0; token < in->tokens; token++) {
-        const delta_place at = delta_locate(in, index, token);
-        step(job, &at, (token ? job->final : in->initial) + at.state, u);
-    }
-    return 0;
-}
-
 static int forward_heads(const void *context, int64_t first, int64_t end) {
     const forward_job *job = context;
-    const bool few = job->in.initial && job->in.tokens > 0 && job->in.tokens <= FEW_TOKENS;
     int result = 0;
     for (int64_t index = first; index < end && !result; index++)
-        result = few ? by_tokens(job, index) : by_chunks(job, index);
+        result = job->by_steps ? delta_by_steps(&job->in, index, job->out, job->final)
+                               : by_chunks(job, index);
     return result;
+}
+
+int delta_forward(const delta_inputs *in, int64_t batch, bool by_steps, float *out, float *final) {
+    if (!delta_valid(in)) return -EINVAL;
+    const int64_t cost = (8 + in->tokens) * in->key_dim * in->value_dim;
+    const forward_job job = {*in, out, final, by_steps};
+    return share(batch * in->heads, 1, cost, forward_heads, &job);
 }
 
 /* `out` is [batch, tokens, heads, value_dim]. `final` may be `initial`. */
 PM_KERNEL(delta_rule, const float *qkv; const float *g; const float *beta; const float *initial;
           float *out; float *final; int64_t batch; int64_t tokens; int64_t key_heads; int64_t heads;
           int64_t key_dim; int64_t value_dim;) {
-    const forward_job job = {{a->qkv, a->g, a->beta, a->initial, a->tokens, a->key_heads, a->heads,
-                              a->key_dim, a->value_dim},
-                             a->out,
-                             a->final};
-    if (!delta_valid(&job.in)) return -EINVAL;
-    const int64_t cost = (8 + a->tokens) * a->key_dim * a->value_dim;
-    return share(a->batch * a->heads, 1, cost, forward_heads, &job);
+    const delta_inputs in = {a->qkv,       a->g,     a->beta,    a->initial,  a->tokens,
+                             a->key_heads, a->heads, a->key_dim, a->value_dim};
+    return delta_forward(&in, a->batch, a->initial && a->tokens <= FEW_TOKENS, a->out, a->final);
 }

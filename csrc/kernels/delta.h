@@ -43,6 +43,16 @@ typedef struct {
     dense keys, keys_t, values, square; /* spare room, named after its shape */
 } delta_chunk;
 
+INLINE float key_factor(const float *k, int64_t key_dim) {
+    return 1 / sqrtf(dot(k, k, key_dim) + 1e-6f);
+}
+
+INLINE float query_factor(const float *q, int64_t key_dim) {
+    return key_factor(q, key_dim) / sqrtf(key_dim);
+}
+
+#define delta_forward PM_NAME(pm_delta_forward)
+#define delta_by_steps PM_NAME(pm_delta_by_steps)
 #define delta_valid PM_NAME(pm_delta_valid)
 #define delta_locate PM_NAME(pm_delta_locate)
 #define delta_take PM_NAME(pm_delta_take)
@@ -50,6 +60,10 @@ typedef struct {
 #define delta_solve PM_NAME(pm_delta_solve)
 #define delta_scores PM_NAME(pm_delta_scores)
 #define delta_advance PM_NAME(pm_delta_advance)
+
+/* All heads of a batch. Going by steps needs an initial state. Returns 0 or a negated errno. */
+int delta_forward(const delta_inputs *in, int64_t batch, bool by_steps, float *out, float *final);
+int delta_by_steps(const delta_inputs *in, int64_t index, float *out, float *final);
 
 bool delta_valid(const delta_inputs *in);
 

@@ -97,3 +97,8 @@ static int swiglu_rows(const void *context, int64_t first, int64_t end) {
                  a->out + row * a->width);
     return 0;
 }
+
+PM_KERNEL(sigmoid_gate, const float *x; const float *gate; float *out; int64_t count;) {
+    EACH_VECTOR(a->count, vput(a->out + i, n, vget(a->x + i, n) * sigmoid(vget(a->gate + i, n))));
+    return 0;
+}

@@ -151,3 +151,37 @@ def test_the_convolution_on_any_threads(on_any_threads):
     on_any_threads(
         lambda: np.concatenate([convolve(x, weight), *convolve_backward(x, weight, x)], axis=None)
     )
+
+
+def test_a_layer_gives_the_same_bits_wherever_its_tokens_are_cut():
+    sizes = {"taps": 4, "key_heads": 2, "heads": 4, "key_dim": 5, "value_dim": 37}
+    channels, tokens = 2 * 2 * 5 + 4 * 37, 23
+    x, weight = random((tokens, channels + 11)), random((4, channels))
+    rate, step_bias = abs(random((4,))), random((4,), seed=1)
+    fields = {"weight": weight, "rate": rate, "step_bias": step_bias, "gates": channels + 3}
+
+    def run(counts):
+        state, outputs = np.zeros(9 + 3 * channels + 4 * 5 * 37, np.float32), []
+        for part in np.split(x, np.cumsum(counts)[:-1]):
+            padded = np.pad(part, ((0, 2), (0, 0)), constant_values=np.nan)
+            after, out = blank(state), np.full((len(padded), 4, 37), np.nan, np.float32)
+            cursor = np.array([len(part), state.ctypes.data, after.ctypes.data])
+            rows = {"x": padded, "x_stride": padded.strides[0], "rows": len(padded)}
+            places = {"cursor": cursor, "offset": 9, "work": blank(padded), "out": out}
+            Call("delta_layer", **rows, **places, **fields, **sizes).run()
+            assert not out[len(part) :].any()
+            state, outputs = after, [*outputs, out[: len(part)]]
+        return np.concatenate(outputs)
+
+    qkv = twins.causal_conv(*twins.wide(x[None, :, :channels], weight))
+    beta, g = 1 / (1 + np.exp(-x[None, :, -8:-4])), -rate * np.logaddexp(x[:, -4:] + step_bias, 0)
+    expected, _ = twins.delta_rule(qkv, g[None], beta, np.zeros((1, 4, 5, 37)), 2)
+    assert error(run([tokens]), expected[0]) < 3e-6
+    assert np.array_equal(run([1, 2, 1, 14, 5]), run([tokens]))
+
+
+def test_sigmoid_gate():
+    x, gate = random((2, 67))
+    out = blank(x)
+    Call("sigmoid_gate", x=x, gate=gate, out=out, count=67).run()
+    assert error(out, x / (1 + np.exp(-gate))) < 1e-6 < error(out, gate / (1 + np.exp(-x)))

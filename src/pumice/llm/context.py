@@ -1,11 +1,13 @@
 """Runs tokens through a network, and remembers which ones its key-value cache holds.
 
 A caller always passes its whole sequence, and only what the cache lacks is computed. That one rule
-gives decoding, prefix reuse between turns, and recovery after an error or an interrupt.
+gives decoding, prefix reuse between turns, and recovery after an error or an interrupt. Recurrent
+layers can only go back to a snapshot, so the tokens since then are computed again.
 """
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -47,7 +49,7 @@ def chunk_sizes(position: int, count: int) -> list[int]:
 class Context:
     def __init__(self, network: Network, device: Device) -> None:
         config = network.config
-        cache = device.kv_cache(config.layers, config.kv_heads, config.head_dim)
+        cache = device.kv_cache(config.kv_layers or 1, config.kv_heads, config.head_dim)
 
         def body(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             return network.body(x, cos, sin, cache)
@@ -63,16 +65,30 @@ class Context:
         self._ids: list[int] = []
         self._lock = threading.RLock()
 
-    def prefill(self, ids: list[int], progress: Progress | None = None) -> tuple[Floats, int]:
-        """The logits of the token after `ids`, and how many of `ids` came from the cache."""
+    @property
+    def is_recurrent(self) -> bool:
+        return self._network.recurrence is not None
+
+    def prefill(
+        self, ids: list[int], progress: Progress | None = None, lasting: int | None = None
+    ) -> tuple[Floats, int]:
+        """The logits of the token after `ids`, and how many of `ids` came from the cache.
+
+        `lasting` says how many of `ids` the next prompt will likely start with, if not all.
+        """
         with self._lock:
-            reused = min(_shared_length(self._ids, ids), len(ids) - 1)
-            self._keep(reused)
-            for size in chunk_sizes(reused, len(ids) - reused):
-                start = len(self._ids)
-                if progress:
-                    progress(start - reused, len(ids) - reused)
-                hidden = self._run(self._body, ids[start : start + size], bucket(size))
+            shared = min(shared_length(self._ids, ids), len(ids) - 1)
+            reused = self._keep(shared)
+            # Prompts are apt to part where they just did, as they do after a system prompt.
+            marks = {shared, min(lasting or len(ids), len(ids) - 1)} if self.is_recurrent else set()
+            for stop in (*sorted(mark for mark in marks if mark > reused), len(ids)):
+                for size in chunk_sizes(len(self._ids), stop - len(self._ids)):
+                    start = len(self._ids)
+                    if progress:
+                        progress(start - reused, len(ids) - reused)
+                    hidden = self._run(self._body, ids[start : start + size], bucket(size))
+                if self._network.recurrence and stop in marks:
+                    self._network.recurrence.snapshot()
             logits = self._checked(self._head(hidden[-1:]))[0]
             if progress:
                 progress(len(ids) - reused, len(ids) - reused)
@@ -81,9 +97,8 @@ class Context:
     def decode(self, ids: list[int]) -> Floats:
         """The logits of the token after `ids`, of which usually only the last is new."""
         with self._lock:
-            if self._ids != ids[:-1]:
+            if self._ids != ids[:-1] or self._keep(len(ids) - 1) < len(ids) - 1:
                 return self.prefill(ids)[0]
-            self._keep(len(ids) - 1)
             logits: Floats = self._checked(self._run(self._step, ids[-1:], 1))[0]
             return logits
 
@@ -108,14 +123,20 @@ class Context:
                     logits[start + row : start + row + len(rows)] = self._checked(result)
         return logits
 
-    def _keep(self, count: int) -> None:
+    def _keep(self, count: int) -> int:
+        """Keeps as many of the first `count` tokens as it can, and returns how many."""
+        if self._network.recurrence:
+            count = self._network.recurrence.rewind(count)
         del self._ids[count:]
         self._cache.truncate(count)
+        return count
 
     def _run(self, function: Callable[..., Floats], ids: Sequence[int], rows: int) -> Floats:
         x = self._network.embedding[ids].astype(np.float32)
         cos, sin = self._network.config.rope.cos_sin(len(self._ids), len(ids))
-        with self._cache.appending(len(ids)):
+        recurrence = self._network.recurrence
+        advancing = recurrence.advancing(len(ids)) if recurrence else nullcontext()
+        with self._cache.appending(len(ids)), advancing:
             result = function(_padded(x, rows), _padded(cos, rows), _padded(sin, rows))
         self._ids += ids
         return result[: len(ids)]
@@ -130,7 +151,7 @@ class Context:
         return logits
 
 
-def _shared_length(cached: list[int], ids: list[int]) -> int:
+def shared_length(cached: list[int], ids: list[int]) -> int:
     pairs = enumerate(zip(cached, ids, strict=False))
     return next((index for index, (old, new) in pairs if old != new), min(len(cached), len(ids)))
 

@@ -33,9 +33,11 @@ class Generation(Iterator[Token]):
         sampler: Sampler,
         stream: TextStream,
         progress: Progress | None,
+        lasting: int | None = None,
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0
+        self._lasting = lasting
         self.finish_reason: Literal["stop", "length"] | None = None
         ids = self._draw(context, prompt, limit, sampler, progress)
         self._tokens = self._spell(ids, end_ids, stream)
@@ -58,7 +60,7 @@ class Generation(Iterator[Token]):
         ids = list(prompt)
         for index in range(limit):
             if index == 0:
-                logits, self.cached_tokens = context.prefill(ids, progress)
+                logits, self.cached_tokens = context.prefill(ids, progress, self._lasting)
             else:
                 logits = context.decode(ids)
             ids.append(sampler.draw(logits))

@@ -58,10 +58,10 @@ class Loader:
         self.on_packed(weight)
         if not bias:
             return Linear(weight, None)
-        return Linear(weight, np.concatenate([self._float32(f"{name}.bias") for name in names]))
+        return Linear(weight, np.concatenate([self.float32(f"{name}.bias") for name in names]))
 
     def norm(self, name: str, eps: float) -> RMSNorm:
-        return RMSNorm(self._float32(f"{name}.weight"), eps)
+        return RMSNorm(self.float32(f"{name}.weight"), eps)
 
-    def _float32(self, name: str) -> NDArray[np.float32]:
+    def float32(self, name: str) -> NDArray[np.float32]:
         return self.checkpoint.float32(self.prefix + name)

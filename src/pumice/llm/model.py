@@ -3,14 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
-from pumice.llm.context import Context, Progress
+from pumice.llm.context import Context, Progress, shared_length
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.generation import Generation
 from pumice.llm.layers import Loader
@@ -35,7 +35,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> "Model":
-    """Loads a Llama, Qwen2 or Qwen3 model from a Hugging Face folder or Hub name.
+    """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a Hugging Face folder or Hub name.
 
     `quant` is "w8a8" or "f16". `device` is an open Device, or a name for `pumice.open`.
     `adapter` is the folder of a PEFT LoRA adapter, which is merged into the weights.
@@ -140,6 +140,7 @@ class Model:
             sampler=Sampler(sampling, seed, prompt, self._missing_ids),
             stream=TextStream(self._folder.tokenizer.decode, check_stops(stop), after=lead),
             progress=progress,
+            lasting=prompt_or_ids.lasting if isinstance(prompt_or_ids, _NewTurn) else None,
         )
 
     def chat(
@@ -153,7 +154,14 @@ class Model:
 
         `template_variables` reach the chat template, for example `{"enable_thinking": False}`.
         """
-        return self.generate(_NewTurn(self.encode_chat(messages, template_variables)), **options)
+        messages = list(messages)
+        turn = _NewTurn(self.encode_chat(messages, template_variables))
+        if self._open_context().is_recurrent:
+            # Templates write a past answer differently, without its thinking for one.
+            later = [*messages, *({"role": role, "content": "."} for role in ("assistant", "user"))]
+            with suppress(ModelError, ValueError):
+                turn.lasting = shared_length(turn, self.encode_chat(later, template_variables))
+        return self.generate(turn, **options)
 
     def close(self) -> None:
         """Lets go of the weights, and closes the device if `load` opened it."""
@@ -196,6 +204,9 @@ class Model:
 class _NewTurn(list[int]):
     """A prompt whose answer is a text of its own, and doesn't continue the prompt's last word."""
 
+    lasting: int | None = None
+    """How many of its tokens will also start the prompt of the next turn."""
+
 
 def _pack(
     folder: Folder, quant: str, device: Device, progress: Progress | None
@@ -212,7 +223,7 @@ def _pack(
         if progress:
             progress(done, total)
 
-    network = Network(folder.config, Loader(folder.checkpoint, device, quant, count))
+    network = folder.config.network(Loader(folder.checkpoint, device, quant, count))
     return network, size
 
 

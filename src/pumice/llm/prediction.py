@@ -27,7 +27,9 @@ from pumice.host.types import Precision
 from pumice.isa.geometry import Workload
 from pumice.llm.context import bucket, chunk_sizes
 from pumice.llm.layers import Linear, Loader, RMSNorm
-from pumice.llm.models.llama import Config, Network
+from pumice.llm.models.llama import Config
+from pumice.llm.recurrence import STATES
+from pumice.llm.rope import Floats
 from pumice.runtime.kv_cache import CacheLayer
 
 SLOW_SUBMIT_US = 130.0
@@ -70,7 +72,7 @@ class Prediction:
     weight_bytes: int
     kv_bytes_per_token: int
     memory_bytes: int
-    """Weights, scratch, and the cache of the longer of the two contexts."""
+    """Weights, scratch, recurrent states, and the cache of the longer of the two contexts."""
     addressable_bytes: int
     fits: bool
     longest_context: int
@@ -120,7 +122,10 @@ class _Shapes:
         return Linear(weight, np.zeros(columns, _FLOAT) if bias else None)
 
     def norm(self, name: str, eps: float) -> RMSNorm:
-        return RMSNorm(np.zeros(self.shapes[f"{self.prefix}{name}.weight"], _FLOAT), eps)
+        return RMSNorm(self.float32(f"{name}.weight"), eps)
+
+    def float32(self, name: str) -> Floats:
+        return np.zeros(self.shapes[self.prefix + name], _FLOAT)
 
 
 def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
@@ -153,6 +158,15 @@ def _attention(node: Tensor, target: Target, on_npu: bool, tokens: range) -> Wor
     return walk.plus(Work(cpu_us=read / profile.host_rate))
 
 
+def _delta_layer(node: Tensor, target: Target, tokens: range) -> Work:
+    """A token takes four fp32 operations for each element of the state."""
+    shape, profile = node.attributes["layer"].shape, target.profile
+    macs = 4 * len(tokens) * shape.key_dim * shape.values
+    work = Workload(Precision.FLOAT16, macs, 0, 2 * shape.state_size * _FLOAT.itemsize, 0)
+    read = node.inputs["x"].size * _FLOAT.itemsize
+    return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
+
+
 def _priced(output: Tensor, target: Target, tokens: range) -> Work:
     def computed() -> list[Tensor]:
         return [node for node in ordered([output]) if node.op not in LEAVES + VIEWS]
@@ -165,6 +179,8 @@ def _priced(output: Tensor, target: Target, tokens: range) -> Work:
             work = _matmul(node, target, placements[node].on_npu)
         elif node.op == "attention":
             work = _attention(node, target, placements[node].on_npu, tokens)
+        elif node.op == "delta_layer":
+            work = _delta_layer(node, target, tokens)
         else:
             read = sum(x.size * x.dtype.itemsize for x in node.inputs.values())
             work = Work(cpu_us=read / target.profile.host_rate)
@@ -173,22 +189,29 @@ def _priced(output: Tensor, target: Target, tokens: range) -> Work:
 
 
 class _Sketch:
-    """One layer of a network, which stands for them all, and its head."""
+    """One layer of each kind in a network, which stands for the others, and its head."""
 
     def __init__(self, config: Config, quant: str, target: Target) -> None:
         self.config, self.target = config, target
-        one, sizes = replace(config, layers=1), Counter[str]()
-        loader = _Shapes(dict(one.tensors()), target, quant, sizes)
-        self._network = Network(one, cast(Loader, loader))
-        self.weight_bytes = sizes["head"] + config.layers * sizes["layer"]
+        self._layers, self.weight_bytes = [], 0
+        for one, count in config.kinds():
+            sizes = Counter[str]()
+            loader = _Shapes(dict(one.tensors()), target, quant, sizes)
+            self._network = one.network(cast(Loader, loader))
+            self._layers.append((self._network.layers[0], count))
+            self.weight_bytes += count * sizes["layer"]
+        self.weight_bytes += sizes["head"]
         self._pages = Pages(Backend(CPU, None), 1, config.kv_heads, config.head_dim)
 
     def body(self, rows: int, tokens: range) -> Work:
         x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
         angles = Tensor("input", self.config.rope.cos_sin(0, rows)[0].shape, _FLOAT)
-        with tracing():
-            output = self._network.layers[0](x, angles, angles, CacheLayer(self._pages, 0))
-        return Work().plus(_priced(output, self.target, tokens), self.config.layers)
+        work = Work()
+        for layer, count in self._layers:
+            with tracing():
+                output = layer(x, angles, angles, CacheLayer(self._pages, 0))
+            work = work.plus(_priced(output, self.target, tokens), count)
+        return work
 
     def head(self) -> Work:
         with tracing():
@@ -206,13 +229,14 @@ def predict(config: Config, quant: str, target: Target, prompt: int, context: in
     """For a prompt of `prompt` tokens, and for the token that follows `context` others."""
     sketch = _Sketch(config, quant, target)
     prefill, position = sketch.head(), 0
-    for size in chunk_sizes(0, prompt):
+    # The last token goes by itself, after a snapshot of the recurrent state.
+    for size in [*chunk_sizes(0, prompt - 1), 1] if config.state_size else chunk_sizes(0, prompt):
         prefill = prefill.plus(sketch.body(bucket(size), range(position, position + size)))
         position += size
     decode = sketch.head().plus(sketch.body(1, range(context, context + 1)))
 
     head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(config.head_dim, 32)) + 2 * _FLOAT.itemsize
-    kv_bytes = config.layers * config.kv_heads * head_bytes
+    kv_bytes = (config.kv_layers or 1) * config.kv_heads * head_bytes
     addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
     fixed = sketch.weight_bytes + _SCRATCH_BYTES
     memory = fixed + kv_bytes * round_up(max(prompt, context + 1), PAGE)
@@ -220,7 +244,7 @@ def predict(config: Config, quant: str, target: Target, prompt: int, context: in
     return Prediction(
         weight_bytes=sketch.weight_bytes,
         kv_bytes_per_token=kv_bytes,
-        memory_bytes=memory,
+        memory_bytes=memory + STATES * config.state_size * _FLOAT.itemsize,
         addressable_bytes=addressable,
         fits=memory <= addressable,
         longest_context=min(room, config.context_length),

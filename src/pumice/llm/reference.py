@@ -9,11 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.models import qwen3_5
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
 from pumice.llm.rope import Floats
 
 # Rows of a weight that are converted to float32 at a time.
 _BLOCK = 4096
+
+
+def _sigmoid(x: Floats) -> Floats:
+    with np.errstate(over="ignore"):
+        odds_against: Floats = np.exp(-x)
+    return 1 / (1 + odds_against)
 
 
 class Reference:
@@ -25,9 +32,39 @@ class Reference:
         x = self._checkpoint.mapped(EMBEDDING)[list(ids)].astype(np.float32)
         for index in range(self._config.layers):
             layer = f"layers.{index}"
-            x += self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
+            x += self._mix(self._norm(x, f"{layer}.input_layernorm"), index)
             x += self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
         return self._linear(self._norm(x, "norm"), HEAD.removesuffix(".weight"), bias=False)
+
+    def _mix(self, x: Floats, layer: int) -> Floats:
+        if isinstance(self._config, qwen3_5.Config) and self._config.recurrent[layer]:
+            return self._delta_net(self._config, x, f"layers.{layer}.linear_attn")
+        return self._attention(x, f"layers.{layer}.self_attn")
+
+    def _delta_net(self, config: qwen3_5.Config, x: Floats, name: str) -> Floats:
+        taps, key_heads, heads, key_dim, value_dim = config.delta
+        qkv, z, b, a = (
+            self._linear(x, f"{name}.in_proj_{part}", bias=False) for part in ("qkv", "z", "b", "a")
+        )
+        conv, a_log, dt_bias, norm = (
+            self._checkpoint.float32(f"{name}.{part}")
+            for part in ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
+        )
+        qkv = np.pad(qkv, ((taps - 1, 0), (0, 0)))
+        qkv = np.sum([qkv[tap : tap + len(x)] * conv[:, 0, tap] for tap in range(taps)], axis=0)
+        qk, v = np.split(qkv * _sigmoid(qkv), [2 * key_heads * key_dim], axis=1)
+        qk = qk.reshape(len(x), -1, 1, key_dim)
+        qk = qk / np.sqrt(np.sum(qk * qk, axis=-1, keepdims=True) + 1e-6)
+        q, k = np.split(np.repeat(qk, heads // key_heads, axis=1), 2, axis=1)
+        v = v.reshape(len(x), heads, 1, value_dim)
+        decay, beta = np.exp(-np.exp(a_log) * np.logaddexp(a + dt_bias, 0)), _sigmoid(b)
+        state, out = np.zeros((heads, key_dim, value_dim), np.float32), np.empty_like(v)
+        for t in range(len(x)):
+            state *= decay[t, :, None, None]
+            state += k[t].swapaxes(1, 2) * (beta[t, :, None, None] * (v[t] - k[t] @ state))
+            out[t] = q[t] @ state / math.sqrt(key_dim)
+        gated = (self._unit(out) * norm).reshape(z.shape) * z * _sigmoid(z)
+        return self._linear(gated, f"{name}.out_proj", bias=False)
 
     def _attention(self, x: Floats, name: str) -> Floats:
         config = self._config
@@ -37,6 +74,9 @@ class Reference:
             )
             for part in "qkv"
         )
+        gate = None
+        if isinstance(config, qwen3_5.Config):
+            q, gate = q[:, ::2], q[:, 1::2]
         if config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = self._rotate(q), self._rotate(k)
@@ -47,25 +87,29 @@ class Reference:
             scores = q[:, head] @ k[:, shared].T / math.sqrt(config.head_dim) + future
             odds = np.exp(scores - scores.max(axis=1, keepdims=True))
             mixed[:, head] = odds @ v[:, shared] / odds.sum(axis=1, keepdims=True)
+        if gate is not None:
+            mixed *= _sigmoid(gate)
         return self._linear(mixed.reshape(len(x), -1), f"{name}.o_proj", config.output_bias)
 
     def _rotate(self, x: Floats) -> Floats:
         cos, sin = (table[:, None] for table in self._config.rope.cos_sin(0, len(x)))
-        first, second = np.split(x, 2, axis=-1)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def _mlp(self, x: Floats, name: str) -> Floats:
         bias = self._config.mlp_bias
         gate = self._linear(x, f"{name}.gate_proj", bias)
-        with np.errstate(over="ignore"):
-            gate /= 1 + np.exp(-gate)
+        gate *= _sigmoid(gate)
         gate *= self._linear(x, f"{name}.up_proj", bias)
         return self._linear(gate, f"{name}.down_proj", bias)
 
     def _norm(self, x: Floats, name: str) -> Floats:
-        root = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.norm_eps)
-        normed: Floats = x / root * self._checkpoint.float32(f"{name}.weight")
-        return normed
+        weight = self._checkpoint.float32(f"{name}.weight")
+        return self._unit(x) * (1 + weight if self._config.zero_centred_norms else weight)
+
+    def _unit(self, x: Floats) -> Floats:
+        unit: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.norm_eps)
+        return unit
 
     def _linear(self, x: Floats, name: str, bias: bool) -> Floats:
         weight = self._checkpoint.mapped(f"{name}.weight")

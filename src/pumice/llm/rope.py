@@ -30,8 +30,11 @@ class Rope:
         return np.cos(angles) * magnitude, np.sin(angles) * magnitude
 
 
-def read_rope(config: Settings, head_dim: int) -> Rope:
-    """Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
+def read_rope(config: Settings, head_dim: int, partial: bool = False) -> Rope:
+    """Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`.
+
+    `partial` says that the architecture can turn just the start of each head.
+    """
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     context = config.count("max_position_embeddings")
     rope = config.section(key).with_defaults(
@@ -44,11 +47,15 @@ def read_rope(config: Settings, head_dim: int) -> Rope:
         raise rope.refusal(f"RoPE type '{kind}' is not supported, only {', '.join(_KINDS)}.")
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise rope.refusal("RoPE settings that differ between layers are not supported.")
-    if rope.number("partial_rotary_factor") != 1 or head_dim % 2:
+    share = rope.number("partial_rotary_factor")
+    turned = int(head_dim * share)
+    if not partial and (share != 1 or head_dim % 2):
         raise rope.refusal("RoPE must cover the whole head, whose size must be even.")
+    if turned % 2 or not 0 < turned <= head_dim:
+        raise rope.refusal("'partial_rotary_factor' must give an even part of the head.")
     if rope.number("rope_theta") <= 1:
         raise rope.refusal("'rope_theta' must be greater than 1.")
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
     return _KINDS[kind](np.reciprocal(periods), rope)
 

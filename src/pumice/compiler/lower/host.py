@@ -7,6 +7,7 @@ import numpy as np
 
 from pumice.compiler.builder import Builder
 from pumice.compiler.graph import FLOATS, Tensor
+from pumice.compiler.lower import hybrid
 from pumice.compiler.tasks.gains import Gains
 from pumice.compiler.view import Address, View
 
@@ -127,6 +128,7 @@ _KERNELS: dict[str, Callable[[Builder, Tensor, View], None]] = {
     "row_max": _row_max,
     "softmax": _softmax,
     "rope": _rope,
+    **hybrid.KERNELS,
 }
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pumice.llm.checkpoint import refusal_of_other_formats
 from pumice.llm.files import is_present, read_json
-from pumice.llm.models import llama, qwen
+from pumice.llm.models import llama, qwen, qwen3_5
 from pumice.llm.models.llama import Config
 from pumice.llm.settings import Settings
 
@@ -12,6 +12,8 @@ _READERS = {
     "llama": llama.read_config,
     "qwen2": qwen.read_qwen2_config,
     "qwen3": qwen.read_qwen3_config,
+    "qwen3_5": qwen3_5.read_config,
+    "qwen3_5_text": qwen3_5.read_config,
 }
 _SUPPORTED = f"Supported are unquantised models of type {', '.join(_READERS)}."
 
@@ -35,7 +37,10 @@ def read_config(folder: Path) -> Config:
 def _text_part(whole: Settings) -> Settings:
     shared = ("model_type", "tie_word_embeddings", "eos_token_id")
     inherited = {key: whole.values[key] for key in shared if key in whole}
-    return whole.section("text_config").with_defaults(**inherited)
+    text = whole.section("text_config").with_defaults(**inherited)
+    if whole.flag("tie_word_embeddings"):  # the head is the wrapper's, whatever its text part says
+        text.values["tie_word_embeddings"] = True
+    return text
 
 
 def _refuse_extensions(settings: Settings) -> None:

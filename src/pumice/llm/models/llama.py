@@ -3,19 +3,23 @@
 Qwen2 and Qwen3 are this network with other switches set in its `Config`.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from pumice import ops
 from pumice.compiler.graph import Tensor
 from pumice.llm.checkpoint import Shape
-from pumice.llm.layers import Loader
+from pumice.llm.layers import Loader, RMSNorm
+from pumice.llm.recurrence import Recurrence
 from pumice.llm.rope import Rope, read_rope
 from pumice.llm.settings import Settings
 from pumice.runtime.kv_cache import CacheLayer, KVCache
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
+
+# What passes information between tokens. It is called with x, cos, sin and a layer of the cache.
+Mixer = Callable[[Tensor, Tensor, Tensor, CacheLayer], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,10 @@ class Config:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    zero_centred_norms: bool = False
 
     @classmethod
-    def read(cls, settings: Settings, **switches: bool) -> "Config":
+    def read(cls, settings: Settings, partial_rope: bool = False, **switches: bool) -> "Config":
         """Reads the keys that the family shares. Absent ones mean what they do to transformers."""
         if settings.word("hidden_act", "silu") not in ("silu", "swish"):
             raise settings.refusal(f"hidden_act '{settings.word('hidden_act')}' is not silu.")
@@ -50,7 +55,7 @@ class Config:
             raise settings.refusal(f"{heads} heads can't share {kv_heads} key-value heads evenly.")
         if head_dim > 4096:
             raise settings.refusal(f"a head size of {head_dim} is beyond the limit of 4096.")
-        rope = read_rope(settings, head_dim)
+        rope = read_rope(settings, head_dim, partial_rope)
         return cls(
             vocab_size=settings.count("vocab_size"),
             hidden_size=hidden_size,
@@ -67,32 +72,60 @@ class Config:
             **switches,
         )
 
+    @property
+    def kv_layers(self) -> int:
+        return self.layers
+
+    @property
+    def state_size(self) -> int:
+        """The floats that recurrent layers remember."""
+        return 0
+
+    def kinds(self) -> list[tuple["Config", int]]:
+        """A one-layer config for each kind of layer, and how many there are of it."""
+        return [(replace(self, layers=1), self.layers)]
+
+    def network(self, load: Loader) -> "Network":
+        return Network(self, load)
+
+    def norm(self, load: Loader, name: str) -> RMSNorm:
+        norm = load.norm(name, self.norm_eps)
+        return replace(norm, weight=1 + norm.weight) if self.zero_centred_norms else norm
+
     def tensors(self) -> Iterator[tuple[str, Shape]]:
         """The name and shape of every tensor that a checkpoint must hold."""
         hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        linears = {
-            "self_attn.q_proj": (queries, hidden, self.qkv_bias),
-            "self_attn.k_proj": (keys, hidden, self.qkv_bias),
-            "self_attn.v_proj": (keys, hidden, self.qkv_bias),
-            "self_attn.o_proj": (hidden, queries, self.output_bias),
-            "mlp.gate_proj": (inner, hidden, self.mlp_bias),
-            "mlp.up_proj": (inner, hidden, self.mlp_bias),
-            "mlp.down_proj": (hidden, inner, self.mlp_bias),
-        }
-        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-        if self.qk_norm:
-            norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
+        shared = [
+            ("input_layernorm.weight", (hidden,)),
+            ("post_attention_layernorm.weight", (hidden,)),
+            *_linear_tensors("mlp.gate_proj", inner, hidden, self.mlp_bias),
+            *_linear_tensors("mlp.up_proj", inner, hidden, self.mlp_bias),
+            *_linear_tensors("mlp.down_proj", hidden, inner, self.mlp_bias),
+        ]
         yield EMBEDDING, (self.vocab_size, hidden)
         yield HEAD, (self.vocab_size, hidden)
         yield "norm.weight", (hidden,)
         for layer in range(self.layers):
-            for name, size in norms.items():
-                yield f"layers.{layer}.{name}.weight", (size,)
-            for name, (outputs, inputs, has_bias) in linears.items():
-                yield f"layers.{layer}.{name}.weight", (outputs, inputs)
-                if has_bias:
-                    yield f"layers.{layer}.{name}.bias", (outputs,)
+            for name, shape in (*shared[:2], *self.mixer_tensors(layer), *shared[2:]):
+                yield f"layers.{layer}.{name}", shape
+
+    def mixer_tensors(self, layer: int) -> Iterator[tuple[str, Shape]]:
+        hidden, size = self.hidden_size, self.head_dim
+        if self.qk_norm:
+            yield from ((f"self_attn.{name}_norm.weight", (size,)) for name in "qk")
+        for name, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
+            yield from _linear_tensors(
+                f"self_attn.{name}_proj", heads * size, hidden, self.qkv_bias
+            )
+        yield from _linear_tensors("self_attn.o_proj", hidden, self.heads * size, self.output_bias)
+
+
+def _linear_tensors(
+    name: str, outputs: int, inputs: int, bias: bool
+) -> Iterator[tuple[str, Shape]]:
+    yield f"{name}.weight", (outputs, inputs)
+    if bias:
+        yield f"{name}.bias", (outputs,)
 
 
 def read_config(settings: Settings) -> Config:
@@ -110,20 +143,22 @@ class Attention:
         self.config = config
         self.qkv = load.linear("q_proj", "k_proj", "v_proj", bias=config.qkv_bias)
         self.output = load.linear("o_proj", bias=config.output_bias)
-        self.q_norm = load.norm("q_norm", config.norm_eps) if config.qk_norm else None
-        self.k_norm = load.norm("k_norm", config.norm_eps) if config.qk_norm else None
+        self.q_norm = config.norm(load, "q_norm") if config.qk_norm else None
+        self.k_norm = config.norm(load, "k_norm") if config.qk_norm else None
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, cache: CacheLayer) -> Tensor:
-        rows, size = x.shape[0], self.config.head_dim
-        queries, keys = self.config.heads * size, self.config.kv_heads * size
+        rows, queries = x.shape[0], self.config.heads * self.config.head_dim
         qkv = self.qkv(x)
-        q = qkv[:, :queries].reshape(rows, self.config.heads, size)
-        k = qkv[:, queries : queries + keys].reshape(rows, self.config.kv_heads, size)
-        v = qkv[:, queries + keys :].reshape(rows, self.config.kv_heads, size)
+        q = qkv[:, :queries].reshape(rows, self.config.heads, -1)
+        return self.output(self.attend(q, qkv[:, queries:], cos, sin, cache).reshape(rows, queries))
+
+    def attend(self, q: Tensor, kv: Tensor, cos: Tensor, sin: Tensor, cache: CacheLayer) -> Tensor:
+        kv = kv.reshape(kv.shape[0], 2, self.config.kv_heads, -1)
+        k, v = kv[:, 0], kv[:, 1]
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = ops.rope(q, cos, sin), ops.rope(k, cos, sin)
-        return self.output(ops.attention(q, k, v, cache=cache).reshape(rows, queries))
+        mixed: Tensor = ops.attention(ops.rope(q, cos, sin), ops.rope(k, cos, sin), v, cache=cache)
+        return mixed
 
 
 class MLP:
@@ -138,14 +173,14 @@ class MLP:
 
 
 class Layer:
-    def __init__(self, config: Config, load: Loader) -> None:
-        self.attention_norm = load.norm("input_layernorm", config.norm_eps)
-        self.attention = Attention(config, load.within("self_attn"))
-        self.mlp_norm = load.norm("post_attention_layernorm", config.norm_eps)
+    def __init__(self, config: Config, load: Loader, mixer: Mixer, cache_layer: int) -> None:
+        self.mixer_norm = config.norm(load, "input_layernorm")
+        self.mixer, self.cache_layer = mixer, cache_layer
+        self.mlp_norm = config.norm(load, "post_attention_layernorm")
         self.mlp = MLP(config, load.within("mlp"))
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, cache: CacheLayer) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin, cache)
+        x = x + self.mixer(self.mixer_norm(x), cos, sin, cache)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -155,12 +190,18 @@ class Network:
         self.embedding = load.checkpoint.mapped(EMBEDDING)
         # The largest tensor is packed first, while its mapped pages can't add to a full model.
         self.lm_head = load.linear("lm_head")
-        self.norm = load.norm("norm", config.norm_eps)
-        self.layers = [Layer(config, load.within(f"layers.{i}")) for i in range(config.layers)]
+        self.norm = config.norm(load, "norm")
+        self.recurrence = Recurrence(config.state_size) if config.state_size else None
+        loaders = enumerate(load.within(f"layers.{i}") for i in range(config.layers))
+        self.layers = [Layer(config, each, *self.mixer(i, each)) for i, each in loaders]
+
+    def mixer(self, layer: int, load: Loader) -> tuple[Mixer, int]:
+        """A layer's mixer, and its layer of the key-value cache."""
+        return Attention(self.config, load.within("self_attn")), layer
 
     def body(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache) -> Tensor:
-        for index, layer in enumerate(self.layers):
-            x = layer(x, cos, sin, cache[index])
+        for layer in self.layers:
+            x = layer(x, cos, sin, cache[layer.cache_layer])
         return x
 
     def head(self, x: Tensor) -> Tensor:
