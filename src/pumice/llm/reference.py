@@ -19,8 +19,7 @@ _BLOCK = 4096
 
 def _sigmoid(x: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        odds_against: Floats = np.exp(-x)
-    return 1 / (1 + odds_against)
+        return np.asarray(1 / (1 + np.exp(-x)), np.float32)
 
 
 class Reference:
