@@ -125,6 +125,7 @@ ERRORS = {
 WARNINGS = {
     "single-weight-bank": [matmul(704, 256, 32)],
     "feature-grains": [edited(matmul(8, 3840, 16), CNA.CONV_CON2, feature_grains=8)],
+    "grains-overflow": [changed(PLAIN, {0x1010: 1024 << 4})],
     "partial-group": [matmul(8, 48, 32, INT8)],
     "double-reuse": [PLAIN, reusing(PLAIN, features=1, weights=1)],
     "unequal-shifts": [with_table(with_lookup(standalone(8, 16), 0x6400, 0, 17, 0), RAMP)],

@@ -16,6 +16,8 @@ WIDTH, HEIGHT = CNA.DATA_SIZE0.datain_width, CNA.DATA_SIZE0.datain_height
 DEPTH, KERNELS = CNA.DATA_SIZE1.datain_channel, CNA.WEIGHT_SIZE2.weight_kernels
 ENTRIES, PRECISION = CNA.CBUF_CON1.data_entries, CNA.CONV_CON1.in_precision
 STRIDES = (CNA.CONV_CON1.group_line_off, CNA.DMA_CON1.line_stride, CNA.DMA_CON2.surf_stride)
+# allbilly/rk3588's gemm, which is reported to run, asks for 1024 grains at depths up to 32.
+GRAINS_CARRY = Field(CNA.CONV_CON2.offset, 14, 1, f"{CNA.CONV_CON2.name}[14]")
 
 
 class Subject(NamedTuple):
@@ -93,6 +95,12 @@ def feature_strides(s: Subject) -> bool:
 def feature_grains(s: Subject) -> bool:
     """Fewer grains than lines + 1 fail at some depths above 3072."""
     return s.task[CNA.CONV_CON2.feature_grains] <= s.conv.height and s.conv.depth > 3072
+
+
+@rules.warning(GRAINS_CARRY)
+def grains_overflow(s: Subject) -> bool:
+    """FEATURE_GRAINS overflows into the reserved bit above it."""
+    return s.task[GRAINS_CARRY] != 0
 
 
 @rules.error(Effect.HANG_OR_WRONG, WIDTH, DEPTH, *STRIDES)

@@ -5,6 +5,7 @@ from pumice.isa import lut
 from pumice.isa.fields import REGISTERS, Block, Field, Register
 from pumice.isa.geometry import BOTH_READERS, View
 from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.rules.convolution import GRAINS_CARRY
 from pumice.isa.rules.output import EW, FEED, FORMAT, NARROW, STRIDE_REMAINDERS
 from pumice.isa.rules.table import Effect, Rules
 from pumice.isa.stages import EW_CONSTANTS, FETCH_ADDEND, Algorithm
@@ -129,8 +130,8 @@ def unmodelled_field(v: View) -> list[Field]:
 
 
 _KNOWN_BITS = {offset: sum(f.mask for f in _all(reg)) for offset, reg in REGISTERS.items()}
-for _remainder in STRIDE_REMAINDERS:
-    _KNOWN_BITS[_remainder.offset] |= _remainder.mask
+for _judged_elsewhere in (*STRIDE_REMAINDERS, GRAINS_CARRY):
+    _KNOWN_BITS[_judged_elsewhere.offset] |= _judged_elsewhere.mask
 # A program that is logged running writes the DPU's ORIG_CHANNEL to this register too.
 _KNOWN_BITS[RDMA.DATA_CUBE_CHANNEL.offset] |= DPU.DATA_CUBE_CHANNEL.orig_channel.mask
 
