@@ -124,3 +124,10 @@ def test_a_field_that_no_task_writes_cannot_be_set():
     trace = small_trace(change=lambda task: without(task, DPU.BS_OW_OP))
     assert "incomplete-task" in replay(trace).warnings[0]
     assert "no task writes" in replay(trace, edits=[parse_edit("dpu.bs_ow_op.ow_op=1")]).failure
+
+
+@pytest.mark.parametrize(("chained", "flags"), [(False, 1), (True, 3)])
+def test_rocket_flags_that_the_replay_would_drop_are_refused(chained, flags):
+    trace = small_trace("rocket", chained=chained)
+    trace.submits[0].jobs[0].flags = flags
+    assert f"has flags {flags:#x}" in replay(trace).failure

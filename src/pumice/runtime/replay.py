@@ -58,6 +58,7 @@ def replay(
         _require_written(trace, edits)
         for number, submit in enumerate(trace.submits):
             _require_split(number, submit)
+            _require_flags(number, submit)
         machine = Machine(_emulated_driver(trace), foreign=True, warn=outcome.warnings.append)
         system = board or machine
         node = _node(trace, system)
@@ -121,6 +122,16 @@ def _require_split(number: int, submit: Submit) -> None:
             f"core_mask {submit.core_mask}, task_number {submit.task_number} and "
             f"subcore_task {submit.subcore_task}, for these tasks by core: {listed}"
         )
+
+
+def _require_flags(number: int, submit: Submit) -> None:
+    """A rocket job's flags are made from `chained`, so the trace's own may say nothing else."""
+    for job in submit.jobs if submit.abi == "rocket" else ():
+        if job.flags not in (0, abi.RocketJobFlag.BATCHED * job.chained):
+            raise PumiceError(
+                f"a job of submit {number} has flags {job.flags:#x}, and rocket knows only 0x1, "
+                "on a chained job"
+            )
 
 
 def _rehearse(trace: Trace, machine: Machine, edits: Sequence[Edit]) -> None:
