@@ -269,3 +269,10 @@ def test_the_command_writes_a_report_and_refuses_bad_input(tmp_path, capsys):
         assert main([*base, option, value]) == 1
         (line,) = capsys.readouterr().err.splitlines()
         assert cause in line
+
+
+def test_the_command_says_what_to_do_where_nothing_can_be_stored(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    assert main(["selftest", "--device", "emulator"]) == 1
+    assert "set XDG_STATE_HOME" in capsys.readouterr().err

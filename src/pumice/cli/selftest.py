@@ -2,6 +2,7 @@
 
 import json
 import platform
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,6 +46,7 @@ def command(
 
     system, session = _find(device, broken or [])
     report = report or session.identity.path.with_suffix(".report.json")
+    _require_storage(session.identity.path.parent)
     with locked(session.identity):
         if report.resolve() == session.identity.path.resolve():
             raise ValueError(f"{report} is the stored result: give --report another name")
@@ -86,6 +88,17 @@ def _find(device: str | None, broken: list[str]) -> tuple["System", "Session"]:
     system = LinuxSystem()
     wanted = None if name == "auto" else name
     return system, opening.session_on(system, wanted, None, emulated=False)
+
+
+def _require_storage(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(
+            f"the self-test notes each step in {folder}, which can't be written "
+            f"({error.strerror}): set XDG_STATE_HOME to a folder that can, and that lasts"
+        ) from None
 
 
 def _stored(session: "Session") -> "Record":
