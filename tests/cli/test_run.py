@@ -167,6 +167,7 @@ def test_bad_input_is_refused(run, tmp_path):
     assert (missing.returncode, run("--", tmp_path).returncode) == (127, 126)
     assert_refused(run("--driver", "npu", "--", "true"), "rocket-patched")
     assert_refused(run("--device", "cpu", "--", "true"), "emulator")
+    assert_refused(run("--device", "emulator:rknpu", "--driver", "rocket", "true"), "disagree")
     assert_refused(run("--device", "rocket", "--strict", "--", "true"), "--strict")
     assert_refused(run("--record", tmp_path / "no/trace.npz", "--", "true"), "can't record")
     assert_refused(run("--record", tmp_path / "trace.npz", "--", "true"), "nothing was submitted")

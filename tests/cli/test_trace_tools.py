@@ -38,6 +38,7 @@ def test_replay_succeeds_only_if_every_case_passes(run):
 
 def test_replay_sets_fields(run):
     assert run("replay good.npz --set CNA.CONV_CON2.FEATURE_GRAINS=0x20")[0] == 0
+    assert run("replay good.npz --set CNA.CNA_CONV_CON2.FEATURE_GRAINS=0x20")[0] == 0
     status, (line,), _ = run("replay good.npz --json --set CNA.CBUF_CON0.DATA_BANK=2")
     result = json.loads(line)
     assert (status, result["passed"], result["total"], result["emulated"]) == (1, 0, 1, True)
@@ -103,3 +104,9 @@ def test_diff_reports_a_missing_task(run):
     shorter.save("short.npz")
     status, lines, _ = run("diff good.npz short.npz")
     assert status == 1 and lines[0].startswith("task 1: task: matmul 8x64x32 of fp16")
+
+
+@pytest.mark.parametrize("line", ["disasm good.npz", "diff good.npz good.npz"])
+def test_the_readers_take_a_device_as_every_command_does(run, line):
+    assert run(f"{line} --device emulator") == run(line)
+    assert run(line)[0] == 0

@@ -1,4 +1,4 @@
-"""What all commands share: two options, plain output, and errors as one line.
+"""What all commands share: their options, plain output, and errors as one line.
 
 Text goes out through `print`, so nothing that a user or a model wrote is ever read as markup.
 """
@@ -23,6 +23,10 @@ DeviceOption = Annotated[
         help="auto, rknpu, rocket, emulator, emulator:rocket or cpu. "
         "Default: $PUMICE_DEVICE, else auto.",
     ),
+]
+UnusedDeviceOption = Annotated[
+    str | None,
+    typer.Option("--device", metavar="NAME", help="Has no effect: this command runs nothing."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -85,7 +89,8 @@ def run_reporting_errors(command: Callable[[], int]) -> int:
 def _describe(error: BaseException) -> str:
     if isinstance(error, _UsageError):
         command = error.ctx.command_path if error.ctx else "pumice"
-        return f"{error.format_message()} See '{command} --help'."
+        message = error.format_message()
+        return f"{message}{'' if message.endswith(('.', '?')) else '.'} See '{command} --help'."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, MemoryError):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
-_EMULATED = {"emulator": "rknpu", "emulator:rocket": "rocket"}
+_EMULATED = {"emulator": "rknpu", "emulator:rknpu": "rknpu", "emulator:rocket": "rocket"}
 _REAL = ("rknpu", "rocket")
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 _REPEATS = 3
@@ -91,8 +91,8 @@ def command(
 def _emulated_driver(device: str, driver: str | None) -> str:
     if device not in _EMULATED:
         raise ValueError(f"run has no device {device!r}: use {', '.join([*_EMULATED, *_REAL])}")
-    if device == "emulator:rocket" and driver == "rknpu":
-        raise ValueError("--device emulator:rocket and --driver rknpu disagree: give one of them")
+    if ":" in device and driver and not driver.startswith(_EMULATED[device]):
+        raise ValueError(f"--device {device} and --driver {driver} disagree: give one of them")
     return driver or _EMULATED[device]
 
 

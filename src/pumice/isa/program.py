@@ -1,5 +1,6 @@
 """Reads the tasks of a trace out of its memory, as the kernel and the PC would find them."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -25,6 +26,8 @@ def parse_edit(text: str) -> Edit:
     """Reads BLOCK.REGISTER.FIELD=VALUE."""
     name, _, number = (part.strip() for part in text.partition("="))
     name = name.upper().replace("DPU_RDMA.", "RDMA.")
+    # The manual and other drivers repeat the block in a register's name.
+    name = re.sub(r"^(\w+)\.(DPU_)?\1_", r"\1.", name)
     registers = [register for register in REGISTERS.values() if register.block is not PC]
     fields = {field.name: field for register in registers for field in register.fields.values()}
     if name not in fields:
