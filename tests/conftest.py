@@ -26,3 +26,13 @@ def npu(request):
 def device(request):
     with pumice.open(request.param, strict=True) as device:
         yield device
+
+
+@pytest.fixture
+def one_torch_thread():
+    """On a busy machine, PyTorch's spinning threads make tiny models many times slower."""
+    torch = pytest.importorskip("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

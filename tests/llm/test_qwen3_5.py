@@ -17,6 +17,8 @@ from pumice.llm.models import read_config
 from pumice.llm.prediction import predict
 from pumice.llm.reference import Reference
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 IDS = models.random_ids(77)
 F16_ERROR, W8A8_ERROR = 5e-3, 0.12
 LINEAR, FULL = "linear_attention", "full_attention"

@@ -11,6 +11,8 @@ from pumice.host import threads
 from pumice.torch import kernels
 from pumice.torch.kernels import cross_entropy, rowwise
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 56, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
@@ -57,14 +59,14 @@ def operators(model, **inputs):
         if (node := waiting.pop()) and node not in seen:
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
-    names = ("rms_norm", "swiglu", "causal_conv", "delta_rule")
-    return {name for name in names if any(f"pumice_{name}" in node.name() for node in seen)}
+    names = ("_Norm", "swiglu", "causal_conv", "delta_rule")
+    return {name for name in names if any(name in node.name() for node in seen)}
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_dense_models(family):
     model, patched = pair(family)
-    assert operators(patched) == {"rms_norm", "swiglu"}
+    assert operators(patched) == {"_Norm", "swiglu"}
     assert worst(model, patched) < 1e-5
 
 
@@ -108,7 +110,7 @@ def test_bfloat16_is_no_worse_than_transformers_own():
 
 
 def test_what_no_kernel_takes_is_left_alone():
-    assert operators(pair(hidden_act="gelu")[1]) == {"rms_norm"}
+    assert operators(pair(hidden_act="gelu")[1]) == {"_Norm"}
     assert operators(pair()[1].double()) == set()
     norm = pair("llama")[0].model.norm
     assert kernels.patches(type("Inherits", (type(norm),), {})(8))
@@ -125,6 +127,18 @@ def test_gradients_keep_their_bits_on_any_threads():
     finally:
         threads.set_count(None)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_the_kernels_trace_into_one_graph():
+    def layer(x, gates):
+        qkv = kernels.causal_conv(kernels.swiglu(x, x), x[0, :3].T)
+        out, _ = kernels.delta_rule(qkv, -gates, gates, 1, 4)
+        return kernels.rms_norm(out, x[0, 0, :8], 1e-6, -out).sum()
+
+    inputs = torch.rand(1, 5, 24, requires_grad=True), torch.rand(1, 5, 2, requires_grad=True)
+    traced = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    results = (torch.autograd.grad(function(*inputs), inputs) for function in (traced, layer))
+    assert max(map(error, *results)) < 1e-6
 
 
 def test_wrong_shapes_are_refused():

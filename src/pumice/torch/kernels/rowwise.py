@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
     """`x / rms(x) * weight` along the last axis, times `silu(gate)` if given. In float32."""
-    result: Tensor = _rms_norm(x, weight, gate, eps)
+    result: Tensor = _Norm.apply(x, weight, gate, eps)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -25,7 +26,6 @@ def _rows(x: Tensor) -> dict[str, int]:
     return {"rows": math.prod(x.shape[:-1]), "width": x.shape[-1]}
 
 
-@torch.library.custom_op("pumice::rms_norm", mutates_args=(), device_types="cpu")
 def _rms_norm(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Tensor:
     check_shape("weight", weight, x.shape[-1])
     check_shape("gate", gate, *x.shape)
@@ -36,7 +36,6 @@ def _rms_norm(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Ten
     return out
 
 
-@torch.library.custom_op("pumice::rms_norm_backward", mutates_args=(), device_types="cpu")
 def rms_norm_backward(
     d_out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,20 +62,34 @@ def _rms_norm_gradients(
     return floats(*x.shape), floats(*weight.shape), floats(0) if gate is None else floats(*x.shape)
 
 
-def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.eps = inputs
-    ctx.save_for_backward(*tensors)
+_norm_operator = torch.library.custom_op("pumice::rms_norm", _rms_norm, mutates_args=())
+_norm_operator.register_fake(lambda x, weight, gate, eps: floats(*x.shape))
+_backward_operator = torch.library.custom_op(
+    "pumice::rms_norm_backward", rms_norm_backward, mutates_args=()
+)
+_backward_operator.register_fake(_rms_norm_gradients)
 
 
-def _differentiate_norm(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, gate = ctx.saved_tensors
-    d_x, d_weight, d_gate = rms_norm_backward(d_out, x, weight, gate, ctx.eps)
-    return d_x, d_weight, None if gate is None else d_gate, None
+def _is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(x) is not Tensor
 
 
-_rms_norm.register_fake(lambda x, weight, gate, eps: floats(*x.shape))
-_rms_norm.register_autograd(_differentiate_norm, setup_context=_keep_for_norm)
-rms_norm_backward.register_fake(_rms_norm_gradients)
+class _Norm(torch.autograd.Function):
+    """Only a trace goes through the operators, whose dispatch takes a quarter of a norm's time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Any:
+        ctx.save_for_backward(x, weight, gate)
+        ctx.eps = eps
+        return (_norm_operator if _is_traced(x) else _rms_norm)(x, weight, gate, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, gate = ctx.saved_tensors
+        differentiate = _backward_operator if _is_traced(d_out) else rms_norm_backward
+        d_x, d_weight, d_gate = differentiate(d_out, x, weight, gate, ctx.eps)
+        return d_x, d_weight, None if gate is None else d_gate, None
 
 
 @torch.library.custom_op("pumice::swiglu", mutates_args=(), device_types="cpu")

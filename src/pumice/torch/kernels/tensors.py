@@ -14,6 +14,8 @@ def run(name: str, /, **fields: Tensor | float | None) -> None:
 
 def dense(x: Tensor) -> Tensor:
     """x in float32 and in order, which is x itself if it is so already."""
+    if not x.is_cpu:
+        raise TypeError(f"the kernels take tensors on the CPU, not on {x.device}")
     return x.resolve_neg().contiguous().float()
 
 
