@@ -13,7 +13,8 @@ endif
 
 # Arguments for pytest, such as ARGS="-x -k gemm".
 ARGS :=
-ARM_TESTS := $(wildcard tests/emulator/test_npu_*.py) tests/host tests/driver/test_abi.py tests/driver/test_jobs.py tests/runtime/test_matmul.py
+ARM_TESTS := $(wildcard tests/emulator/test_npu_*.py) tests/host tests/driver/test_abi.py tests/driver/test_jobs.py \
+	tests/runtime/test_matmul.py tests/emulator/test_shim.py
 SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
 	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
 
