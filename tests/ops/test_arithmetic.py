@@ -5,6 +5,10 @@ from support.numbers import BFLOAT16, error, product, random
 
 import pumice
 from pumice import ops
+from pumice.compiler.tasks import output
+from pumice.compiler.tasks.matmul import Layout, Matrix
+from pumice.host.types import Precision
+from pumice.isa.registers import DPU
 
 SHAPES = [(), (1,), (5, 37), (2, 3, 64), (300, 200)]
 
@@ -178,3 +182,10 @@ def test_what_fp16_cannot_hold_raises(npu, factor, problem):
 def test_an_fp16_result_overflows_as_in_numpy(npu):
     x = np.array([60000, 1, -60000], np.float16)
     assert on_npu(npu, ops.add, x, x).tolist() == [np.inf, 2, -np.inf]
+
+
+@pytest.mark.parametrize(("precision", "word"), [(Precision.INT8, 0x124), (Precision.INT16, 0x36E)])
+def test_a_narrowed_product_has_the_writer_that_ork_driver_reports(precision, word):
+    a, c = Matrix(Precision.INT8, 8, 64, Layout.TALL), Matrix(precision, 8, 64, Layout.ROWS)
+    task = output.convolution(a, c, "rknpu", with_readers=False)
+    assert task.values[DPU.BS_OW_CFG.offset] == word

@@ -43,7 +43,9 @@ _ALL = (
     Family("fused.float16", "a product written as fp16", *_UNDER_BOTH),
     Family("fused.operand", "an fp16 cube joined to a product's sums", *_UNDER_BOTH),
     Family("elementwise.float16", "fp16 add, mul, max and min on their own", (ORK, ALLBILLY)),
-    Family("table.float16", "an fp16 table on its own", *_UNDER_BOTH),
+    Family(
+        "table.float16", "an fp16 table on its own", (ALLBILLY, RKNPU_SUBMIT), (ROCKET_USERSPACE,)
+    ),
     Family("fused.table", "an fp16 table in a product's task", *_UNDER_BOTH),
     Family("fused.requantize", "an int8 product written as int8 or int16", (ORK,)),
     Family("elementwise.int8", "int8 add, mul, max and min", (ORK,)),

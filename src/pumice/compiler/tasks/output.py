@@ -64,6 +64,8 @@ def standalone(c: Matrix) -> Task:
 def convolution(a: Matrix, c: Matrix, driver: str, *, with_readers: bool) -> Task:
     """A product whose output stage is yet to be set."""
     task = matmul_task(a, c, driver, features=0, weights=0, output=0)
+    if c.precision is Precision.INT16:  # it is reported to run only with this stage skipped
+        task.set(DPU.BS_OW_CFG, od_bypass=1)
     if not with_readers or Enable.RDMA in task.enable:
         return task
     order = matmul_task(a, c, "rocket", features=0, weights=0, output=0).order
