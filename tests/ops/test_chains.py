@@ -74,6 +74,28 @@ def test_a_chain_follows_its_weights_and_frees_them(npu):
     assert npu.stats.bytes_allocated == 0
 
 
+@pytest.mark.parametrize(
+    ("factor", "problem"), [(1e-9, "fp16 would lose"), (1e7, "beyond 65504"), (np.nan, "NaN")]
+)
+def test_a_packed_weight_that_fp16_cannot_hold_raises(npu, factor, problem):
+    x, b = random((3, 45)), random((45, 37)) / 8
+    weight = npu.pack(b)
+    compiled = npu.compile(lambda x: ops.lut(x @ weight, np.tanh, domain=(-5, 5)), place="npu")
+    weight.update(b * np.float32(factor))
+    for _ in range(2):
+        with pytest.raises(pumice.PumiceError, match=problem):
+            compiled(x)
+    weight.update(b)
+    assert error(compiled(x), np.tanh(product(x, b))) < 3e-3
+
+
+def test_an_ffn_whose_hidden_values_fade_raises(npu):
+    x, weights = random((3, 45), np.float16), ffn_weights(45, 70)
+    with pytest.raises(pumice.PumiceError, match=r"result of .* fp16 would lose"):
+        on_npu(npu, ffn, x / 2000, *weights)
+    assert error(on_npu(npu, ffn, x / 100, *weights), ffn_reference(x / 100, *weights)) < 1e-2
+
+
 def test_waves_bound_the_scratch(npu, monkeypatch):
     monkeypatch.setattr(share, "WAVE_BYTES", 200_000)
     x, weights = random((400, 128), np.float16), ffn_weights(128, 256)
@@ -169,6 +191,14 @@ def test_fp16_attention(npu, within, sizes, causal):
     within(error(result, chains.attention(q, k, v, causal)), 1e-2)
     assert error(result, chains.attention(q, k[::-1], v, causal)) > 1e-2
     assert npu.stats.npu_macs >= 2 * q.size * len(k)
+
+
+@pytest.mark.parametrize("factor", [1, 50])
+def test_attention_without_a_bound(npu, within, factor):
+    q, k, v = operands(13, 300, 4, 2, 40)
+    result = npu.compile(ops.attention, place="npu")(q * factor, k, v)
+    within(error(result, chains.attention(q * factor, k, v, causal=True)), 1e-3)
+    assert npu.stats.npu_macs and not npu.stats.cpu_macs
 
 
 @pytest.mark.parametrize("causal", [False, True])

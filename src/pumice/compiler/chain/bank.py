@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.chain.values import Source
+from pumice.compiler.chain.values import CURE, FP16_MAX, FP16_NORMAL, Source
 from pumice.compiler.numerics import Encoding, Mode
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident, tile_call
 from pumice.driver.base import Role
+from pumice.errors import PumiceError
 from pumice.host.call import Call
 from pumice.host.types import Array, Precision
 
@@ -46,6 +47,17 @@ class Block(NamedTuple):
         return tile_call(matrix, encoding, 0, self.depth, self.columns, out)
 
 
+def _require_fp16(weight: Array) -> None:
+    """A chain's copy has no scale for each column, as the packed weight may."""
+    # fp16's own reductions are slow.
+    top = np.maximum.reduce(np.abs(weight), axis=None, dtype=np.float32, initial=0)
+    if not top <= FP16_MAX:
+        raise PumiceError(f"a chain's weight has a NaN, or a value beyond {FP16_MAX:g}: {CURE}")
+    if 0 < top < FP16_NORMAL and weight.dtype != np.float16:
+        tiny = f"only values below {FP16_NORMAL:.2g}, which fp16 would lose"
+        raise PumiceError(f"a chain's weight has {tiny}: {CURE}")
+
+
 class Bank:
     """Blocks from a source are left to the program, which packs them at each run."""
 
@@ -65,6 +77,8 @@ class Bank:
                 continue
             matrix = weights.read() if isinstance(weights, Resident) else weights
             assert isinstance(matrix, np.ndarray)
+            if isinstance(weights, Resident) and weights.encoding.precision.is_float:
+                _require_fp16(matrix)
             calls = [
                 block.packing(View.of(matrix), self.buffer.address + offset)
                 for block, offset in self._blocks

@@ -13,16 +13,16 @@ import numpy as np
 from pumice.compiler.builder import Builder
 from pumice.compiler.chain import run
 from pumice.compiler.chain.expand import Expansion, can_chain, domain, reads_from_chain
-from pumice.compiler.chain.forms import Forms, columns
+from pumice.compiler.chain.forms import FP16, Forms, columns
 from pumice.compiler.chain.share import Output
 from pumice.compiler.chain.sources import FP32_MAX
-from pumice.compiler.chain.values import BLOCK, Bounds, Input, Product, Value, walk
+from pumice.compiler.chain.values import BLOCK, CURE, Bounds, Input, Product, Value, walk
 from pumice.compiler.graph import FLOATS, VIEWS, Tensor
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.host.types import Precision
 
-_CURE = 'scale the data, or compile with place="auto"'
+_FAINT = 2.0**-17  # below it, fp16 keeps fewer than 8 bits
 _TABLE_REACH = 2**31 - 2**16  # a little below where the index of a table with a slope saturates
 
 
@@ -68,22 +68,25 @@ class Lowering:
                 view = builder.temporary(node.shape, np.float32)
             outputs.append(Output(value, builder.reshaped(view, (self._rows, value.width))))
         if self._checks:
-            run.check_operands(builder, outputs, self.name, _CURE)
+            run.check_operands(builder, outputs, self.name, CURE)
         run.Run(builder, self._rows, [outputs]).lower()
-        for (value, view, _), result in zip(outputs, views.values(), strict=True):
+        for (value, view, _), (node, result) in zip(outputs, views.items(), strict=True):
             if self._checks and value.precision.is_float:
-                self._check(builder, value, view)
+                self._check(builder, node, value, view)
             if view.address != result.address:
                 builder.copy(view, builder.reshaped(result, view.shape))
         return views
 
-    def _check(self, builder: Builder, value: Value, view: View) -> None:
+    def _check(self, builder: Builder, node: Tensor, value: Value, view: View) -> None:
         """An infinity is the right fp16 result, unless it stands for an fp32 that is finite."""
         limit = FP32_MAX if self._narrows else math.inf
         if isinstance(value, Product) and value.table and value.table.slope:
             limit = _TABLE_REACH * value.unit
+        rounds = any(v.precision is FP16 and not isinstance(v, Input) for v in walk([value]))
+        tiny = _FAINT * value.unit if rounds and node.dtype != np.float16 else 0
         problem = f"{self.name} overflowed on the NPU, which holds values in fp16"
-        run.check(builder, view, Bounds(-limit, limit), problem, _CURE)
+        subject = f"the result of {self.name}"
+        run.check(builder, view, Bounds(-limit, limit, tiny), problem, CURE, subject)
 
 
 def root(x: Tensor) -> Tensor:

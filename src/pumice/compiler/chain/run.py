@@ -28,13 +28,20 @@ from pumice.isa.registers import CNA, DPU
 _ALL_TINY = 2  # as check_range reports it
 
 
-def check(builder: Builder, view: View, bounds: Bounds, problem: str, cure: str) -> None:
+def check(
+    builder: Builder,
+    view: View,
+    bounds: Bounds,
+    problem: str,
+    cure: str,
+    subject: str = "an operand",
+) -> None:
     """Adds a step that raises unless a float array is within bounds."""
     view = builder.dense(view)
     call = Call(
         "check_range", x=view.address, type=view.precision, count=view.size, **bounds._asdict()
     )
-    tiny = f"an operand has only values below {bounds.tiny:.2g}, which fp16 would lose"
+    tiny = f"{subject} has only values below {bounds.tiny:.2g}, which fp16 would lose"
     call.explain = lambda code: PumiceError(f"{tiny if code == _ALL_TINY else problem}: {cure}")
     builder.steps.append(call)
 

@@ -21,6 +21,9 @@ BLOCK = 32
 
 FP16_MAX, FP16_NORMAL = 65504.0, 2.0**-14
 
+CURE = 'scale the data, or compile with place="auto"'
+"""For values that fp16 can't hold."""
+
 
 class Bounds(NamedTuple):
     """What the CPU demands of a float array. Unless it is all zero, some value reaches `tiny`."""
