@@ -38,6 +38,8 @@ WRONG = [
     (TypeError, "matmul", lambda: ops.matmul(I8, I8.T, accumulate_on_chip=True)),
     (TypeError, "attention", lambda: ops.attention(HEADS, HEADS, HEADS, bound=1, q_scale=2)),
     (ValueError, "attention", lambda: ops.attention(HEADS, HEADS, HEADS, bound=np.inf)),
+    (TypeError, "attention", lambda: ops.attention(HEADS, HEADS, HEADS, scale="large")),
+    (ValueError, "exp", lambda: ops.exp(F16, bound=10**400)),
 ]
 
 
@@ -53,6 +55,7 @@ def test_a_wrong_call_raises_while_tracing_and_names_the_op(kind, name, call):
         (lambda: ops.requantize(I32, 0.5), "only a matmul's own task"),
         (lambda: ops.mul(I32, I32), "int32"),
         (lambda: ops.row_max(I8.astype(np.int16)), "int16"),
+        (lambda: ops.attention(HEADS, HEADS, HEADS, bound=1e17), "bound is beyond"),
     ],
 )
 def test_what_has_no_program_is_refused_with_the_reason(npu, call, reason):

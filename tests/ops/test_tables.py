@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support import chains
 from support.chains import enable, on_npu, wide
+from support.numbers import product, random
 
 import pumice
 from pumice import ops
@@ -73,6 +74,15 @@ def test_fp16_activations_behind_a_matmul(npu, within, name, dtype, fused):
     check_activation(within, x, on_npu(npu, function, x), reference)
 
 
+def test_silu_of_sums_that_fp16_must_round(npu, within):
+    a, b = random((200, 64), np.float16), random((64, 250), np.float16) / 2
+    sums = product(a, b)
+    errors = np.abs(on_npu(npu, lambda a: ops.silu(a @ b), a) - chains.silu(sums))
+    # Under rocket the table can't be in the product's task until the self-test has passed that.
+    within(errors[np.abs(sums) <= 8].max(), 0.004 if npu.name == "emulator" else 0.006)
+    within((errors / sums)[sums > 8].max(), 2e-3)
+
+
 def test_a_fused_table_raises_where_its_index_would_saturate(full):
     x, weight = np.full((1, 32), 1000, np.float16), np.full((32, 32), 1000, np.float16)
     with pytest.raises(pumice.PumiceError, match="overflowed"):
@@ -85,6 +95,18 @@ def test_fp16_exp(npu, within, bound):
     result, exact = on_npu(npu, lambda x: ops.exp(x, bound=bound), x), np.exp(wide(x) - bound)
     within((np.abs(result - exact) / np.maximum(exact, 2**-8)).max(), 2e-3)
     assert np.isinf(on_npu(npu, ops.exp, np.float16([12, 60000]))).all()
+
+
+@pytest.mark.parametrize("bound", [30.3, -1000.1])
+def test_exp_takes_the_bound_off_before_it_rounds(npu, within, bound):
+    x = (bound - np.linspace(0, 20, 150)).astype(np.float32).reshape(3, 50)
+    exact = np.exp(wide(x) - bound)
+    within(np.abs(on_npu(npu, lambda x: ops.exp(x, bound=bound), x) - exact).max(), 2e-3)
+    a = np.stack([x.astype(np.float16), x - x.astype(np.float16)], -1).astype(np.float16)
+    ones = np.ones((2, 1), np.float16)
+    result = on_npu(npu, lambda a: ops.exp(a @ ones, bound=bound), a)
+    within(np.abs(result[..., 0] - exact).max(), 2e-3)
+    assert on_npu(npu, lambda x: ops.exp(x, bound=1e300), np.array(5, np.float32)) == 0
 
 
 def test_fp16_rsqrt(npu, within):
@@ -106,6 +128,15 @@ def test_a_users_function(npu, within, function, domain):
 
     for result in (on_npu(npu, table, FINITE), npu.compile(table, place="cpu")(FINITE)):
         within(np.abs(result - exact).max() / np.abs(exact).max(), 1.5e-3)
+
+
+@pytest.mark.parametrize(
+    ("domain", "reason"), [((0, 1e-3), "narrower than"), ((1000, 1010), "steps of 0.5")]
+)
+def test_a_domain_that_a_table_cannot_resolve_is_refused(npu, domain, reason):
+    x = np.linspace(*domain, dtype=np.float32)
+    with pytest.raises(pumice.PlacementError, match=reason):
+        on_npu(npu, lambda x: ops.lut(x, np.sin, domain=domain), x)
 
 
 def test_a_nan_is_not_lost_in_a_table(npu):

@@ -1,6 +1,5 @@
 """Attention, and the rotary embedding that precedes it."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -68,9 +67,7 @@ def attention(
         raise ValueError(f"attention: the heads aren't a multiple of the KV heads in {shapes}")
     if q.shape[0] > k.shape[0] and (causal or not k.shape[0]):
         raise ValueError(f"attention: there are more queries than tokens in {shapes}")
-    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
-    if not math.isfinite(scale):
-        raise ValueError(f"attention: the scale must be finite, not {scale}")
+    scale = q.shape[2] ** -0.5 if scale is None else checks.finite("attention", "scale", scale)
 
     where: dict[str, Any] = {"pages": None, "layer": 0}
     if cache is not None:

@@ -26,9 +26,13 @@ def with_rows(op: str, x: Tensor) -> Tensor:
 def finite(op: str, name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{op}: {name} must be a Python number, not {type(value).__name__}")
-    if not math.isfinite(value):
-        raise ValueError(f"{op}: {name} must be finite, not {value}")
-    return float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number):
+        raise ValueError(f"{op}: {name} must be finite, not {number}")
+    return number
 
 
 def positive(op: str, name: str, value: Any) -> float:

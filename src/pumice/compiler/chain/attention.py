@@ -29,6 +29,7 @@ from pumice.host.types import Array, Precision
 INT8 = Precision.INT8
 
 MOST_TOKENS = 1 << 15
+_LARGEST_BOUND = 1 << 14  # beyond it, fp32 can't hold a table's index to a whole step
 
 # How far below the bound the mean of a row's exponentials may lie, as a power of e. There, the
 # tables' rounding can reach 1% of the sum.
@@ -104,6 +105,10 @@ class Core:
         scale, bound = settings["scale"], settings["bound"]
         if not 2.0**-20 < abs(scale) < 32:
             raise Refusal("its scale is beyond what a table's index can apply")
+        if abs(bound) > _LARGEST_BOUND:
+            raise Refusal(
+                f"its bound is beyond {_LARGEST_BOUND}, which a table's index can't reach"
+            )
         low, high = sorted(((bound - 22) / scale, (bound + 2) / scale))
         table = float_table(lambda s: np.exp((s * scale - bound) / 2), low, high, unit=2.0**-14)
         root = in_unit(forms.look_up(scores, table), 1)

@@ -27,6 +27,9 @@ from pumice.compiler.tasks.tables import float_table
 from pumice.host.types import Precision
 
 _WIDEST_ROPE = 1024
+_NARROWEST_DOMAIN = 2.0**-7  # the largest fp16 multiplier spreads it over 16 of a table's segments
+_FEWEST_INPUTS = 256  # fp16 values in a domain, if fp32 is to be rounded to them
+_SMALL_BOUND = 4  # up to it, rounding x to fp16 costs exp about as much as its tables do
 
 
 def domain(node: Tensor) -> tuple[int, ...]:
@@ -153,7 +156,21 @@ class Expansion:
     _gelu = _silu
 
     def _exp(self) -> Value:
-        return composites.exp(self.forms, self._operand(), self.node.attributes["bound"])
+        forms, tensor = self.forms, self.node.inputs["x"]
+        bound = float(np.clip(self.node.attributes["bound"], -2 * FP16_MAX, 2 * FP16_MAX))
+        if tensor.dtype != np.float32 or abs(bound) <= _SMALL_BOUND:
+            return composites.exp(forms, self._operand(), bound)
+        # The bound comes off before x is rounded, so that x keeps its digits near the bound.
+        x, *rest = [self.inside["x"]] if self.inside else self._fp16_parts()
+        shift = float(np.float16(np.clip(bound, -FP16_MAX, FP16_MAX)))
+        for addend in (forms.constant(-shift, forms.narrow(x)), *rest):
+            x = forms.combine(Operation.ADD, x, addend)
+        return composites.exp(forms, x, bound - shift)
+
+    def _fp16_parts(self) -> list[Value]:
+        """A float32 x as fp16, and what that leaves."""
+        x, width = self.node.inputs["x"], domain(self.node)[-1]
+        return [Input(precision=FP16, width=width, source=sources.fp16_part(x, i)) for i in (0, 1)]
 
     def _rsqrt(self) -> Value:
         x = self._operand(limits=Bounds(low=FP16_NORMAL))
@@ -163,8 +180,15 @@ class Expansion:
         low, high = self.node.attributes["domain"]
         if max(-low, high) > FP16_MAX:
             raise Refusal("its domain is beyond fp16's range")
+        if high - low < _NARROWEST_DOMAIN:
+            raise Refusal(f"its domain is narrower than {_NARROWEST_DOMAIN:.2g}, so scale x first")
         table = float_table(self.node.attributes["curve"], low, high)
-        return self.forms.look_up(self._operand(limits=Bounds()), table)
+        result = self.forms.look_up(self._operand(limits=Bounds()), table)
+        rounds = self.node.dtype == np.float32 and not isinstance(result, Product)
+        spacing = 2.0 ** (math.frexp(max(-low, high))[1] - np.finfo(np.float16).nmant - 1)
+        if rounds and high - low < _FEWEST_INPUTS * spacing:
+            raise Refusal(f"x would be rounded to steps of {spacing:g}, too coarse for its domain")
+        return result
 
     def _row_max(self) -> Value:
         x = self._operand()
@@ -180,8 +204,7 @@ class Expansion:
             )
         if x.dtype != np.float32:
             return composites.softmax(self.forms, self._operand(limits=Bounds()))
-        parts = (Input(precision=FP16, width=width, source=sources.fp16_part(x, i)) for i in (0, 1))
-        return composites.softmax(self.forms, *parts)
+        return composites.softmax(self.forms, *self._fp16_parts())
 
     def _rms_norm(self) -> Value:
         node, width = self.node, self.node.shape[-1]

@@ -61,7 +61,7 @@ def fp16_part(x: Tensor, part: int) -> Source:
     """Part 0 is x in fp16, and part 1 what that leaves."""
 
     def make(builder: Builder, view: View) -> View:
-        parts = builder.temporary((2, x.size // x.shape[-1], x.shape[-1]), np.float32)
+        parts = builder.temporary((2, math.prod(x.shape[:-1]), *(x.shape[-1:] or (1,))), np.float32)
         _split(builder, view, np.finfo(np.float16).nmant + 1, parts)
         return parts.index(part)
 
