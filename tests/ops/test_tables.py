@@ -78,8 +78,7 @@ def test_silu_of_sums_that_fp16_must_round(npu, within):
     a, b = random((200, 64), np.float16), random((64, 250), np.float16) / 2
     sums = product(a, b)
     errors = np.abs(on_npu(npu, lambda a: ops.silu(a @ b), a) - chains.silu(sums))
-    # Under rocket the table can't be in the product's task until the self-test has passed that.
-    within(errors[np.abs(sums) <= 8].max(), 0.004 if npu.name == "emulator" else 0.006)
+    within(errors[np.abs(sums) <= 8].max(), 0.004)
     within((errors / sums)[sums > 8].max(), 2e-3)
 
 

@@ -29,9 +29,10 @@ _DITHER = 1 + (np.arange(BLOCK) - (BLOCK - 1) / 2) / 512
 
 def gated(forms: Forms, x: Value, name: str) -> Value:
     """SiLU or GELU as x times its gate, which is as good for tiny and huge x as for others."""
-    x = forms.keep(x)
+    x = x if forms.foldable(x) else forms.keep(x)
     gate = float_table(GATES[name], -_GATE_REACH, _GATE_REACH, unit=2.0**-14)
-    return forms.times(forms.look_up(x, gate), x)
+    opened = forms.look_up(x, gate)
+    return forms.times(x, forms.settle(opened)) if forms.foldable(x) else forms.times(opened, x)
 
 
 def activation_table(name: str) -> Table:

@@ -150,7 +150,10 @@ class Expansion:
     def _silu(self) -> Value:
         x, name = self._operand(), self.node.op
         is_fresh = isinstance(x, Product) and isinstance(x.x, Input)
-        fused = self.is_last and is_fresh and composites.with_table_in_fp32(self.forms, x, name)
+        if not (self.is_last and is_fresh):
+            return composites.gated(self.forms, self.forms.keep(x), name)
+        # Making the product twice, for the gate and for x, spares the result one rounding.
+        fused = composites.with_table_in_fp32(self.forms, x, name)
         return fused or composites.gated(self.forms, x, name)
 
     _gelu = _silu
