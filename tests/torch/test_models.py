@@ -222,3 +222,13 @@ def test_eager_attention_is_left_alone_and_reported(emulator):
     assert model(tokens(1, 9), output_attentions=True).attentions[0].shape == (1, 4, 9, 9)
     (row,) = (row for row in report(model).layers if row.name.endswith("self_attn"))
     assert row.place == "CPU" and "'eager'" in row.reason
+
+
+@pytest.mark.slow
+def test_torch_compile(emulator):
+    model, reference = twins(llama(), emulator)
+    ids = tokens(1, 9)
+    for each in (torch.compile(model, backend="aot_eager"), reference):
+        each(ids, labels=ids).loss.backward()
+    assert_same_gradients(model, reference)
+    assert emulator.stats.npu_macs

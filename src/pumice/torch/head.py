@@ -45,7 +45,8 @@ def deferring() -> Iterator[None]:
 
 class HeadPatch(LinearPatch):
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        made, size = _made.get(), 4 * x.numel() // x.shape[-1] * len(weight)
+        made = None if torch.compiler.is_compiling() else _made.get()
+        size = 4 * x.numel() // x.shape[-1] * len(weight)
         if made is None or bias is not None or size <= _LEAST_BYTES:
             return super().project(x, weight, bias, dtype)
         rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], len(weight))

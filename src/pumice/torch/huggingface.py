@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -87,7 +88,7 @@ class LossPatch(Patch):
     """For a causal language model. With labels, its head and its loss become one."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("labels") is None:
+        if kwargs.get("labels") is None or torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
         with deferring():
             return self.__wrapped__(*args, **kwargs)

@@ -70,7 +70,7 @@ def obstacles(model: nn.Module) -> Iterator[tuple[nn.Module, str | None]]:
 
 def _obstacle(name: str, module: nn.Module) -> str | None:
     if isinstance(module, nn.modules.conv._ConvNd):
-        return "convolutions are not offloaded"
+        return "convolutions stay on the CPU"
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
         return "PyTorch runs it as one function"
     if not isinstance(module, nn.Linear):
