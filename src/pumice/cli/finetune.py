@@ -59,7 +59,7 @@ def command(
     for package in ("torch", "transformers", "peft", "accelerate"):
         if find_spec(package) is None:
             raise PumiceError(
-                f"Fine-tuning needs {package}. Install it with: pip install 'pumice[torch]'"
+                f"Fine-tuning needs {package}. In pumice's clone, run: pip install '.[torch]'"
             )
     from pumice.torch.finetune.job import Job, finetune
     from pumice.torch.finetune.recipe import Recipe

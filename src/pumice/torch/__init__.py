@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "pumice.torch needs PyTorch. Install it with: pip install 'pumice[torch]'", name="torch"
+        "pumice.torch needs PyTorch. In pumice's clone, run: pip install '.[torch]'", name="torch"
     )
 
 from pumice.torch.install import offload, restore
