@@ -9,9 +9,6 @@ offloaded model with one weight's rows in reverse, which must fail.
 import argparse
 import sys
 
-# This folder's scripts would hide packages that transformers imports, such as `kernels`.
-sys.path.remove(sys.path[0])
-
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode

@@ -162,8 +162,6 @@ def parse_options():
 def main():
     options = parse_options()
     if options.engine:
-        # This folder's scripts would hide packages that transformers imports, such as `kernels`.
-        del sys.path[0]
         print(json.dumps(work(options)))
         return
     ours = measure("pumice") or sys.exit(1)

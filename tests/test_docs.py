@@ -14,7 +14,9 @@ def examples(*names):
     return [code for text in texts for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
 
 
-@pytest.mark.parametrize("code", examples("docs/api.md"), ids=lambda code: str(len(code)))
+@pytest.mark.parametrize(
+    "code", examples("README.md", "docs/api.md"), ids=lambda code: str(len(code))
+)
 def test_examples_run(code):
     assert "assert" in code
     exec(code, {})

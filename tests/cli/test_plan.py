@@ -70,9 +70,9 @@ def test_published_schedules_are_priced_through_the_command(plan):
 
 
 def test_a_given_tile_is_priced_as_given_and_its_faults_are_named(plan):
-    seeds = plan(256, 3584, 3584, "--tile", "15,3584,3584", "--cores", 1)
-    assert (seeds["tasks"], seeds["weight_bytes"]) == (18, 18 * 3584 * 3584)
-    assert seeds["bound"] == "weight stream" and not seeds["warnings"]
+    narrow = plan(256, 3584, 3584, "--tile", "15,3584,3584", "--cores", 1)
+    assert (narrow["tasks"], narrow["weight_bytes"]) == (18, 18 * 3584 * 3584)
+    assert narrow["bound"] == "weight stream" and not narrow["warnings"]
     unsafe = plan("512x4096x8192", "--tile", "512x4096x8192", "--cores", 1)
     assert "outside" in unsafe["warnings"][0] and "buffer" in unsafe["warnings"][1]
     assert "only 0 rows" in plan(4, 16384, 64, "--tile", "4,16384,64")["warnings"][1]
