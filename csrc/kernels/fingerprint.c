@@ -15,10 +15,13 @@ typedef struct {
     _Atomic uint64_t *sum;
 } digest;
 
-static inline uint64_t term(uint64_t word, uint64_t key) {
+static inline uint64_t mix(uint64_t word, uint64_t key) {
     const uint64_t keyed = word ^ key;
     return (uint64_t)(uint32_t)keyed * (uint32_t)(keyed >> 32) + word;
 }
+
+/* Keys rise evenly, so after one round the changes to regular values, such as signs, can cancel. */
+static inline uint64_t term(uint64_t word, uint64_t key) { return mix(mix(word, key), key); }
 
 static int add_words(const void *context, int64_t first, int64_t end) {
     const digest *d = context;
