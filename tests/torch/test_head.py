@@ -99,6 +99,13 @@ def test_they_are_those_of_the_forward_pass_or_an_error(pair):
         second.logits.argmax()
 
 
+@torch.no_grad()
+def test_changing_the_hidden_states_leaves_them_alone(pair):
+    ours, expected = (each(IDS, labels=IDS, output_hidden_states=True) for each in pair)
+    ours.hidden_states[-1].mul_(2)
+    assert error(ours.logits, expected.logits) < 2e-3
+
+
 def test_a_model_that_scales_its_logits_gets_the_plain_loss(emulator):
     model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**SIZES, logits_scaling=0.1))
     ours, expected = (each(IDS, labels=IDS) for each in twins(model, emulator))

@@ -26,6 +26,11 @@ _LEAST_BYTES = 16 << 20
 class Logits(Deferred):
     product: "Product"
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether something has read them, or waits for their gradient."""
+        return self.is_read or self.retains_grad or bool(self._backward_hooks)
+
 
 _made: ContextVar[list[Logits] | None] = ContextVar("made", default=None)
 
@@ -49,7 +54,8 @@ class HeadPatch(LinearPatch):
         size = 4 * x.numel() // x.shape[-1] * len(weight)
         if made is None or bias is not None or size <= _LEAST_BYTES:
             return super().project(x, weight, bias, dtype)
-        rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], len(weight))
+        # A copy, since the caller may change the hidden states before it reads the logits.
+        rows, shape = x.reshape(-1, x.shape[-1]).clone(), (*x.shape[:-1], len(weight))
         product = Product(self, rows, weight)
         logits: Logits = _Defer.apply(rows, weight, product, shape, dtype)  # type: ignore[no-untyped-call]
         made.append(logits)

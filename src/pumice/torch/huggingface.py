@@ -118,7 +118,7 @@ def _causal_loss(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    if not isinstance(logits, Logits) or logits.is_read:
+    if not isinstance(logits, Logits) or logits.is_needed:
         return ForCausalLMLoss(
             logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
         )

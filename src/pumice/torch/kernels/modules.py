@@ -43,6 +43,12 @@ def _plain(*tensors: Tensor) -> bool:
     return all(result_dtype(x) is not None for x in tensors)
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    """They would not run if a kernel did the work of the module."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def _norm(module: Any, hidden_states: Tensor) -> Any:
     x, weight = hidden_states, module.weight
     if not _plain(x, weight) or x.shape[-1:] != weight.shape:
@@ -65,7 +71,7 @@ def _gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Any:
 
 
 def _mlp(module: Any, x: Tensor) -> Any:
-    if not _plain(x) or not _fits(module):
+    if not _plain(x) or not _fits(module) or _has_hooks(module.act_fn):
         return type(module).forward(module, x)
     gate = module.gate_proj(x)
     return module.down_proj(swiglu(gate, module.up_proj(x)).to(gate.dtype))
