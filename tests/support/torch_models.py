@@ -24,8 +24,12 @@ def llama(**changes):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
 
 
-def hybrid():
-    """Three Gated DeltaNet layers and one of attention, as in each block of Qwen3.5."""
+def hybrid(seed=0, remembers=True):
+    """Three Gated DeltaNet layers and one of attention, as in each block of Qwen3.5.
+
+    One that `remembers` has time steps from 0.001 to 0.1, which carry a state across chunks. As
+    transformers initialises it, most heads forget their state within one token.
+    """
     config = transformers.Qwen3_5TextConfig(
         vocab_size=1000,
         hidden_size=128,
@@ -41,11 +45,9 @@ def hybrid():
         linear_value_head_dim=32,
         tie_word_embeddings=True,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.Qwen3_5ForCausalLM(config)
-    # Time steps from 0.001 to 0.1 carry a state across chunks. With the default bias of 1 it is
-    # forgotten within one token, and the decay's gradient in float32 is rounding noise.
-    for layer in model.model.layers[:3]:
+    for layer in model.model.layers[:3] if remembers else ():
         layer.linear_attn.dt_bias.data.uniform_(math.log(1e-3), math.log(0.1))
     return model
 

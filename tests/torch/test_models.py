@@ -12,14 +12,13 @@ from support.torch_models import (
     assert_same_gradients,
     error,
     gradient_errors,
-    hybrid,
     llama,
     tokens,
     twins,
 )
 
 from pumice.torch import head, offload, report, restore
-from pumice.torch.kernels import cross_entropy, rowwise
+from pumice.torch.kernels import cross_entropy
 
 
 @pytest.fixture(autouse=True)
@@ -27,39 +26,6 @@ def fused_loss(monkeypatch):
     """These tiny models take the way of large ones."""
     monkeypatch.setattr(head, "_LEAST_BYTES", 0)
     monkeypatch.setattr(cross_entropy, "CHUNK", 256)
-
-
-def hybrid_errors(device, scale=1.0):
-    model, reference = twins(hybrid(), device)
-    ids = tokens(1, 150)
-    losses = [each(ids, labels=ids).loss for each in (model, reference)]
-    for loss in losses:
-        (loss * scale).backward()
-    errors = gradient_errors(model, reference)
-    assert len(errors) == len(list(model.parameters()))
-    return abs(losses[0].item() - losses[1].item()), max(errors.values())
-
-
-@pytest.mark.parametrize("scale", [1.0, 1e-8, 1e6])
-def test_the_hybrids_loss_and_every_gradient(emulator, scale):
-    loss, gradient = hybrid_errors(emulator, scale)
-    assert loss <= 5e-5 and gradient <= 2.5e-3
-    assert emulator.stats.npu_macs and not emulator.stats.cpu_macs
-
-
-def test_a_broken_rms_norm_backward_fails_that_check(emulator, monkeypatch):
-    right = rowwise.rms_norm_backward
-
-    def broken(d_out, x, weight, gate, eps):
-        """Forgets that the root mean square depends on x."""
-        d_x, *others = right(d_out, x, weight, gate, eps)
-        if gate is None:
-            d_x = d_out * weight * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-        return d_x, *others
-
-    monkeypatch.setattr(rowwise, "rms_norm_backward", broken)
-    loss, gradient = hybrid_errors(emulator)
-    assert loss <= 5e-5 and gradient > 10 * 2.5e-3
 
 
 def gpt2():
@@ -193,6 +159,27 @@ def test_peft_trains_and_merges(emulator, offload_first):
     assert (places["base_layer"], places["lora_A.default"]) == ("NPU", "CPU")
     # PEFT merges through `.data`, which no version counter sees.
     assert error(model.merge_and_unload()(ids).logits, reference(ids).logits) < 2e-3
+
+
+def halve_neurons(model):
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y / 2)
+
+
+def double_the_logits_gradient(model):
+    def hook(module, inputs, logits):
+        logits.register_hook(lambda gradient: 2 * gradient)
+
+    model.lm_head.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize("add_hook", [halve_neurons, double_the_logits_gradient])
+def test_hooks_run_where_a_kernel_would_skip_them(emulator, add_hook):
+    model, reference = twins(llama(), emulator)
+    ids = tokens(1, 9)
+    for each in (model, reference):
+        add_hook(each)
+        each(ids, labels=ids).loss.backward()
+    assert_same_gradients(model, reference)
 
 
 def test_restore_copy_and_signature(emulator):
