@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pumice.compiler.planner import Problem, choose_packing, plan
-from pumice.compiler.schedule import JOB_TASKS, JOB_US
+from pumice.compiler.planner import Problem, choose_packing, fixed, plan
+from pumice.compiler.schedule import JOB_TASKS, JOB_US, Steps
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import rows_that_fit
 from pumice.host.types import Precision
@@ -69,3 +69,21 @@ def test_under_rocket_each_weight_byte_is_in_one_share(shape):
     assert sum(len(k) * len(n) for k, n in packing.shares) == padded.depth * padded.columns
     schedule = plan(target, form, problem._replace(rows=300), packing)
     assert [(box.depth, box.columns) for box in schedule.boxes] == list(packing.shares)
+
+
+@pytest.mark.parametrize(
+    ("precision", "shape"),
+    [(Precision.INT8, (256, 3584, 3584)), (Precision.FLOAT16, (300, 2560, 1000))],
+)
+def test_the_search_comes_close_to_trying_every_tile(precision, shape):
+    target, problem = Target("rknpu"), Problem(*shape)
+    form = target.forms(precision)[0]
+    tiles = [
+        Steps(1, rows, depth, columns)
+        for depth in range(256, form.depth + 1, 128)
+        for rows in range(16, min(form.rows, rows_that_fit(precision, depth)) + 1, 16)
+        for columns in (256, 1024, 4096)
+    ]
+    times = [fixed(target, form, problem, tile).cost().call_us for tile in tiles]
+    chosen = plan(target, form, problem, choose_packing(target, form, problem)).cost().call_us
+    assert chosen <= 1.1 * min(times) < max(times) / 2

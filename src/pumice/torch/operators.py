@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pumice.torch import heap
 from pumice.torch.engine import padded
 from pumice.torch.patch import find_patch
 
@@ -35,6 +36,8 @@ def linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = linear(grad, weight, not ctx.transposed, ctx.handle)
     if ctx.needs_input_grad[1]:
         grad_weight = weight_gradient(x, grad, ctx.transposed, ctx.handle)
+        if not torch.compiler.is_compiling():
+            heap.note_gradient(4 * weight.numel())
     return grad_x, grad_weight, None, None
 
 
