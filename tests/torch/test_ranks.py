@@ -3,9 +3,10 @@
 import sys
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
 import pumice.torch
+from pumice.torch.finetune.team import Team
 
 
 def network(seed):
@@ -30,11 +31,13 @@ def test_two_ranks_give_the_gradients_of_the_joint_batch(tmp_path):
     assert (first - joint).abs().max() < 1e-4 * joint.abs().max() < (alone - joint).abs().max() / 99
 
 
-if __name__ == "__main__":
-    distributed.init_process_group("gloo")
-    rank = distributed.get_rank()
+def one_rank(rank):
     model = network(rank)
     model(torch.ones(1, 40))  # packs weights that the first rank's then replace
     together = nn.parallel.DistributedDataParallel(model)
     torch.save(gradients(together, slice(8 * rank, 8 * rank + 8)), sys.argv[1])
-    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with Team() as team:
+        one_rank(team.rank)

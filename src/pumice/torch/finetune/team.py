@@ -1,7 +1,9 @@
 """The processes that torchrun started, which may be only this one."""
 
+import gc
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -20,11 +22,17 @@ class Team:
 
     def __enter__(self) -> "Team":
         if self.size > 1:
+            # Imported later, these would hold the group for ever in their default arguments.
+            for name in ("nn.functional", "optim"):
+                import_module(f"torch.distributed.{name}")
             distributed.init_process_group("gloo")
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.size > 1:
+            # A model that still holds the group keeps gloo's threads alive, and one that wants
+            # the GIL while Python exits aborts the process.
+            gc.collect()
             distributed.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
