@@ -11,12 +11,7 @@ PM_EXPORT int pm_system_ioctl(void *descriptor, unsigned long request, void *arg
     return result < 0 ? -errno : result;
 }
 
-PM_KERNEL(port_ioctl, const pm_port *port; int64_t request; void *argument;) {
-    int result = pm_ioctl(a->port, a->request, a->argument);
-    return result < 0 ? result : 0;
-}
-
-/* The same for an open driver. Old vendor kernels abort a job when a signal interrupts its wait. */
+/* Old vendor kernels abort a job when a signal interrupts its wait. */
 PM_KERNEL(gated_ioctl, pm_gate *gate; const pm_port *port; int64_t request; void *argument;
           int64_t block_signals;) {
     if (!pm_gate_enter(a->gate)) return -ESHUTDOWN;

@@ -7,6 +7,7 @@ import numpy as np
 
 from pumice.compiler.sizes import round_up
 from pumice.compiler.target import Target
+from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Driver, Role, Span
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
@@ -15,9 +16,6 @@ from pumice.host.program import Program, Step
 
 HOST = -1
 """The window of memory that only the CPU reaches."""
-
-LINE = 64
-"""Bytes in a cache line."""
 
 
 class Backend:
@@ -39,14 +37,14 @@ class Backend:
 
     def allocate(self, size: int, window: int, role: Role) -> Buffer:
         """Zeroed memory, which is freed with its last reference."""
-        size = round_up(max(size, 1), LINE)
+        size = round_up(max(size, 1), CACHE_LINE)
         if self.driver and window != HOST:
             return self.driver.allocate(size, window, role)
         try:
-            block = np.zeros(size + LINE, np.uint8)
+            block = np.zeros(size + CACHE_LINE, np.uint8)
         except MemoryError:
             raise OutOfMemoryError(f"no memory for a buffer of {size:,} bytes") from None
-        start = -block.ctypes.data % LINE
+        start = -block.ctypes.data % CACHE_LINE
         buffer = Buffer(block[start : start + size], 0, HOST)
         self._host.add(buffer)
         return buffer

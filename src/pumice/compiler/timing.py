@@ -6,6 +6,7 @@ the MAC array, its core's weight stream and the memory bus that the busy cores s
 
 from typing import NamedTuple
 
+from pumice.driver import rocket
 from pumice.host.types import Precision
 from pumice.isa.geometry import Workload
 
@@ -25,7 +26,7 @@ FREE_PITCH = 4096
 ROCKET_CORE_RATE = 5400.0
 """gregordinary/rockchip-npu-notes measures half of rknpu's weight stream, for no known reason."""
 
-STOCK_MHZ = {"rknpu": 1000.0, "rocket": 200.0, "cpu": 1000.0}
+STOCK_MHZ = {"rknpu": 1000.0, "rocket": float(rocket.STOCK_MHZ), "cpu": 1000.0}
 
 _ROCKET_SUBMIT_US = 47.9
 

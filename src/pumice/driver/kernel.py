@@ -209,6 +209,10 @@ class KernelDriver(Driver):
             "Free some arrays, stop other NPU programs, or use a smaller model"
         )
 
+    def _check_core(self, core: int) -> None:
+        if core not in self.cores:
+            raise ValueError(f"core {core} is not among those in use, {self.cores}")
+
     def _placed(self, buffer: Buffer, window: int | None = None) -> Placed:
         if not isinstance(buffer, Placed) or buffer.arena not in self._arenas:
             raise DeviceError(self._closed or "a buffer belongs to another device")

@@ -7,8 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from pumice.errors import DeviceError
-from pumice.host.call import Call
 from pumice.host.types import Array
 
 IOCTL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p)
@@ -60,14 +58,6 @@ class Port(ABC):
         if result < 0:
             raise self.diagnosis() or OSError(-result, os.strerror(-result))
         return result
-
-    def call(self, request: int, argument: ctypes.Structure, purpose: str) -> Call:
-        """The same ioctl as a step of a program. `purpose` names it in an error."""
-        call = Call("port_ioctl", port=self.entry, request=request, argument=argument)
-        call.explain = lambda result: (
-            self.diagnosis() or DeviceError(f"{purpose} failed: {os.strerror(-result)}")
-        )
-        return call
 
 
 class System(ABC):

@@ -95,8 +95,7 @@ class Rknpu(KernelDriver):
         writes: Sequence[Buffer],
         results: Sequence[Span],
     ) -> Job:
-        if core not in self.cores:
-            raise ValueError(f"core {core} is not among those in use, {self.cores}")
+        self._check_core(core)
         reach = Reach(tasks, list(map(self._placed, reads)), list(map(self._placed, writes)))
         chains = self._chains(reach)
         for chain in chains:

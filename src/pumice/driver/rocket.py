@@ -82,8 +82,7 @@ class Rocket(KernelDriver):
         writes: Sequence[Buffer],
         results: Sequence[Span],
     ) -> Job:
-        if core not in self.cores:
-            raise ValueError(f"core {core} is not among those in use, {self.cores}")
+        self._check_core(core)
         inputs = [self._placed(buffer, core) for buffer in reads]
         outputs = [self._placed(buffer, core) for buffer in writes]
         reach = Reach(tasks, inputs, outputs)

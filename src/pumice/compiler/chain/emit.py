@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pumice.compiler.backend import LINE
 from pumice.compiler.chain.bank import Block
 from pumice.compiler.chain.values import (
     BLOCK,
@@ -28,6 +27,7 @@ from pumice.compiler.target import Target
 from pumice.compiler.tasks import output
 from pumice.compiler.tasks.matmul import Layout, Matrix
 from pumice.compiler.tasks.output import Operation
+from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer
 from pumice.host.types import ATOM, Precision
 from pumice.isa.fields import Field
@@ -52,7 +52,7 @@ class Area:
 
     def take(self, size: int) -> "Spot":
         spot = Spot(self, self.size)
-        self.size += round_up(size, LINE)
+        self.size += round_up(size, CACHE_LINE)
         return spot
 
 

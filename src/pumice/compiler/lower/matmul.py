@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler.backend import HOST, LINE
+from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.operands import Blocks, Features, Sums, in_place, matrices
@@ -21,6 +21,7 @@ from pumice.compiler.target import CPU, Target
 from pumice.compiler.tasks.matmul import Layout, Matrix, matmul_task
 from pumice.compiler.view import Address, View
 from pumice.compiler.weights import Packed, measure_call, tile_call
+from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
 from pumice.host.types import ATOM, Piece
 from pumice.isa.registers import CNA
@@ -120,7 +121,7 @@ class _Lowering:
         """A task writes whole rows, and can't scale its sums or add them to what is there."""
         whole = rows.tile.depth >= self.depth and rows.tile.columns == self.columns
         unscaled = not self.encoding.mode and not self.features.encoding.mode
-        dense = all(m.is_dense and m.span().offset % LINE == 0 for m in self.sums.matrices)
+        dense = all(m.is_dense and m.span().offset % CACHE_LINE == 0 for m in self.sums.matrices)
         return whole and unscaled and dense
 
     @staticmethod
@@ -249,7 +250,7 @@ class _Lowering:
         if self.writes_in_place:
             out = self.sums.matrices
             return [in_place(t.c, out[t.box.batch.start], t.box.rows.start, 0)[1:] for t in tiles]
-        sizes = [round_up(tile.c.nbytes, LINE) for tile in tiles]
+        sizes = [round_up(tile.c.nbytes, CACHE_LINE) for tile in tiles]
         buffer, offset = self.builder.scratch(sum(sizes), tiles[0].window, Role.OUTPUT), 0
         self.outputs[wave].append(buffer)
         places = []

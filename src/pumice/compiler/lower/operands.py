@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler.backend import LINE
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.graph import Tensor
 from pumice.compiler.numerics import Encoding, Mode
 from pumice.compiler.sizes import round_up
 from pumice.compiler.tasks.matmul import Matrix
 from pumice.compiler.view import Address, View, shifted
+from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
 from pumice.host.types import Piece, Precision
 
@@ -42,11 +42,11 @@ class Blocks:
         spans = []
         for window in dict.fromkeys(window for _, window in new):
             keys = [key for key in new if key[1] == window]
-            total = sum(round_up(sizes[key], LINE) for key in keys)
+            total = sum(round_up(sizes[key], CACHE_LINE) for key in keys)
             buffer, offset = self._builder.scratch(total, window, self._role), 0
             for key in keys:
                 self.places[key] = (buffer, offset)
-                offset += round_up(sizes[key], LINE)
+                offset += round_up(sizes[key], CACHE_LINE)
             self._expiry[buffer] = max(self._last_wave[key] for key in keys)
             spans.append(buffer.span(0, total))
         fill(new)
