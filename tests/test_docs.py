@@ -1,28 +1,161 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's Python examples run, its commands parse, and its links lead somewhere.
+
+A page's Python blocks run in order, as one script, in an empty folder. A comment on the page such
+as `<!-- needs: model -->` sets up the fixture `needs_model` first.
+"""
 
 import re
+import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+import typer
+from support.pages import PAGES, Page
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+from pumice.cli import _application
+from pumice.cli.common import run_reporting_errors
+
+each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+# What may stand before the program's name: variables, and programs that start another.
+LAUNCHER = re.compile(r"(\w+=\S* |sudo (-u \S+ )?|env |time |taskset -c \S+ |.* -m )*")
 
 
-def examples(*names):
-    texts = [(ROOT / name).read_text(encoding="utf-8") for name in names]
-    return [code for text in texts for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
+@dataclass
+class Setting:
+    """What a page's examples find: variables, and stand-ins for pieces of their text."""
+
+    names: dict = field(default_factory=lambda: {"__name__": "__main__"})
+    replacements: dict = field(default_factory=dict)
+
+
+@pytest.fixture
+def setting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PUMICE_DEVICE", "emulator")
+    monkeypatch.setenv("PUMICE_SOCKET", str(tmp_path / "socket"))
+    return Setting()
+
+
+@pytest.fixture
+def needs_model(setting, one_torch_thread):
+    """`model` is a small PyTorch model."""
+    from support.torch_models import llama
+
+    setting.names["model"] = llama()
+
+
+def run_examples(page, setting):
+    for block in page.blocks("python", "py"):
+        code = block.code
+        for old, new in setting.replacements.items():
+            code = code.replace(old, new)
+        ours = setting.replacements.values()
+        strangers = [url for url in re.findall(r"https?://[\w.:-]+", code) if url not in ours]
+        assert not strangers, "an example may only call a server that its page `needs`"
+        exec(compile("\n" * block.lines_before + code, page.path, "exec"), setting.names)
+
+
+def pumice_calls(line):
+    """The arguments of each `pumice` in a line of shell."""
+    if "pumice" not in line:
+        return
+    lexer = shlex.shlex(
+        re.sub(r"\d?>&?\s*\S+|<\s*\S+", "", line), posix=True, punctuation_chars=True
+    )
+    lexer.whitespace_split = True
+    words = []
+    for word in [*lexer, ";"]:
+        if word not in ("|", "||", "&", "&&", ";"):
+            words.append(word)
+            continue
+        for at, name in enumerate(words):
+            before = "".join(f"{each} " for each in words[:at])
+            if Path(name).name == "pumice" and LAUNCHER.fullmatch(before):
+                yield words[at + 1 :]
+                break
+        words = []
+
+
+def parses(arguments):
+    """Whether the command line is accepted. Nothing runs."""
+
+    def parse():
+        group = typer.main.get_command(_application(arguments))
+        try:
+            context = group.make_context("pumice", arguments[:1])
+            if arguments:
+                _, command, rest = group.resolve_command(context, list(arguments))
+                command.make_context(arguments[0], rest, parent=context)
+        except typer.Exit as end:
+            return end.exit_code
+        return 0
+
+    return run_reporting_errors(parse) == 0
+
+
+def wrong_commands(page):
+    return [line for line in page.commands() if not all(map(parses, pumice_calls(line)))]
+
+
+def wrong_mentions(page):
+    """Prose may leave out a command's arguments, but the command and its flags must exist."""
+    commands = typer.main.get_command(_application([])).commands
+    wrong = []
+    for text in page.inline_code():
+        if mention := re.match(r"pumice ([a-z]+)\b(?!:)(.*?)( -- .*)?$", text):
+            name, flags = mention[1], set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", mention[2]))
+            options = commands[name].params if name in commands else ()
+            known = {"--help", *(flag for option in options for flag in option.opts)}
+            if name not in commands or flags - known:
+                wrong.append(text)
+    return wrong
+
+
+def broken_links(page):
+    def leads_somewhere(link):
+        file, _, anchor = link.partition("#")
+        target = page.path.parent / file if file else page.path
+        return target.exists() and (not anchor or anchor in Page(target).anchors())
+
+    return [link for link in page.links() if "://" not in link and not leads_somewhere(link)]
 
 
 @pytest.mark.parametrize(
-    "code", examples("README.md", "docs/api.md"), ids=lambda code: str(len(code))
+    "path", [path for path in PAGES if Page(path).blocks("python", "py")], ids=lambda p: p.name
 )
-def test_examples_run(code):
-    assert "assert" in code
-    exec(code, {})
+def test_examples_run(path, setting, request):
+    page = Page(path)
+    for need in page.needs():
+        request.getfixturevalue(f"needs_{need}")
+    run_examples(page, setting)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@each_page
+def test_commands_exist(path):
+    page = Page(path)
+    assert wrong_commands(page) + wrong_mentions(page) == []
+
+
+@each_page
+def test_links_lead_somewhere(path):
+    assert broken_links(Page(path)) == []
+
+
+def test_a_wrong_page_is_caught(tmp_path, setting):
+    right = ["pumice --version", "pumice run -- ls --all  # lists", "usermod -aG pumice nobody"]
+    wrong = [
+        "pumice frobnicate",
+        "A=1 .venv/bin/pumice doctor --jsno",
+        "echo hi | pumice generate MODEL > out.txt",
+        "torchrun --nnodes 2 -m pumice finetune MODEL data --rank many -o out &",
+    ]
+    text = "# A `title`, here\n[a](#a-title-here) [b](#nowhere) [c](gone.md) `pumice doctor --fix`"
+    text += "\n```sh\n" + "\n".join(right + wrong) + "\n```\n```python\n1 / 0\n```\n"
+    (tmp_path / "page.md").write_text(text)
+    page = Page(tmp_path / "page.md")
+    assert wrong_commands(page) == wrong
+    assert wrong_mentions(page) == ["pumice doctor --fix"]
+    assert broken_links(page) == ["#nowhere", "gone.md"]
+    with pytest.raises(ZeroDivisionError):
+        run_examples(page, setting)
