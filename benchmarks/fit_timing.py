@@ -14,8 +14,8 @@ import numpy as np
 
 from pumice.compiler import fitting, pricing, timing
 from pumice.compiler.planner import Problem
-from pumice.compiler.sizes import ceil_div, cut, deal
 from pumice.compiler.target import Target
+from pumice.host.sizes import ceil_div, cut, deal
 from pumice.host.types import Precision
 from pumice.isa.geometry import Workload
 

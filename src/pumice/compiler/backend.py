@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from pumice.compiler.sizes import round_up
 from pumice.compiler.target import Target
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Driver, Role, Span
@@ -13,6 +12,7 @@ from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
 from pumice.host.executor import Executor
 from pumice.host.program import Program, Step
+from pumice.host.sizes import round_up
 
 HOST = -1
 """The window of memory that only the CPU reaches."""

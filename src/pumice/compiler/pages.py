@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.sizes import ceil_div, round_up
 from pumice.driver.base import Buffer, Role
 from pumice.host.call import Call
 from pumice.host.program import Loop, Program, Step
+from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import Array
 
 PAGE = 256

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pumice.compiler.families import Form
 from pumice.compiler.schedule import Box, Schedule, Steps
-from pumice.compiler.sizes import ceil_div, deal, even_step, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import rows_that_fit
+from pumice.host.sizes import ceil_div, deal, even_step, round_up
 
 _DEPTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072)
 _SERVED_ROWS = (1, 256)  # a resident weight is packed for decode and prefill alike

@@ -4,9 +4,9 @@ from pumice.compiler import planner
 from pumice.compiler.families import FORMS, Form
 from pumice.compiler.planner import Problem
 from pumice.compiler.schedule import Schedule, Steps
-from pumice.compiler.sizes import round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout, rows_that_fit
+from pumice.host.sizes import round_up
 from pumice.host.types import Precision
 
 

@@ -12,10 +12,10 @@ from itertools import product, zip_longest
 from typing import NamedTuple
 
 from pumice.compiler.families import Form
-from pumice.compiler.sizes import ceil_div, cut, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout, Matrix
 from pumice.driver.rknpu import LONGEST_CHAIN
+from pumice.host.sizes import ceil_div, cut, round_up
 from pumice.isa.geometry import Workload
 
 JOB_TASKS = LONGEST_CHAIN

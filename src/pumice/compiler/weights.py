@@ -8,11 +8,11 @@ import numpy as np
 from pumice.compiler.backend import Backend
 from pumice.compiler.numerics import Encoding, Mode
 from pumice.compiler.planner import Packing, Problem, choose_packing
-from pumice.compiler.sizes import cut
 from pumice.compiler.target import CPU
 from pumice.compiler.view import Address, View, shifted
 from pumice.driver.base import Buffer, Role
 from pumice.host.call import Call
+from pumice.host.sizes import cut
 from pumice.host.types import Array, Precision
 
 

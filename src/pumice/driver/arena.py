@@ -13,10 +13,6 @@ from pumice.errors import OutOfMemoryError
 from pumice.host.types import Array
 
 
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
-
-
 @dataclass(eq=False)
 class Arena:
     """One mapped object of the kernel's, and which of its bytes are free."""

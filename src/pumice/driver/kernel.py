@@ -18,11 +18,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from pumice.driver import abi
-from pumice.driver.arena import Arena, Pool, round_up
+from pumice.driver.arena import Arena, Pool
 from pumice.driver.base import Buffer, Driver, Role, Span
 from pumice.driver.port import Port, borrow
 from pumice.errors import DeviceError, OutOfMemoryError, PumiceError
 from pumice.host.call import Call
+from pumice.host.sizes import round_up
 from pumice.isa.encoding import Encoded, encode, encoded_size
 from pumice.isa.task import Task
 

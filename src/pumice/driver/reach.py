@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.driver import abi
-from pumice.driver.arena import round_up
 from pumice.driver.kernel import Placed
 from pumice.errors import HazardError
+from pumice.host.sizes import round_up
 from pumice.host.types import ATOM
 from pumice.isa.geometry import view
 from pumice.isa.layout import Layout, Range

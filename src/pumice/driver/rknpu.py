@@ -15,13 +15,14 @@ from itertools import pairwise
 
 from pumice.driver import abi
 from pumice.driver.abi import Action, JobFlag, MemFlag, SyncFlag
-from pumice.driver.arena import Arena, Pool, round_up
+from pumice.driver.arena import Arena, Pool
 from pumice.driver.base import Buffer, Job, Role, Span
 from pumice.driver.kernel import KernelDriver, Placed, sync_failure
 from pumice.driver.port import Port
 from pumice.driver.reach import Reach
 from pumice.errors import DeviceError
 from pumice.host.call import Call, Counts
+from pumice.host.sizes import round_up
 from pumice.host.types import Precision
 from pumice.isa.encoding import TAIL_WORDS, length
 from pumice.isa.task import Enable, Task

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from pumice.driver import abi
-from pumice.driver.arena import Arena, Pool, round_up
+from pumice.driver.arena import Arena, Pool
 from pumice.driver.base import Buffer, Job, Role, Span
 from pumice.driver.kernel import KernelDriver, Placed, sync_failure
 from pumice.driver.port import Port
 from pumice.driver.reach import Reach
 from pumice.errors import DeviceError
 from pumice.host.call import Call, Counts
+from pumice.host.sizes import round_up
 from pumice.isa.encoding import length
 from pumice.isa.task import Task
 from pumice.isa.verifier import require_safe

@@ -20,9 +20,9 @@ from pumice.compiler.lower import attention, matmul
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.place import place
 from pumice.compiler.planner import Packing, Problem, choose_packing
-from pumice.compiler.sizes import round_up
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
+from pumice.host.sizes import round_up
 from pumice.host.types import Precision
 from pumice.isa.geometry import Workload
 from pumice.llm.context import bucket, chunk_sizes

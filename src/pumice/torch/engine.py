@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pumice.compiler.sizes import round_up
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
+from pumice.host.sizes import round_up
 from pumice.host.types import Array
 from pumice.runtime.device import Device
 from pumice.runtime.opening import default_device, open_device

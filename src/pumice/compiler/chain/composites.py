@@ -8,10 +8,10 @@ import numpy as np
 
 from pumice.compiler.chain.forms import Forms, columns, in_unit
 from pumice.compiler.chain.values import BLOCK, Source, Value
-from pumice.compiler.sizes import round_up
 from pumice.compiler.tasks import gains
 from pumice.compiler.tasks.output import Operation
 from pumice.compiler.tasks.tables import GATES, Table, float_table
+from pumice.host.sizes import round_up
 from pumice.host.types import Array, Precision
 
 NORM_EXPONENT = 5

@@ -22,13 +22,13 @@ from pumice.compiler.chain.values import (
     Source,
     Value,
 )
-from pumice.compiler.sizes import ceil_div, cut, deal, even_step, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks import output
 from pumice.compiler.tasks.matmul import Layout, Matrix
 from pumice.compiler.tasks.output import Operation
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer
+from pumice.host.sizes import ceil_div, cut, deal, even_step, round_up
 from pumice.host.types import ATOM, Precision
 from pumice.isa.fields import Field
 from pumice.isa.registers import CNA, DPU, RDMA

@@ -21,13 +21,13 @@ from pumice.compiler.chain.values import (
     Value,
     follows_product,
 )
-from pumice.compiler.sizes import even_step
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.gains import PLAIN, Gain, Gains
 from pumice.compiler.tasks.output import Operation
 from pumice.compiler.tasks.tables import Table
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
+from pumice.host.sizes import even_step
 from pumice.host.types import Array, Precision
 
 FP16 = Precision.FLOAT16

@@ -21,11 +21,11 @@ from pumice.compiler.chain.values import (
     follows_product,
     walk,
 )
-from pumice.compiler.sizes import ceil_div, cut, deal, even_step, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import rows_that_fit
 from pumice.compiler.tasks.output import FEWEST_OPERAND_ROWS
 from pumice.compiler.view import View
+from pumice.host.sizes import ceil_div, cut, deal, even_step, round_up
 
 WAVE_BYTES = 16 << 20
 """A core's scratch in one wave. Past it, the chain takes another submit."""

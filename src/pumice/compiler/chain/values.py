@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pumice.compiler.graph import Tensor
-from pumice.compiler.sizes import round_up
 from pumice.compiler.tasks.gains import ONE, PLAIN, Gain, Gains
 from pumice.compiler.tasks.output import Operation
 from pumice.compiler.tasks.tables import Table
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
+from pumice.host.sizes import round_up
 from pumice.host.types import Array, Precision
 
 BLOCK = 32

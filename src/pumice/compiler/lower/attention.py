@@ -9,9 +9,9 @@ from pumice.compiler.builder import Builder
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.page_walk import BLOCK_ROWS, PageWalk, Queries, heads_per_tile
 from pumice.compiler.pages import PAGE, Pages
-from pumice.compiler.sizes import ceil_div, cut, even_step, round_up
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
+from pumice.host.sizes import ceil_div, cut, even_step, round_up
 from pumice.host.types import Array, Precision
 from pumice.isa.geometry import Workload
 

@@ -16,13 +16,13 @@ from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.operands import Blocks, Features, Sums, in_place, matrices
 from pumice.compiler.planner import Problem, plan
 from pumice.compiler.schedule import Box, Schedule
-from pumice.compiler.sizes import round_up
 from pumice.compiler.target import CPU, Target
 from pumice.compiler.tasks.matmul import Layout, Matrix, matmul_task
 from pumice.compiler.view import Address, View
 from pumice.compiler.weights import Packed, measure_call, tile_call
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
+from pumice.host.sizes import round_up
 from pumice.host.types import ATOM, Piece
 from pumice.isa.registers import CNA
 

@@ -12,11 +12,11 @@ import numpy as np
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.graph import Tensor
 from pumice.compiler.numerics import Encoding, Mode
-from pumice.compiler.sizes import round_up
 from pumice.compiler.tasks.matmul import Matrix
 from pumice.compiler.view import Address, View, shifted
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
+from pumice.host.sizes import round_up
 from pumice.host.types import Piece, Precision
 
 

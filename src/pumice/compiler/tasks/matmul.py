@@ -4,7 +4,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from pumice.compiler.sizes import ceil_div
+from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Piece, Precision
 from pumice.isa.fields import Block, Register
 from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES
