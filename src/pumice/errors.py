@@ -33,6 +33,10 @@ class TraceError(PumiceError):
     """A trace file is malformed or too large."""
 
 
+class PackError(PumiceError):
+    """A pack file is damaged, too new, or can't be written."""
+
+
 class ModelError(PumiceError):
     """A model can't be loaded or can't answer."""
 

@@ -1,7 +1,7 @@
 """The memory and the executor that all programs of one device share."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Backend:
         self.executor = Executor(workers=bool(driver and driver.sleeps))
         self.varying_macs = [0, 0]
         """The CPU's and the NPU's work that depends on a cache's length, so no step counts it."""
+        self.guard: Callable[[Callable[[], None]], None] = lambda attempt: attempt()
+        """Makes each run of a program. It may try one again after a fault."""
         self._host: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()
@@ -80,6 +82,9 @@ class Backend:
             return []
         return self.driver.flush(span)
 
+    def execute(self, program: Program, arguments: Sequence[int] = ()) -> None:
+        self.guard(lambda: self.executor.run(program, arguments))
+
     def run(self, steps: Sequence[Step]) -> None:
         """Runs steps that are needed once."""
-        self.executor.run(Program(steps))
+        self.execute(Program(steps))

@@ -1,7 +1,6 @@
-"""Resident weights: B, packed once into the layout that the NPU and the CPU kernels both read."""
+"""Resident weights: B, packed once, and cut into the K slices and shares that its plan reads."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,41 +8,29 @@ from pumice.compiler.backend import Backend
 from pumice.compiler.numerics import Encoding, Mode
 from pumice.compiler.planner import Packing, Problem, choose_packing
 from pumice.compiler.target import CPU
-from pumice.compiler.view import Address, View, shifted
+from pumice.compiler.tiles import (
+    TILE_DEPTH,
+    Tiles,
+    grid,
+    measure_call,
+    on_groups,
+    side_by_side,
+    tile_call,
+)
+from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role
 from pumice.host.call import Call
-from pumice.host.sizes import cut
+from pumice.host.sizes import cut, round_up
 from pumice.host.types import Array, Precision
 
-
-def measure_call(b: View, mode: Mode, scales: Address) -> Call:
-    """Finds the scale of each column of a matrix."""
-    (depth, columns), (k_stride, n_stride) = b.shape, b.strides
-    strides = {"x_type": b.precision, "k_stride": k_stride, "n_stride": n_stride}
-    return Call(
-        "measure", x=b.address, **strides, depth=depth, columns=columns, mode=mode, scales=scales
-    )
+Source = Sequence[Array] | Tiles
+"""Matrices that stand side by side, or one that is packed already."""
 
 
-def tile_call(
-    b: View, encoding: Encoding, scales: Address, depth: range, columns: range, out: int
-) -> Call:
-    """Packs a block of a matrix. What lies past its edges is zero."""
-    return Call(
-        "tile",
-        x=b.at(depth.start, columns.start),
-        x_type=b.precision,
-        k_stride=b.strides[0],
-        n_stride=b.strides[1],
-        depth=len(range(b.shape[0])[depth.start : depth.stop]),
-        columns=len(range(b.shape[1])[columns.start : columns.stop]),
-        mode=encoding.mode,
-        scales=shifted(scales, 4 * columns.start) if encoding.mode else None,
-        out_type=encoding.precision,
-        padded_depth=len(depth),
-        padded_columns=len(columns),
-        out=out,
-    )
+def shape_of(source: Source) -> tuple[int, int]:
+    if isinstance(source, Tiles):
+        return source.shape
+    return source[0].shape[0], sum(part.shape[1] for part in source)
 
 
 class Packed:
@@ -75,72 +62,96 @@ class Packed:
                 return buffer, self.encoding.precision.nbytes(before)
         raise AssertionError(f"no share holds row {depth.start}, column {column}")
 
-    def write(self, parts: Sequence[Array]) -> None:
-        """Packs matrices side by side. All but the last end on a whole group of columns."""
-        starts = list(itertools.accumulate((part.shape[1] for part in parts), initial=0))
-        stops = [*starts[1:-1], max((n.stop for _, n in self.packing.shares), default=0)]
+    def write(self, source: Source) -> None:
         calls = []
-        for part, start, stop in zip(parts, starts, stops, strict=False):
-            b, scales = View.of(part), self.scales.ctypes.data + 4 * start
-            if self.encoding.mode and part.size:
-                calls.append(measure_call(b, self.encoding.mode, scales))
-            for k, n in self.packing.shares:
-                columns = range(max(n.start, start) - start, min(n.stop, stop) - start)
-                for depth in cut(k, self.packing.slice) if columns else ():
-                    buffer, offset = self.locate(depth, start + columns.start)
-                    out = buffer.address + offset
-                    calls.append(tile_call(b, self.encoding, scales, depth, columns, out))
+        if isinstance(source, Tiles):
+            self.scales[:] = source.scales
+            for own, theirs in self._overlaps(source):
+                own[...] = theirs
+        else:
+            for part, start in side_by_side(on_groups(source, self.encoding.precision)):
+                calls += self._packing_calls(part, start) if part.size else []
         flushes = [call for buffer in self.buffers for call in self.backend.flush(buffer.span())]
         self.backend.run(calls + flushes)
+
+    def copy_to(self, tiles: Tiles) -> None:
+        tiles.scales[:] = self.scales
+        for own, theirs in self._overlaps(tiles):
+            theirs[...] = own
 
     def read(self) -> Array:
         """The matrix again, exactly as it is held. A rotation can't be undone exactly."""
         assert self.encoding.mode is not Mode.QUANTIZE
         precision = self.encoding.precision
         whole = np.zeros(self.shape, precision.dtype)
+        for depth, n, data in self._slices():
+            if precision is Precision.INT4:
+                data = np.stack([data & 15, data >> 4], axis=-1)
+            tiles = data.view(precision.dtype).reshape(*data.shape[:2], -1, TILE_DEPTH)
+            block = tiles.transpose(1, 3, 0, 2).reshape(len(depth), len(n))
+            into = whole[depth.start : depth.stop, n.start : n.stop]
+            into[...] = block[: into.shape[0], : into.shape[1]]
+        return whole.astype(np.float32) * self.scales if self.encoding.mode else whole
+
+    def _slices(self) -> Iterator[tuple[range, range, Array]]:
+        """The rows and columns of each K slice of each share, and its tiles."""
+        precision = self.encoding.precision
         for k, n in self.packing.shares:
             for depth in cut(k, self.packing.slice):
                 buffer, offset = self.locate(depth, n.start)
                 data = buffer.data[offset : offset + precision.nbytes(len(depth) * len(n))]
-                if precision is Precision.INT4:
-                    data = np.stack([data & 15, data >> 4], axis=1)
-                tiles = data.view(precision.dtype).reshape(
-                    -1, len(depth) // 32, precision.group, 32
-                )
-                block = tiles.transpose(1, 3, 0, 2).reshape(len(depth), len(n))
-                into = whole[depth.start : depth.stop, n.start : n.stop]
-                into[...] = block[: into.shape[0], : into.shape[1]]
-        return whole.astype(np.float32) * self.scales if self.encoding.mode else whole
+                yield depth, n, data.reshape(grid(precision, len(depth), len(n)))
+
+    def _overlaps(self, tiles: Tiles) -> Iterator[tuple[Array, Array]]:
+        """The same tiles here and there. A slice may end in more padding, which stays zero."""
+        group = self.encoding.precision.group
+        for depth, n, data in self._slices():
+            rows = slice(depth.start // TILE_DEPTH, depth.stop // TILE_DEPTH)
+            theirs = tiles.data[n.start // group : n.stop // group, rows]
+            yield data[:, : theirs.shape[1]], theirs
+
+    def _packing_calls(self, part: Array, start: int) -> Iterator[Call]:
+        """Packs a matrix whose first column is `start`, the first of a group."""
+        b, scales = View.of(part), self.scales.ctypes.data + 4 * start
+        stop = start + round_up(part.shape[1], self.encoding.precision.group)
+        if self.encoding.mode:
+            yield measure_call(b, self.encoding.mode, scales)
+        for k, n in self.packing.shares:
+            columns = range(max(n.start, start) - start, min(n.stop, stop) - start)
+            for depth in cut(k, self.packing.slice) if columns else ():
+                buffer, offset = self.locate(depth, start + columns.start)
+                yield tile_call(b, self.encoding, scales, depth, columns, buffer.address + offset)
 
 
 class Resident:
     """A weight on a device. A use that can't read its first packing gets another, kept in step."""
 
-    def __init__(self, backend: Backend, parts: Sequence[Array], encoding: Encoding) -> None:
+    def __init__(self, backend: Backend, source: Source, encoding: Encoding) -> None:
         self.backend = backend
-        self.shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
+        self.shape = shape_of(source)
         self.encoding = encoding
         self.version = 0
         """Counts the writes, so that copies can tell when they are stale."""
         self._packed = [Packed(backend, self.shape, encoding, self._packing(encoding))]
-        self.write(parts)
+        self.write(source)
 
     @property
     def nbytes(self) -> int:
         return sum(packed.nbytes for packed in self._packed)
 
-    def write(self, parts: Sequence[Array]) -> None:
-        if any(part.shape[1] % self.encoding.precision.group for part in parts[:-1]):
-            same = len({part.dtype for part in parts}) == 1
-            parts = [np.hstack([part if same else part.astype(np.float32) for part in parts])]
+    def write(self, source: Source) -> None:
         first, *others = self._packed
-        first.write(parts)
+        first.write(source)
         for packed in others:
             packed.write([first.read()])
         self.version += 1
 
     def read(self) -> Array:
         return self._packed[0].read()
+
+    def copy_to(self, tiles: Tiles) -> None:
+        """Fills tiles of this shape and encoding."""
+        self._packed[0].copy_to(tiles)
 
     def packing(self, encoding: Encoding) -> Packing:
         """The packing that a plain matmul uses."""

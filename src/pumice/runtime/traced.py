@@ -98,7 +98,7 @@ class Traced:
         arrays = [value for value in arguments if isinstance(value, np.ndarray)] + results
         for prepare in self.executable.before_run:
             prepare()
-        self._backend.executor.run(self.executable.program, [a.ctypes.data for a in arrays])
+        self._backend.execute(self.executable.program, [a.ctypes.data for a in arrays])
         if out is not None:
             return None
         return tuple(results) if self.is_sequence else results[0]

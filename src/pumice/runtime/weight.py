@@ -6,27 +6,26 @@ import numpy as np
 
 from pumice.compiler import numerics
 from pumice.compiler.graph import Tensor
-from pumice.compiler.weights import Resident
+from pumice.compiler.tiles import Tiles
+from pumice.compiler.weights import Resident, Source, shape_of
 from pumice.host.types import Array
 from pumice.runtime.context import Context
 
 
-def _parts(b: Any) -> list[Array]:
-    """The matrices that stand side by side in a weight."""
+def _source(b: Any, quant: str | None) -> tuple[Source, np.dtype[Any], numerics.Encoding]:
+    """What a weight is packed from, checked, with its type and how it will be held."""
+    if isinstance(b, Tiles):
+        return b, b.dtype, b.encoding
     joined = isinstance(b, list | tuple) and b and all(getattr(x, "ndim", 0) == 2 for x in b)
     parts = [numerics.native(part) for part in (b if joined else [b])]
     if parts[0].ndim != 2:
         raise ValueError(f"a weight is a [K, N] matrix, but the shape is {parts[0].shape}")
     if len({part.shape[0] for part in parts}) > 1:
         raise ValueError(f"the parts of a weight differ in K: {[part.shape for part in parts]}")
-    return parts
-
-
-def _encoding(parts: list[Array], quant: str | None) -> numerics.Encoding:
-    found = {numerics.weight_encoding(part.dtype, quant) for part in parts}
-    if len(found) > 1:
+    encodings = {numerics.weight_encoding(part.dtype, quant) for part in parts}
+    if len(encodings) > 1:
         raise TypeError("the parts of a weight differ in type: cast them to one with .astype()")
-    return found.pop()
+    return parts, parts[0].dtype, encodings.pop()
 
 
 class Weight:
@@ -35,12 +34,11 @@ class Weight:
     __array_ufunc__ = None  # so that `array @ weight` comes to __rmatmul__
 
     def __init__(self, context: Context, b: Any, quant: str | None) -> None:
-        parts = _parts(b)
+        source, self.dtype, encoding = _source(b, quant)
         self._context = context
-        self.quant = quant
-        self.dtype: np.dtype[Any] = parts[0].dtype
+        self.quant = b.quant if isinstance(b, Tiles) else quant
         with context as backend:
-            self._resident = Resident(backend, parts, _encoding(parts, quant))
+            self._resident = Resident(backend, source, encoding)
         context.tie(self, self._resident)
 
     @property
@@ -54,17 +52,23 @@ class Weight:
 
     def update(self, b: Any) -> None:
         """Packs new values in place. Functions compiled with this weight see them."""
-        parts = _parts(b)
-        shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
-        if shape != self.shape:
+        source, dtype, encoding = _source(b, self.quant)
+        if (shape := shape_of(source)) != self.shape:
             raise ValueError(f"the weight has shape {self.shape}, but the update has {shape}")
-        if _encoding(parts, self.quant) != self._resident.encoding:
+        if encoding != self._resident.encoding:
             raise TypeError(
-                f"the weight is {self.dtype}, but the update is {parts[0].dtype}: "
+                f"the weight is {self.dtype}, but the update is {dtype}: "
                 f"cast it with .astype({self.dtype})"
             )
         with self._context:
-            self._resident.write(parts)
+            self._resident.write(source)
+
+    def _tiles(self) -> Tiles:
+        """A copy in ordinary memory, which `Device.pack` of any device takes."""
+        tiles = Tiles.blank(self.shape, self.dtype, self.quant)
+        with self._context:
+            self._resident.copy_to(tiles)
+        return tiles
 
     def __rmatmul__(self, a: Any) -> Any:
         from pumice.runtime.compiled import matmul_on  # which imports this module

@@ -13,8 +13,9 @@ import numpy as np
 from pumice.compiler.backend import Backend
 from pumice.compiler.chain.values import CURE, FP16_MAX, FP16_NORMAL, Source
 from pumice.compiler.numerics import Encoding, Mode
+from pumice.compiler.tiles import tile_call
 from pumice.compiler.view import View
-from pumice.compiler.weights import Resident, tile_call
+from pumice.compiler.weights import Resident
 from pumice.driver.base import Role
 from pumice.errors import PumiceError
 from pumice.host.call import Call

@@ -18,8 +18,9 @@ from pumice.compiler.planner import Problem, plan
 from pumice.compiler.schedule import Box, Schedule
 from pumice.compiler.target import CPU, Target
 from pumice.compiler.tasks.matmul import Layout, Matrix, matmul_task
+from pumice.compiler.tiles import measure_call, tile_call
 from pumice.compiler.view import Address, View
-from pumice.compiler.weights import Packed, measure_call, tile_call
+from pumice.compiler.weights import Packed
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
 from pumice.host.sizes import round_up

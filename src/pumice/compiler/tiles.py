@@ -1,0 +1,135 @@
+"""The layout of packed weights, which the NPU and the CPU kernels both read.
+
+A block of a [K, N] matrix lies as [N / group][K / 32][group][32], where a group is 16 float, 32
+int8 or 64 int4 columns. `Tiles` is a whole matrix as one such block. It depends on no driver and no
+plan, so it is what files and sockets carry; a device cuts its own K slices and shares from it.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler import numerics
+from pumice.compiler.numerics import Encoding, Mode
+from pumice.compiler.view import Address, View, shifted
+from pumice.host.call import Call
+from pumice.host.sizes import ceil_div, round_up
+from pumice.host.types import Array, Precision
+
+TILE_DEPTH = 32
+
+
+def measure_call(b: View, mode: Mode, scales: Address) -> Call:
+    """Finds the scale of each column of a matrix."""
+    (depth, columns), (k_stride, n_stride) = b.shape, b.strides
+    strides = {"x_type": b.precision, "k_stride": k_stride, "n_stride": n_stride}
+    return Call(
+        "measure", x=b.address, **strides, depth=depth, columns=columns, mode=mode, scales=scales
+    )
+
+
+def tile_call(
+    b: View, encoding: Encoding, scales: Address, depth: range, columns: range, out: int
+) -> Call:
+    """Packs a block of a matrix. What lies past its edges is zero."""
+    return Call(
+        "tile",
+        x=b.at(depth.start, columns.start),
+        x_type=b.precision,
+        k_stride=b.strides[0],
+        n_stride=b.strides[1],
+        depth=len(range(b.shape[0])[depth.start : depth.stop]),
+        columns=len(range(b.shape[1])[columns.start : columns.stop]),
+        mode=encoding.mode,
+        scales=shifted(scales, 4 * columns.start) if encoding.mode else None,
+        out_type=encoding.precision,
+        padded_depth=len(depth),
+        padded_columns=len(columns),
+        out=out,
+    )
+
+
+def on_groups(parts: Sequence[Array], precision: Precision) -> Sequence[Array]:
+    """Matrices that stand side by side, joined unless all but the last end on a whole group."""
+    if not any(part.shape[1] % precision.group for part in parts[:-1]):
+        return parts
+    same = len({part.dtype for part in parts}) == 1
+    return [np.hstack([part if same else part.astype(np.float32) for part in parts])]
+
+
+def side_by_side(parts: Sequence[Array]) -> Iterator[tuple[Array, int]]:
+    """Each matrix with its first column."""
+    starts = itertools.accumulate((part.shape[1] for part in parts), initial=0)
+    return zip(parts, starts, strict=False)
+
+
+def grid(precision: Precision, depth: int, columns: int) -> tuple[int, int, int]:
+    """A block's groups of columns, its tiles along K, and the bytes of a tile."""
+    tile_bytes = precision.nbytes(precision.group * TILE_DEPTH)
+    return ceil_div(columns, precision.group), ceil_div(depth, TILE_DEPTH), tile_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """A packed [K, N] matrix in ordinary memory. `dtype` and `quant` say what it was packed from.
+
+    Raises `ValueError` or `TypeError` unless the fields agree, so they may come from outside.
+    """
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    quant: str | None
+    data: Array
+    """uint8, of the shape that `layout` gives."""
+    scales: Array
+    """float32: one for each column, or none where the values are copied as they are."""
+
+    def __post_init__(self) -> None:
+        shapes = self.layout(self.shape, self.encoding)
+        for array, dtype, shape in zip((self.data, self.scales), ("u1", "f4"), shapes, strict=True):
+            if (array.dtype, array.shape) != (dtype, shape):
+                raise ValueError(
+                    f"a packed weight of shape {list(self.shape)} needs "
+                    f"{np.dtype(dtype)}{list(shape)}, not {array.dtype}{list(array.shape)}"
+                )
+
+    @property
+    def encoding(self) -> Encoding:
+        return numerics.weight_encoding(self.dtype, self.quant)
+
+    @staticmethod
+    def layout(
+        shape: tuple[int, int], encoding: Encoding
+    ) -> tuple[tuple[int, int, int], tuple[int]]:
+        """The shapes of `data` and `scales`."""
+        depth, columns = shape
+        if min(shape) < 0:
+            raise ValueError(f"a weight can't have the shape {list(shape)}")
+        tiles = grid(encoding.precision, round_up(depth, encoding.depth_unit), columns)
+        return tiles, (columns if encoding.mode else 0,)
+
+    @staticmethod
+    def blank(shape: tuple[int, int], dtype: np.dtype[Any], quant: str | None) -> "Tiles":
+        """A matrix of zeros."""
+        data, scales = Tiles.layout(shape, numerics.weight_encoding(dtype, quant))
+        return Tiles(shape, dtype, quant, np.zeros(data, np.uint8), np.ones(scales, np.float32))
+
+    @staticmethod
+    def of(parts: Sequence[Array], quant: str | None) -> "Tiles":
+        """Packs matrices side by side, without a device."""
+        shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
+        tiles = Tiles.blank(shape, parts[0].dtype, quant)
+        encoding = tiles.encoding
+        group, depth = encoding.precision.group, range(tiles.data.shape[1] * TILE_DEPTH)
+        for part, start in side_by_side(on_groups(parts, encoding.precision)):
+            if not part.size:
+                continue
+            b, scales = View.of(part), tiles.scales.ctypes.data + 4 * start
+            if encoding.mode:
+                measure_call(b, encoding.mode, scales).run()
+            columns, out = range(round_up(part.shape[1], group)), tiles.data[start // group :]
+            tile_call(b, encoding, scales, depth, columns, out.ctypes.data).run()
+        return tiles
