@@ -1,10 +1,24 @@
 import os
+import tempfile
 
 import pytest
 
 import pumice
 
 os.environ.pop("PUMICE_DEVICE", None)
+
+
+def pytest_configure(config):
+    """No test, fixture or child process meets the user's own cache of packed weights."""
+    if hasattr(config, "workerinput"):  # xdist's workers inherit the variables
+        return
+    # The Hub's client would follow the move, and find no models.
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(usual, "huggingface"))
+    home = tempfile.TemporaryDirectory(prefix="pumice-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(home.cleanup)
+    os.environ["XDG_CACHE_HOME"] = home.name
+    os.environ.pop("PUMICE_CACHE_GB", None)
 
 
 @pytest.fixture(autouse=True)
