@@ -9,6 +9,7 @@ import numpy as np
 
 from pumice.driver.abi import PAGE
 from pumice.emulator.cache import Cache, anonymous_pages
+from pumice.host import memfd
 from pumice.host.types import Array
 
 
@@ -22,7 +23,7 @@ class Pages:
     def __init__(self, size: int, *, shared: bool, huge: bool) -> None:
         self.descriptor = -1
         if shared:
-            self.descriptor = os.memfd_create("pumice-buffer")
+            self.descriptor = memfd.create("pumice-buffer")
             try:
                 os.ftruncate(self.descriptor, size)
                 self.map = mmap.mmap(self.descriptor, size)
