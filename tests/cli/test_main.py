@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,11 +19,20 @@ def test_version():
 
 
 def test_help_imports_nothing_heavy():
-    result = run_pumice("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    script = (
+        "import sys, pumice.cli; pumice.cli.main(['--help']); print(*sys.modules, file=sys.stderr)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=environment()
+    )
+    imported = set(result.stderr.split())
     assert "Usage: pumice" in result.stdout
-    assert "typer" in imported
-    assert not imported & {"numpy", "huggingface_hub", "tokenizers", "jinja2", "rich.console"}
+    assert "pumice.cli.generate" in imported
+    heavy = {"numpy", "ml_dtypes", "huggingface_hub", "tokenizers", "jinja2", "rich.console"}
+    heavy |= {"torch", "transformers", "fastapi", "uvicorn", "pydantic", "asyncio"}
+    assert not imported & heavy
+    layers = {name.split(".")[1] for name in imported if name.startswith("pumice.")}
+    assert layers <= {"cli", "errors", "version"}
 
 
 def test_a_usage_error_is_one_line():
@@ -47,13 +58,17 @@ def test_errors_become_a_line_and_a_status(error, status, message, capsys):
     assert capsys.readouterr().err == message
 
 
-def test_a_closed_pipe_is_silent():
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [*COMMAND, "--version"], stdout=pipe, stderr=pipe, env=environment()
-    ) as p:
-        p.stdout.close()
-        assert p.stderr.read() == b""
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("line", ["--version", "--help", "plan --help", "plan 64 64 64 --json"])
+def test_a_closed_pipe_ends_as_it_does_for_cat(line, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = environment(PYTHONUNBUFFERED=unbuffered)
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(
+            [*COMMAND, *line.split()], stdout=pipe, stderr=subprocess.PIPE, env=env
+        )
+    assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_output_is_utf8_in_any_locale():

@@ -69,7 +69,7 @@ def replace_closed_streams() -> None:
 def run_reporting_errors(command: Callable[[], int]) -> int:
     """Runs a command, and turns the ways in which it may end into an exit status."""
     try:
-        status = command()
+        status = _raising_broken_pipe(command)
         sys.stdout.flush()
     except BrokenPipeError:
         _discard_output()
@@ -84,6 +84,16 @@ def run_reporting_errors(command: Callable[[], int]) -> int:
         _flush_or_discard_output()
         return 1
     return status
+
+
+def _raising_broken_pipe(command: Callable[[], int]) -> int:
+    """Typer turns a closed pipe into status 1, which a script can't tell from a failure."""
+    try:
+        return command()
+    except SystemExit as end:
+        if isinstance(end.__context__, BrokenPipeError):
+            raise end.__context__ from None
+        raise
 
 
 def _describe(error: BaseException) -> str:
