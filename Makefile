@@ -3,10 +3,12 @@
 
 ifdef PYTHON
 RUN_ENV :=
+RELEASE_ENV :=
 DEV_ENV :=
 else
 PYTHON := $(CURDIR)/.venv/bin/python
 RUN_ENV := .venv/run.stamp
+RELEASE_ENV := .venv/release.stamp
 DEV_ENV := .venv/dev.stamp
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
@@ -18,7 +20,7 @@ ARM_TESTS := $(wildcard tests/emulator/test_npu_*.py) tests/host tests/driver/te
 SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
 	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
 
-.PHONY: demo test test-slow lint format test-arm test-sanitize lib clean
+.PHONY: demo test test-slow lint format test-arm test-sanitize test-wheel test-install dist wheel-arm lib clean
 .NOTPARALLEL:
 
 demo: $(RUN_ENV) lib
@@ -68,9 +70,26 @@ test-sanitize: $(DEV_ENV)
 
 test-arm: export PYTHONPATH := $(CURDIR)/build/arm/stage
 test-arm: $(RUN_ENV) build/arm-root/python
-	$(call stage,arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc)
+	$(call stage,arm,-DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/.ci/aarch64.cmake)
 	build/arm-root/python -c 'from pumice.host.library import INSTRUCTION_SET as s; assert s == "neon", s'
 	build/arm-root/python -m pytest $(ARM_TESTS) $(ARGS)
+
+dist: $(RELEASE_ENV)
+	$(PYTHON) -m build
+
+# auditwheel gives the wheel the tag that its libraries' symbols bear out.
+wheel-arm: $(RELEASE_ENV)
+	bash .ci/need-arm-tools aarch64-linux-gnu-gcc
+	rm -rf build/wheel-arm dist/*manylinux*aarch64.whl
+	$(PYTHON) -m build --wheel --outdir build/wheel-arm -C cmake.toolchain-file=$(CURDIR)/.ci/aarch64.cmake \
+		-C wheel.tags=py3-none-linux_aarch64
+	$(PYTHON) -m auditwheel repair --wheel-dir dist build/wheel-arm/*.whl
+
+test-wheel: $(DEV_ENV) lib dist
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m install tests/install -k 'native_wheel or contents' $(ARGS)
+
+test-install: $(DEV_ENV) lib dist wheel-arm build/arm-root/python
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m install tests/install $(ARGS)
 
 build/arm-root/python: .ci/make-arm-root | $(RUN_ENV)
 	bash .ci/make-arm-root build/arm-root $(PYTHON)
@@ -84,8 +103,8 @@ build/arm-root/python: .ci/make-arm-root | $(RUN_ENV)
 	sed -i '/^import /d' .venv/lib/python*/site-packages/*pumice*.pth
 	@touch $@
 
-.venv/dev.stamp: .venv/run.stamp
-	$(PYTHON) -m pip install --quiet --group dev
+.venv/release.stamp .venv/dev.stamp: .venv/%.stamp: .venv/run.stamp
+	$(PYTHON) -m pip install --quiet --group $*
 	@touch $@
 
 clean:

@@ -1,0 +1,156 @@
+"""Each way to install pumice works, in a new environment outside the checkout.
+
+`make test-install` builds dist/ and runs these. $INSTALL_PYTHON names another interpreter for the
+environments.
+"""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tarfile
+import zipfile
+from email import message_from_bytes
+
+import pytest
+from packaging.requirements import Requirement
+from support import models
+from support.cli import assert_refused
+from support.pages import ROOT, Page
+
+from pumice.version import VERSION
+
+pytestmark = pytest.mark.install
+
+NAME = f"pumice-{VERSION}"
+SDIST = ROOT / f"dist/{NAME}.tar.gz"
+WHEEL = ROOT / f"dist/{NAME}-py3-none-linux_{platform.machine()}.whl"
+ARM_WHEEL = ROOT / f"dist/{NAME}-py3-none-manylinux_2_31_aarch64.whl"
+ARM_PYTHON = ROOT / "build/arm-root/python"
+PROMPT, TOKENS = "the capital of the island", 6
+
+
+class Install:
+    """Runs programs in a folder of its own, with no path to the checkout."""
+
+    def __init__(self, folder, python, command, **variables):
+        self._folder, self.python, self.command = folder, python, command
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PUMICE"))}
+        self._variables = inherited | variables
+
+    def run(self, *words, stdin=""):
+        return subprocess.run(
+            list(map(str, words)),
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            cwd=self._folder,
+            env=self._variables,
+        )
+
+    def output(self, *words, stdin=""):
+        result = self.run(*words, stdin=stdin)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def pumice(self, *arguments, stdin=""):
+        return self.output(*self.command, *arguments, stdin=stdin)
+
+
+def new_environment(folder, *requirements):
+    programs = folder / "venv/bin"
+    install = Install(folder, programs / "python", [programs / "pumice"])
+    install.output(os.environ.get("INSTALL_PYTHON", sys.executable), "-m", "venv", "venv")
+    install.output(install.python, "-m", "pip", "install", *requirements)
+    return install
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A tiny model's folder, and the tokens with which transformers continues the prompt."""
+    folder = models.save_tiny_model(tmp_path_factory.mktemp("model"))
+    prompt = models.byte_tokenizer().encode(PROMPT).ids
+    return folder, models.greedy_ids_of(models.transformers_model(folder), prompt, TOKENS)
+
+
+def check_main_job(install, model):
+    folder, expected = model
+    assert "--max-new-tokens" in install.pumice("generate", "--help")
+    assert_refused(install.run(*install.command, "generate", folder), "PROMPT")
+    [quick_start] = Page(ROOT / "README.md").blocks("python")
+    install.output(install.python, "-c", quick_start.code)
+    options = ["--raw", "--quant=f16", "--ignore-eos", f"-n{TOKENS}", "--json"]
+    assert json.loads(install.pumice("generate", folder, PROMPT, *options))["token_ids"] == expected
+    assert json.loads(install.pumice("chat", folder, "-n4", "--json", stdin="Hi\n"))["token_ids"]
+    # The shim shows the same script a board, which it opens through the real system calls.
+    report = install.pumice("run", "--json", "--", install.python, "-c", quick_start.code)
+    assert json.loads(report.splitlines()[-1])["macs"] >= 128 * 1024 * 4096
+
+
+def tracked(*paths):
+    listing = subprocess.check_output(["git", "ls-files", "-z", *paths], cwd=ROOT, text=True)
+    return set(listing.split("\0")[:-1])
+
+
+def check_files(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name for name in archive.namelist() if not name.endswith("/")}
+    package = {name.removeprefix("src/") for name in tracked("src")}
+    libraries = {"pumice/host/libpumice.so", "pumice/host/libpumice_shim.so"}
+    about = ("METADATA", "RECORD", "WHEEL", "entry_points.txt", "licenses/LICENSE")
+    assert files == package | libraries | {f"{NAME}.dist-info/{name}" for name in about}
+
+
+def lower_bounds(*extras):
+    with zipfile.ZipFile(WHEEL) as archive:
+        metadata = message_from_bytes(archive.read(f"{NAME}.dist-info/METADATA"))
+    pins = []
+    for each in map(Requirement, metadata.get_all("Requires-Dist")):
+        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in extras):
+            [least] = [bound.version for bound in each.specifier if bound.operator == ">="]
+            pins.append(f"{each.name}=={least}")
+    return pins
+
+
+def test_contents():
+    check_files(WHEEL)
+    with tarfile.open(SDIST) as archive:
+        files = {name.removeprefix(f"{NAME}/") for name in archive.getnames()}
+    assert files == tracked() | {"PKG-INFO"}
+
+
+def test_native_wheel(tmp_path, model):
+    install = new_environment(tmp_path, WHEEL)
+    check_main_job(install, model)
+    assert "No module named 'torch'" in install.run(install.python, "-c", "import torch").stderr
+    assert "'.[torch]'" in install.run(install.python, "-c", "import pumice.torch").stderr
+    refusal = install.run(*install.command, "finetune", model[0], "data.txt", "-o", "out")
+    assert_refused(refusal, "pip install '.[torch]'")
+
+
+def test_sdist(tmp_path, model):
+    check_main_job(new_environment(tmp_path, SDIST), model)
+
+
+def test_git_url(tmp_path, model):
+    check_main_job(new_environment(tmp_path, f"git+{ROOT.as_uri()}"), model)
+
+
+def test_oldest_dependencies(tmp_path, model):
+    check_main_job(new_environment(tmp_path, WHEEL, *lower_bounds()), model)
+
+
+def test_arm_wheel(tmp_path, model):
+    check_files(ARM_WHEEL)
+    site = tmp_path / "site"
+    install = Install(tmp_path, ARM_PYTHON, [ARM_PYTHON, site / "bin/pumice"], PYTHONPATH=str(site))
+    version = install.output(ARM_PYTHON, "-V").split()[1]
+    # The dependencies too must have wheels for the oldest glibc.
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 32))]
+    options = [f"--target={site}", f"--python-version={version}", "--only-binary=:all:"]
+    options += [f"--platform={tag}_aarch64" for tag in tags]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, ARM_WHEEL], check=True)
+    probe = "from pumice.host.library import INSTRUCTION_SET; print(INSTRUCTION_SET)"
+    assert install.output(ARM_PYTHON, "-c", probe) == "neon\n"
+    check_main_job(install, model)
