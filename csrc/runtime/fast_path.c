@@ -59,7 +59,7 @@ typedef struct {
 typedef struct memo {
     struct memo *next;
     const char *key;
-    int64_t key_size, used, result;
+    int64_t key_size, used, domain, result;
     uint64_t buffer_size; /* of a sync; a submit has the rest */
     const watch *watches;
     const step *steps;
@@ -68,7 +68,7 @@ typedef struct memo {
 } memo;
 
 typedef struct {
-    int64_t bypass, submits, tasks, macs, bytes_synced, nanoseconds[CORES];
+    int64_t bypass, domain, submits, tasks, macs, bytes_synced, nanoseconds[CORES];
     /* Python sees no further. */
     pthread_mutex_t lock;
     memo *buckets[BUCKETS];
@@ -216,7 +216,7 @@ static bool replay_submit(table *t, const memo *m, rknpu_submit *reply) {
 static bool replay(const file *f, unsigned long request, void *argument, int *result) {
     table *t = f->table;
     memo *m = make_key(f, request, argument) ? *find(t, t->key, t->key_size) : NULL;
-    if (!m) return false;
+    if (!m || m->domain != t->domain) return false; /* only Python switches IOMMU domains */
     m->used = 1;
     *result = (int)m->result;
     if (request == RKNPU_SUBMIT) return replay_submit(t, m, argument);

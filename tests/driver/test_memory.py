@@ -21,7 +21,7 @@ def test_a_pool_never_overlaps_ranges_and_returns_its_arenas(steps):
     arenas, live = set(), []
 
     def create(size):
-        arenas.add(arena := Arena(None, 0, 0, np.zeros(size, np.uint8)))
+        arenas.add(arena := Arena(None, 0, 0, 0, np.zeros(size, np.uint8)))
         return arena
 
     pool = Pool(create, arenas.remove, smallest=32, largest=128)
@@ -113,9 +113,9 @@ def test_a_reentrant_port_gets_its_memory_back_at_once(name):
 
 def test_a_full_window_is_reported_with_sizes_and_is_survived(name):
     machine, driver = boot(name, (0,), strict=False)
-    held = [driver.allocate(1000 * MIB, 0, Role.WEIGHT) for _ in range(4)]
-    with pytest.raises(OutOfMemoryError, match=r"200\.0 MiB beside the 4,000\.0 MiB"):
-        driver.allocate(200 * MIB, 0, Role.WEIGHT)
+    held = [driver.allocate(900 * MIB, 0, Role.WEIGHT) for _ in range(4)]
+    with pytest.raises(OutOfMemoryError, match=r"500\.0 MiB beside the 3,600\.0 MiB"):
+        driver.allocate(500 * MIB, 0, Role.WEIGHT)
     del held[1]
     held.append(driver.allocate(900 * MIB, 0, Role.WEIGHT))
     with pytest.raises(OutOfMemoryError):
@@ -140,8 +140,8 @@ def test_bad_requests_are_refused(name):
     assert driver.flush(buffer.span(0, 0)) == driver.flush(driver.allocate(0, 0, Role.INPUT).span())
     with pytest.raises(ValueError, match="outside"):
         driver.flush(buffer.span(64, 64))
-    with pytest.raises(ValueError, match="window 1"):
-        driver.allocate(64, 1, Role.INPUT)
+    with pytest.raises(ValueError, match="window 16"):
+        driver.allocate(64, 16, Role.INPUT)
     with pytest.raises(DeviceError, match="another device"):
         boot(name)[1].flush(buffer.span())
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from pumice.compiler.target import Target
+from pumice.compiler.zones import Zones
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Driver, Role, Span
 from pumice.errors import OutOfMemoryError
@@ -25,6 +26,7 @@ class Backend:
         self.target = target
         self.driver = driver
         self.executor = Executor(workers=bool(driver and driver.sleeps))
+        self.zones = Zones(driver.zones if driver else 1)
         self.varying_macs = [0, 0]
         """The CPU's and the NPU's work that depends on a cache's length, so no step counts it."""
         self.guard: Callable[[Callable[[], None]], None] = lambda attempt: attempt()
@@ -33,9 +35,9 @@ class Backend:
         self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()
 
-    def window(self, hand: int) -> int:
+    def window(self, hand: int, zone: int = 0) -> int:
         """The window of the target's `hand`-th core."""
-        return self.driver.window(self.target.cores[hand]) if self.driver else HOST
+        return self.driver.window(self.target.cores[hand], zone) if self.driver else HOST
 
     def allocate(self, size: int, window: int, role: Role) -> Buffer:
         """Zeroed memory, which is freed with its last reference."""

@@ -90,7 +90,7 @@ class Tiles:
     def __post_init__(self) -> None:
         shapes = self.layout(self.shape, self.encoding)
         for array, dtype, shape in zip((self.data, self.scales), ("u1", "f4"), shapes, strict=True):
-            if (array.dtype, array.shape) != (dtype, shape):
+            if array.dtype != dtype or array.shape != shape:
                 raise ValueError(
                     f"a packed weight of shape {list(self.shape)} needs "
                     f"{np.dtype(dtype)}{list(shape)}, not {array.dtype}{list(array.shape)}"

@@ -1,6 +1,7 @@
 """Resident weights: B, packed once, and cut into the K slices and shares that its plan reads."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -37,7 +38,12 @@ class Packed:
     """One packing of a [K, N] matrix: a buffer for each share, holding its K slices in turn."""
 
     def __init__(
-        self, backend: Backend, shape: tuple[int, int], encoding: Encoding, packing: Packing
+        self,
+        backend: Backend,
+        shape: tuple[int, int],
+        encoding: Encoding,
+        packing: Packing,
+        zone: int,
     ) -> None:
         self.backend = backend
         self.shape = shape
@@ -46,7 +52,7 @@ class Packed:
         self.scales = np.ones(shape[1] if encoding.mode else 0, np.float32)
         sizes = [encoding.precision.nbytes(len(k) * len(n)) for k, n in packing.shares]
         self.buffers = [
-            backend.allocate(size, backend.window(hand), Role.WEIGHT)
+            backend.allocate(size, backend.window(hand, zone), Role.WEIGHT)
             for hand, size in enumerate(sizes)
         ]
 
@@ -63,7 +69,7 @@ class Packed:
         raise AssertionError(f"no share holds row {depth.start}, column {column}")
 
     def write(self, source: Source) -> None:
-        calls = []
+        calls: list[Call] = []
         if isinstance(source, Tiles):
             self.scales[:] = source.scales
             for own, theirs in self._overlaps(source):
@@ -71,8 +77,16 @@ class Packed:
         else:
             for part, start in side_by_side(on_groups(source, self.encoding.precision)):
                 calls += self._packing_calls(part, start) if part.size else []
-        flushes = [call for buffer in self.buffers for call in self.backend.flush(buffer.span())]
-        self.backend.run(calls + flushes)
+        self.backend.run(calls + self._flushes())
+
+    def moved(self, zone: int) -> "Packed":
+        """A copy in another zone."""
+        copy = Packed(self.backend, self.shape, self.encoding, self.packing, zone)
+        copy.scales[:] = self.scales
+        for new, old in zip(copy.buffers, self.buffers, strict=True):
+            new.data[:] = old.data
+        self.backend.run(copy._flushes())
+        return copy
 
     def copy_to(self, tiles: Tiles) -> None:
         tiles.scales[:] = self.scales
@@ -92,6 +106,9 @@ class Packed:
             into = whole[depth.start : depth.stop, n.start : n.stop]
             into[...] = block[: into.shape[0], : into.shape[1]]
         return whole.astype(np.float32) * self.scales if self.encoding.mode else whole
+
+    def _flushes(self) -> list[Call]:
+        return [call for buffer in self.buffers for call in self.backend.flush(buffer.span())]
 
     def _slices(self) -> Iterator[tuple[range, range, Array]]:
         """The rows and columns of each K slice of each share, and its tiles."""
@@ -126,13 +143,18 @@ class Packed:
 class Resident:
     """A weight on a device. A use that can't read its first packing gets another, kept in step."""
 
-    def __init__(self, backend: Backend, source: Source, encoding: Encoding) -> None:
+    def __init__(
+        self, backend: Backend, source: Source, encoding: Encoding, *, spread: bool = True
+    ) -> None:
+        """Without `spread` it stays in the first zone."""
         self.backend = backend
         self.shape = shape_of(source)
         self.encoding = encoding
         self.version = 0
         """Counts the writes, so that copies can tell when they are stale."""
-        self._packed = [Packed(backend, self.shape, encoding, self._packing(encoding))]
+        self.zone = 0
+        allocate = partial(Packed, backend, self.shape, encoding, self._packing(encoding))
+        self._packed = [backend.zones.settle(self, allocate) if spread else allocate(0)]
         self.write(source)
 
     @property
@@ -145,6 +167,9 @@ class Resident:
         for packed in others:
             packed.write([first.read()])
         self.version += 1
+
+    def move(self, zone: int) -> None:
+        self._packed, self.zone = [self._packed[0].moved(zone)], zone
 
     def read(self) -> Array:
         return self._packed[0].read()
@@ -162,7 +187,7 @@ class Resident:
         for packed in self._packed:
             if (packed.encoding, packed.packing) == (encoding, packing):
                 return packed
-        packed = Packed(self.backend, self.shape, encoding, packing)
+        packed = Packed(self.backend, self.shape, encoding, packing, self.zone)
         packed.write([self._packed[0].read()])
         self._packed.append(packed)
         return packed

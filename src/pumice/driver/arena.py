@@ -18,6 +18,7 @@ class Arena:
     """One mapped object of the kernel's, and which of its bytes are free."""
 
     port: Port
+    window: int
     handle: int
     iova: int
     data: Array

@@ -8,9 +8,16 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
 from pumice.host.types import Array
 from pumice.isa.task import Task
+
+
+class WindowFullError(OutOfMemoryError):
+    """The addresses of one zone have run out, though the machine's memory may not have."""
+
+    zone = 0
 
 
 class Role(Enum):
@@ -87,17 +94,24 @@ class Driver(ABC):
     chained: bool
     """Whether `job` links tasks so that one submit runs them all. Never on rocket."""
 
+    zones: int
+    """How many zones there are. Each has a 4 GiB window for every core, and a job stays in one."""
+
+    spans_domains = False
+    """Whether it has left the IOMMU domain that programs share by default. A switch of domains
+    waits for all running jobs, whoever's they are."""
+
     @abstractmethod
     def describe(self) -> str:
         """For example "rknpu 0.9.8 at /dev/dri/renderD129"."""
 
     @abstractmethod
-    def window(self, core: int) -> int:
-        """The address window whose buffers a core's tasks can reach."""
+    def window(self, core: int, zone: int = 0) -> int:
+        """The address window whose buffers a core's tasks can reach in a zone."""
 
     @abstractmethod
     def allocate(self, size: int, window: int, role: Role) -> Buffer:
-        """Raises `OutOfMemoryError`, with the sizes, when there is no room."""
+        """Raises `OutOfMemoryError`, with the sizes, or `WindowFullError` if that says more."""
 
     @property
     @abstractmethod
@@ -120,9 +134,9 @@ class Driver(ABC):
     ) -> Job:
         """Builds a job that runs `tasks` in order.
 
-        `reads` and `writes` list every buffer that they touch, and `results` are the parts of
-        `writes` that the CPU reads afterwards. Raises `HazardError` if the verifier has any
-        objection.
+        `reads` and `writes` list every buffer that they touch, all in one window, and `results`
+        are the parts of `writes` that the CPU reads afterwards. Raises `HazardError` if the
+        verifier has any objection.
         """
 
     @abstractmethod

@@ -7,6 +7,7 @@ node a request would run something else. A node is therefore asked for nothing b
 import ctypes
 import errno
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 from pumice.driver import abi, board
@@ -100,7 +101,9 @@ def open_driver(
             driver = Rknpu(open_file(), node.version, cores, str(node))
         else:
             files = {core: open_file() for core in cores}
-            driver = Rocket(files, board.rocket_mhz(system), str(node))
+            driver = Rocket(
+                files, partial(_open, system, node.path), board.rocket_mhz(system), str(node)
+            )
         on_failure.pop_all()
     return driver
 

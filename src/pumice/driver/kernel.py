@@ -16,10 +16,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pumice.driver import abi
 from pumice.driver.arena import Arena, Pool
-from pumice.driver.base import Buffer, Driver, Role, Span
+from pumice.driver.base import Buffer, Driver, Role, Span, WindowFullError
 from pumice.driver.port import Port, borrow
 from pumice.errors import DeviceError, OutOfMemoryError, PumiceError
 from pumice.host.call import Call
@@ -27,7 +28,10 @@ from pumice.host.sizes import round_up
 from pumice.isa.encoding import Encoded, encode, encoded_size
 from pumice.isa.task import Task
 
-_NO_ROOM = (errno.ENOMEM, errno.ENOSPC, errno.EFAULT)
+if TYPE_CHECKING:
+    from pumice.driver.recorder import Recorder
+
+_NO_ADDRESSES = (errno.ENOSPC, errno.EFAULT)
 
 
 class Gate(ctypes.Structure):
@@ -64,7 +68,8 @@ class KernelDriver(Driver):
     def __init__(self, ports: Sequence[Port], cores: tuple[int, ...], description: str) -> None:
         self.cores = cores
         self.sleeps = ports[0].sleeps
-        self._ports = ports
+        self._ports = list(ports)
+        self._recorders: list[Recorder] = []
         self._description = description
         self._gate = Gate()
         self._lock = threading.Lock()
@@ -76,7 +81,11 @@ class KernelDriver(Driver):
         _ROOTED.update(ports)
 
     @abstractmethod
-    def _pool(self, window: int, role: Role) -> Pool: ...
+    def _zone(self, window: int) -> int: ...
+
+    @abstractmethod
+    def _pool(self, window: int, role: Role) -> Pool:
+        """Called with the lock held."""
 
     @abstractmethod
     def _write_back(self, arena: Arena, offset: int, size: int) -> None:
@@ -110,7 +119,11 @@ class KernelDriver(Driver):
             with self._locked():
                 for port in self._ports:
                     recorder.attach(port, [arena for arena in self._arenas if arena.port is port])
-            yield
+                self._recorders.append(recorder)
+            try:
+                yield
+            finally:
+                self._recorders.remove(recorder)
 
     def close(self) -> None:
         if self._closed:
@@ -123,7 +136,8 @@ class KernelDriver(Driver):
             self._bytes = 0
             try:
                 self._drain()
-                for arena in list(self._arenas):
+                # Last zone first, so that the kernel ends in its default domain.
+                for arena in sorted(self._arenas, key=lambda arena: -arena.window):
                     self._destroy(arena)
             finally:
                 _ROOTED.difference_update(self._ports)
@@ -147,11 +161,11 @@ class KernelDriver(Driver):
     ) -> Placed:
         if size < 0:
             raise ValueError(f"a buffer can't have {size} bytes")
-        if window not in map(self.window, self.cores):
+        if not any(self._reaches(core, window) for core in self.cores):
             raise ValueError(f"no core in use reaches window {window}")
-        pool = pool or self._pool(window, role)
         padded = round_up(size or 1, unit or abi.CACHE_LINE)
         with self._locked():
+            pool = pool or self._pool(window, role)
             arena, offset = pool.take(padded)
             self._bytes += padded
             lease = _Lease(self, (pool, arena, offset, padded))
@@ -179,15 +193,29 @@ class KernelDriver(Driver):
             self._bytes -= size
             pool.give(arena, offset, size)
 
+    def _adopt(self, port: Port) -> None:
+        """Takes one more file of the node."""
+        self._ports.append(port)
+        _ROOTED.add(port)
+        for recorder in self._recorders:
+            recorder.attach(port)
+
     def _map(
-        self, port: Port, handle: int, iova: int, offset: int, size: int, obj_addr: int = 0
+        self,
+        port: Port,
+        window: int,
+        handle: int,
+        iova: int,
+        offset: int,
+        size: int,
+        obj_addr: int = 0,
     ) -> Arena:
         """Maps a new object, or deletes it if that fails."""
         try:
-            arena = Arena(port, handle, iova, port.mmap(offset, size), obj_addr)
+            arena = Arena(port, window, handle, iova, port.mmap(offset, size), obj_addr)
         except OSError as error:
             self._delete(port, handle, obj_addr)
-            raise self._allocation_error(size, error) from error
+            raise self._allocation_error(size, window, error) from error
         self._arenas.add(arena)
         return arena
 
@@ -198,8 +226,10 @@ class KernelDriver(Driver):
         with suppress(OSError):
             self._delete(arena.port, arena.handle, arena.obj_addr)
 
-    def _allocation_error(self, size: int, error: OSError) -> DeviceError:
-        if error.errno in _NO_ROOM:
+    def _allocation_error(self, size: int, window: int, error: OSError) -> DeviceError:
+        if error.errno in _NO_ADDRESSES:
+            return self._window_full(size, window, f"the kernel says: {error.strerror}")
+        if error.errno == errno.ENOMEM:
             return self._out_of_memory(size, f"the kernel says: {error.strerror}")
         return DeviceError(f"{self.name} refused a buffer of {_mib(size)}: {error.strerror}")
 
@@ -210,9 +240,20 @@ class KernelDriver(Driver):
             "Free some arrays, stop other NPU programs, or use a smaller model"
         )
 
-    def _check_core(self, core: int) -> None:
+    def _window_full(self, size: int, window: int, cause: str) -> WindowFullError:
+        error = WindowFullError(*self._out_of_memory(size, cause).args)
+        error.zone = self._zone(window)
+        return error
+
+    def _reaches(self, core: int, window: int) -> bool:
+        zone = self._zone(window)
+        return 0 <= zone < self.zones and self.window(core, zone) == window
+
+    def _job_window(self, core: int, buffers: Sequence[Buffer]) -> int:
+        """The window in which a core finds a job's buffers, if they lie where they should."""
         if core not in self.cores:
             raise ValueError(f"core {core} is not among those in use, {self.cores}")
+        return self.window(core, self._zone(buffers[0].window) if buffers else 0)
 
     def _placed(self, buffer: Buffer, window: int | None = None) -> Placed:
         if not isinstance(buffer, Placed) or buffer.arena not in self._arenas:

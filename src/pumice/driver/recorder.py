@@ -39,6 +39,8 @@ class _Object:
     handle: int
     obj_addr: int
     mapped: Mapped
+    domain: int
+    """Of rknpu's. Each file of rocket's has its own."""
     borrowed: bool = False
     """Whether the mapping is the program's own."""
 
@@ -100,7 +102,9 @@ class Recorder:
             self._files[port] = file
             for arena in arenas:
                 mapped = Mapped(arena.iova, arena.data)
-                known = _Object(file, arena.handle, arena.obj_addr, mapped, borrowed=True)
+                known = _Object(
+                    file, arena.handle, arena.obj_addr, mapped, arena.window, borrowed=True
+                )
                 file.objects[arena.handle] = known
                 # The CPU has never looked at what earlier jobs left for later ones.
                 if self._driver == "rocket":
@@ -162,29 +166,37 @@ class Recorder:
 
     def _rknpu_create(self, file: _File, request: int, argument: int) -> int:
         result = file.forward(request, argument)
-        made = _read(abi.RknpuMemCreateOld, argument, abi.size_of(request))
+        made = _read(abi.RknpuMemCreate, argument, abi.size_of(request))
         place = abi.RknpuMemMap(handle=made.handle)
         is_new = result >= 0 and made.handle not in file.objects
         if is_new and file.ask(abi.RKNPU_MEM_MAP, place) >= 0:
-            self._learn(file, made, place.offset, made.dma_addr, made.obj_addr)
+            self._learn(
+                file, made, place.offset, made.dma_addr, made.obj_addr, made.iommu_domain_id
+            )
         return result
 
     def _rocket_create(self, file: _File, request: int, argument: int) -> int:
         result = file.forward(request, argument)
         if result >= 0:
             made = _read(abi.RocketCreateBo, argument, abi.size_of(request))
-            self._learn(file, made, made.offset, made.dma_address, 0)
+            self._learn(file, made, made.offset, made.dma_address)
         return result
 
     def _learn(
-        self, file: _File, made: ctypes.Structure, offset: int, iova: int, obj_addr: int
+        self,
+        file: _File,
+        made: ctypes.Structure,
+        offset: int,
+        iova: int,
+        obj_addr: int = 0,
+        domain: int = 0,
     ) -> None:
         try:
             mapped = Mapped(iova, file.port.mmap(offset, made.size + -made.size % abi.PAGE))
         except OSError as error:
             self._failure = TraceError(f"a buffer can't be mapped ({error.strerror})")
         else:
-            file.objects[made.handle] = _Object(file, made.handle, obj_addr, mapped)
+            file.objects[made.handle] = _Object(file, made.handle, obj_addr, mapped, domain)
 
     def _delete(self, file: _File, request: int, argument: int) -> int:
         # Both requests that delete an object begin with its handle.
@@ -197,10 +209,11 @@ class Recorder:
             file.port.munmap(known.mapped.data)
 
     def _rknpu_submit(self, file: _File, request: int, argument: int) -> int:
-        # All of rknpu's files share one window.
-        objects = [known for each in self._files.values() for known in each.objects.values()]
+        # All of rknpu's files share its domains.
+        everything = [known for each in self._files.values() for known in each.objects.values()]
         asked = _read(abi.RknpuSubmit, argument, abi.size_of(request))
-        outputs = self._begin(_rknpu_submit(asked, objects), objects)
+        objects = [known for known in everything if known.domain == asked.iommu_domain_id]
+        outputs = self._begin(_rknpu_submit(asked, everything), objects)
         if outputs is None:
             return file.forward(request, argument)
         live = abi.RknpuSubmit.from_address(argument)

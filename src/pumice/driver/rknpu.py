@@ -1,7 +1,7 @@
-"""Rockchip's `rknpu` driver: one file and one window, ranged syncs, and linked chains of tasks.
+"""Rockchip's `rknpu` driver: one file, ranged syncs, and linked chains of tasks.
 
-Every submit blocks, names one core and stays in IOMMU domain 0. Non-blocking jobs, multi-core masks
-and domain switches each have ways to reset the NPU under every process that uses it.
+Every submit blocks and names one core: non-blocking jobs and multi-core masks each have ways to
+reset the NPU under every process that uses it. A zone is an IOMMU domain, which all cores share.
 """
 
 import ctypes
@@ -42,6 +42,8 @@ _LARGEST_ARENA = {
     Role.COMMANDS: 2 * _MIB,
 }
 _DESCRIPTOR = ctypes.sizeof(abi.RknpuTask)
+_DOMAINS = 16
+_DOMAIN_BYTES = 3_900_000_000  # what gregordinary/rknpu-submit could place in a fresh one
 _TIMEOUT_MS = 6000
 _TIMEOUT_MS_PER_TASK = 30  # the largest task streams 128 MiB of weights
 
@@ -73,16 +75,18 @@ class Rknpu(KernelDriver):
             flags |= MemFlag.NON_CONTIGUOUS
         if version >= (0, 9, 7):
             flags |= MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT
-        create = partial(self._create, flags)
-        self._pools = {
-            role: Pool(create, self._destroy, _SMALLEST_ARENA, largest)
-            for role, largest in _LARGEST_ARENA.items()
-        }
-        create_mapped = partial(self._create, flags | MemFlag.KERNEL_MAPPING)
-        self._descriptors = Pool(create_mapped, self._destroy, 64 * _KIB, _MIB)
+        self.zones = _DOMAINS if version >= (0, 9, 6) and MemFlag.NON_CONTIGUOUS in flags else 1
+        self._pools: dict[tuple[int, Role], Pool] = {}
+        self._descriptors: list[Pool] = []
+        for domain in range(self.zones):
+            create = partial(self._create, flags, domain)
+            for role, largest in _LARGEST_ARENA.items():
+                self._pools[domain, role] = Pool(create, self._destroy, _SMALLEST_ARENA, largest)
+            create_mapped = partial(self._create, flags | MemFlag.KERNEL_MAPPING, domain)
+            self._descriptors.append(Pool(create_mapped, self._destroy, 64 * _KIB, _MIB))
 
-    def window(self, core: int) -> int:
-        return 0
+    def window(self, core: int, zone: int = 0) -> int:
+        return zone
 
     def flush(self, span: Span) -> list[Call]:
         return self._sync(span, SyncFlag.TO_DEVICE)
@@ -96,14 +100,16 @@ class Rknpu(KernelDriver):
         writes: Sequence[Buffer],
         results: Sequence[Span],
     ) -> Job:
-        self._check_core(core)
-        reach = Reach(tasks, list(map(self._placed, reads)), list(map(self._placed, writes)))
+        window = self._job_window(core, [*writes, *reads])
+        placed = partial(self._placed, window=window)
+        reach = Reach(tasks, list(map(placed, reads)), list(map(placed, writes)))
         chains = self._chains(reach)
         for chain in chains:
             require_safe(chain, driver=self.name, pingpong=_may_prefetch(chain))
-        commands, stored = self._store(chains, 0, linked=True)
+        commands, stored = self._store(chains, window, linked=True)
         addresses = [address for encoded in stored for address in encoded.addresses]
-        descriptors = self._describe([task for chain in chains for task in chain], addresses)
+        in_order = [task for chain in chains for task in chain]
+        descriptors = self._describe(in_order, addresses, window)
         buffers = [*reads, *writes, commands, descriptors]
         calls = []
         first = descriptors.offset // _DESCRIPTOR
@@ -129,10 +135,10 @@ class Rknpu(KernelDriver):
             previous = weights or previous
         return [reach.part(*ends) for ends in pairwise([*starts, len(reach.tasks)])]
 
-    def _describe(self, tasks: Sequence[Task], addresses: list[int]) -> Placed:
+    def _describe(self, tasks: Sequence[Task], addresses: list[int], window: int) -> Placed:
         """Writes the descriptors. A submit names them by index, so they lie on whole multiples."""
-        size = _DESCRIPTOR * len(tasks)
-        buffer = self._allocate(size, 0, Role.COMMANDS, self._descriptors, unit=8 * _DESCRIPTOR)
+        size, pool = _DESCRIPTOR * len(tasks), self._descriptors[window]
+        buffer = self._allocate(size, window, Role.COMMANDS, pool, unit=8 * _DESCRIPTOR)
         descriptors = (abi.RknpuTask * len(tasks)).from_address(buffer.address)
         for descriptor, task, address in zip(descriptors, tasks, addresses, strict=True):
             descriptor.enable_mask = task.enable
@@ -152,6 +158,7 @@ class Rknpu(KernelDriver):
             task_start=first,
             task_number=len(chain),
             task_obj_addr=descriptors.obj_addr,
+            iommu_domain_id=descriptors.window,
             core_mask=1 << core,
             fence_fd=-1,
         )
@@ -185,15 +192,24 @@ class Rknpu(KernelDriver):
         call.counts = Counts(bytes_synced=argument.size)
         return [call]
 
-    def _pool(self, window: int, role: Role) -> Pool:
-        return self._pools[role]
+    def _zone(self, window: int) -> int:
+        return window
 
-    def _create(self, flags: MemFlag, size: int) -> Arena:
+    def _pool(self, window: int, role: Role) -> Pool:
+        return self._pools[window, role]
+
+    def _create(self, flags: MemFlag, domain: int, size: int) -> Arena:
         size = round_up(size, mmap.PAGESIZE)
         if size >= abi.WINDOW:
             raise self._out_of_memory(size, "the NPU addresses 4 GiB")
+        held = sum(arena.size for arena in self._arenas if arena.window == domain)
+        if held and held + size > _DOMAIN_BYTES:
+            raise self._window_full(size, domain, "a job addresses 4 GiB")
+        self.spans_domains |= domain > 0
         new = self._version >= (0, 9, 6)
-        made = (abi.RknpuMemCreate if new else abi.RknpuMemCreateOld)(flags=flags, size=size)
+        made: ctypes.Structure = abi.RknpuMemCreateOld(flags=flags, size=size)
+        if new:
+            made = abi.RknpuMemCreate(flags=flags, size=size, iommu_domain_id=domain)
         try:
             self._port.ioctl(abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD, made)
             place = abi.RknpuMemMap(handle=made.handle)
@@ -201,8 +217,13 @@ class Rknpu(KernelDriver):
         except OSError as error:
             if error.errno == errno.EINVAL and MemFlag.NON_CONTIGUOUS not in flags:
                 raise self._out_of_memory(size, "with the IOMMU off, CMA is short") from error
-            raise self._allocation_error(size, error) from error
-        arena = self._map(self._port, made.handle, made.dma_addr, place.offset, size, made.obj_addr)
+            # A build without domains refuses the switch. Others ignore it, and then lack room.
+            if error.errno == errno.EINVAL and domain and not held:
+                raise self._out_of_memory(size, "this kernel has no other domain") from error
+            raise self._allocation_error(size, domain, error) from error
+        arena = self._map(
+            self._port, domain, made.handle, made.dma_addr, place.offset, size, made.obj_addr
+        )
         if made.dma_addr + size > abi.WINDOW:
             self._destroy(arena)
             raise self._out_of_memory(size, "the kernel placed it above 4 GiB")

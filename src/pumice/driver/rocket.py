@@ -1,7 +1,8 @@
-"""Mainline's `rocket` driver: a file and a window for each core, and whole-object syncs.
+"""Mainline's `rocket` driver: a file for each window, and whole-object syncs.
 
 The kernel picks the core, and keeps a file on it while the file has work, so three files keep three
-cores busy. It starts each task itself, and reports a cancelled job as done: see sentinel.c.
+cores busy, and a zone is three more. It starts each task itself, and reports a cancelled job as
+done: see sentinel.c.
 """
 
 import ctypes
@@ -9,7 +10,8 @@ import errno
 import mmap
 import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from pumice.driver import abi
@@ -27,6 +29,7 @@ from pumice.isa.verifier import require_safe
 
 STOCK_MHZ = 200
 
+_CORES = 3
 _LARGEST_OBJECT = (1 << 31) - mmap.PAGESIZE  # the kernel holds a mapped length in a signed int
 _COMMAND_ARENA = 128 << 10  # each new job cleans its whole arena
 _PATIENCE_NS = 20 * 10**9  # other programs' jobs may be ahead, each for up to 500 ms
@@ -34,28 +37,26 @@ _PATIENCE_NS = 20 * 10**9  # other programs' jobs may be ahead, each for up to 5
 
 class Rocket(KernelDriver):
     name = "rocket"
+    zones = 8  # 32 GiB, a board's most, even on one core
 
-    def __init__(self, ports: Mapping[int, Port], mhz: int, description: str) -> None:
-        """`ports` has a file for each core, whose number is also that of its window."""
+    def __init__(
+        self, ports: Mapping[int, Port], open_file: Callable[[], Port], mhz: int, description: str
+    ) -> None:
+        """`ports` has the first file of each core, whose number is also that of its window."""
         self._fences: dict[int, Arena] = {}
         super().__init__(list(ports.values()), tuple(ports), description)
         self.chained = False
         self.mhz = mhz
-        self._files = ports
-        self._ceilings = dict.fromkeys(ports.values(), 0)
+        self._open_file = open_file
+        self._files = dict(ports)
+        self._ceilings: Counter[int] = Counter()
         self._buffers: dict[int, Pool] = {}
         self._commands: dict[int, Pool] = {}
-        for window, port in ports.items():
-            create = partial(self._create, port)
-            self._buffers[window] = Pool(create, self._destroy)
-            self._commands[window] = Pool(create, self._destroy, _COMMAND_ARENA, _COMMAND_ARENA)
-            # The first object lands at 0, which in a link or an unset register means "none".
-            create(abi.PAGE)
-            # Every job lists this object as an output, so one wait on it drains the file.
-            self._fences[window] = create(abi.PAGE)
+        for window in ports:
+            self._furnish(window)
 
-    def window(self, core: int) -> int:
-        return core
+    def window(self, core: int, zone: int = 0) -> int:
+        return core + _CORES * zone
 
     def flush(self, span: Span) -> list[Call]:
         buffer = self._checked(span)
@@ -83,21 +84,21 @@ class Rocket(KernelDriver):
         writes: Sequence[Buffer],
         results: Sequence[Span],
     ) -> Job:
-        self._check_core(core)
-        inputs = [self._placed(buffer, core) for buffer in reads]
-        outputs = [self._placed(buffer, core) for buffer in writes]
+        window = self._job_window(core, [*writes, *reads])
+        inputs = [self._placed(buffer, window) for buffer in reads]
+        outputs = [self._placed(buffer, window) for buffer in writes]
         reach = Reach(tasks, inputs, outputs)
         runs = reach.witnessed_runs()
         for run in runs:
             require_safe(run.tasks, driver=self.name, pingpong=True)
-        commands, stored = self._store([run.tasks for run in runs], core, linked=False)
+        commands, stored = self._store([run.tasks for run in runs], window, linked=False)
         # What the CPU may touch is never left stale in its cache, so a mark can go there at once.
         visible = [buffer for buffer in outputs if buffer.role is not Role.INTERNAL]
         visible += [self._checked(span) for span in results if span.size]
         buffers = [*reads, *writes, commands]
         calls = []
         for (part, atom), encoded in zip(runs, stored, strict=True):
-            submit = self._submit(core, part, encoded.addresses, [*inputs, commands], outputs)
+            submit = self._submit(window, part, encoded.addresses, [*inputs, commands], outputs)
             call = self._run(submit, len(part), reach.holder(atom), atom, visible, buffers)
             calls.append(call)
         return Job(core, calls, buffers)
@@ -159,23 +160,42 @@ class Rocket(KernelDriver):
         call.counts = Counts(submits=1, tasks=tasks, bytes_synced=synced)
         return call
 
+    def _zone(self, window: int) -> int:
+        return window // _CORES
+
+    def _furnish(self, window: int) -> None:
+        """Makes a window ready for use. After a failure it can be called again."""
+        if window not in self._files:
+            self._files[window] = self._open_file()
+            self._adopt(self._files[window])
+        create = partial(self._create, window)
+        self._buffers[window] = Pool(create, self._destroy)
+        self._commands[window] = Pool(create, self._destroy, _COMMAND_ARENA, _COMMAND_ARENA)
+        # The first object lands at 0, which in a link or an unset register means "none".
+        if not any(arena.window == window for arena in self._arenas):
+            create(abi.PAGE)
+        # Every job lists this object as an output, so one wait on it drains the file.
+        self._fences[window] = create(abi.PAGE)
+
     def _pool(self, window: int, role: Role) -> Pool:
+        if window not in self._fences:
+            self._furnish(window)
         return self._commands[window] if role is Role.COMMANDS else self._buffers[window]
 
-    def _create(self, port: Port, size: int) -> Arena:
-        size = round_up(size, mmap.PAGESIZE)
+    def _create(self, window: int, size: int) -> Arena:
+        port, size = self._files[window], round_up(size, mmap.PAGESIZE)
         if size > _LARGEST_OBJECT:
             raise self._out_of_memory(size, "a buffer of rocket's is below 2 GiB")
         # Some releases don't notice when their own search for addresses fails.
-        if self._ceilings[port] + size > abi.WINDOW and self._largest_gap(port) < size:
-            raise self._out_of_memory(size, "each core addresses 4 GiB")
+        if self._ceilings[window] + size > abi.WINDOW and self._largest_gap(port) < size:
+            raise self._window_full(size, window, "each core addresses 4 GiB")
         made = abi.RocketCreateBo(size=size)
         try:
             port.ioctl(abi.ROCKET_CREATE_BO, made)
         except OSError as error:
-            raise self._allocation_error(size, error) from error
-        self._ceilings[port] = max(self._ceilings[port], made.dma_address + size)
-        arena = self._map(port, made.handle, made.dma_address, made.offset, size)
+            raise self._allocation_error(size, window, error) from error
+        self._ceilings[window] = max(self._ceilings[window], made.dma_address + size)
+        arena = self._map(port, window, made.handle, made.dma_address, made.offset, size)
         self._write_back(arena, 0, size)
         return arena
 

@@ -28,7 +28,10 @@ def _words(names: str) -> list[tuple[str, type[c_int64]]]:
 
 
 class _Table(ctypes.Structure):
-    _fields_ = (*_words("bypass submits tasks macs bytes_synced"), ("nanoseconds", c_int64 * 3))
+    _fields_ = (
+        *_words("bypass domain submits tasks macs bytes_synced"),
+        ("nanoseconds", c_int64 * 3),
+    )
 
 
 class _File(ctypes.Structure):
@@ -41,7 +44,7 @@ class _Message(ctypes.Structure):
 
 class _Memo(ctypes.Structure):
     _fields_ = _words(
-        "next key key_size used result buffer_size watches steps watch_count step_count"
+        "next key key_size used domain result buffer_size watches steps watch_count step_count"
         " core tasks macs nanoseconds elapsed status status_address"
     )
 
@@ -164,7 +167,7 @@ class FastPath:
         key = room.raw
         self._drop(key)
         self._make_room(memo.weight)
-        memo.key = key
+        memo.key, memo.struct.domain = key, self.table.domain
         memo.struct.key, memo.struct.key_size = _address(key), size
         self._memos[key] = memo
         self.weight += memo.weight

@@ -46,6 +46,7 @@ class Counters(NamedTuple):
     """In buffers that still had a handle when their file was closed."""
     resets: int
     """Those asked for."""
+    domain_switches: int
     python_ioctls: int
     """Those that the C entry did not serve alone."""
 

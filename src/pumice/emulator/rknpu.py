@@ -52,7 +52,8 @@ class Rknpu:
             if self.scheduler.stuck:
                 raise self.kernel.refusal(errno.EINVAL, "switch iommu domain time out")
             self.live = domain
-            self.kernel.detour(self.domains[0], domain != 0)
+            self.kernel.fast_path.table.domain = domain
+            self.kernel.counts["domain_switches"] += 1
         return self.domains[domain]
 
     def lookup(self, address: int) -> BufferObject:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ class _Allocation:
     def __init__(self, context: Context, size: int) -> None:
         self.context = context
         with context as backend:
-            self.buffer = backend.allocate(size, backend.window(0), Role.INPUT)
+            allocate = partial(backend.allocate, size, backend.window(0), Role.INPUT)
+            self.buffer = backend.zones.with_room(allocate)
         context.tie(self, self.buffer)
 
 

@@ -63,8 +63,10 @@ class Compiled:
         values = [_prepared(value) for value in arguments]
         with self._context as backend:
             if out is None:
-                return self._traced(backend, values).run(values, None)
-            self._run_into(backend, values, out)
+                return backend.zones.with_room(
+                    lambda: self._traced(backend, values).run(values, None)
+                )
+            backend.zones.with_room(lambda: self._run_into(backend, values, out))
         return out
 
     def submit(self, *arguments: Any) -> "Future[Any]":
@@ -73,14 +75,15 @@ class Compiled:
         values = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
         if not self._context.has((self._token, None, *map(_signature, values))):
             with self._context as backend:  # so that a wrong call raises here
-                self._traced(backend, values)
+                backend.zones.with_room(lambda: self._traced(backend, values))
         return self._context.submit(self, *values)
 
     def explain(self, *arguments: Any) -> str:
         """Says where each node of such a call runs and why, without running it."""
         values = [_prepared(value) for value in arguments]
         with self._context as backend:
-            return explain(self._traced(backend, values).executable, backend.target)
+            traced = backend.zones.with_room(lambda: self._traced(backend, values))
+            return explain(traced.executable, backend.target)
 
     def _traced(self, backend: Backend, values: Sequence[Any], out: Any = None) -> Traced:
         target = out if out is None or isinstance(out, View) else _signature(out)

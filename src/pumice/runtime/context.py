@@ -6,6 +6,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 from pumice.compiler.backend import Backend
@@ -15,6 +16,11 @@ from pumice.runtime.traced import Traced
 _PROGRAMS = 128
 _PROGRAMS_PER_HANDLE = 8  # a training step has programs of its own for each of its weights
 _SCRATCH_BYTES = 512 << 20
+
+
+def _forget(context: "weakref.ref[Context]", weight: object) -> None:
+    if alive := context():
+        alive.drop_programs(id(weight))
 
 
 class Context:
@@ -32,6 +38,7 @@ class Context:
         self._submitted: set[Future[Any]] = set()
         self._worker: int | None = None
         self._inside: list[int] = []
+        backend.zones.forget = partial(_forget, weakref.ref(self))
 
     def __enter__(self) -> Backend:
         self._check_open()
@@ -83,10 +90,13 @@ class Context:
             return
         with self._lock:
             while self._dropped:
-                resource = self._dropped.popleft()
                 self._handles -= 1
-                for key in [k for k, traced in self._programs.items() if resource in traced.holds]:
-                    del self._programs[key]
+                self.drop_programs(self._dropped.popleft())
+
+    def drop_programs(self, resource: int) -> None:
+        """Drops those that hold the resource with this id."""
+        for key in [key for key, traced in self._programs.items() if resource in traced.holds]:
+            del self._programs[key]
 
     def has(self, key: Hashable) -> bool:
         """Whether a program is cached. It doesn't wait for a running one."""

@@ -82,13 +82,14 @@ class Device:
         """
         return matmul_on(self._context, a, b, out)
 
-    def pack(self, b: Any, quant: str | None = None) -> Weight:
+    def pack(self, b: Any, quant: str | None = None, *, spread: bool = True) -> Weight:
         """Makes a [K, N] matrix resident, or several, side by side, given as a list.
 
         For float input, `quant="w8a8"` rotates it and rounds it to int8, and so each A that it
-        meets; `quant="f16"` scales it into fp16.
+        meets; `quant="f16"` scales it into fp16. Weights that outgrow the first 4 GiB address
+        window go on to others; with `spread=False` that raises `OutOfMemoryError`.
         """
-        return Weight(self._context, b, quant)
+        return Weight(self._context, b, quant, spread)
 
     def empty(self, shape: int | Iterable[int], dtype: Any = np.float32) -> DeviceArray:
         """An array in device memory."""

@@ -54,8 +54,8 @@ class KVCache:
         if count < 1:
             raise ValueError(f"append at least one token, not {count}")
         start, pages = self._length, self._pages
-        with self._context:
-            pages.point_at(start, count)
+        with self._context as backend:
+            backend.zones.with_room(lambda: pages.point_at(start, count))
         try:
             yield
             with self._context:  # a call that was submitted inside still reads the position

@@ -33,12 +33,12 @@ class Weight:
 
     __array_ufunc__ = None  # so that `array @ weight` comes to __rmatmul__
 
-    def __init__(self, context: Context, b: Any, quant: str | None) -> None:
+    def __init__(self, context: Context, b: Any, quant: str | None, spread: bool = True) -> None:
         source, self.dtype, encoding = _source(b, quant)
         self._context = context
         self.quant = b.quant if isinstance(b, Tiles) else quant
         with context as backend:
-            self._resident = Resident(backend, source, encoding)
+            self._resident = Resident(backend, source, encoding, spread=spread)
         context.tie(self, self._resident)
 
     @property

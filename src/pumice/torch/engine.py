@@ -142,7 +142,8 @@ class Engine:
         if collect and not self._is_full():
             gc.collect()
         try:
-            return self.device.pack(as_array(b), quant="f16")
+            # Training needs the board's memory more than further windows do.
+            return self.device.pack(as_array(b), quant="f16", spread=False)
         except OutOfMemoryError:
             return None
 

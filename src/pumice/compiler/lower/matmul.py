@@ -73,13 +73,14 @@ class _Lowering:
         self.sums = Sums(builder, node)
         self.encoding = node.attributes["encodings"][1]
         self.depth, self.columns = node.inputs["b"].shape[-2:]
+        b = node.inputs["b"]
+        self.zone: int = b.attributes["weight"].zone if b.op == "weight" else 0
         self.reads_in_place = self.writes_in_place = False
         self.schedule = self._choose(node) if on_npu else schedule(node, CPU)
         self.a_blocks, self.b_blocks = Blocks(builder, Role.INPUT), Blocks(builder, Role.WEIGHT)
         self.pieces: dict[int, dict[tuple[int, range], list[Piece]]] = {}
         self.outputs: dict[int, list[Buffer]] = {}
 
-        b = node.inputs["b"]
         self.packed: Packed | None = None
         if b.op == "weight":
             weight = b.attributes["weight"]
@@ -93,6 +94,8 @@ class _Lowering:
         """The planner's schedule, unless tasks on plain rows can use device arrays in place."""
         target = self.builder.target
         usual = schedule(node, target)
+        if self.zone:  # device arrays lie in the first
+            return usual
         form = usual.form
         reads = self.features.is_plain and self._reaches(self.features.matrices, form.precision)
         reads = reads and self.depth == usual.boxes[-1].depth.stop
@@ -183,7 +186,7 @@ class _Lowering:
         for hand, wave in enumerate(boxes):
             if wave is None:
                 continue
-            window = self.builder.backend.window(hand) if self.on_npu else HOST
+            window = self.builder.backend.window(hand, self.zone) if self.on_npu else HOST
             own = self.schedule.boxes[hand]
             epoch = 0 if keeps_inputs else wave.columns.start - own.columns.start
             for box in self.schedule.tile.cut(wave):
