@@ -63,9 +63,10 @@ def record(npu: pumice.Device, a: np.ndarray, b: object) -> list[Job]:
 
     backend.driver.job = recording
     try:
-        program = Traced(backend, graph.matmul, [a, b], "npu", None, None).executable.program
+        traced = Traced(npu._context.site, graph.matmul, [a, b], "npu", None, None)
     finally:
         del backend.driver.job
+    program = traced.program.executable.program
     calls = [call for step in program.steps if isinstance(step, Post) for call in step.job.steps]
     return [built[call] for call in calls if call in built]
 

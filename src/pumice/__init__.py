@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from pumice import torch as torch
     from pumice.runtime.arrays import DeviceArray
     from pumice.runtime.compiled import Compiled
-    from pumice.runtime.device import Device, Stats
+    from pumice.runtime.device import Device
     from pumice.runtime.kv_cache import KVCache
     from pumice.runtime.opening import matmul
     from pumice.runtime.opening import open_device as open
+    from pumice.runtime.site import Stats
     from pumice.runtime.weight import Weight
 
 __all__ = [
@@ -58,7 +59,7 @@ _LAZY = {
     "Device": "runtime.device:Device",
     "DeviceArray": "runtime.arrays:DeviceArray",
     "KVCache": "runtime.kv_cache:KVCache",
-    "Stats": "runtime.device:Stats",
+    "Stats": "runtime.site:Stats",
     "Weight": "runtime.weight:Weight",
     "llm": "llm",
     "matmul": "runtime.opening:matmul",

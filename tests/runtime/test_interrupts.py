@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.numbers import random
 
 import pumice
@@ -81,3 +83,16 @@ def test_an_interrupt_anywhere_in_tracing():
         assert len(places) > 20
         for chosen in places:
             case(interrupt_at(chosen))
+
+
+def test_an_interrupt_anywhere_in_taking_the_lock_leaves_it_free(device):
+    x, places = device.asarray(random((2, 3))), {}
+    watching(x.numpy, places.setdefault, {"context.py", "arrays.py"})
+    assert len(places) > 5
+    for chosen in places:
+        with pytest.raises(KeyboardInterrupt):
+            watching(x.numpy, interrupt_at(chosen), {"context.py", "arrays.py"})
+        other = threading.Thread(target=x.numpy, daemon=True)
+        other.start()
+        other.join(10)
+        assert not other.is_alive(), chosen

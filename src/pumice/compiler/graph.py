@@ -41,6 +41,8 @@ class Tensor:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.inputs = dict(inputs or {})
         self.attributes = attributes
+        self.settings: Mapping[str, Any] = {}
+        """The keywords that its op was called with, from which the daemon can make it again."""
         self.serial = next(_serials)
 
     @property

@@ -35,7 +35,7 @@ def _node(
     unit = checks.positive(name, "out_scale", out_scale)
     with np.errstate(divide="ignore", over="ignore"):  # an infinity saturates
         table = integer_table(lambda codes: function(codes * step) / unit, x.dtype)
-    return Tensor(name, x.shape, x.dtype, {"x": x}, table=table)
+    return Tensor(name, x.shape, x.dtype, {"x": x}, table=table, **attributes)
 
 
 @op

@@ -76,8 +76,10 @@ def attention(
         held = (q.shape[0], cache.pages.heads, cache.pages.head_dim)
         if k.shape != held:
             raise ValueError(f"attention: this cache takes k and v of shape {held}, not {k.shape}")
-        where = {"pages": cache.pages, "layer": cache.layer, "backend": cache.pages.backend}
+        where = {"pages": cache.pages, "layer": cache.layer}
+        if cache.context:
+            where["backend"] = cache.context.site.owner
     inputs = {"q": q, "k": k, "v": v}
     scale *= q_scale * k_scale
-    settings = {"causal": causal, "scale": scale, "bound": bound, "v_scale": v_scale}
+    settings = {"causal": bool(causal), "scale": scale, "bound": bound, "v_scale": v_scale}
     return Tensor("attention", q.shape, np.float32, inputs, **settings, **where)

@@ -50,7 +50,12 @@ def op(build: Callable[P, Any]) -> Callable[P, Any]:
         given = signature.bind(*args, **kwargs).arguments
         values = [given.pop(name) for name in operands]
         settings = {name: _setting(value) for name, value in given.items()}
-        function = functools.partial(untyped, **settings)
+
+        def function(*tensors: Any) -> Any:
+            node = untyped(*tensors, **settings)
+            node.settings = settings
+            return node
+
         if is_tracing():
             return function(*values)
         token = (build, *((name, type(value), value) for name, value in settings.items()))

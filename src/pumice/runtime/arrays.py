@@ -3,14 +3,12 @@
 import math
 import operator
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pumice.compiler.graph import Tensor, basic_index
 from pumice.compiler.view import View
-from pumice.driver.base import Role
 from pumice.host.types import Array, Precision
 from pumice.runtime.context import Context
 
@@ -20,9 +18,8 @@ class _Allocation:
 
     def __init__(self, context: Context, size: int) -> None:
         self.context = context
-        with context as backend:
-            allocate = partial(backend.allocate, size, backend.window(0), Role.INPUT)
-            self.buffer = backend.zones.with_room(allocate)
+        with context as site:
+            self.buffer = site.allocate(size)
         context.tie(self, self.buffer)
 
 
@@ -103,8 +100,8 @@ class DeviceArray:
         return View.of(self._array, self._allocation.buffer)
 
     def _as_tensor(self) -> Tensor:
-        backend = self._allocation.context.backend
-        return Tensor("array", self.shape, self.dtype, view=self._view(), backend=backend)
+        owner = self._allocation.context.site.owner
+        return Tensor("array", self.shape, self.dtype, view=self._view(), backend=owner)
 
 
 def empty(context: Context, shape: int | Iterable[int], dtype: Any) -> DeviceArray:

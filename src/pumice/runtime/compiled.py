@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler import numerics
-from pumice.compiler.backend import Backend
 from pumice.compiler.graph import is_tracing, matmul
 from pumice.compiler.place import PREFER_NPU
 from pumice.compiler.view import View
 from pumice.host.types import Array
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.context import Context
-from pumice.runtime.explain import explain
 from pumice.runtime.kv_cache import CacheLayer
 from pumice.runtime.traced import Traced
 from pumice.runtime.weight import Weight
@@ -61,12 +59,10 @@ class Compiled:
                 raise TypeError("out= can't be used inside a compiled function")
             return self._function(*arguments)
         values = [_prepared(value) for value in arguments]
-        with self._context as backend:
+        with self._context as site:
             if out is None:
-                return backend.zones.with_room(
-                    lambda: self._traced(backend, values).run(values, None)
-                )
-            backend.zones.with_room(lambda: self._run_into(backend, values, out))
+                return site.with_room(lambda: self._traced(values).run(values, None))
+            site.with_room(lambda: self._run_into(values, out))
         return out
 
     def submit(self, *arguments: Any) -> "Future[Any]":
@@ -74,25 +70,26 @@ class Compiled:
         values = [_prepared(value) for value in arguments]
         values = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
         if not self._context.has((self._token, None, *map(_signature, values))):
-            with self._context as backend:  # so that a wrong call raises here
-                backend.zones.with_room(lambda: self._traced(backend, values))
+            with self._context as site:  # so that a wrong call raises here
+                site.with_room(lambda: self._traced(values))
         return self._context.submit(self, *values)
 
     def explain(self, *arguments: Any) -> str:
         """Says where each node of such a call runs and why, without running it."""
         values = [_prepared(value) for value in arguments]
-        with self._context as backend:
-            traced = backend.zones.with_room(lambda: self._traced(backend, values))
-            return explain(traced.executable, backend.target)
+        with self._context as site:
+            return site.with_room(lambda: self._traced(values)).program.explain()
 
-    def _traced(self, backend: Backend, values: Sequence[Any], out: Any = None) -> Traced:
+    def _traced(self, values: Sequence[Any], out: Any = None) -> Traced:
         target = out if out is None or isinstance(out, View) else _signature(out)
         return self._context.program(
             (self._token, target, *map(_signature, values)),
-            lambda: Traced(backend, self._function, values, self._policy, out, self._token),
+            lambda: Traced(
+                self._context.site, self._function, values, self._policy, out, self._token
+            ),
         )
 
-    def _run_into(self, backend: Backend, values: Sequence[Any], out: Any) -> None:
+    def _run_into(self, values: Sequence[Any], out: Any) -> None:
         if not isinstance(out, np.ndarray | DeviceArray):
             raise TypeError(
                 f"out must be a NumPy array or a device array, not {type(out).__name__}"
@@ -103,16 +100,16 @@ class Compiled:
         destination: Array | View = array
         if isinstance(out, DeviceArray) and out._allocation.context is self._context:
             destination = out._view()
-        traced = self._traced(backend, values, destination)
+        traced = self._traced(values, destination)
         inputs = [value for value in values if isinstance(value, np.ndarray)] + traced.arrays
         if not array.flags.aligned or any(np.may_share_memory(array, x) for x in inputs):
-            array[...] = self._traced(backend, values).run(values, None)
+            array[...] = self._traced(values).run(values, None)
         else:
             traced.run(values, destination)
 
 
 def matmul_on(context: Context, a: Any, b: Any, out: Any = None) -> Any:
     """`Device.matmul`, which is also the `@` of weights and device arrays."""
-    policy = PREFER_NPU if context.backend.driver else "cpu"
+    policy = PREFER_NPU if context.site.cores else "cpu"
     result = Compiled(context, matmul, policy, token=matmul)(a, b, out=out)
     return result[()] if isinstance(result, np.ndarray) and not result.ndim else result

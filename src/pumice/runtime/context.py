@@ -1,4 +1,4 @@
-"""What a device and everything on it share: the backend, its lock and the cache of programs."""
+"""What a device and everything on it share: the site, its lock and the cache of programs."""
 
 import os
 import threading
@@ -6,11 +6,13 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pumice.compiler.backend import Backend
 from pumice.errors import DeviceError
+from pumice.runtime.site import Site, Stats
 from pumice.runtime.traced import Traced
 
 _PROGRAMS = 128
@@ -24,40 +26,60 @@ def _forget(context: "weakref.ref[Context]", weight: object) -> None:
 
 
 class Context:
-    """Enter it to use the backend: one thread at a time, after the calls submitted so far."""
+    """Enter it to use the site: one thread at a time, after the calls submitted so far."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, site: Site) -> None:
+        self.site = site
         self.closed = False
         self._process = os.getpid()
-        self._lock = threading.RLock()
+        self._lock: Any = threading.RLock()
         self._programs: OrderedDict[Hashable, Traced] = OrderedDict()
         self._handles = 0
         self._dropped: deque[int] = deque()
         self._background = ThreadPoolExecutor(1, thread_name_prefix="pumice")
         self._submitted: set[Future[Any]] = set()
         self._worker: int | None = None
-        self._inside: list[int] = []
-        backend.zones.forget = partial(_forget, weakref.ref(self))
+        site.on_move(partial(_forget, weakref.ref(self)))
 
-    def __enter__(self) -> Backend:
+    @property
+    def backend(self) -> Backend:
+        return self.site.backend
+
+    @property
+    def stats(self) -> Stats:
+        self._check_process()
+        self.collect()
+        with nullcontext() if self.site.counts_freely else self._lock:
+            return self.site.stats
+
+    def __enter__(self) -> Site:
         self._check_open()
         self.finish_submitted()
         self.collect()
-        self._lock.acquire()
-        self._inside.append(threading.get_ident())
-        if self.closed:
-            self.__exit__()
+        try:
+            self._lock.acquire()
             self._check_open()
-        return self.backend
+            self.site.settle()
+        except BaseException:
+            with suppress(RuntimeError):  # Ctrl-C came while another thread had the lock
+                self._lock.release()
+            raise
+        return self.site
 
-    def __exit__(self, *_: object) -> None:
-        del self._inside[-1]
-        self._lock.release()
+    if TYPE_CHECKING:
 
-    def _check_open(self) -> None:
+        def __exit__(self, *_: object) -> None: ...
+
+    else:
+        # The lock's own method is C, so Ctrl-C can't land between the block's end and the release.
+        __exit__ = property(lambda self: self._lock.__exit__)
+
+    def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError("a device can't be used after fork: open one in the child process")
+
+    def _check_open(self) -> None:
+        self._check_process()
         if self.closed:
             raise DeviceError("the device is closed: open another with pumice.open()")
 
@@ -76,7 +98,7 @@ class Context:
 
     def finish_submitted(self) -> None:
         """A submitted call needs the worker and the lock, so whoever has either doesn't wait."""
-        if self._submitted and threading.get_ident() not in (self._worker, *self._inside):
+        if self._submitted and threading.get_ident() != self._worker and not self._lock._is_owned():
             wait(self._submitted.copy())
 
     def tie(self, handle: object, resource: object) -> None:
@@ -111,7 +133,7 @@ class Context:
         programs[key] = traced = build()
         capacity = _PROGRAMS + _PROGRAMS_PER_HANDLE * self._handles
         while len(programs) > capacity or (
-            len(programs) > 1 and self.backend.scratch_bytes > _SCRATCH_BYTES
+            len(programs) > 1 and self.site.scratch_bytes > _SCRATCH_BYTES
         ):
             programs.popitem(last=False)
         return traced
@@ -124,6 +146,4 @@ class Context:
             if not self.closed:
                 self.closed = True
                 self._programs.clear()
-                self.backend.executor.close()
-                if self.backend.driver:
-                    self.backend.driver.close()
+                self.site.close()

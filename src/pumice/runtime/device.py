@@ -3,77 +3,49 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pumice.compiler import numerics
-from pumice.compiler.backend import Backend
 from pumice.compiler.place import POLICIES
-from pumice.errors import DeviceError
-from pumice.host.library import INSTRUCTION_SET
 from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled, matmul_on
 from pumice.runtime.context import Context
 from pumice.runtime.kv_cache import KVCache
+from pumice.runtime.site import Site, Stats
 from pumice.runtime.weight import Weight
 
 if TYPE_CHECKING:
     from pumice.emulator.machine import Machine
 
 
-@dataclass(frozen=True)
-class Stats:
-    """Counts since the device opened, and the memory that it holds now. MACs leave padding out."""
-
-    submits: int
-    tasks: int
-    npu_macs: int
-    cpu_macs: int
-    bytes_synced: int
-    bytes_allocated: int
-
-
 class Device:
     """Made by `pumice.open`. Threads may share one; their calls take turns."""
 
-    def __init__(self, name: str, backend: Backend, machine: "Machine | None" = None) -> None:
+    def __init__(self, name: str, site: Site, machine: "Machine | None" = None) -> None:
         self.name = name
-        """rknpu, rocket, emulator, emulator:rocket or cpu."""
+        """rknpu, rocket, emulator, emulator:rocket or cpu. Through the daemon, what that drives."""
         self._machine = machine  # the emulated board, where tests inject faults
-        self._context = Context(backend)
+        self._context = Context(site)
 
     @property
     def emulated(self) -> bool:
-        return self._machine is not None
+        return self._context.site.emulated
 
     @property
     def cores(self) -> tuple[int, ...]:
         """The NPU cores in use."""
-        driver = self._context.backend.driver
-        return driver.cores if driver else ()
+        return self._context.site.cores
 
     @property
     def stats(self) -> Stats:
-        self._context.collect()
-        backend = self._context.backend
-        counts = backend.executor.counts
-        on_cpu, on_npu = backend.varying_macs
-        counts = counts._replace(
-            npu_macs=counts.npu_macs + on_npu, cpu_macs=counts.cpu_macs + on_cpu
-        )
-        return Stats(*counts, backend.bytes_allocated)
+        return self._context.stats
 
     def describe(self) -> str:
         """What this device is, in a few words."""
-        driver = self._context.backend.driver
-        if not driver:
-            return f"the CPU ({INSTRUCTION_SET})"
-        if self.emulated:
-            return f"an emulated RK3588 NPU under {driver.name}, not a board"
-        return f"the RK3588 NPU under {driver.describe()}"
+        return self._context.site.describe()
 
     def matmul(self, a: Any, b: Any, *, out: Any = None) -> Any:
         """As `numpy.matmul`, on the NPU. `b` may be a `Weight`.
@@ -123,10 +95,9 @@ class Device:
     @contextmanager
     def record(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Saves the jobs that run inside, with their inputs and results, as a trace file."""
-        with self._context as backend:
-            if not backend.driver:
-                raise DeviceError("the CPU runs no register programs: record on the emulator")
-        with backend.driver.record(path):
+        with self._context as site:
+            recording = site.record(path)
+        with recording:
             yield
             self._context.finish_submitted()
 

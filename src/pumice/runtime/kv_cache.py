@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pumice.compiler.pages import Pages
 from pumice.runtime.context import Context
+from pumice.runtime.site import HeldPages
 
 
 class CacheLayer(NamedTuple):
     """What `ops.attention` takes as `cache`."""
 
-    pages: Pages
+    pages: HeldPages
     layer: int
     context: Context | None = None
 
@@ -26,8 +26,8 @@ class KVCache:
             raise ValueError("a KV cache needs at least one layer, head and dimension")
         self._context = context
         self._length = 0
-        with context as backend:
-            self._pages = Pages(backend, layers, kv_heads, head_dim)
+        with context as site:
+            self._pages = site.pages(layers, kv_heads, head_dim)
         context.tie(self, self._pages)
 
     @property
@@ -54,8 +54,8 @@ class KVCache:
         if count < 1:
             raise ValueError(f"append at least one token, not {count}")
         start, pages = self._length, self._pages
-        with self._context as backend:
-            backend.zones.with_room(lambda: pages.point_at(start, count))
+        with self._context as site:
+            site.with_room(lambda: pages.point_at(start, count))
         try:
             yield
             with self._context:  # a call that was submitted inside still reads the position

@@ -17,6 +17,7 @@ from pumice.driver.port import System
 from pumice.errors import DeviceError
 from pumice.isa.geometry import workload
 from pumice.runtime.device import Device
+from pumice.runtime.local import LocalSite
 from pumice.runtime.selftest.record import load
 from pumice.runtime.selftest.run import Session, backend_for
 
@@ -58,7 +59,8 @@ def device_on(
     """The device for an open driver."""
     target = target or Target(driver.name, driver.cores, driver.mhz)
     emulated = "emulator" if driver.name == "rknpu" else "emulator:rocket"
-    return Device(emulated if machine else driver.name, backend_for(driver, target), machine)
+    site = LocalSite(backend_for(driver, target), emulated=machine is not None)
+    return Device(emulated if machine else driver.name, site, machine)
 
 
 def resolve(device: str | None) -> str:
@@ -119,7 +121,7 @@ def open_device(
     """
     name, numbers = resolve(device), _core_numbers(cores)
     if name == "cpu":
-        return Device(name, Backend(CPU, None))
+        return Device(name, LocalSite(Backend(CPU, None)))
     if driver := emulated_driver(name):
         machine = emulated_machine(driver, strict=strict)
         target = _as_tested(machine, numbers) if name.endswith(_TESTED) else None
@@ -128,12 +130,12 @@ def open_device(
 
 
 _default: dict[int, Device] = {}
-_default_lock = threading.Lock()
+_default_locks: dict[int, threading.Lock] = {}  # a child may inherit its parent's while it is held
 
 
 def default_device() -> Device:
     """The device of `pumice.matmul` and of ops on plain arrays. Each process opens its own."""
-    with _default_lock:
+    with _default_locks.setdefault(os.getpid(), threading.Lock()):
         device = _default.get(os.getpid())
         if device is None or device._context.closed:
             device = _default[os.getpid()] = open_device()

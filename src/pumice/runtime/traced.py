@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler.backend import Backend
-from pumice.compiler.compile import compile_graph
 from pumice.compiler.graph import Tensor, lift, ordered, tracing
 from pumice.compiler.view import View
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Argument
 from pumice.host.types import Array
+from pumice.runtime.site import Site
 
 
 def _resource(argument: Any) -> object:
@@ -31,14 +30,13 @@ class Traced:
 
     def __init__(
         self,
-        backend: Backend,
+        site: Site,
         function: Callable[..., Any],
         arguments: Sequence[Any],
         policy: str,
         out: Array | View | None,
         owner: object,
     ) -> None:
-        self._backend = backend
         inputs, position = [], 0
         for value in arguments:
             if isinstance(value, np.ndarray):
@@ -66,10 +64,10 @@ class Traced:
         ]
         self.arrays = [buffer.data[offset : offset + size] for buffer, offset, size in spans]
         """The bytes of device arrays that it reads."""
-        self.executable = compile_graph(backend, outputs, views, policy)
+        self.program = site.compile(outputs, views, policy)
 
         # Holding them keeps their ids from being reused while this is cached.
-        self._held = [*self.executable.resources, *map(_resource, inputs), owner]
+        self._held = [*self.program.resources, *map(_resource, inputs), owner]
         self.holds = frozenset(map(id, self._held))
 
     def _destination(self, out: Array | View, position: int) -> View:
@@ -96,9 +94,7 @@ class Traced:
         if isinstance(out, np.ndarray):
             results = [out]
         arrays = [value for value in arguments if isinstance(value, np.ndarray)] + results
-        for prepare in self.executable.before_run:
-            prepare()
-        self._backend.execute(self.executable.program, [a.ctypes.data for a in arrays])
+        self.program.run(arrays)
         if out is not None:
             return None
         return tuple(results) if self.is_sequence else results[0]

@@ -7,7 +7,7 @@ import numpy as np
 from pumice.compiler import numerics
 from pumice.compiler.graph import Tensor
 from pumice.compiler.tiles import Tiles
-from pumice.compiler.weights import Resident, Source, shape_of
+from pumice.compiler.weights import Source, shape_of
 from pumice.host.types import Array
 from pumice.runtime.context import Context
 
@@ -34,11 +34,11 @@ class Weight:
     __array_ufunc__ = None  # so that `array @ weight` comes to __rmatmul__
 
     def __init__(self, context: Context, b: Any, quant: str | None, spread: bool = True) -> None:
-        source, self.dtype, encoding = _source(b, quant)
+        source, self.dtype, _ = _source(b, quant)
         self._context = context
         self.quant = b.quant if isinstance(b, Tiles) else quant
-        with context as backend:
-            self._resident = Resident(backend, source, encoding, spread=spread)
+        with context as site:
+            self._resident = site.weight(source, self.dtype, self.quant, spread)
         context.tie(self, self._resident)
 
     @property
@@ -82,5 +82,5 @@ class Weight:
         raise TypeError("a packed weight can only be the right operand of a matmul")
 
     def _as_tensor(self) -> Tensor:
-        resident = self._resident
-        return Tensor("weight", self.shape, self.dtype, weight=resident, backend=resident.backend)
+        owner = self._context.site.owner
+        return Tensor("weight", self.shape, self.dtype, weight=self._resident, backend=owner)

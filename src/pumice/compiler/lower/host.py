@@ -10,9 +10,15 @@ from pumice.compiler.graph import FLOATS, Tensor
 from pumice.compiler.lower import hybrid
 from pumice.compiler.tasks.gains import Gains
 from pumice.compiler.view import Address, View
+from pumice.host.types import Array
 
 _ACTIVATIONS = ("silu", "gelu", "exp", "rsqrt")  # as the kernel numbers them
 _SEGMENTS = 1 << 14  # of a float table
+
+
+def table_points(low: float, high: float) -> Array:
+    """Where the CPU samples a float `lut`."""
+    return np.linspace(low, high, _SEGMENTS + 1)
 
 
 def _dense(builder: Builder, node: Tensor, name: str = "x") -> Address:
@@ -73,7 +79,7 @@ def _activate(builder: Builder, node: Tensor, out: View) -> None:
         builder.call("translate", type=out.precision, results=table.results(out.dtype), **fields)
     elif node.op == "lut":
         low, high = node.attributes["domain"]
-        samples = node.attributes["curve"](np.linspace(low, high, _SEGMENTS + 1)).astype(np.float32)
+        samples = node.attributes["curve"](table_points(low, high)).astype(np.float32)
         fields |= {"low": low, "high": high, "segments": _SEGMENTS}
         builder.call("interpolate", samples=samples, **fields)
     else:

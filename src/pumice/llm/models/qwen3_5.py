@@ -11,7 +11,7 @@ import numpy as np
 
 from pumice import ops
 from pumice.compiler.graph import Tensor
-from pumice.compiler.lower.hybrid import DeltaLayer, DeltaShape, sigmoid_gate
+from pumice.compiler.lower.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, sigmoid_gate
 from pumice.llm.checkpoint import Shape
 from pumice.llm.layers import Loader
 from pumice.llm.models import llama
@@ -20,7 +20,7 @@ from pumice.llm.settings import Settings
 from pumice.runtime.kv_cache import CacheLayer
 
 _KINDS = {"linear_attention": True, "full_attention": False}
-_MOST_LAYERS, _MOST_TAPS = 4096, 16
+_MOST_LAYERS = 4096
 _DEFAULTS = {
     "vocab_size": 248320,
     "intermediate_size": 12288,
@@ -82,8 +82,8 @@ def read_config(settings: Settings) -> Config:
     )
     if delta.heads % delta.key_heads:
         raise settings.refusal(f"{delta.heads} heads can't share {delta.key_heads} keys evenly.")
-    if delta.taps > _MOST_TAPS:
-        raise settings.refusal(f"linear_conv_kernel_dim is beyond the limit of {_MOST_TAPS}.")
+    if delta.taps > MOST_TAPS:
+        raise settings.refusal(f"linear_conv_kernel_dim is beyond the limit of {MOST_TAPS}.")
     if max(delta.channels, delta.key_dim * delta.values // 64) > 1 << 20:
         raise settings.refusal("its linear_* sizes are beyond 2^20 channels or a state of 2^26.")
     switches = {"qkv_bias": bias, "output_bias": bias, "qk_norm": True, "zero_centred_norms": True}
@@ -122,7 +122,7 @@ class DeltaNet:
             weight=load.float32("conv1d.weight")[:, 0].T.copy(),
             rate=np.exp(load.float32("A_log")),
             step_bias=load.float32("dt_bias"),
-            cursor=recurrence.cursor,
+            states=recurrence.states,
             offset=place * config.delta.state_size,
         )
         self.norm = load.norm("norm", config.norm_eps)

@@ -15,6 +15,7 @@ from pumice.driver.base import Driver
 from pumice.driver.discovery import open_driver
 from pumice.driver.port import System
 from pumice.errors import DeviceError, OutOfMemoryError, PlacementError, PumiceError
+from pumice.runtime.local import LocalProgram, LocalSite
 from pumice.runtime.selftest.probes import PROBES, Probe
 from pumice.runtime.selftest.record import (
     FAILED,
@@ -63,10 +64,11 @@ def _uses(executable: Executable, family: str) -> bool:
 def _try_probe(backend: Backend, family: str, probe: Probe) -> tuple[str, str]:
     inputs = list(probe.inputs(np.random.default_rng(0)))
     try:
-        traced = Traced(backend, probe.function, inputs, "npu", None, None)
+        traced = Traced(LocalSite(backend), probe.function, inputs, "npu", None, None)
     except PlacementError:
         return SKIPPED, "it needs a family that has not passed"
-    if not _uses(traced.executable, family):
+    assert isinstance(traced.program, LocalProgram)
+    if not _uses(traced.program.executable, family):
         return SKIPPED, "the compiler has no use for it with the families that have passed"
     shapes = " and ".join("x".join(map(str, x.shape)) for x in inputs)
     reference = probe.reference(*inputs)
