@@ -17,7 +17,7 @@ from pumice.llm.layers import Loader
 from pumice.llm.models.llama import EMBEDDING, Network
 from pumice.llm.sampling import Sampler, check_count
 from pumice.llm.stream import TextStream, check_stops
-from pumice.llm.template import Message
+from pumice.llm.template import Message, plain_message
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
 from pumice.runtime.weight import Weight
@@ -87,7 +87,7 @@ class Model:
         messages = list(messages)  # the check would use up an iterator
         if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
             raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}].')
-        present = [{key: m[key] for key in m if m[key] is not None} for m in messages]
+        present = [plain_message(message) for message in messages]
         variables = tokenizer.named_tokens | dict(template_variables or {})
         text = template.render(map_strings(present, tokenizer.escape), variables)
         return tokenizer.encode_rendered(text)
@@ -108,7 +108,10 @@ class Model:
         *,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
         repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
@@ -129,7 +132,13 @@ class Model:
             check_count("max_new_tokens", max_new_tokens)
             limit = min(limit, max_new_tokens)
         sampling = self._folder.sampling.overridden(
-            temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
         )
         lead = () if isinstance(prompt_or_ids, _NewTurn) else prompt
         return Generation(
@@ -231,7 +240,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: map_strings(item, change) for key, item in value.items()}
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [map_strings(item, change) for item in value]
     return value

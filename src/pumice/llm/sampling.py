@@ -1,6 +1,7 @@
-"""Chooses the next token: repetition penalty, temperature, top-k, then top-p."""
+"""Chooses the next token: penalties, temperature, top-k, top-p, then min-p."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -12,6 +13,8 @@ from pumice.llm.settings import Settings
 
 _BLOCK = 256
 
+FILTERS = ("top_k", "top_p", "min_p")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -21,6 +24,9 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -30,6 +36,11 @@ class Sampling:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if not 0 < self.repetition_penalty < math.inf:
             raise ValueError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, not {self.min_p}.")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not -2 <= getattr(self, name) <= 2:
+                raise ValueError(f"{name} must be from -2 to 2, not {getattr(self, name)}.")
 
     @classmethod
     def read(cls, settings: Settings) -> "Sampling":
@@ -45,9 +56,9 @@ class Sampling:
         )
 
     def overridden(self, **choices: float | None) -> "Sampling":
-        """With the choices that aren't None. Asking for top-k or top-p is asking to sample."""
+        """With the choices that aren't None. Asking for one of the filters is asking to sample."""
         given = {name: value for name, value in choices.items() if value is not None}
-        if self.temperature == 0 and given.keys() & {"top_k", "top_p"}:
+        if self.temperature == 0 and given.keys() & FILTERS:
             given.setdefault("temperature", 1.0)
         return replace(self, **given)  # type: ignore[arg-type]
 
@@ -68,6 +79,7 @@ class Sampler:
         self._sampling = sampling
         self._random = np.random.default_rng(seed)
         self._seen = set(prompt)
+        self._drawn = Counter[int]()
         self._banned = np.array(banned, np.intp)
 
     def draw(self, logits: NDArray[np.float32]) -> int:
@@ -80,6 +92,7 @@ class Sampler:
             start = starts[self._pick(np.add.reduceat(weights, starts))]
             token = int(ids[start + self._pick(weights[start : start + _BLOCK])])
         self._seen.add(token)
+        self._drawn[token] += 1
         return token
 
     def candidates(
@@ -97,9 +110,11 @@ class Sampler:
         temperature = np.float32(np.clip(self._sampling.temperature, 1e-20, 1e20))
         with np.errstate(over="ignore"):
             weights = np.exp((scores - scores.max()) / temperature)
-        if top_p == 1:
+        # The likeliest token weighs 1, so min-p is itself a weight.
+        least = max(self._sampling.min_p, _least_in_nucleus(weights, top_p) if top_p < 1 else 0)
+        if least == 0:
             return ids, weights
-        kept = np.flatnonzero(weights >= _least_in_nucleus(weights, top_p))
+        kept = np.flatnonzero(weights >= least)
         return ids[kept], weights[kept]
 
     def _pick(self, weights: NDArray[np.float32]) -> int:
@@ -114,6 +129,10 @@ class Sampler:
             repeated = scores[seen].astype(np.float64)
             penalised = np.where(repeated > 0, repeated / penalty, repeated * penalty)
             scores[seen] = np.clip(penalised, -1e30, 1e30)
+        presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
+        if presence or frequency:
+            counts = np.fromiter(self._drawn.values(), np.float32)
+            scores[np.fromiter(self._drawn, np.intp)] -= presence + frequency * counts
         scores[self._banned] = -np.inf
         return scores
 

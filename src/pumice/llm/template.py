@@ -1,6 +1,7 @@
 """Renders a model's chat template, in Jinja's sandbox, with the helpers that templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -40,6 +41,10 @@ class ChatTemplate:
         self._text = text
         self._source = source
 
+    def mentions(self, word: str) -> bool:
+        """A template that never names a variable or a field ignores it."""
+        return re.search(rf"\b{re.escape(word)}\b", self._text) is not None
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as the model expects it, up to where the assistant starts to speak."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
@@ -67,6 +72,34 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _reject, "strftime_now": _strftime_now}
         return environment.from_string(self._text, globals=helpers)
+
+
+def plain_message(message: Message) -> Message:
+    """Without fields that are None, and with content that came in parts as one text."""
+    plain = {key: value for key, value in message.items() if value is not None}
+    content = plain.get("content")
+    if isinstance(content, list | tuple):
+        # A tool's result may be any list, which templates write as JSON.
+        is_data = plain.get("role") in ("tool", "ipython") and not all(map(_is_text, content))
+        plain["content"] = content if is_data else join_parts(content)
+    return plain
+
+
+def join_parts(parts: Sequence[Any]) -> str:
+    """The text of `[{"type": "text", "text": ...}]`, with nothing put between the parts."""
+    for part in parts:
+        if not _is_text(part):
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            raise ValueError(
+                'Each part of a message must be like {"type": "text", "text": "Hi"}'
+                + ("." if kind in (None, "text") else f": {kind!r:.40} is not supported.")
+            )
+    return "".join(part["text"] for part in parts)
+
+
+def _is_text(part: object) -> bool:
+    fields = part if isinstance(part, Mapping) else {}
+    return fields.get("type") == "text" and isinstance(fields.get("text"), str)
 
 
 def read_template(folder: Path, settings: Settings) -> ChatTemplate | None:

@@ -1,7 +1,7 @@
 """A model's tokenizer, exactly as its tokenizer.json describes it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without control tokens."""
         return str(self._backend.decode(ids, skip_special_tokens=True)) if self._backend else ""
+
+    def decode_showing(self, shown: Collection[str], ids: Sequence[int]) -> str:
+        """The text of `ids`, in which the control tokens among `shown` are spelt out."""
+        if self._backend is None:
+            return ""
+        names = zip(ids, map(self._backend.id_to_token, ids), strict=True)
+        kept = [id for id, name in names if name in shown or name not in self._control_ids]
+        return str(self._backend.decode(kept, skip_special_tokens=False))
 
     @cached_property
     def _encode_literally(self) -> Any:
