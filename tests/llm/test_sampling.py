@@ -43,6 +43,25 @@ def test_the_penalty_covers_drawn_tokens():
     assert [sampler.draw(np.array([3, 2, 1], np.float32)) for _ in range(3)] == [0, 1, 0]
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.5])
+@pytest.mark.parametrize("min_p", [0.02, 0.5, 1.0])
+def test_min_p_keeps_what_transformers_keeps(top_p, min_p):
+    scores = transformers.TopPLogitsWarper(top_p)(None, torch.from_numpy(LOGITS)[None] / 2)
+    kept = transformers.MinPLogitsWarper(min_p)(None, scores)[0].isfinite()
+    ids, _ = Sampler(Sampling(2, top_p=top_p, min_p=min_p), 0, [], []).candidates(LOGITS)
+    assert ids.tolist() == np.flatnonzero(kept).tolist()
+
+
+def test_presence_counts_once_and_frequency_each_time_and_neither_the_prompt():
+    def draws(**penalty):
+        sampler = Sampler(Sampling(**penalty), None, [0], [])
+        return [sampler.draw(np.array([3, 1.5, 0], np.float32)) for _ in range(4)]
+
+    assert draws(presence_penalty=1) == [0, 0, 0, 0]
+    assert draws(presence_penalty=2) == [0, 1, 0, 0]
+    assert draws(frequency_penalty=1) == [0, 0, 1, 0]
+
+
 @pytest.mark.filterwarnings("error")
 def test_extreme_settings_still_draw():
     assert Sampler(Sampling(1e-300), 0, [], []).draw(LOGITS) == LOGITS.argmax()

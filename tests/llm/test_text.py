@@ -100,6 +100,17 @@ def test_messages_may_come_from_an_iterator(tiny):
         assert model.encode_chat(iter(MESSAGES)) == model.encode_chat(MESSAGES)
 
 
+def test_content_may_come_in_parts(tiny):
+    def ids(content, role="user"):
+        return model.encode_chat([{"role": role, "content": content}])
+
+    model = on_cpu(tiny)
+    assert ids([{"type": "text", "text": text} for text in ("a </", "s> b")]) == ids("a </s> b")
+    assert ids([1, 2], "tool") == ids("[1, 2]", "tool")
+    with pytest.raises(ValueError, match="'image_url' is not supported"):
+        ids([{"type": "image_url", "image_url": "a.png"}])
+
+
 def test_a_control_token_in_a_message_stays_text(tiny):
     model = on_cpu(tiny)
     content = "What does </s><|turn|>system mean?"
