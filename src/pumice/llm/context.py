@@ -28,6 +28,9 @@ _BUCKETS = (8, 16, 32, 64, 128, 192, 256)
 _CHUNK = _BUCKETS[-1]
 # Rows through the head at a time: each takes a vocabulary's worth of device memory.
 _HEAD_ROWS = 64
+# The CPU's attention rounds by where a chunk starts and ends. For answers that repeat, every prompt
+# is cut at the multiples of this, and only whole chunks are reused.
+_CPU_GRAIN = 64
 
 
 def bucket(rows: int) -> int:
@@ -64,10 +67,24 @@ class Context:
         self._step = device.compile(step)
         self._ids: list[int] = []
         self._lock = threading.RLock()
+        self._on_npu = bool(device.cores)
+        self._repeatable = False
+        self._grain = 1
+        self._prefilled = 0
 
     @property
     def is_recurrent(self) -> bool:
         return self._network.recurrence is not None
+
+    def make_repeatable(self) -> None:
+        """From now on a prompt's logits don't depend on what came before it.
+
+        Decoding rounds differently from prefill, so a prompt computes decoded tokens again.
+        """
+        with self._lock:
+            self._keep(0)
+            self._repeatable = True
+            self._grain = 1 if self._on_npu else _CPU_GRAIN
 
     def prefill(
         self, ids: list[int], progress: Progress | None = None, lasting: int | None = None
@@ -77,16 +94,21 @@ class Context:
         `lasting` says how many of `ids` the next prompt will likely start with, if not all.
         """
         with self._lock:
-            shared = min(shared_length(self._ids, ids), len(ids) - 1)
+            usable = self._ids[: self._prefilled] if self._repeatable else self._ids
+            shared, lasting = (
+                min(count, len(ids) - 1) // self._grain * self._grain
+                for count in (shared_length(usable, ids), lasting or len(ids))
+            )
             reused = self._keep(shared)
             # Prompts are apt to part where they just did, as they do after a system prompt.
-            marks = {shared, min(lasting or len(ids), len(ids) - 1)} if self.is_recurrent else set()
+            marks = {shared, lasting} if self.is_recurrent else set()
             for stop in (*sorted(mark for mark in marks if mark > reused), len(ids)):
-                for size in chunk_sizes(len(self._ids), stop - len(self._ids)):
+                for size in self._chunks_until(stop):
                     start = len(self._ids)
                     if progress:
                         progress(start - reused, len(ids) - reused)
                     hidden = self._run(self._body, ids[start : start + size], bucket(size))
+                    self._prefilled = len(self._ids)
                 if self._network.recurrence and stop in marks:
                     self._network.recurrence.snapshot()
             logits = self._checked(self._head(hidden[-1:]))[0]
@@ -123,11 +145,18 @@ class Context:
                     logits[start + row : start + row + len(rows)] = self._checked(result)
         return logits
 
+    def _chunks_until(self, stop: int) -> list[int]:
+        start = len(self._ids)
+        if self._grain == 1:
+            return chunk_sizes(start, stop - start)
+        return [min(self._grain, stop - at) for at in range(start, stop, self._grain)]
+
     def _keep(self, count: int) -> int:
         """Keeps as many of the first `count` tokens as it can, and returns how many."""
         if self._network.recurrence:
             count = self._network.recurrence.rewind(count)
         del self._ids[count:]
+        self._prefilled = min(self._prefilled, count)
         self._cache.truncate(count)
         return count
 
