@@ -1,0 +1,67 @@
+"""`pumice serve`: a model behind OpenAI's HTTP API."""
+
+import logging
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from pumice.cli import models
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+from pumice.errors import PumiceError
+
+
+def command(
+    name: models.ModelArgument,
+    host: Annotated[
+        str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            "--api-key", metavar="KEY", envvar="PUMICE_API_KEY", help="What clients must send."
+        ),
+    ] = None,
+    max_queue: Annotated[
+        int,
+        typer.Option("--max-queue", metavar="N", min=0, help="Requests that may wait their turn."),
+    ] = 32,
+    adapter: models.AdapterOption = None,
+    quant: models.QuantOption = "w8a8",
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Serve a language model to OpenAI's clients.
+
+    It prints its address when it is ready, and runs until Ctrl-C or SIGTERM.
+    """
+    for package in ("fastapi", "uvicorn"):
+        if find_spec(package) is None:
+            raise PumiceError(
+                f"Serving needs {package}. In pumice's clone, run: pip install '.[serve]'"
+            )
+    if api_key is not None and not (api_key and all("!" <= each <= "~" for each in api_key)):
+        raise ValueError("--api-key must be printable ASCII, with no spaces, and not empty.")
+    from pumice.llm.server.engine import Engine
+    from pumice.llm.server.lifetime import Server
+    from pumice.llm.server.listener import base_url, is_loopback, listen
+
+    with listen(host, port) as listener:
+        url, (address, port, *_) = base_url(listener), listener.getsockname()
+        if api_key is None and not is_loopback(address):
+            note(f"Warning: anyone who can reach {address} can use the model. Set --api-key.")
+
+        def ready() -> None:
+            if as_json:
+                print_json({"model": name, "url": url, "port": port})
+            else:
+                print(f"Serving {name} at {url}", flush=True)
+
+        with models.loaded(name, quant, device, adapter) as (model, folder):
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("pumice.serve").setLevel(logging.INFO)
+            engine = Engine(model, folder)
+            Server(engine, name, api_key=api_key, max_queue=max_queue, ready=ready).run([listener])

@@ -1,0 +1,142 @@
+"""Answers a request with the model, as a series of events. Only the worker's thread calls it."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm.folder import Folder
+from pumice.llm.generation import Generation
+from pumice.llm.model import Model, map_strings
+from pumice.llm.sampling import FILTERS
+from pumice.llm.server.calls import Call
+from pumice.llm.server.errors import ApiError, unsupported
+from pumice.llm.server.parser import THINK, Parser, Part, Text, markers
+from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
+from pumice.llm.stream import TextStream
+
+# Enough of a prompt's end to hold the opening of the thinking, even spelt in single bytes.
+_TAIL_TOKENS = 16
+
+
+class Finish(NamedTuple):
+    reason: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+# A token gives a list of parts, which is empty while its text is held back.
+Event = list[Part] | Finish
+Events = Generator[Event, None, None]
+
+
+class Engine:
+    def __init__(self, model: Model, folder: Folder) -> None:
+        self.model = model
+        self._folder = folder
+        # Otherwise an answer would depend on whose request came before it.
+        model._open_context().make_repeatable()
+
+    def answer(self, request: Request, check: Callable[[], None]) -> Events:
+        """`check` is called between the chunks of the prompt, and may raise to cancel."""
+        options = self._options(request)
+        options["progress"] = lambda *_: check()
+        try:
+            if isinstance(request, ChatRequest):
+                return self._chat(request, options)
+            assert isinstance(request, CompletionRequest)
+            return _continue(self.model.generate(request.prompt, stop=request.stop, **options))
+        except (ValueError, ModelError) as error:
+            param = "messages" if isinstance(request, ChatRequest) else "prompt"
+            code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
+            raise ApiError(400, str(error), param=param, code=code) from None
+
+    def examine_device(self) -> str | None:
+        """Why the device can't do even a small product, if it can't."""
+        ones = np.ones((32, 32), np.int8)
+        try:
+            self.model.device.matmul(ones, ones)
+        except Exception as error:
+            return str(error) or type(error).__name__
+        return None
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        """A filter turns sampling on, which a client's habitual `top_p: 1` doesn't mean to."""
+        return {
+            name: value
+            for name, value in request.options().items()
+            if name not in FILTERS or value != getattr(self._folder.sampling, name)
+        }
+
+    def _chat(self, request: ChatRequest, options: dict[str, Any]) -> Events:
+        tokenizer, variables = self._folder.tokenizer, request.template_variables()
+        self._check_template(request, variables)
+        generation = self.model.chat(
+            [message.for_template() for message in request.messages],
+            template_variables=map_strings(variables, tokenizer.escape),
+            **options,
+        )
+        tools = {tool.function.name: tool.function.parameters for tool in request.offered_tools}
+        decode = partial(tokenizer.decode_showing, markers(tools))
+        thinking = decode(generation._prompt[-_TAIL_TOKENS:]).rstrip().endswith(THINK)
+        if thinking and variables.get("enable_thinking") is False:
+            raise unsupported("chat_template_kwargs.enable_thinking", "This model always thinks.")
+        stream, parser = TextStream(decode, request.stop), Parser(tools, thinking)
+        return _reply(generation, stream, parser, one_call=not request.parallel_tool_calls)
+
+    def _check_template(self, request: ChatRequest, variables: dict[str, Any]) -> None:
+        """A template passes over what it doesn't know without a word."""
+        template = self._folder.template
+        if template is None:
+            message = "This model has no chat template. Use /v1/completions, or an instruct model."
+            raise ApiError(400, message, param="messages")
+        if request.offered_tools and not template.mentions("tools"):
+            raise unsupported("tools", "This model's chat template has no place for tools.")
+        for index, past in enumerate(request.messages):
+            if past.tool_calls and not template.mentions("tool_calls"):
+                advice = "This model's chat template has no place for calls."
+                raise unsupported(f"messages[{index}].tool_calls", advice)
+        if variables.get("enable_thinking") and not template.mentions("think"):
+            raise unsupported("chat_template_kwargs.enable_thinking", "This model doesn't think.")
+
+
+def _continue(generation: Generation) -> Events:
+    count = 0
+    with closing(generation):
+        for token in generation:
+            count += 1
+            yield [Text("content", token.text)] if token.text else []
+    yield _finish(generation, generation.finish_reason or "stop", count)
+
+
+def _reply(generation: Generation, stream: TextStream, parser: Parser, one_call: bool) -> Events:
+    """The tokens' own text lacks control tokens, so `stream` spells their ids again."""
+    count, called = 0, False
+
+    def batches() -> Generator[list[Part], None, None]:
+        nonlocal count
+        for token in generation:
+            count += 1
+            yield parser.feed(stream.push(token.id))
+            if stream.stopped:
+                break
+        yield parser.feed(stream.finish()) + parser.finish()
+
+    with closing(generation):
+        for parts in batches():
+            calls = [index for index, part in enumerate(parts) if isinstance(part, Call)]
+            called |= bool(calls)
+            yield parts[: calls[0] + 1] if calls and one_call else parts
+            if called and one_call:
+                break
+    is_whole = stream.stopped or (called and one_call) or generation.finish_reason == "stop"
+    reason = "length" if not is_whole else "tool_calls" if called else "stop"
+    yield _finish(generation, reason, count)
+
+
+def _finish(generation: Generation, reason: str, count: int) -> Finish:
+    return Finish(reason, generation.prompt_tokens, generation.cached_tokens, count)

@@ -1,0 +1,168 @@
+"""The body of a request. Each option is honoured, or can't change the answer, or is refused."""
+
+import json
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from pumice.llm.server.conversation import Fields, Message, Tool
+from pumice.llm.server.errors import ApiError, unsupported
+from pumice.llm.server.strict_json import read_json
+
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+
+_HARMLESS = {
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prediction",
+    "keep_alive",
+}
+# Options that aren't built, with the value that asks for nothing.
+_NEUTRAL: dict[str, Any] = {
+    "n": 1,
+    "best_of": 1,
+    "logprobs": False,
+    "top_logprobs": 0,
+    "logit_bias": {},
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "functions": [],
+    "function_call": "none",
+    "echo": False,
+    "suffix": "",
+}
+
+
+def _stops(stop: Any) -> Any:
+    """Some clients send an empty string for none."""
+    stops = [stop] if isinstance(stop, str) else stop
+    return [text for text in stops if text != ""] if isinstance(stops, list) else stops
+
+
+def _one_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError("Several prompts at once are not supported. Send a request for each.")
+        prompt = prompt[0]
+    are_ids = isinstance(prompt, list) and all(type(id) is int and abs(id) < 2**31 for id in prompt)
+    if not (are_ids or isinstance(prompt, str)):
+        raise ValueError("It must be a string, or a list of token ids.")
+    return prompt
+
+
+_Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class Request(Fields):
+    """What both routes take."""
+
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_stops)] = Field([])
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    ignore_eos: bool = False
+
+    def options(self) -> dict[str, Any]:
+        """As `Model.generate` takes them, the stop strings aside."""
+        as_given = {"temperature", "min_p", "ignore_eos"}
+        penalties = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+        return self.model_dump(include=as_given | penalties) | {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "seed": self.seed and self.seed % 2**64,
+            "top_k": self.top_k and max(self.top_k, 0),
+            # The smallest nucleus is the likeliest token.
+            "top_p": 1e-9 if self.top_p == 0 else self.top_p,
+        }
+
+
+class CompletionRequest(Request):
+    prompt: Annotated[Any, BeforeValidator(_one_prompt)]
+    max_tokens: int | None = Field(16, ge=1)
+
+
+class ChatRequest(Request):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def model_post_init(self, _: Any) -> None:
+        if self.tool_choice not in ("auto", "none"):
+            raise unsupported("tool_choice", 'A call can\'t be forced: use "auto" or "none".')
+        for index, tool in enumerate(self.offered_tools):
+            if tool.function.strict:
+                advice = "Arguments aren't held to their schema: leave it out."
+                raise unsupported(f"tools[{index}].function.strict", advice)
+        if self.reasoning_effort not in (None, "none"):
+            advice = 'Use "none", or chat_template_kwargs.enable_thinking.'
+            raise unsupported("reasoning_effort", advice)
+        for name, value in self.chat_template_kwargs.items():
+            param = f"chat_template_kwargs.{name:.80}"
+            if name in ("messages", "tools", "add_generation_prompt") or name.endswith("_token"):
+                raise unsupported(param, "The server sets it.")
+            if name == "enable_thinking" and not isinstance(value, bool | None):
+                raise ApiError(400, f"{param} must be true or false.", param=param)
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return self.tools if self.tool_choice == "auto" else []
+
+    def template_variables(self) -> dict[str, Any]:
+        variables = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        tools = [tool.for_template() for tool in self.offered_tools]
+        given = self.chat_template_kwargs | {"tools": tools or None}
+        return variables | {name: value for name, value in given.items() if value is not None}
+
+
+R = TypeVar("R", bound=Request)
+
+
+def read_request(kind: type[R], content: bytes) -> R:
+    """Raises `ApiError` for the first thing that is wrong."""
+    try:
+        body = read_json(content)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    options = {}
+    for name, value in body.items():
+        if value is None or name in _HARMLESS:
+            continue
+        if name in kind.model_fields:
+            options[name] = value
+        elif name not in _NEUTRAL:
+            raise unsupported(name[:80], "Leave it out.")
+        # 0 equals False, yet `logprobs: 0` asks for the chosen tokens' odds.
+        elif value != _NEUTRAL[name] or (value is False) != (_NEUTRAL[name] is False):
+            raise unsupported(name, f"Leave it out, or give {json.dumps(_NEUTRAL[name])}.")
+    try:
+        return kind.model_validate(options)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+        param, reason = "".join(steps)[1:], first["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{param}: {reason.rstrip('.')}.", param=param) from None

@@ -1,0 +1,155 @@
+"""The one thread that uses the model, and the bounded queue before it."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import closing
+
+from pumice.errors import DeviceError, PumiceError
+from pumice.llm.server.engine import Engine, Event, Finish
+from pumice.llm.server.errors import ApiError
+from pumice.llm.server.request import Request
+
+_log = logging.getLogger("pumice.serve")
+
+# A device that another program held up comes back, and /health should say so with no request.
+_EXAMINE_SECONDS = 5.0
+
+
+class _Cancelled(Exception):
+    """Nobody waits for the answer any more."""
+
+
+class Job:
+    """A request, and the events of its answer on their way to the event loop."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.cancelled = False
+        self._loop = asyncio.get_running_loop()
+        self._events = asyncio.Queue[Event | ApiError]()
+
+    async def next(self) -> Event | ApiError:
+        """A `Finish` or an error is the last."""
+        return await self._events.get()
+
+    def put(self, event: Event | ApiError) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise _Cancelled
+
+
+class Worker:
+    """Inside its block it answers jobs one at a time, in order, while `bound` more may wait."""
+
+    def __init__(self, engine: Engine, bound: int) -> None:
+        self.bound = bound
+        self.failure: str | None = None
+        """Why no request can succeed, if the device has stopped."""
+        self._engine = engine
+        self._jobs: deque[Job] = deque()  # the first is being answered
+        self._changed = threading.Condition()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="pumice-serve")
+
+    def __enter__(self) -> "Worker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self._thread.join()
+
+    @property
+    def load(self) -> int:
+        """The jobs that run or wait."""
+        return len(self._jobs)
+
+    def submit(self, request: Request) -> Job:
+        with self._changed:
+            if self._stopping:
+                raise _shutting_down()
+            if len(self._jobs) > self.bound:
+                message = f"The model is busy and its queue of {self.bound} is full. Try again."
+                raise ApiError(429, message, code="queue_full")
+            self._jobs.append(job := Job(request))
+            self._changed.notify()
+        return job
+
+    def cancel(self, job: Job) -> None:
+        """A waiting job gives up its place at once, and a running one stops at its next step."""
+        with self._changed:
+            job.cancelled = True
+            if job in self._jobs and job is not self._jobs[0]:
+                self._jobs.remove(job)
+
+    def stop(self) -> None:
+        """Ends every job with an error, and takes no more."""
+        with self._changed:
+            self._stopping = True
+            for job in list(self._jobs):
+                job.put(_shutting_down())
+                self.cancel(job)
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while self._jobs or not self._stopping:
+            with self._changed:
+                patience = None if self.failure is None else _EXAMINE_SECONDS
+                self._changed.wait_for(lambda: self._jobs or self._stopping, patience)
+            if self.failure is not None and not self._stopping:
+                self.failure = self._engine.examine_device()
+            if self._jobs:
+                self._serve(self._jobs[0])
+
+    def _serve(self, job: Job) -> None:
+        started = time.monotonic()
+        last = self._answer(job)
+        _log.info("%s (%.1f s)", _outcome(last), time.monotonic() - started)
+        # A client that asks again as soon as it has its answer must find its place free.
+        with self._changed:
+            self._jobs.popleft()
+            if last is not None:
+                job.put(last)
+
+    def _answer(self, job: Job) -> Finish | ApiError | None:
+        """Passes on all events but the last, which it returns. A cancelled job has none."""
+        try:
+            job.check()
+            if self.failure is not None:
+                return ApiError(503, self.failure, code="device_error")
+            with closing(self._engine.answer(job.request, job.check)) as events:
+                while not isinstance(event := next(events), Finish):
+                    job.check()
+                    job.put(event)
+            return event
+        except _Cancelled:
+            return None
+        except ApiError as error:
+            return error.with_traceback(None)
+        except DeviceError as error:
+            self.failure = self._engine.examine_device()
+            return ApiError(500 if self.failure is None else 503, str(error), code="device_error")
+        except (PumiceError, MemoryError) as error:
+            return ApiError(500, str(error) or "Out of memory.")
+        except Exception as error:
+            _log.exception("A request met a bug in pumice")
+            return ApiError(500, f"pumice failed with {type(error).__name__}. See its log.")
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="shutting_down")
+
+
+def _outcome(last: Finish | ApiError | None) -> str:
+    """A refusal's message may quote the request, which stays out of the log."""
+    if last is None:
+        return "Cancelled"
+    if isinstance(last, ApiError):
+        return f"Refused for its {last.param}" if last.status < 500 else f"Failed: {last}"
+    prompt = f"{last.prompt_tokens} of prompt, {last.cached_tokens} of them cached"
+    return f"Answered with {last.completion_tokens} tokens after {prompt}"

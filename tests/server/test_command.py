@@ -1,0 +1,116 @@
+"""`pumice serve` as a process: starting, ending, and memory."""
+
+import os
+import re
+import signal
+import socket
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import openai
+import pytest
+from support.cli import assert_refused, run_pumice
+from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process, wait_until
+
+import pumice.cli
+from pumice.llm.server import listener
+
+SLOW = """
+import time
+from pumice.llm.context import Context
+Context.decode = lambda *arguments, decode=Context.decode: time.sleep(0.05) or decode(*arguments)
+"""
+LEAKY = """
+from pumice.llm.server.worker import Worker
+kept = []
+Worker.submit = lambda *given, submit=Worker.submit: kept.append(submit(*given)) or kept[-1]
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_tells_the_clients_and_ends_it_cleanly(number, tiny_llama):
+    with in_process(tiny_llama, prelude=SLOW) as client:
+        running = client.chat(stream=True, extra_body={"ignore_eos": True})
+        with closing(client.begin(CHAT, {"messages": HELLO})) as waiting:
+            wait_until(lambda: client.health()["waiting"])
+            client.process.send_signal(number)
+            assert waiting.getresponse().status == 503
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(running)
+        assert client.process.wait(PATIENCE) == 0
+        assert client.log().splitlines()[-1].startswith("Cancelled")
+        assert "Traceback" not in client.log() and "Warning" not in client.log()
+
+
+def test_the_key_and_the_bound_are_settings(tiny_llama):
+    with in_process(tiny_llama, "--max-queue", "0", env={"PUMICE_API_KEY": "key"}) as client:
+        assert client.send(CHAT, {"messages": HELLO})[0] == 401
+        assert client.health()["max_queue"] == 0
+        for _ in range(20):
+            assert client.chat(max_tokens=1).model == str(tiny_llama)
+
+
+def test_a_taken_port_is_refused_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(run_pumice("serve", "./absent", "--port", port), port, "in use", "--port")
+
+
+def test_an_open_address_without_a_key_draws_a_warning(monkeypatch, capsys):
+    assert [listener.is_loopback(a) for a in ("127.0.0.1", "::1", "0.0.0.0")] == [True, True, False]
+    monkeypatch.setattr(listener, "is_loopback", lambda address: False)
+    for flags, warns in (([], True), (["--api-key", "key"], False)):
+        pumice.cli.main(["serve", "./absent", "--port", "0", *flags])
+        assert ("Set --api-key" in capsys.readouterr().err) == warns
+
+
+def test_an_empty_key_is_refused(capsys):
+    assert pumice.cli.main(["serve", "./absent", "--port", "0", "--api-key", ""]) == 1
+    assert "not empty" in capsys.readouterr().err
+
+
+def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert pumice.cli.main(["serve", "./absent", "--port", "0"]) == 1
+    assert "pip install '.[serve]'" in capsys.readouterr().err
+
+
+def growth(client, count):
+    """Of resident KiB and descriptors, over requests of every kind. The device is in there too."""
+
+    def held():
+        wait_until(lambda: not client.health()["busy"])
+        process = Path(f"/proc/{client.process.pid}")
+        resident = re.search(r"VmRSS:\s*(\d+)", (process / "status").read_text())
+        return int(resident[1]), len(os.listdir(process / "fd"))
+
+    def ask(index):
+        messages = [{"role": "user", "content": f"{index} " * (index % 23)}]
+        body = {"messages": messages, "max_tokens": 3, "temperature": 1, "stream": index % 2 == 0}
+        path, body, status = [
+            *[(CHAT, body, 200)] * 6,
+            (CHAT, body | {"max_tokens": 60, "stream": True}, None),
+            (COMPLETIONS, {"prompt": [5] * 1100}, 400),
+            (CHAT, b"{", 400),
+        ][index % 9]
+        with closing(client.begin(path, body)) as connection, connection.getresponse() as response:
+            if status:
+                assert response.status == status and response.read()
+
+    for index in range(100):
+        ask(index)
+    before = held()
+    for index in range(100, 100 + count):
+        ask(index)
+    return tuple(now - then for now, then in zip(held(), before, strict=True))
+
+
+def test_memory_is_flat_over_500_requests(tiny_llama):
+    with in_process(tiny_llama, "--device", "emulator") as client:
+        kib, descriptors = growth(client, 500)
+        assert kib < 1024 and descriptors <= 1
+        assert "Traceback" not in client.log()
+    # The control keeps each request.
+    with in_process(tiny_llama, "--device", "emulator", prelude=LEAKY) as client:
+        assert growth(client, 300)[0] > 1024
