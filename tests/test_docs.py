@@ -45,6 +45,20 @@ def needs_model(setting, one_torch_thread):
     setting.names["model"] = llama()
 
 
+@pytest.fixture
+def needs_server(setting, tmp_path, monkeypatch):
+    """A tiny model is served in place of the one at the default address."""
+    from support.models import save_tiny_model
+    from support.serving import in_thread
+
+    from pumice.llm import load
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with load(save_tiny_model(tmp_path / "served")) as model, in_thread(model) as client:
+        setting.replacements["http://127.0.0.1:8000"] = f"http://127.0.0.1:{client.port}"
+        yield
+
+
 def run_examples(page, setting):
     for block in page.blocks("python", "py"):
         code = block.code
