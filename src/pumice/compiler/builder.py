@@ -1,5 +1,6 @@
 """Collects the steps of one program, and lends it scratch memory."""
 
+import ctypes
 import itertools
 import math
 from collections import Counter
@@ -16,13 +17,14 @@ from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role, Span
 from pumice.host.call import Call, Counts
 from pumice.host.program import Post, Program, Step, Wait
-from pumice.host.types import Array, Piece
+from pumice.host.types import Piece
 from pumice.isa.task import Task
 
 
-def table(pieces: Sequence[Piece]) -> Array:
+def table(pieces: Sequence[Piece]) -> "ctypes.Array[ctypes.c_int64]":
     """Pieces as a kernel takes them."""
-    return np.array(pieces, np.int64)
+    words = [word for piece in pieces for word in piece]
+    return (ctypes.c_int64 * len(words))(*words)
 
 
 class Builder:
@@ -79,7 +81,8 @@ class Builder:
 
     def call(self, kernel: str, *, cpu_macs: int = 0, **fields: Any) -> None:
         call = Call(kernel, **fields)
-        call.counts = Counts(cpu_macs=cpu_macs)
+        if cpu_macs:
+            call.counts = Counts(cpu_macs=cpu_macs)
         self.steps.append(call)
 
     def copy(self, source: View, out: View) -> None:

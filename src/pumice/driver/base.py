@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from pumice.errors import OutOfMemoryError
@@ -46,7 +47,7 @@ class Buffer:
     def size(self) -> int:
         return self.data.size
 
-    @property
+    @cached_property
     def address(self) -> int:
         """Where the CPU finds it."""
         return self.data.ctypes.data

@@ -13,6 +13,7 @@ from pumice.errors import PumiceError
 from pumice.host import library
 
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+_BY_ADDRESS = (ctypes.Structure, ctypes.Array)
 
 
 class Argument(NamedTuple):
@@ -32,6 +33,9 @@ class Counts(NamedTuple):
     bytes_synced: int = 0
 
 
+NOTHING = Counts()
+
+
 class Call:
     """Binds kernel `name`. Fields that aren't given are zero.
 
@@ -46,21 +50,27 @@ class Call:
         self.kernel = kernel = library.kernels(library.INSTRUCTION_SET)[name]
         self.fields = array("q", bytes(8 * len(kernel.slots)))
         self.patches: list[tuple[int, Argument]] = []
-        self.counts = Counts()
+        self.counts = NOTHING
         self.explain: Callable[[int], BaseException] | None = None
-        self._kept = [value for value in fields.values() if not isinstance(value, int | float)]
+        self._kept: list[object] = []
+        # A model's first call binds tens of thousands of fields, nearly all of them integers.
+        words, slots, doubles = self.fields, kernel.slots, kernel.doubles
         for field, value in fields.items():
-            slot = kernel.slots[field]
-            if field in kernel.doubles:
-                self.fields[slot] = struct.unpack("q", struct.pack("d", value))[0]
+            slot = slots[field]
+            if field in doubles:
+                words[slot] = struct.unpack("q", struct.pack("d", value))[0]
+            elif isinstance(value, int):
+                words[slot] = value
             elif isinstance(value, Argument):
                 self.patches.append((self.address + 8 * slot, value))
             elif isinstance(value, np.ndarray):
-                self.fields[slot] = value.ctypes.data
-            elif isinstance(value, ctypes.Structure | ctypes.Array):
-                self.fields[slot] = ctypes.addressof(value)
+                words[slot] = value.ctypes.data
+                self._kept.append(value)
+            elif isinstance(value, _BY_ADDRESS):
+                words[slot] = ctypes.addressof(value)
+                self._kept.append(value)
             elif value is not None:
-                self.fields[slot] = value
+                words[slot] = value
 
     @property
     def address(self) -> int:

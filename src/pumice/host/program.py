@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pumice.host.call import Call, Counts
+from pumice.host.call import NOTHING, Call, Counts
 
 _CALL, _POST, _WAIT, _LOOP = range(4)
 
@@ -19,7 +19,7 @@ class Post(NamedTuple):
 
     core: int
     job: "Program"
-    counts: Counts = Counts()
+    counts: Counts = NOTHING
 
 
 class Wait(NamedTuple):
@@ -72,9 +72,9 @@ class Program:
             elif isinstance(step, Post):
                 self._table.extend((_POST, step.core, 0, step.job.address, *step.counts))
             elif isinstance(step, Wait):
-                self._table.extend((_WAIT, step.core, 0, 0, *Counts()))
+                self._table.extend((_WAIT, step.core, 0, 0, *NOTHING))
             else:
-                self._table.extend((_LOOP, 0, 0, step.address, *Counts()))
+                self._table.extend((_LOOP, 0, 0, step.address, *NOTHING))
         self._header = array("q", (_address(self._table), len(self.steps)))
         self._header.extend((_address(self._patches), len(self._patches) // 3))
 

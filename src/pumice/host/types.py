@@ -48,13 +48,15 @@ class Precision(IntEnum):
 
     @staticmethod
     def of(dtype: npt.DTypeLike) -> "Precision":
-        if np.dtype(dtype) not in _DTYPES:
+        precision = _PRECISIONS.get(np.dtype(dtype))
+        if precision is None:
             raise TypeError(f"no kernel takes {np.dtype(dtype)}: cast with .astype(numpy.float32)")
-        return Precision(_DTYPES.index(np.dtype(dtype)))
+        return precision
 
 
 _TYPES = ("i1", "i2", "f2", ml_dtypes.bfloat16, "i4", "f4", ml_dtypes.int4, "f4")
 _DTYPES: list[np.dtype[Any]] = [np.dtype(name) for name in _TYPES]
+_PRECISIONS = {precision.dtype: precision for precision in reversed(Precision)}  # not TF32
 
 
 class Piece(NamedTuple):

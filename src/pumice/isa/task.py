@@ -1,7 +1,7 @@
 """A task: the register writes that make a core do one piece of work."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntFlag
 
 from pumice.isa.fields import Field, Register
@@ -55,4 +55,4 @@ class Task:
         return value - (value >> key.bits - 1 << key.bits)
 
     def copy(self) -> "Task":
-        return replace(self, values=dict(self.values))
+        return Task(self.enable, self.order, self.values.copy(), self.table_writes)

@@ -4,7 +4,7 @@ A block of A or B is laid out just before the first wave that needs it, and its 
 after the last.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,12 +72,11 @@ def stage(
     builder: Builder,
     x: View,
     encoding: Encoding,
-    pieces: Iterable[Piece],
+    pieces: Sequence[Piece],
     padded_rows: int,
     **fields: Any,
 ) -> None:
     """Writes a matrix as the features of tasks."""
-    pieces = table(list(pieces))
     builder.call(
         "stage",
         x=x.address,
@@ -89,7 +88,7 @@ def stage(
         mode=encoding.mode,
         out_type=encoding.precision,
         padded_rows=padded_rows,
-        pieces=pieces,
+        pieces=table(pieces),
         piece_count=len(pieces),
         **fields,
     )
