@@ -11,7 +11,7 @@ from pumice.compiler.chain.expand import can_chain
 from pumice.compiler.chain.forms import Refusal
 from pumice.compiler.chain.group import Chain, Grouping, root
 from pumice.compiler.graph import FLOATS, LEAVES, VIEWS, Tensor
-from pumice.compiler.lower import attention, matmul
+from pumice.compiler.lower import attention, matmul, route
 from pumice.compiler.target import Target
 from pumice.errors import PlacementError
 from pumice.host.types import Precision
@@ -50,7 +50,7 @@ def _by_cost(npu_us: float, cpu_us: float, what: str = "") -> Placement:
 
 
 def _place_matmul(node: Tensor, target: Target) -> Placement:
-    schedule, profile = matmul.schedule(node, target), target.profile
+    schedule, profile = route.schedule(node, target), target.profile
     depth, columns = node.inputs["b"].shape[-2:]
     precision = schedule.form.precision
     weight_bytes = precision.nbytes(depth * columns) * (node.size // node.shape[-2] // columns)

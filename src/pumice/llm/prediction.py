@@ -16,7 +16,7 @@ from pumice.compiler import numerics, pricing
 from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fuse
 from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered, tracing
-from pumice.compiler.lower import attention, matmul
+from pumice.compiler.lower import attention, route
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.place import place
 from pumice.compiler.planner import Packing, Problem, choose_packing
@@ -130,7 +130,7 @@ class _Shapes:
 
 def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
     profile, a = target.profile, node.inputs["a"]
-    schedule = matmul.schedule(node, target if on_npu else CPU)
+    schedule = route.schedule(node, target if on_npu else CPU)
     precision, cost = schedule.form.precision, schedule.cost()
     floats = [node.inputs[name] for name in ("a", "gate", "addend") if name in node.inputs]
     read = sum(x.size for x in floats) * _FLOAT.itemsize

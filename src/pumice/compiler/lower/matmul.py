@@ -3,9 +3,7 @@
 The CPU runs the same waves on the same packed weights, with a kernel call in place of each task.
 """
 
-import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,31 +12,18 @@ from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.operands import Blocks, Features, Sums, in_place, matrices
-from pumice.compiler.planner import Problem, plan
-from pumice.compiler.schedule import Box, Schedule
-from pumice.compiler.target import CPU, Target
-from pumice.compiler.tasks.matmul import Layout, Matrix, matmul_task
+from pumice.compiler.lower.route import Route, route, schedule, zone_of
+from pumice.compiler.schedule import Box
+from pumice.compiler.target import CPU
+from pumice.compiler.tasks.matmul import Matrix, matmul_task
 from pumice.compiler.tiles import measure_call, tile_call
 from pumice.compiler.view import Address, View
 from pumice.compiler.weights import Packed
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
 from pumice.host.sizes import round_up
-from pumice.host.types import ATOM, Piece
+from pumice.host.types import Piece
 from pumice.isa.registers import CNA
-
-
-def schedule(node: Tensor, target: Target, *, rows_layout: bool = False) -> Schedule:
-    """A node's best schedule. `rows_layout` asks for tasks that read and write plain rows."""
-    a, b = node.inputs["a"], node.inputs["b"]
-    encoding = node.attributes["encodings"][1]
-    forms = target.forms(encoding.precision)
-    if rows_layout:
-        forms = [form for form in forms if form.output_layout is Layout.ROWS]
-    batch = math.prod(node.shape[:-2])
-    problem = Problem(node.shape[-2], a.shape[-1], node.shape[-1], batch, encoding.depth_unit)
-    packing = b.attributes["weight"].packing(encoding) if b.op == "weight" else None
-    return plan(target, forms[0], problem, packing)
 
 
 def is_empty(node: Tensor) -> bool:
@@ -73,14 +58,17 @@ class _Lowering:
         self.sums = Sums(builder, node)
         self.encoding = node.attributes["encodings"][1]
         self.depth, self.columns = node.inputs["b"].shape[-2:]
-        b = node.inputs["b"]
-        self.zone: int = b.attributes["weight"].zone if b.op == "weight" else 0
-        self.reads_in_place = self.writes_in_place = False
-        self.schedule = self._choose(node) if on_npu else schedule(node, CPU)
+        self.zone = zone_of(node)
+        self.schedule, self.reads_in_place, self.writes_in_place = (
+            route(node, builder.target, self.features, self.sums)
+            if on_npu
+            else Route(schedule(node, CPU))
+        )
         self.a_blocks, self.b_blocks = Blocks(builder, Role.INPUT), Blocks(builder, Role.WEIGHT)
         self.pieces: dict[int, dict[tuple[int, range], list[Piece]]] = {}
         self.outputs: dict[int, list[Buffer]] = {}
 
+        b = node.inputs["b"]
         self.packed: Packed | None = None
         if b.op == "weight":
             weight = b.attributes["weight"]
@@ -89,55 +77,6 @@ class _Lowering:
             self.b = matrices(builder.views[b], node.shape[:-2])
             self.b_scales = builder.temporary((len(self.b), self.columns), np.float32)
             self.measured: set[int] = set()
-
-    def _choose(self, node: Tensor) -> Schedule:
-        """The planner's schedule, unless tasks on plain rows can use device arrays in place."""
-        target = self.builder.target
-        usual = schedule(node, target)
-        if self.zone:  # device arrays lie in the first
-            return usual
-        form = usual.form
-        reads = self.features.is_plain and self._reaches(self.features.matrices, form.precision)
-        reads = reads and self.depth == usual.boxes[-1].depth.stop
-        writes = self.sums.is_plain and self._reaches(self.sums.matrices, form.output)
-        rows = self._on_rows(node, usual) if reads or writes else None
-        if rows and writes and self._can_write(rows):
-            # Wide rows are slow to write, and may cost more than the CPU's pass that they save.
-            self.writes_in_place = rows.cost().device_us <= usual.cost().call_us
-        if reads and not self.writes_in_place and form.input_layout is Layout.ROWS:
-            rows = usual if target.shares_memory else rows
-        self.reads_in_place = reads and rows is not None
-        return rows if rows and (reads or self.writes_in_place) else usual
-
-    def _on_rows(self, node: Tensor, usual: Schedule) -> Schedule | None:
-        """The schedule whose tasks read and write plain rows, if there can be one."""
-        target = self.builder.target
-        if not any(f.output_layout is Layout.ROWS for f in target.forms(usual.form.precision)):
-            return None
-        if not target.shares_memory:  # the arrays are in the first core's file
-            if node.inputs["b"].op == "weight":
-                return None
-            target = replace(target, cores=target.cores[:1])
-        rows = schedule(node, target, rows_layout=True)
-        return None if node.shape[-2] % rows.form.row_unit else rows
-
-    def _can_write(self, rows: Schedule) -> bool:
-        """A task writes whole rows, and can't scale its sums or add them to what is there."""
-        whole = rows.tile.depth >= self.depth and rows.tile.columns == self.columns
-        unscaled = not self.encoding.mode and not self.features.encoding.mode
-        dense = all(m.is_dense and m.span().offset % CACHE_LINE == 0 for m in self.sums.matrices)
-        return whole and unscaled and dense
-
-    @staticmethod
-    def _reaches(views: list[View], precision: Any) -> bool:
-        """Whether a task can address these matrices where they lie."""
-        first = views[0]
-        if not first.buffer or first.buffer.window == HOST or first.dtype != precision.dtype:
-            return False
-        pitch, row_bytes = first.strides[0], first.shape[1] * first.dtype.itemsize
-        regular = first.shape[0] == 1 or (pitch >= row_bytes and pitch % ATOM == 0)
-        aligned = all(view.span().offset % ATOM == 0 for view in views)
-        return first.has_dense_rows and regular and aligned
 
     def run(self) -> View:
         waves = [self._tiles(boxes) for boxes in self.schedule.waves()]
