@@ -1,7 +1,7 @@
 """The memory and the executor that all programs of one device share."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Backend:
         """The CPU's and the NPU's work that depends on a cache's length, so no step counts it."""
         self.guard: Callable[[Callable[[], None]], None] = lambda attempt: attempt()
         """Makes each run of a program. It may try one again after a fault."""
+        self.pace: Callable[[Iterable[object]], None] = lambda kept: None
+        """Told what each new step keeps. The daemon counts that, and lets others have a turn."""
         self._host: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()

@@ -80,6 +80,7 @@ class Builder:
         return self.temporary(node.shape, node.dtype)
 
     def call(self, kernel: str, *, cpu_macs: int = 0, **fields: Any) -> None:
+        self.backend.pace(fields.values())
         call = Call(kernel, **fields)
         if cpu_macs:
             call.counts = Counts(cpu_macs=cpu_macs)
@@ -154,6 +155,7 @@ class Builder:
         assert driver
         # Waves that take turns on the same scratch often repeat a job to the byte.
         key = (core, *results, *((*task.values.values(), task.table_writes) for task in tasks))
+        self.backend.pace(() if key in self._jobs else tasks)
         if key not in self._jobs:
             writes = list(dict.fromkeys([*internal, *(span.buffer for span in results)]))
             only_read = [buffer for buffer in dict.fromkeys(reads) if buffer not in writes]

@@ -148,7 +148,7 @@ def compile_graph(
     nodes = ordered(outputs)
     _check_leaves(backend, nodes, outputs)
     _pack_constants(backend, nodes)
-    placements, chains = place(nodes, outputs, backend.target, policy)
+    placements, chains = place(nodes, outputs, backend.target, policy, backend.pace)
     for chain in chains:
         _contract(chain, placements)
     _widen_attention(nodes, placements)

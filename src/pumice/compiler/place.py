@@ -1,7 +1,7 @@
 """Decides whether each node runs on the NPU or the CPU."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -170,11 +170,19 @@ class _Placer:
 
 
 def place(
-    nodes: Sequence[Tensor], outputs: Sequence[Tensor], target: Target, policy: str
+    nodes: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    target: Target,
+    policy: str,
+    pace: Callable[[Sequence[object]], None] = lambda kept: None,
 ) -> tuple[dict[Tensor, Placement], list[Chain]]:
     """Where each computed node runs, and the chains that some of those on the NPU form."""
     placer = _Placer(nodes, outputs, target, policy)
-    placements = {node: placer.place(node) for node in nodes if node.op not in LEAVES + VIEWS}
+    placements = {}
+    for node in nodes:
+        if node.op not in LEAVES + VIEWS:
+            pace(())
+            placements[node] = placer.place(node)
     chains = []
     for chain in placer.grouping.finish():
         others = [node for node in chain.members if node.op != "matmul"]
