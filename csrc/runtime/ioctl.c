@@ -11,8 +11,15 @@ PM_EXPORT int pm_system_ioctl(void *descriptor, unsigned long request, void *arg
     return result < 0 ? -errno : result;
 }
 
-/* Old vendor kernels abort a job when a signal interrupts its wait. */
-PM_KERNEL(gated_ioctl, pm_gate *gate; const pm_port *port; int64_t request; void *argument;
+PM_KERNEL(gated_ioctl, pm_gate *gate; const pm_port *port; int64_t request; void *argument;) {
+    if (!pm_gate_enter(a->gate)) return -ESHUTDOWN;
+    int result = pm_ioctl(a->port, a->request, a->argument);
+    pm_gate_leave(a->gate);
+    return result < 0 ? result : 0;
+}
+
+/* Old vendor kernels abort a job when a signal interrupts its wait, so EINTR is a failure here. */
+PM_KERNEL(rknpu_job, pm_gate *gate; const pm_port *port; int64_t request; void *argument;
           int64_t block_signals;) {
     if (!pm_gate_enter(a->gate)) return -ESHUTDOWN;
     sigset_t all, before;
@@ -20,8 +27,9 @@ PM_KERNEL(gated_ioctl, pm_gate *gate; const pm_port *port; int64_t request; void
         sigfillset(&all);
         pthread_sigmask(SIG_BLOCK, &all, &before);
     }
-    int result = pm_ioctl(a->port, a->request, a->argument);
+    int result = a->port->ioctl(a->port->context, (unsigned long)a->request, a->argument);
     if (a->block_signals) pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (result < 0) a->gate->failed = true;
     pm_gate_leave(a->gate);
     return result < 0 ? result : 0;
 }

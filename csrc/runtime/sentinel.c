@@ -34,31 +34,36 @@ static int64_t now_ns(void) {
 /* Waits for a buffer's writers, then invalidates it. A signal doesn't move the deadline. */
 static int acquire(const pm_port *port, uint32_t handle, int64_t patience_ns) {
     prep_bo argument = {.handle = handle, .deadline_ns = now_ns() + patience_ns};
-    int result;
-    do result = pm_ioctl(port, PREP_BO, &argument);
-    while (result == -EINTR);
+    int result = pm_ioctl(port, PREP_BO, &argument);
     return result < 0 ? result : 0;
 }
 
-PM_KERNEL(rocket_acquire, const pm_port *port; int64_t handle; int64_t patience_ns;) {
-    return acquire(a->port, (uint32_t)a->handle, a->patience_ns);
+/* Waits for a job that is adrift, if there is one. It works behind a shut gate too. */
+PM_KERNEL(rocket_drain, const pm_port *port; int64_t handle; int64_t patience_ns;) {
+    pm_hold_signals();
+    int result = acquire(a->port, (uint32_t)a->handle, a->patience_ns);
+    pm_release_signals();
+    return result;
 }
 
-/* `handles` are the buffers to invalidate, and the first of them holds `atom`. If `stale`, the CPU
- * may cache an old copy of the atom's line, which the mark must not carry back to memory. */
+/* `handles` are the buffers to invalidate, and the first of them holds `atom`, if there is one. If
+ * `stale`, the CPU may cache an old copy of its line, which the mark must not carry to memory. */
 PM_KERNEL(rocket_job, pm_gate *gate; const pm_port *port; void *submit; const uint32_t *handles;
           int64_t count; char *atom; int64_t stale; int64_t seed; int64_t patience_ns;) {
     if (!pm_gate_enter(a->gate)) return -ESHUTDOWN;
     const uint64_t mark[2] = {(uint64_t)a->seed, (uint64_t)now_ns() * 0x9e3779b97f4a7c15u};
     int result = a->stale ? acquire(a->port, a->handles[0], a->patience_ns) : 0;
-    if (result >= 0) {
+    if (result >= 0 && a->atom) {
         memcpy(a->atom, mark, sizeof mark);
         result = pm_ioctl(a->port, FINI_BO, &(fini_bo){.handle = a->handles[0]});
     }
     if (result >= 0) result = pm_ioctl(a->port, SUBMIT, a->submit);
-    for (int64_t i = 0; i < a->count && result >= 0; i++)
+    for (int64_t i = 0; i < a->count && result >= 0; i++) {
         result = acquire(a->port, a->handles[i], a->patience_ns);
-    if (result >= 0) result = memcmp(a->atom, mark, sizeof mark) ? 0 : MARK_SURVIVED;
+        if (result) a->gate->adrift = true;
+    }
+    if (result >= 0) result = a->atom && !memcmp(a->atom, mark, sizeof mark) ? MARK_SURVIVED : 0;
+    if (result) a->gate->failed = true;
     pm_gate_leave(a->gate);
     return result;
 }

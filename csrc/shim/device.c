@@ -9,13 +9,14 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { OPEN, IOCTL, MMAP, COPY_FROM_USER, COPY_TO_USER, DONE };
+enum { OPEN, IOCTL, MMAP, COPY_FROM_USER, COPY_TO_USER, DONE, FLOCK };
 
 typedef struct {
     uint64_t kind, first, second;
@@ -141,6 +142,16 @@ PM_EXPORT void *mmap(void *address, size_t size, int protection, int flags, int 
 PM_EXPORT void *mmap64(void *address, size_t size, int protection, int flags, int descriptor,
                        off64_t offset) {
     return mmap(address, size, protection, flags, descriptor, offset);
+}
+
+/* Each open device is a socket of its own, so only the server can tell who shares a node. */
+PM_EXPORT int flock(int descriptor, int operation) {
+    struct sockaddr_un peer;
+    if (!is_device(descriptor, &peer)) return NEXT(flock)(descriptor, operation);
+    int unused;
+    while (call(descriptor, &(message){FLOCK, (uint32_t)operation & ~LOCK_NB, 0}, &unused) < 0)
+        if (errno != EWOULDBLOCK || operation & LOCK_NB || usleep(1000)) return -1;
+    return 0;
 }
 
 /* A DRM node accepts a seek and ignores it. Python's buffered files insist on that. */

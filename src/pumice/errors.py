@@ -17,6 +17,21 @@ class OutOfMemoryError(DeviceError):
     """The device's address window or the machine's memory is exhausted."""
 
 
+class FaultError(DeviceError):
+    """A job or a cache sync failed in the kernel, which may not happen again."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause}. The call's results are lost. Run `pumice doctor`"
+
+
+class BusyError(DeviceError):
+    """Another program keeps the NPU's lock."""
+
+
 class HazardError(PumiceError):
     """A register program would hang a board or give a wrong result on it."""
 

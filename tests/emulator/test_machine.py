@@ -198,14 +198,13 @@ def test_injected_failures(driver, strict):
     faults.timeouts = 1
     with fails_with(errno.ETIMEDOUT):
         job.run()
-    faults.cancellations = 1
-    assert not job.run()
-    faults.foreign_resets = 1
-    if driver == "rknpu":
-        with fails_with(errno.EINVAL):
-            job.run()
-    else:
-        assert not job.run()
+    for fault in ("cancellations", "foreign_resets"):
+        setattr(faults, fault, 1)
+        if driver == "rknpu":
+            with fails_with(errno.EINVAL):
+                job.run()
+        else:
+            assert not job.run()
     faults.allocation_failures = 1
     with fails_with(errno.ENOMEM):
         job.user.create(1)

@@ -1,5 +1,6 @@
 """The emulated mainline driver: listed buffers, fences, deadlines and silent failures."""
 
+import ctypes
 import errno
 
 import pytest
@@ -7,6 +8,7 @@ from support.ioctls import client, connect, fails_with
 from support.products import Product, product
 
 from pumice.driver import abi
+from pumice.driver.port import IOCTL
 from pumice.emulator.machine import Machine
 from pumice.errors import EmulatorError
 from pumice.isa.task import Enable
@@ -139,8 +141,11 @@ def test_a_wait_can_be_interrupted(strict):
     job = product("rocket", strict=strict)
     assert job.run()
     job.machine.faults.interrupts = 1
-    with fails_with(errno.EINTR):
-        job.run()
+    entry, wait = job.user.port.entry, abi.RocketPrepBo(handle=job.input.handle)
+    result = IOCTL(entry.ioctl)(entry.context, abi.ROCKET_PREP_BO, ctypes.addressof(wait))
+    assert result == -errno.EINTR
+    job.machine.faults.interrupts = 1
+    assert job.run() and not job.machine.faults.interrupts  # `Port.ioctl` waits again
     assert job.right() == [True]
 
 

@@ -60,12 +60,12 @@ def test_memory_stays_flat_over_many_shapes(device):
     assert calls(range(300, 440)) + 200_000 > calls(range(440, 580))
 
 
-def test_a_failed_job_raises_and_the_next_call_works(npu):
+def test_a_failed_job_is_tried_again_and_the_next_call_works(npu):
     npu.matmul(A, B)
     npu._machine.faults.timeouts = 1
-    with pytest.raises(pumice.DeviceError):
-        npu.matmul(~A, B)
     assert np.array_equal(npu.matmul(~A, B), product(~A, B))
+    assert not npu._machine.faults.timeouts
+    assert np.array_equal(npu.matmul(A, B), product(A, B))
 
 
 def test_threads_share_a_device(npu):

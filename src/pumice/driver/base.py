@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -102,6 +102,12 @@ class Driver(ABC):
     """Whether it has left the IOMMU domain that programs share by default. A switch of domains
     waits for all running jobs, whoever's they are."""
 
+    retries = 0
+    """How many programs were tried again after a fault."""
+
+    stopped = ""
+    """What `stop` was given."""
+
     @abstractmethod
     def describe(self) -> str:
         """For example "rknpu 0.9.8 at /dev/dri/renderD129"."""
@@ -118,6 +124,10 @@ class Driver(ABC):
     @abstractmethod
     def bytes_allocated(self) -> int:
         """The bytes of all live buffers."""
+
+    @abstractmethod
+    def discount_memory(self) -> None:
+        """Leaves the live buffers out of `bytes_allocated`. They must last until `close`."""
 
     @abstractmethod
     def flush(self, span: Span) -> list[Call]:
@@ -141,6 +151,27 @@ class Driver(ABC):
         """
 
     @abstractmethod
+    def run(self, action: Callable[[], None], alone: bool = False) -> None:
+        """Calls what runs jobs under the NPU's lock: `alone`, or beside other processes' jobs."""
+
+    @property
+    @abstractmethod
+    def suspect(self) -> bool:
+        """Whether a job has failed since `acquit`."""
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Waits for jobs that outlived their steps. Raises `FaultError` if one still runs."""
+
+    @abstractmethod
+    def acquit(self) -> None:
+        """Takes note that the NPU works."""
+
+    @abstractmethod
+    def stop(self, reason: str) -> None:
+        """Makes every later run, step and allocation raise a `DeviceError` with `reason`."""
+
+    @abstractmethod
     def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Writes the jobs that run inside the block to a trace file.
 
@@ -150,4 +181,4 @@ class Driver(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Waits for running jobs, then frees everything."""
+        """Waits for running jobs, then frees everything but a file whose job never ends."""

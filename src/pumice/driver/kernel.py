@@ -8,6 +8,7 @@ range, and whoever holds or next takes the lock frees it.
 import atexit
 import ctypes
 import errno
+import logging
 import os
 import threading
 import weakref
@@ -21,8 +22,9 @@ from typing import TYPE_CHECKING
 from pumice.driver import abi
 from pumice.driver.arena import Arena, Pool
 from pumice.driver.base import Buffer, Driver, Role, Span, WindowFullError
+from pumice.driver.lock import run_locked
 from pumice.driver.port import Port, borrow
-from pumice.errors import DeviceError, OutOfMemoryError, PumiceError
+from pumice.errors import DeviceError, FaultError, OutOfMemoryError, PumiceError
 from pumice.host.call import Call
 from pumice.host.sizes import round_up
 from pumice.isa.encoding import Encoded, encode, encoded_size
@@ -37,7 +39,7 @@ _NO_ADDRESSES = (errno.ENOSPC, errno.EFAULT)
 class Gate(ctypes.Structure):
     """`pm_gate` of gate.h."""
 
-    _fields_ = (("inside", ctypes.c_int64), ("shut", ctypes.c_int64))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("inside", "shut", "failed", "adrift"))
 
 
 @dataclass(eq=False)
@@ -96,8 +98,8 @@ class KernelDriver(Driver):
         """Gives up the kernel's object."""
 
     @abstractmethod
-    def _drain(self) -> None:
-        """Waits for jobs that outlived the steps that submitted them."""
+    def _drain(self, port: Port) -> None:
+        """Waits for a file's jobs. Raises `FaultError` if it can't."""
 
     def describe(self) -> str:
         return self._description
@@ -110,6 +112,32 @@ class KernelDriver(Driver):
         with self._lock:
             self._free_released()
             return self._bytes
+
+    def discount_memory(self) -> None:
+        with self._locked():
+            self._bytes = 0
+
+    def run(self, action: Callable[[], None], alone: bool = False) -> None:
+        if self._gate.shut:
+            raise self._refusal()
+        run_locked(self._ports[0], action, alone or self.spans_domains)
+
+    @property
+    def suspect(self) -> bool:
+        return bool(self._gate.failed)
+
+    def drain(self) -> None:
+        with self._locked():
+            if self._gate.adrift:
+                for port in self._ports:
+                    self._drain(port)
+                self._gate.adrift = False
+
+    def acquit(self) -> None:
+        self._gate.failed = False
+
+    def stop(self, reason: str) -> None:
+        self.stopped, self._gate.shut = reason, True
 
     @contextmanager
     def record(self, path: str | os.PathLike[str]) -> Iterator[None]:
@@ -134,15 +162,25 @@ class KernelDriver(Driver):
                 return
             self._closed = "the device is closed"
             self._bytes = 0
+            busy = set(self._ports if self._gate.adrift else ())
             try:
-                self._drain()
+                for port in self._ports:
+                    with suppress(FaultError):
+                        self._drain(port)
+                        busy.discard(port)
                 # Last zone first, so that the kernel ends in its default domain.
                 for arena in sorted(self._arenas, key=lambda arena: -arena.window):
-                    self._destroy(arena)
+                    if arena.port not in busy:
+                        self._destroy(arena)
             finally:
-                _ROOTED.difference_update(self._ports)
                 for port in self._ports:
-                    port.close()
+                    if port not in busy:
+                        _ROOTED.discard(port)
+                        port.close()
+        if busy:
+            logging.getLogger("pumice").warning(
+                "pumice: a job has still not ended, so its file and memory stay until exit"
+            )
 
     def __del__(self) -> None:
         with suppress(OSError, PumiceError):
@@ -151,10 +189,13 @@ class KernelDriver(Driver):
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with self._lock:
-            if self._closed:
-                raise DeviceError(self._closed)
+            if self._closed or self.stopped:
+                raise self._refusal()
             self._free_released()
             yield
+
+    def _refusal(self) -> DeviceError:
+        return DeviceError(self._closed or self.stopped or "the device is closing")
 
     def _allocate(
         self, size: int, window: int, role: Role, pool: Pool | None = None, unit: int = 0
@@ -188,7 +229,7 @@ class KernelDriver(Driver):
                 self._lock.release()
 
     def _free_released(self) -> None:
-        while self._released and not self._closed:
+        while self._released and not (self._closed or self._gate.adrift):
             pool, arena, offset, size = self._released.popleft()
             self._bytes -= size
             pool.give(arena, offset, size)
@@ -218,6 +259,15 @@ class KernelDriver(Driver):
             raise self._allocation_error(size, window, error) from error
         self._arenas.add(arena)
         return arena
+
+    @contextmanager
+    def _destroying_on_error(self, arena: Arena) -> Iterator[None]:
+        """For a new arena, which no pool knows yet."""
+        try:
+            yield
+        except BaseException:
+            self._destroy(arena)
+            raise
 
     def _destroy(self, arena: Arena) -> None:
         self._arenas.remove(arena)
@@ -303,15 +353,15 @@ class KernelDriver(Driver):
 
         def explain(result: int, _kept: object = keep) -> BaseException:
             if result == -errno.ESHUTDOWN:
-                return DeviceError(self._closed or "the device is closing")
-            return port.diagnosis() or DeviceError(failure(result))
+                return self._refusal()
+            return port.diagnosis() or FaultError(failure(result))
 
         call.explain = explain
         return call
 
 
 def sync_failure(result: int) -> str:
-    return f"a cache sync failed: {os.strerror(-result)}. Run `pumice doctor`"
+    return f"a cache sync failed ({os.strerror(-result)})"
 
 
 def _mib(size: int) -> str:

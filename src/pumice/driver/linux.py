@@ -6,8 +6,8 @@ import mmap
 import os
 import weakref
 
-from pumice.driver.port import Entry, Port, System, borrow
-from pumice.host.library import library
+from pumice.driver.port import Entry, LockStep, Port, System, borrow
+from pumice.host.library import library, quick_library
 from pumice.host.types import Array
 
 # Python's own mmap keeps a descriptor for each mapping, and a model has thousands of them.
@@ -65,6 +65,9 @@ class LinuxPort(Port):
         if owner := self._ranges.pop(mapping.ctypes.data, None):
             owner.detach()
 
+    def lock(self, step: LockStep) -> bool:
+        return bool(quick_library.pm_system_lock(self._descriptor, step))
+
     def close(self) -> None:
         if self._descriptor == _NO_FILE:
             return
@@ -102,7 +105,7 @@ _OPEN: weakref.WeakSet[LinuxPort] = weakref.WeakSet()
 
 
 def _let_go_in_child() -> None:
-    """A child must not write its parent's buffers, or keep them alive after the parent's death."""
+    """A child must not write its parent's buffers, or keep them or its lock after its death."""
     for port in list(_OPEN):
         port.close()
 

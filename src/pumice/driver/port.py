@@ -1,12 +1,15 @@
 """The system calls through which pumice reaches a kernel driver, whether real or emulated."""
 
 import ctypes
+import errno
 import os
 from abc import ABC, abstractmethod
+from enum import IntEnum
 from types import SimpleNamespace
 
 import numpy as np
 
+from pumice.driver import abi
 from pumice.host.types import Array
 
 IOCTL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p)
@@ -23,6 +26,16 @@ class Entry(ctypes.Structure):
     """`pm_port` of pumice.h. Programs hold its address, so a recorder can stand in for `ioctl`."""
 
     _fields_ = (("ioctl", ctypes.c_void_p), ("context", ctypes.c_void_p))
+
+
+class LockStep(IntEnum):
+    """What a file can do with its node's advisory lock, numbered as in lock.c."""
+
+    SHARE = 0  # fails while another file owns the lock or is next
+    OWN = 1  # fails while another file has the lock at all or is next
+    RELEASE = 2
+    BE_NEXT = 3  # fails while another file is
+    STAND_BACK = 4
 
 
 class Port(ABC):
@@ -47,14 +60,24 @@ class Port(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @abstractmethod
+    def lock(self, step: LockStep) -> bool:
+        """Returns at once whether the step succeeded. Closing the file gives everything up."""
+
     def diagnosis(self) -> BaseException | None:
         """Takes what is known of the last failed ioctl beyond its errno."""
         return None
 
     def ioctl(self, request: int, argument: ctypes.Structure) -> int:
-        """Makes one ioctl now. A failure raises its diagnosis, or else `OSError`."""
+        """Makes one ioctl now. A failure raises its diagnosis, or else `OSError`.
+
+        An interrupted request has done nothing and is made again, unless it is rknpu's submit.
+        """
         function = IOCTL(self.entry.ioctl)
-        result: int = function(self.entry.context, request, ctypes.addressof(argument))
+        while True:
+            result: int = function(self.entry.context, request, ctypes.addressof(argument))
+            if result != -errno.EINTR or request == abi.RKNPU_SUBMIT:
+                break
         if result < 0:
             raise self.diagnosis() or OSError(-result, os.strerror(-result))
         return result

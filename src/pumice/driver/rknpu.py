@@ -18,9 +18,10 @@ from pumice.driver.abi import Action, JobFlag, MemFlag, SyncFlag
 from pumice.driver.arena import Arena, Pool
 from pumice.driver.base import Buffer, Job, Role, Span
 from pumice.driver.kernel import KernelDriver, Placed, sync_failure
+from pumice.driver.lock import run_locked
 from pumice.driver.port import Port
 from pumice.driver.reach import Reach
-from pumice.errors import DeviceError
+from pumice.errors import FaultError
 from pumice.host.call import Call, Counts
 from pumice.host.sizes import round_up
 from pumice.host.types import Precision
@@ -165,7 +166,7 @@ class Rknpu(KernelDriver):
         for slot in range(3):
             submit.subcore_task[slot] = (first, len(chain))
         call = self._step(
-            "gated_ioctl",
+            "rknpu_job",
             self._port,
             partial(_submit_failure, core, submit),
             keep,
@@ -210,11 +211,17 @@ class Rknpu(KernelDriver):
         made: ctypes.Structure = abi.RknpuMemCreateOld(flags=flags, size=size)
         if new:
             made = abi.RknpuMemCreate(flags=flags, size=size, iommu_domain_id=domain)
+        request = abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD
         try:
-            self._port.ioctl(abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD, made)
+            if self.spans_domains:  # the switch gives up after 6 s of other processes' jobs
+                run_locked(self._port, partial(self._port.ioctl, request, made), alone=True)
+            else:
+                self._port.ioctl(request, made)
             place = abi.RknpuMemMap(handle=made.handle)
             self._port.ioctl(abi.RKNPU_MEM_MAP, place)
         except OSError as error:
+            if made.obj_addr:
+                self._delete(self._port, made.handle, made.obj_addr)
             if error.errno == errno.EINVAL and MemFlag.NON_CONTIGUOUS not in flags:
                 raise self._out_of_memory(size, "with the IOMMU off, CMA is short") from error
             # A build without domains refuses the switch. Others ignore it, and then lack room.
@@ -224,11 +231,11 @@ class Rknpu(KernelDriver):
         arena = self._map(
             self._port, domain, made.handle, made.dma_addr, place.offset, size, made.obj_addr
         )
-        if made.dma_addr + size > abi.WINDOW:
-            self._destroy(arena)
-            raise self._out_of_memory(size, "the kernel placed it above 4 GiB")
-        # The kernel's zeros may still be dirty lines, which would land on a later result.
-        self._sync_now(_lines(arena, 0, size, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE))
+        with self._destroying_on_error(arena):
+            if made.dma_addr + size > abi.WINDOW:
+                raise self._out_of_memory(size, "the kernel placed it above 4 GiB")
+            # The kernel's zeros may still be dirty lines, which would land on a later result.
+            self._sync_now(_lines(arena, 0, size, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE))
         return arena
 
     def _write_back(self, arena: Arena, offset: int, size: int) -> None:
@@ -238,12 +245,12 @@ class Rknpu(KernelDriver):
         try:
             self._port.ioctl(abi.RKNPU_MEM_SYNC, argument)
         except OSError as error:
-            raise DeviceError(sync_failure(-(error.errno or 0))) from error
+            raise FaultError(sync_failure(-(error.errno or 0))) from error
 
     def _delete(self, port: Port, handle: int, obj_addr: int) -> None:
         port.ioctl(abi.RKNPU_MEM_DESTROY, abi.RknpuMemDestroy(handle=handle, obj_addr=obj_addr))
 
-    def _drain(self) -> None:
+    def _drain(self, port: Port) -> None:
         """A blocking job ends before its submit returns."""
 
 
@@ -275,5 +282,5 @@ def _submit_failure(core: int, submit: abi.RknpuSubmit, result: int) -> str:
     elif result == -errno.EINVAL:
         cause = "was refused, never reached its core, or met another program's reset of the NPU"
     else:
-        cause = f"failed: {os.strerror(-result)}"
-    return f"a job on core {core} {cause}. Its results are lost. Run `pumice doctor`"
+        cause = f"failed ({os.strerror(-result)})"
+    return f"a job on core {core} {cause}"

@@ -20,7 +20,7 @@ from pumice.driver.base import Buffer, Job, Role, Span
 from pumice.driver.kernel import KernelDriver, Placed, sync_failure
 from pumice.driver.port import Port
 from pumice.driver.reach import Reach
-from pumice.errors import DeviceError
+from pumice.errors import FaultError
 from pumice.host.call import Call, Counts
 from pumice.host.sizes import round_up
 from pumice.isa.encoding import length
@@ -52,8 +52,12 @@ class Rocket(KernelDriver):
         self._ceilings: Counter[int] = Counter()
         self._buffers: dict[int, Pool] = {}
         self._commands: dict[int, Pool] = {}
-        for window in ports:
-            self._furnish(window)
+        try:
+            for window in ports:
+                self._furnish(window)
+        except BaseException:
+            self.close()
+            raise
 
     def window(self, core: int, zone: int = 0) -> int:
         return core + _CORES * zone
@@ -196,7 +200,8 @@ class Rocket(KernelDriver):
             raise self._allocation_error(size, window, error) from error
         self._ceilings[window] = max(self._ceilings[window], made.dma_address + size)
         arena = self._map(port, window, made.handle, made.dma_address, made.offset, size)
-        self._write_back(arena, 0, size)
+        with self._destroying_on_error(arena):
+            self._write_back(arena, 0, size)
         return arena
 
     def _largest_gap(self, port: Port) -> int:
@@ -209,21 +214,19 @@ class Rocket(KernelDriver):
         try:
             arena.port.ioctl(abi.ROCKET_FINI_BO, abi.RocketFiniBo(handle=arena.handle))
         except OSError as error:
-            raise DeviceError(sync_failure(-(error.errno or 0))) from error
+            raise FaultError(sync_failure(-(error.errno or 0))) from error
 
     def _delete(self, port: Port, handle: int, obj_addr: int) -> None:
         port.ioctl(abi.DRM_GEM_CLOSE, abi.DrmGemClose(handle=handle))
 
-    def _drain(self) -> None:
+    def _drain(self, port: Port) -> None:
         for fence in self._fences.values():
-            wait = Call(
-                "rocket_acquire",
-                port=fence.port.entry,
-                handle=fence.handle,
-                patience_ns=_PATIENCE_NS,
-            )
-            wait.explain = lambda result: DeviceError(_job_failure(result))
-            wait.run()
+            if fence.port is port:
+                wait = Call(
+                    "rocket_drain", port=port.entry, handle=fence.handle, patience_ns=_PATIENCE_NS
+                )
+                wait.explain = lambda result: port.diagnosis() or FaultError(_job_failure(result))
+                wait.run()
 
 
 def _handles(arenas: Iterable[Arena]) -> "ctypes.Array[ctypes.c_uint32]":
@@ -240,5 +243,5 @@ def _job_failure(result: int) -> str:
     elif result in (-errno.ETIMEDOUT, -errno.EBUSY):
         cause = f"is still unfinished after {_PATIENCE_NS // 10**9} s"
     else:
-        cause = f"failed: {os.strerror(-result)}"
-    return f"a job on the NPU {cause}. Its results are lost. Run `pumice doctor`"
+        cause = f"failed ({os.strerror(-result)})"
+    return f"a job on the NPU {cause}"

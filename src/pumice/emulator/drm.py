@@ -3,11 +3,12 @@
 import ctypes
 import errno
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from pumice.driver import abi
-from pumice.driver.port import Port
+from pumice.driver.port import LockStep, Port
 from pumice.emulator.cache import lines_of
 from pumice.emulator.fast_path import Memo
 from pumice.emulator.iommu import BufferObject
@@ -89,6 +90,8 @@ class File(Port):
         number = abi.number_of(request)
         if number not in self.HANDLERS:
             raise self._unknown(request)
+        if request != abi.RKNPU_SUBMIT:
+            self.kernel.inject(errno.EINTR, "interrupted_requests", "spared_requests")
         kind, method = self.HANDLERS[number]
         size = min(abi.size_of(request), ctypes.sizeof(kind))
         given = user_bytes(address, size)
@@ -176,6 +179,11 @@ class File(Port):
                 f"{buffer.iova + lost[0] * abi.CACHE_LINE:#x} in {buffer}: write them back first"
             )
 
+    def skips_sync(self) -> bool:
+        """Whether an injected fault drops this sync. One that fails it raises."""
+        self.kernel.inject(errno.EINVAL, "sync_failures", "spared_syncs")
+        return self.kernel.faults.drops_this_sync()
+
     def sync_reply(self, buffer: BufferObject, size: int, result: int = 0) -> Reply:
         """Counts a sync that has been made."""
         self.kernel.counts["bytes_synced"] += size
@@ -201,6 +209,8 @@ class File(Port):
     def mmap(self, offset: int, size: int) -> Array:
         with self.kernel.lock:
             buffer = self.buffer_at(offset, size)
+            if self.kernel.faults.strikes("allocation_failures", "spared_allocations"):
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
             buffer.references += 1
             mapping = buffer.pages.bytes[:size]
             self._mappings[id(mapping)] = buffer, mapping
@@ -211,10 +221,15 @@ class File(Port):
             if found := self._mappings.pop(id(mapping), None):
                 self.kernel.release(found[0])
 
+    def lock(self, step: LockStep) -> bool:
+        return self.closed or self.kernel.node_lock.take(self, step)
+
     def close(self) -> None:
         with self.kernel.lock:
             if self.closed:
                 return
+            self.lock(LockStep.RELEASE)
+            self.lock(LockStep.STAND_BACK)
             self.closed = True
             running = [job for job in self.unwaited if not job.done]
             for job in running:

@@ -16,6 +16,13 @@ class Fate(Enum):
     RESET = auto()
 
 
+# The C entry repeats submits and syncs without a look at these.
+_SEEN_BY_PYTHON = (
+    *("timeouts", "cancellations", "foreign_resets", "wedged", "spared_jobs", "corrupt"),
+    *("overdue_waits", "interrupts", "interrupted_requests", "sync_failures", "drop_sync"),
+)
+
+
 @dataclass(slots=True)
 class Faults:
     """Set a field at any time. A count is of the next such events, and falls as they happen.
@@ -28,15 +35,26 @@ class Faults:
     timeouts: int = 0
     """Jobs that never finish. Their wait fails with ETIMEDOUT."""
     cancellations: int = 0
-    """Jobs that don't run, yet report success."""
+    """Jobs that the kernel drops. rocket reports success, and rknpu EINVAL."""
     foreign_resets: int = 0
     """Jobs during which another process resets the NPU. On rocket they are cancelled."""
     wedged: bool = False
     """Every job hangs, whatever is reset: ETIMEDOUT on rknpu, apparent success on rocket."""
     spared_jobs: int = 0
     """Jobs that run well before any of the above applies."""
+    head_start: int = 0
+    """The tasks that a job runs before it meets any of the above. This count doesn't fall."""
+    overdue_waits: int = 0
+    """Waits for a job of rocket's that give ETIMEDOUT and leave it in flight."""
     allocation_failures: int = 0
-    """Allocations that fail with ENOMEM."""
+    """Allocations and mappings that fail with ENOMEM."""
+    spared_allocations: int = 0
+    sync_failures: int = 0
+    """Syncs that fail with EINVAL, and do nothing."""
+    spared_syncs: int = 0
+    interrupted_requests: int = 0
+    """Requests of any kind, rknpu's submit aside, that give EINTR before they do anything."""
+    spared_requests: int = 0
     interrupts: int = 0
     """Waits that a signal ends with EINTR. A current rknpu's waits ignore signals."""
     drop_sync: int = 0
@@ -52,8 +70,7 @@ class Faults:
     @property
     def armed(self) -> bool:
         """Whether a submit or a sync may meet a fault."""
-        counts = self.timeouts, self.cancellations, self.foreign_resets, self.spared_jobs
-        return any((*counts, self.wedged, self.interrupts, self.drop_sync, self.corrupt))
+        return any(getattr(self, name) for name in _SEEN_BY_PYTHON)
 
     def take(self, name: str) -> bool:
         """Uses up one of a count, if any is left."""
@@ -61,6 +78,10 @@ class Faults:
         if left:
             setattr(self, name, left - 1)
         return left > 0
+
+    def strikes(self, name: str, spared: str) -> bool:
+        """Uses up one of a count, once the events to spare are over."""
+        return bool(getattr(self, name)) and not self.take(spared) and self.take(name)
 
     def drops_this_sync(self) -> bool:
         return self.take("drop_sync") and not self.drop_sync

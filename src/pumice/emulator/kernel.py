@@ -12,6 +12,7 @@ from pumice.emulator.cache import Cache
 from pumice.emulator.fast_path import FastPath
 from pumice.emulator.faults import Faults
 from pumice.emulator.iommu import BufferObject, Pages, Window
+from pumice.emulator.node_lock import NodeLock
 from pumice.errors import EmulatorError
 from pumice.isa.task import Task
 
@@ -54,6 +55,7 @@ class Kernel:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.lock = threading.RLock()
+        self.node_lock = NodeLock()
         self.fast_path = FastPath()
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self.counts: Counter[str] = Counter()
@@ -93,10 +95,16 @@ class Kernel:
         if not self.settings.faithful:
             raise refusal
 
+    def inject(self, number: int, name: str, spared: str) -> None:
+        """Fails a request if it is the turn of the fault called `name`."""
+        if getattr(self.faults, name):
+            with self.lock:
+                if self.faults.strikes(name, spared):
+                    raise IoctlError(number)
+
     def place(self, window: Window, size: int, alignment: int) -> int | None:
         """The address of the next buffer, if the window has room."""
-        if self.faults.take("allocation_failures"):
-            raise IoctlError(errno.ENOMEM)
+        self.inject(errno.ENOMEM, "allocation_failures", "spared_allocations")
         iova, self.next_iova = self.next_iova, None
         if iova is None:
             return window.search(size, alignment)

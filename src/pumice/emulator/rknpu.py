@@ -171,7 +171,7 @@ class RknpuFile(File):
                 f"does nothing to {buffer}"
             )
             return None
-        if self.kernel.faults.drops_this_sync():
+        if self.skips_sync():
             return None
         if directions & SyncFlag.TO_DEVICE:
             self.write_back(buffer, sync.offset, sync.size)
@@ -285,6 +285,8 @@ class RknpuFile(File):
                 self.kernel.note("job timeout: soft reset")
                 self.scheduler.reset()
             raise failure
+        if jobs[0].fate is Fate.CANCELLED:  # unlike rocket, it notices a job that never ended
+            raise IoctlError(errno.EINVAL)
         submit.task_counter = submit.task_number
         if self.kernel.settings.version >= DOMAINS_VERSION:
             submit.hw_elapse_time = round(max(job.seconds for job in jobs) * 1e9)

@@ -132,7 +132,7 @@ class RocketFile(File):
 
     def _fini(self, request: abi.RocketFiniBo) -> Reply | None:
         buffer = self._to_sync(request)
-        if self.kernel.faults.drops_this_sync():
+        if self.skips_sync():
             return None
         self.write_back(buffer, 0, buffer.size)
         return self.sync_reply(buffer, buffer.size)
@@ -142,10 +142,12 @@ class RocketFile(File):
             buffer = self._to_sync(request)
             if self.kernel.faults.take("interrupts"):
                 raise IoctlError(errno.EINTR)
-            if self.kernel.faults.drops_this_sync():
+            if self.skips_sync():
                 return None
             jobs = [job for job in self.unwaited if isinstance(job, RocketJob) and not job.done]
             writers = [job for job in jobs if buffer in job.outputs]
+            if writers and self.kernel.faults.take("overdue_waits"):
+                raise IoctlError(errno.ETIMEDOUT)
             expired = request.timeout_ns <= time.monotonic_ns()
             if writers and expired:
                 self.scheduler.step()  # a caller that polls sees its job move on
@@ -173,8 +175,9 @@ class RocketFile(File):
         self.kernel.counts["submits"] += 1
         for job in jobs:
             self._enqueue(job)
-        stalled = any(job.fate is Fate.TIMEOUT and not job.done for job in self.unwaited)
-        if self.kernel.settings.strict or stalled:
+        waiting = [job for job in self.unwaited if not job.done]
+        stalled = any(job.fate is Fate.TIMEOUT or job not in jobs for job in waiting)
+        if self.kernel.settings.strict or stalled or self.kernel.faults.overdue_waits:
             self.kernel.detour(self, True)  # until a wait has run them
             return Reply()
         self.scheduler.run(jobs)

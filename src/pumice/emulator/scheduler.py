@@ -84,8 +84,8 @@ class Scheduler:
 
     def advance(self, job: Job) -> None:
         """Runs the next task of the job at the head of its queue."""
-        if job.fate:
-            self._meet_fate(job)
+        if job.fate and job.tasks >= self._kernel.faults.head_start:
+            self._finish(job)
             return
         if job.steps is None:
             # One thread submits for all cores in turn, so the last few jobs count as concurrent.
@@ -95,7 +95,7 @@ class Scheduler:
         try:
             next(job.steps)
         except StopIteration:
-            self.end(job, None)
+            self._finish(job)
         except IoctlError as refusal:
             self.end(job, refusal)
         except PumiceError as error:
@@ -106,7 +106,8 @@ class Scheduler:
         finally:
             self._running.discard(job.core)
 
-    def _meet_fate(self, job: Job) -> None:
+    def _finish(self, job: Job) -> None:
+        """Ends a job as its fate says, which without one is well."""
         if job.fate is Fate.RESET:
             self.reset()
         else:

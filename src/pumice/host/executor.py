@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pumice.errors import DeviceError
+from pumice.errors import DeviceError, FaultError
 from pumice.host.call import Call, Counts
 from pumice.host.library import library
 from pumice.host.program import Program
@@ -81,10 +81,14 @@ class Executor:
         report.results[:] = [0] * _THREADS
         values = array("q", arguments)
         if library.pm_executor_run(self._handle, program.address, values.buffer_info()[0]):
-            calls = program.calls_by_address()
-            failures = zip(report.failed, report.results, strict=True)
-            errors = [calls[address].error(result) for address, result in failures if result]
-            raise next((e for e in errors if not isinstance(e, Exception)), errors[0])
+            raise self._error(program)
+
+    def _error(self, program: Program) -> BaseException:
+        """Of several, an interrupt comes first, and last a fault, which alone is tried again."""
+        calls = program.calls_by_address()
+        failures = zip(self._report.failed, self._report.results, strict=True)
+        errors = [calls[address].error(result) for address, result in failures if result]
+        return min(errors, key=lambda e: (isinstance(e, Exception), isinstance(e, FaultError)))
 
     def _run_timed(self, program: Program, arguments: Sequence[int]) -> list[Event]:
         report = self._report

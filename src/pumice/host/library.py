@@ -18,6 +18,8 @@ def installed_file(name: str) -> Path:
 
 
 library = ctypes.CDLL(str(installed_file("libpumice.so")))
+quick_library = ctypes.PyDLL(library._name)
+"""For functions that never wait. They keep the GIL, which can take milliseconds to win back."""
 
 
 class _Entry(ctypes.Structure):

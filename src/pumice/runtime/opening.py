@@ -18,6 +18,7 @@ from pumice.errors import DeviceError
 from pumice.isa.geometry import workload
 from pumice.runtime.device import Device
 from pumice.runtime.local import LocalSite
+from pumice.runtime.recovery import install_recovery
 from pumice.runtime.selftest.record import load
 from pumice.runtime.selftest.run import Session, backend_for
 
@@ -59,8 +60,9 @@ def device_on(
     """The device for an open driver."""
     target = target or Target(driver.name, driver.cores, driver.mhz)
     emulated = "emulator" if driver.name == "rknpu" else "emulator:rocket"
-    site = LocalSite(backend_for(driver, target), emulated=machine is not None)
-    return Device(emulated if machine else driver.name, site, machine)
+    backend, on_emulator = backend_for(driver, target), machine is not None
+    install_recovery(backend, driver, on_emulator)
+    return Device(emulated if machine else driver.name, LocalSite(backend, on_emulator), machine)
 
 
 def resolve(device: str | None) -> str:

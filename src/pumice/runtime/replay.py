@@ -7,11 +7,13 @@ that the trace runs on the emulator, which stops at anything that is known to ha
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from pumice.driver import abi
 from pumice.driver.discovery import Node, find_node
+from pumice.driver.lock import run_locked
 from pumice.driver.port import System
 from pumice.emulator.machine import Machine
 from pumice.errors import DeviceError, HazardError, PumiceError
@@ -158,7 +160,8 @@ def _run(
         program = Program(trace, edits)
         batches = [_by_submit(checks, len(trace.submits)) for checks in trace.checks]
         for number, submit in enumerate(trace.submits):
-            _submit(submit, program, memory, session)
+            # Someone else's program may hang, and take the jobs beside it down.
+            run_locked(port, partial(_submit, submit, program, memory, session), alone=True)
             for checks, indices in zip(trace.checks, batches, strict=True):
                 _compare(checks, indices[number], memory, outcome)
 

@@ -1,7 +1,7 @@
 """Submits a trace's jobs with its own amounts and flags, which the drivers would not allow."""
 
 import ctypes
-import time
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from pumice.driver import abi
 from pumice.driver.abi import JobFlag, MemFlag, SyncFlag
+from pumice.driver.kernel import Gate
 from pumice.driver.port import Port
 from pumice.driver.rknpu import query
+from pumice.host.call import Call
 from pumice.host.types import Array
 from pumice.isa.trace import Submit, TraceJob, TraceTask
 
@@ -36,6 +38,7 @@ class Session(ABC):
         self._port = port
         self._version = version
         self._cleanup = cleanup
+        self._gate = Gate()
 
     @abstractmethod
     def allocate(self, size: int) -> Mapped:
@@ -48,6 +51,12 @@ class Session(ABC):
     @abstractmethod
     def run(self, submit: Submit, jobs: list[TraceJob], buffers: Collection[Mapped]) -> None:
         """Runs a submit's relocated jobs, after which the CPU may read `buffers`."""
+
+    def _run_job(self, kernel: str, /, **fields: object) -> None:
+        """In one step of C, which neither Ctrl-C nor SIGTERM cuts short."""
+        call = Call(kernel, gate=self._gate, port=self._port.entry, **fields)
+        call.explain = lambda code: self._port.diagnosis() or OSError(-code, os.strerror(-code))
+        call.run()
 
     def _map(self, offset: int, size: int) -> Array:
         data = self._port.mmap(offset, size)
@@ -119,7 +128,8 @@ class RknpuSession(Session):
             fence_fd=-1,
         )
         submit.subcore_task[core] = (0, len(chain))
-        self._port.ioctl(abi.RKNPU_SUBMIT, submit)
+        old = self._version < (0, 9, 8)
+        self._run_job("rknpu_job", request=abi.RKNPU_SUBMIT, argument=submit, block_signals=old)
 
 
 class RocketSession(Session):
@@ -159,22 +169,15 @@ class RocketSession(Session):
             job_count=len(listed),
             job_struct_size=ctypes.sizeof(abi.RocketJobExtended),
         )
-        self._port.ioctl(abi.ROCKET_SUBMIT, request)
-        deadline = (
-            time.monotonic_ns() + _PATIENCE_NS + len(jobs) * abi.ROCKET_JOB_TIMEOUT_MS * 10**6
-        )
+        patience = _PATIENCE_NS + len(jobs) * abi.ROCKET_JOB_TIMEOUT_MS * 10**6
         try:
-            self._wait(buffers, deadline)
-        except KeyboardInterrupt:
-            self._wait(buffers, deadline)  # closing the file under a job corrupts the kernel
-            raise
-
-    def _wait(self, buffers: Collection[Mapped], deadline: int) -> None:
-        waiting = list(buffers)
-        while waiting:
-            wait = abi.RocketPrepBo(handle=waiting[-1].handle, timeout_ns=deadline)
-            try:
-                self._port.ioctl(abi.ROCKET_PREP_BO, wait)
-            except InterruptedError:
-                continue
-            waiting.pop()
+            self._run_job(
+                "rocket_job",
+                submit=request,
+                handles=handles,
+                count=len(handles),
+                patience_ns=patience,
+            )
+        finally:
+            if self._gate.adrift:  # closing the file under a job corrupts the kernel
+                self._cleanup.pop_all()

@@ -29,6 +29,7 @@ class Kind(IntEnum):
     COPY_FROM_USER = 3
     COPY_TO_USER = 4
     DONE = 5
+    FLOCK = 6
 
 
 class _RangedSync(ctypes.Structure):

@@ -1,6 +1,7 @@
 """Serves a backend's nodes as Unix sockets in a private folder. A connection is an open file."""
 
 import errno
+import fcntl
 import os
 import re
 import socket
@@ -11,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from pumice.driver.port import Port
+from pumice.driver.port import LockStep, Port
 from pumice.driver.recorder import Recorder
 from pumice.emulator.shim.backends import Backend
 from pumice.emulator.shim.caller import MESSAGE, Caller, Kind
@@ -19,6 +20,11 @@ from pumice.host.library import installed_file
 
 _ROOT = "pumice-root"  # ROOT of shim.h
 _CALLS_AT_ONCE = 64
+_FLOCK = {
+    fcntl.LOCK_SH: LockStep.SHARE,
+    fcntl.LOCK_EX: LockStep.OWN,
+    fcntl.LOCK_UN: LockStep.RELEASE,
+}
 # A socket's path holds 107 bytes, and the shim's variables are split at colons and spaces.
 _USABLE_FOLDER = re.compile(r"[\w./-]{1,48}", re.ASCII)
 
@@ -117,6 +123,10 @@ class Server:
         with channel, suppress(ConnectionError):
             if kind == Kind.MMAP:
                 self._mmap(caller, port, first, second)
+            elif kind == Kind.FLOCK and first in _FLOCK:
+                caller.finish(0 if port.lock(_FLOCK[first]) else -errno.EWOULDBLOCK)
+            elif kind == Kind.FLOCK:
+                caller.finish(-errno.EINVAL)
             elif self._backend.passes(first):
                 result = caller.ioctl(port, driver, first, second)
                 if result < 0 and (error := port.diagnosis()):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pumice.compiler.target import Target
 from pumice.driver.base import Driver
 from pumice.driver.discovery import open_driver
 from pumice.driver.port import System
-from pumice.errors import DeviceError, OutOfMemoryError, PlacementError, PumiceError
+from pumice.errors import BusyError, DeviceError, OutOfMemoryError, PlacementError, PumiceError
 from pumice.runtime.local import LocalProgram, LocalSite
 from pumice.runtime.selftest.probes import PROBES, Probe
 from pumice.runtime.selftest.record import (
@@ -90,27 +91,39 @@ class Session:
         self._known_good: tuple[str, tuple[int, ...]] | None = None
 
     @contextmanager
-    def _backend(self, family: str, cores: tuple[int, ...], allowed: set[str]) -> Iterator[Backend]:
+    def _backend(
+        self, family: str, cores: tuple[int, ...], allowed: set[str], alone: bool
+    ) -> Iterator[Backend]:
         passed = frozenset({family, *allowed})
         target = Target(self.driver, cores, self.mhz, passed, frozenset(FAMILIES) - passed)
         with closing(open_driver(self._system, self.driver, cores)) as driver:
             backend = backend_for(driver, target)
+            backend.guard = partial(driver.run, alone=alone)  # no second try hides a failure
             try:
                 yield backend
             finally:
                 backend.executor.close()
 
     def attempt(
-        self, family: str, cores: tuple[int, ...], allowed: set[str], *, quick: bool = False
+        self,
+        family: str,
+        cores: tuple[int, ...],
+        allowed: set[str],
+        *,
+        quick: bool = False,
+        alone: bool = True,
     ) -> Step:
-        """Runs a family's probes, or with `quick` its first, beside the `allowed` families."""
+        """Runs a family's probes, or with `quick` its first, beside the `allowed` families.
+
+        They run `alone`, or else another process's fault could be held against the family.
+        """
         probes = [probe for probe in PROBES[family] if self.driver in probe.drivers]
         outcomes = []
         for probe in probes[: 1 if quick else None]:
-            with self._backend(family, cores, allowed - set(probe.without)) as backend:
+            with self._backend(family, cores, allowed - set(probe.without), alone) as backend:
                 try:
                     outcomes.append(_try_probe(backend, family, probe))
-                except OutOfMemoryError:
+                except (OutOfMemoryError, BusyError):
                     raise
                 except PumiceError as error:
                     status = HUNG if isinstance(error, DeviceError) else FAILED
@@ -201,7 +214,7 @@ class Session:
             )
         usable = [name for name in in_order(self.driver) if target.allows(name)]
         if usable:
-            step = self.attempt(usable[0], self.cores, set(), quick=True)
+            step = self.attempt(usable[0], self.cores, set(), quick=True, alone=False)
             if step.status in (FAILED, HUNG):
                 raise DeviceError(
                     f"the NPU fails a small known job ({step.detail}). Stop other NPU programs, "
