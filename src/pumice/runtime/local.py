@@ -28,7 +28,7 @@ def stats_of(backend: Backend) -> Stats:
     counts = backend.executor.counts
     on_cpu, on_npu = backend.varying_macs
     counts = counts._replace(npu_macs=counts.npu_macs + on_npu, cpu_macs=counts.cpu_macs + on_cpu)
-    return Stats(*counts, backend.bytes_allocated)
+    return Stats(*counts, backend.bytes_allocated, backend.driver.retries if backend.driver else 0)
 
 
 class LocalProgram(NamedTuple):

@@ -35,6 +35,7 @@ class Stats:
     cpu_macs: int
     bytes_synced: int
     bytes_allocated: int
+    retries: int = 0
 
 
 class HeldWeight(Protocol):
