@@ -17,7 +17,7 @@ from pumice.runtime.traced import Traced
 
 _PROGRAMS = 128
 _PROGRAMS_PER_HANDLE = 8  # a training step has programs of its own for each of its weights
-_SCRATCH_BYTES = 512 << 20
+SCRATCH_BYTES = 512 << 20
 
 
 def _forget(context: "weakref.ref[Context]", weight: object) -> None:
@@ -133,7 +133,7 @@ class Context:
         programs[key] = traced = build()
         capacity = _PROGRAMS + _PROGRAMS_PER_HANDLE * self._handles
         while len(programs) > capacity or (
-            len(programs) > 1 and self.site.scratch_bytes > _SCRATCH_BYTES
+            len(programs) > 1 and self.site.scratch_bytes > SCRATCH_BYTES
         ):
             programs.popitem(last=False)
         return traced

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pumice.emulator.machine import Machine
 
 _EMULATORS = {"emulator": "rknpu", "emulator:rknpu": "rknpu", "emulator:rocket": "rocket"}
-_NAMES = ("auto", "rknpu", "rocket", "emulator", "emulator:rocket", "cpu")
+_NAMES = ("auto", "rknpu", "rocket", "emulator", "emulator:rocket", "cpu", "daemon")
 _TESTED = "+selftest"
 
 
@@ -108,20 +108,38 @@ def _as_tested(machine: "Machine", cores: tuple[int, ...] | None) -> Target:
     return record.target(session.driver, session.cores, session.mhz)
 
 
+def _through_daemon(cores: tuple[int, ...] | None, strict: bool) -> Device:
+    from pumice.runtime.remote.site import RemoteSite
+
+    site = RemoteSite()
+    if site.cores and cores not in (None, site.cores):
+        objection = f"runs on cores {list(site.cores)}: leave cores out, or start it with --cores"
+    elif strict and site.name.startswith("emulator") and not site.strict:
+        objection = "has no strict emulator: leave strict out, or start it with --strict"
+    else:
+        return Device(site.name, site)
+    site.close()
+    raise DeviceError(f"the daemon {objection}")
+
+
 def open_device(
     device: str | None = None, cores: int | Iterable[int] | None = None, strict: bool = False
 ) -> Device:
     """Opens a device. Use it as a context manager, or close it.
 
-    `device` is auto, rknpu, rocket, emulator, emulator:rocket or cpu; the default is
+    `device` is auto, rknpu, rocket, emulator, emulator:rocket, cpu or daemon; the default is
     $PUMICE_DEVICE, or else auto. auto is the NPU on a Rockchip board, where it raises rather than
     fall back, and the emulator elsewhere. `cores` is a count or some core numbers. `strict` makes
     the emulator model the CPU's caches and poison what a board would leave undefined.
 
     A board follows the stored result of `pumice selftest`. An emulator follows its own only when
     its name ends in "+selftest".
+
+    daemon is whatever `pumice daemon` drives, at $PUMICE_SOCKET or else its default socket.
     """
     name, numbers = resolve(device), _core_numbers(cores)
+    if name == "daemon":
+        return _through_daemon(numbers, strict)
     if name == "cpu":
         return Device(name, LocalSite(Backend(CPU, None)))
     if driver := emulated_driver(name):

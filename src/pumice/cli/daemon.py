@@ -1,0 +1,66 @@
+"""`pumice daemon`: one process that drives the NPU for all the others."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pumice.cli.common import DeviceOption, note
+
+SocketOption = Annotated[
+    Path | None,
+    typer.Option("--socket", metavar="PATH", help="Default: $PUMICE_SOCKET, else this user's own."),
+]
+
+_SMALLEST_MEMORY = 1 << 20
+
+
+def _bytes(size: str | None) -> int:
+    if size is None:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", size.strip(), re.I | re.A)
+    number = int(float(found[1]) * 1024 ** " KMGT".index(found[2].upper() or " ")) if found else 0
+    if not _SMALLEST_MEMORY <= number <= 1 << 44:
+        raise ValueError(f"--client-memory is a size from 1M to 16T, such as 2G, not {size!r}")
+    return number
+
+
+def command(
+    socket: SocketOption = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Let this group's members connect too.")
+    ] = None,
+    client_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Each client's limit, as 2G. Default: 3/4 of the RAM."),
+    ] = None,
+    max_clients: Annotated[
+        int, typer.Option(min=1, max=200, metavar="N", help="Refuse any more.")
+    ] = 32,
+    device: DeviceOption = None,
+    cores: Annotated[
+        int | None, typer.Option(min=1, max=3, metavar="N", help="NPU cores to use.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Make an emulator strict.")] = False,
+) -> None:
+    """Share the NPU between programs, which open the device "daemon".
+
+    Runs until SIGTERM or Ctrl-C.
+    """
+    from pumice.daemon.listener import listening
+    from pumice.daemon.server import Server
+    from pumice.runtime.opening import open_device, resolve
+    from pumice.runtime.remote import address
+
+    limit, path = _bytes(client_memory), address.named(socket) or address.own()
+    if device == "daemon":
+        raise ValueError("the daemon can't be its own client: give --device auto, or an emulator")
+    name = resolve(device)  # $PUMICE_DEVICE may well be set for the clients
+    with (
+        listening(path, group) as listener,
+        open_device("auto" if name == "daemon" else name, cores, strict) as npu,
+    ):
+        server = Server(npu, strict=strict, client_memory=limit, max_clients=max_clients)
+        server.serve(listener, lambda: note(f"Serving {npu.describe()}, at {path}"))

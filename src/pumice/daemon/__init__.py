@@ -1,0 +1,1 @@
+"""`pumice daemon`: one process that drives the NPU for many."""

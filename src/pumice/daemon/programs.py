@@ -1,0 +1,92 @@
+"""A client's compiled graph, cut into stretches between which other clients have their turns."""
+
+from collections.abc import Callable, Sequence
+
+from pumice.compiler.backend import Backend
+from pumice.compiler.compile import Executable, compile_graph
+from pumice.compiler.lower.hybrid import States
+from pumice.compiler.pages import PAGE, Pages
+from pumice.daemon import fields
+from pumice.daemon.graphs import Graph
+from pumice.daemon.holdings import Block
+from pumice.daemon.ledger import Charge
+from pumice.host.program import Loop, Program, Wait
+from pumice.runtime.explain import explain
+
+STRETCH_MACS = 1 << 29
+
+_SLOTS = 16
+
+
+def stretches(executable: Executable) -> list[Program]:
+    """Cuts a program between nodes, where no job is running."""
+    steps, cuts = executable.program.steps, [0]
+    ends = {id(note.steps[-1]) for note in executable.notes if note.steps}
+    macs = 0
+    for index, step in enumerate(steps[:-1], 1):
+        if isinstance(step, Loop):  # over a cache, which may be of any length
+            macs += STRETCH_MACS
+        elif not isinstance(step, Wait):
+            macs += step.counts.npu_macs + step.counts.cpu_macs
+        if macs >= STRETCH_MACS and id(step) in ends:
+            cuts.append(index)
+            macs = 0
+    if len(cuts) == 1:
+        return [executable.program]
+    return [Program(steps[a:b]) for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]
+
+
+def _point(moving: Sequence[Pages | States], words: Sequence[int]) -> None:
+    if len(words) != sum(2 if isinstance(each, Pages) else 3 for each in moving):
+        raise ValueError("a run must give the position of each cache and state, and no more")
+    given = iter(words)
+    for each in moving:
+        if isinstance(each, Pages):
+            start = fields.integer(next(given), "a cache's position", 0, each.count * PAGE)
+            each.point_at(
+                start, fields.integer(next(given), "a count", 0, each.count * PAGE - start)
+            )
+        else:
+            tokens = fields.integer(next(given), "a count")
+            before, after = (fields.integer(next(given), "a slot", 0, _SLOTS - 1) for _ in "ba")
+            if before == after:
+                raise ValueError("a run must write another state than it reads")
+            each.point_at(tokens, before, after)
+
+
+class Built:
+    """`handles` name what it holds. It must go when any of those goes, or changes its place."""
+
+    def __init__(self, backend: Backend, graph: Graph, charge: Charge) -> None:
+        self._backend, self._extent, self._moving = backend, graph.extent, graph.moving
+        self.handles, self.charge = graph.handles, charge
+        self._executable = compile_graph(backend, graph.outputs, graph.destinations, graph.policy)
+        self._stretches = stretches(self._executable)
+        self.holds = frozenset(map(id, self._executable.resources))
+
+    def explain(self) -> str:
+        return explain(self._executable, self._backend.target)
+
+    def run(self, mailbox: Block, positions: Sequence[int], pause: Callable[[], None]) -> None:
+        fields.require_inside(self._extent, mailbox.size)
+        if positions or self._moving:
+            _point(self._moving, positions)
+        for prepare in self._executable.before_run:
+            prepare()
+        arguments = [mailbox.address]
+        for index in range(len(self._stretches)):
+            if index:
+                pause()
+            self._run_stretch(index, arguments)
+
+    def _run_stretch(self, index: int, arguments: Sequence[int]) -> None:
+        """A stretch may overwrite its own inputs, so a second try starts from the first."""
+        first = index
+
+        def attempt() -> None:
+            nonlocal first
+            todo, first = self._stretches[first : index + 1], 0
+            for program in todo:
+                self._backend.executor.run(program, arguments)
+
+        self._backend.guard(attempt)

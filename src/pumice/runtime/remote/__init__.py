@@ -1,0 +1,1 @@
+"""The client of `pumice daemon`, and the protocol that the two share."""

@@ -1,0 +1,70 @@
+"""Stand-ins for the weights and KV pages that the daemon holds."""
+
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler.numerics import weight_encoding
+from pumice.compiler.pages import PAGE
+from pumice.compiler.tiles import Tiles
+from pumice.compiler.weights import Source, shape_of
+from pumice.host.sizes import ceil_div
+from pumice.runtime.remote.link import Link
+from pumice.runtime.remote.protocol import tiles_in, type_name
+
+
+class RemoteWeight:
+    def __init__(
+        self,
+        link: Link,
+        source: Source,
+        dtype: np.dtype[Any],
+        quant: str | None,
+        spread: bool,
+    ) -> None:
+        self.shape, self.encoding = shape_of(source), weight_encoding(dtype, quant)
+        self.handle = link.handle()
+        self._link, self._quant = link, quant
+        self._form: dict[str, Any] = {
+            "shape": self.shape,
+            "dtype": type_name(dtype),
+            "quant": quant,
+        }
+        self._form["spread"] = bool(spread)
+        self.write(source)
+
+    def write(self, source: Source) -> None:
+        tiles = source if isinstance(source, Tiles) else Tiles.of(source, self._quant)
+        mailbox = self._link.mailbox(tiles.data.nbytes + tiles.scales.nbytes)
+        there = tiles_in(mailbox.data, self.shape, tiles.dtype, tiles.quant)
+        there.data[...], there.scales[...] = tiles.data, tiles.scales
+        del source, tiles
+        fields = {"handle": self.handle.number, "mailbox": mailbox.number, **self._form}
+        self.nbytes: int = self._link.request("write_weight", **fields)["nbytes"]
+
+    def copy_to(self, tiles: Tiles) -> None:
+        mailbox = self._link.mailbox(tiles.data.nbytes + tiles.scales.nbytes)
+        self._link.request("read_weight", handle=self.handle.number, mailbox=mailbox.number)
+        there = tiles_in(mailbox.data, self.shape, tiles.dtype, tiles.quant)
+        tiles.data[...], tiles.scales[...] = there.data, there.scales
+
+
+class RemotePages:
+    """The position stays here until a run takes it along, so an append is no request of its own."""
+
+    def __init__(self, link: Link, layers: int, heads: int, head_dim: int) -> None:
+        self.layers, self.heads, self.head_dim = layers, heads, head_dim
+        self.handle = link.handle()
+        self.position = (0, 0)
+        self.nbytes = self._count = 0
+        self._link = link
+        link.request("pages", handle=self.handle.number, sizes=(layers, heads, head_dim))
+
+    def point_at(self, start: int, count: int) -> None:
+        if (pages := ceil_div(start + count, PAGE)) > self._count:
+            reply = self._link.request("grow", handle=self.handle.number, pages=pages)
+            self._count, self.nbytes = pages, reply["nbytes"]
+        self.position = (start, count)
+
+    def clear(self, start: int, stop: int) -> None:
+        self._link.request("clear", handle=self.handle.number, start=start, stop=stop)

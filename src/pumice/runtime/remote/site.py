@@ -1,0 +1,159 @@
+"""The site of a device that the daemon drives."""
+
+import os
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pumice.compiler.backend import Backend
+from pumice.compiler.graph import Tensor
+from pumice.compiler.lower.hybrid import States
+from pumice.compiler.view import View
+from pumice.compiler.weights import Source
+from pumice.driver.base import Buffer
+from pumice.errors import DeviceError
+from pumice.host.types import Array
+from pumice.runtime.remote.description import Description
+from pumice.runtime.remote.held import RemotePages, RemoteWeight
+from pumice.runtime.remote.link import Handle, Link
+from pumice.runtime.remote.protocol import Kind
+from pumice.runtime.site import Runnable, Site, Stats
+
+_T = TypeVar("_T")
+
+
+class _Program:
+    """It keeps its description, since the daemon drops programs when it needs to."""
+
+    def __init__(self, link: Link, description: Description) -> None:
+        self._link, self._description = link, description
+        self._handle = link.handle()
+        self.resources = description.resources
+        self._send()
+
+    def _send(self) -> None:
+        description = self._description
+        start, size = description.at_build.size, len(description.text)
+        mailbox = self._link.mailbox(start + size)
+        for place, value in description.constants:
+            place.within(mailbox.data)[...] = value
+        mailbox.data[start : start + size] = np.frombuffer(description.text, np.uint8)
+        where = {"mailbox": mailbox.number, "offset": start, "size": size}
+        grown = dict(self._link.request("compile", handle=self._handle.number, **where)["grown"])
+        for weight in self.resources:
+            if isinstance(weight, RemoteWeight):
+                weight.nbytes = grown.get(weight.handle.number, weight.nbytes)
+
+    def run(self, arrays: Sequence[Array]) -> None:
+        while not self._try(arrays):
+            self._send()
+
+    def _try(self, arrays: Sequence[Array]) -> bool:
+        link, description = self._link, self._description
+        mailbox = link.mailbox(description.at_run.size)
+        for place, position in description.inputs:
+            place.within(mailbox.data)[...] = arrays[position]
+        words = array("q", (self._handle.number, mailbox.number))
+        for moving in description.moving:
+            words.extend(moving.position)
+        link.free_dropped()
+        if link.connection.exchange(Kind.RUN, words.tobytes())[0] == Kind.GONE:
+            return False
+        for place, position in description.results:
+            arrays[position][...] = place.within(mailbox.data)
+        return True
+
+    def explain(self) -> str:
+        text = ""
+        while True:
+            reply = self._link.request("explain", handle=self._handle.number, start=len(text))
+            if "text" not in reply:
+                self._send()
+            elif reply["text"]:
+                text += reply["text"]
+            else:
+                return text
+
+
+class RemoteSite(Site):
+    counts_freely = False
+    scratch_bytes = 0
+
+    def __init__(self) -> None:
+        self._link = self.owner = Link()
+        greeting = self._link.connection.greeting
+        self.name: str = greeting["name"]
+        self.strict: bool = greeting["strict"]
+        self.cores, self.emulated = tuple(greeting["cores"]), greeting["emulated"]
+        self._states: weakref.WeakKeyDictionary[States, Handle] = weakref.WeakKeyDictionary()
+        self._final: Stats | None = None
+
+    @property
+    def backend(self) -> Backend:
+        raise self._refusal("this")
+
+    def _refusal(self, what: str) -> DeviceError:
+        return DeviceError(
+            f"{what} needs the device in its own process, not through the daemon: "
+            f"use the device {self.name!r}"
+        )
+
+    @property
+    def stats(self) -> Stats:
+        if self._final:
+            return self._final
+        stats = Stats(**self._link.request("stats"))
+        return replace(stats, bytes_allocated=stats.bytes_allocated - self._link.mailbox_bytes)
+
+    def describe(self) -> str:
+        connection = self._link.connection
+        return f"{connection.greeting['description']}, through the daemon at {connection.path}"
+
+    def settle(self) -> None:
+        self._link.connection.settle()
+
+    def with_room(self, attempt: Callable[[], _T]) -> _T:
+        return attempt()
+
+    def on_move(self, forget: Callable[[object], None]) -> None:
+        """The daemon drops such programs itself, and says so when one is next run."""
+
+    def allocate(self, size: int) -> Buffer:
+        return self._link.allocate(size)
+
+    def weight(
+        self, source: Source, dtype: np.dtype[Any], quant: str | None, spread: bool
+    ) -> RemoteWeight:
+        return RemoteWeight(self._link, source, dtype, quant, spread)
+
+    def pages(self, layers: int, heads: int, head_dim: int) -> RemotePages:
+        return RemotePages(self._link, layers, heads, head_dim)
+
+    def compile(
+        self, outputs: Sequence[Tensor], destinations: Sequence[View], policy: str
+    ) -> Runnable:
+        description = Description(outputs, destinations, policy, self.owner, self._states_handle)
+        return _Program(self._link, description)
+
+    def _states_handle(self, states: States) -> Handle:
+        if states not in self._states:
+            handle = self._link.handle()
+            self._link.request("states", handle=handle.number, size=states.size)
+            self._states[states] = handle
+        return self._states[states]
+
+    def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        raise self._refusal("a recording, which would hold other clients' jobs,")
+
+    def close(self) -> None:
+        self._final = Stats(0, 0, 0, 0, 0, 0)
+        try:
+            with suppress(DeviceError):
+                self._final = Stats(**self._link.connection.request("close"))
+        finally:
+            self._link.close()
