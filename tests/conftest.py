@@ -1,7 +1,10 @@
 import os
 import tempfile
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
+from support import daemons
 
 import pumice
 
@@ -18,6 +21,7 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="pumice-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(home.cleanup)
     os.environ["XDG_CACHE_HOME"] = home.name
+    os.environ["PUMICE_SOCKET"] = os.path.join(home.name, "no-daemon")  # nor their daemon
     os.environ.pop("PUMICE_CACHE_GB", None)
 
 
@@ -29,16 +33,52 @@ def state_home(tmp_path_factory, monkeypatch):
     return home
 
 
-@pytest.fixture(params=["emulator", "emulator:rocket"])
+def pytest_collection_modifyitems(items):
+    """Of the tests that take a device, only some can have it from a daemon."""
+
+    def can_run(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if not any(str(given.get(name)).startswith("daemon/") for name in ("npu", "device")):
+            return True
+        in_suite = item.path.relative_to(daemons.TESTS).as_posix() in daemons.DEVICE_SUITE
+        return in_suite and not daemons.obstacle(item.function)
+
+    items[:] = filter(can_run, items)
+
+
+@pytest.fixture(scope="session")
+def strict_daemon():
+    """Gives a daemon for a device and a setup, and starts each only once."""
+    with ExitStack() as started:
+        yield cache(
+            lambda device, setup="": started.enter_context(
+                daemons.Daemon("--strict", device=device, setup=setup)
+            )
+        )
+
+
+def _opened(request):
+    through_daemon, _, name = request.param.rpartition("/")
+    if not through_daemon:
+        return pumice.open(name, strict=True)
+    setup = [daemons.ALL_FAMILIES] if "full" in request.fixturenames else []
+    return request.getfixturevalue("strict_daemon")(name, *setup).open(strict=True)
+
+
+_NPUS = ["emulator", "emulator:rocket", "daemon/emulator"]
+_NPUS += [pytest.param("daemon/emulator:rocket", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(params=_NPUS)
 def npu(request):
-    """A strict emulator, under each kernel driver."""
-    with pumice.open(request.param, strict=True) as device:
+    """A strict emulator, under each kernel driver, and through a daemon."""
+    with _opened(request) as device:
         yield device
 
 
-@pytest.fixture(params=["emulator", "emulator:rocket", "cpu"])
+@pytest.fixture(params=[*_NPUS, "cpu", pytest.param("daemon/cpu", marks=pytest.mark.slow)])
 def device(request):
-    with pumice.open(request.param, strict=True) as device:
+    with _opened(request) as device:
         yield device
 
 

@@ -3,9 +3,10 @@ from support.chains import enable
 
 
 @pytest.fixture
-def full(npu):
+def full(npu, request):
     """A strict emulator under each driver, with the opt-in families too."""
-    return enable(npu)
+    started_so = request.node.callspec.params["npu"].startswith("daemon/")
+    return npu if started_so else enable(npu)
 
 
 @pytest.fixture
