@@ -43,6 +43,14 @@ def test_a_signal_tells_the_clients_and_ends_it_cleanly(number, tiny_llama):
         assert "Traceback" not in client.log() and "Warning" not in client.log()
 
 
+def test_a_stalled_upload_and_a_held_ctrl_c_do_not_spoil_the_end(tiny_llama):
+    with in_process(tiny_llama) as client, client.connect() as stalled:
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        client.health()
+        wait_until(lambda: client.process.send_signal(signal.SIGINT) or client.process.poll() == 0)
+        assert "Traceback" not in client.log()
+
+
 def test_the_key_and_the_bound_are_settings(tiny_llama):
     with in_process(tiny_llama, "--max-queue", "0", env={"PUMICE_API_KEY": "key"}) as client:
         assert client.send(CHAT, {"messages": HELLO})[0] == 401

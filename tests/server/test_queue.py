@@ -57,7 +57,8 @@ def test_requests_wait_in_order_up_to_the_bound_and_then_get_429(client, script)
 def test_a_disconnect_cancels_at_the_next_step(kind, stream, client, script, monkeypatch):
     def cancel(self, job, cancel=Worker.cancel):
         cancel(self, job)
-        pause.over.set()
+        if pause.steps:  # or it is the end of an earlier request
+            pause.over.set()
 
     script.say("1234567890")
     body = {"messages": [{"role": "user", "content": "7" * 900}], "stream": stream}

@@ -124,6 +124,12 @@ def test_an_overflow_gives_both_counts(stream, client):
     assert "1025" in error["message"] and "1024" in error["message"]
 
 
+def test_a_huge_prompt_is_refused_by_its_start(client):
+    error = refusal(client, 400, CHAT, {"messages": [{"role": "user", "content": "7" * 10**6}]})
+    assert error["code"] == "context_length_exceeded"
+    assert "16385 tokens in its first 16384" in error["message"] and "1024" in error["message"]
+
+
 @pytest.mark.parametrize("chunked", [False, True])
 def test_an_oversized_body_is_refused_before_it_ends(chunked, client):
     size = MAX_BODY_BYTES + 1

@@ -1,6 +1,7 @@
 """`pumice serve`: a model behind OpenAI's HTTP API."""
 
 import logging
+import signal
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -64,4 +65,7 @@ def command(
             logging.basicConfig(format="%(message)s")
             logging.getLogger("pumice.serve").setLevel(logging.INFO)
             engine = Engine(model, folder)
-            Server(engine, name, api_key=api_key, max_queue=max_queue, ready=ready).run([listener])
+            server = Server(engine, name, api_key=api_key, max_queue=max_queue, ready=ready)
+            # The server takes Ctrl-C while it runs. Pressing again must not cut the cleanup short.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            server.run([listener])

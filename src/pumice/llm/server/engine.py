@@ -20,6 +20,8 @@ from pumice.llm.stream import TextStream
 
 # Enough of a prompt's end to hold the opening of the thinking, even spelt in single bytes.
 _TAIL_TOKENS = 16
+# Texts of more slices than `_FEW_SLICES` are counted a slice at a time first.
+_SLICE_CHARACTERS, _FEW_SLICES = 16_384, 12
 
 
 class Finish(NamedTuple):
@@ -46,6 +48,7 @@ class Engine:
         options = self._options(request)
         options["progress"] = lambda *_: check()
         try:
+            self._check_length(request.text())
             if isinstance(request, ChatRequest):
                 return self._chat(request, options)
             assert isinstance(request, CompletionRequest)
@@ -63,6 +66,19 @@ class Engine:
         except Exception as error:
             return str(error) or type(error).__name__
         return None
+
+    def _check_length(self, text: str) -> None:
+        """Tokenising megabytes at once takes seconds with the GIL, and hundreds of MB."""
+        starts, count = range(0, len(text), _SLICE_CHARACTERS), 0
+        for start in starts if len(starts) > _FEW_SLICES else ():
+            count += len(self.model.encode(text[start : start + _SLICE_CHARACTERS]))
+            # Cutting adds a few tokens, so a prompt that might fit is left to the exact count.
+            if count > 2 * self.model.context_length:
+                raise ContextOverflowError(
+                    f"The prompt has about {count} tokens in its first "
+                    f"{min(start + _SLICE_CHARACTERS, len(text))} characters, but the model's "
+                    f"context holds {self.model.context_length}. Shorten it."
+                )
 
     def _options(self, request: Request) -> dict[str, Any]:
         """A filter turns sampling on, which a client's habitual `top_p: 1` doesn't mean to."""

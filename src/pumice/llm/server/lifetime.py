@@ -1,5 +1,6 @@
 """Runs the app under uvicorn until SIGTERM or Ctrl-C."""
 
+import asyncio
 import socket
 from collections.abc import Callable
 
@@ -10,7 +11,9 @@ from pumice.llm.server.engine import Engine
 from pumice.llm.server.worker import Worker
 
 # How long a client that neither sends nor reads may hold up the end.
-_GRACE_SECONDS = 3
+_GRACE_SECONDS = 2
+# Longer than clients keep an idle connection, so that none is closed just as it is used again.
+_IDLE_SECONDS = 120
 
 
 class Server(uvicorn.Server):
@@ -33,7 +36,7 @@ class Server(uvicorn.Server):
             access_log=False,
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=_GRACE_SECONDS,
+            timeout_keep_alive=_IDLE_SECONDS,
         )
         super().__init__(config)
 
@@ -48,7 +51,12 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._worker.stop()
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: object) -> None:
         """uvicorn's own raises the signal again later, which would kill a job on the device."""

@@ -1,6 +1,7 @@
 """The body of a request. Each option is honoured, or can't change the answer, or is refused."""
 
 import json
+from abc import abstractmethod
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
@@ -83,6 +84,10 @@ class Request(Fields):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     ignore_eos: bool = False
 
+    @abstractmethod
+    def text(self) -> str:
+        """Text that is sure to be in the prompt."""
+
     def options(self) -> dict[str, Any]:
         """As `Model.generate` takes them, the stop strings aside."""
         as_given = {"temperature", "min_p", "ignore_eos"}
@@ -99,6 +104,9 @@ class Request(Fields):
 class CompletionRequest(Request):
     prompt: Annotated[Any, BeforeValidator(_one_prompt)]
     max_tokens: int | None = Field(16, ge=1)
+
+    def text(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else ""
 
 
 class ChatRequest(Request):
@@ -125,6 +133,10 @@ class ChatRequest(Request):
                 raise unsupported(param, "The server sets it.")
             if name == "enable_thinking" and not isinstance(value, bool | None):
                 raise ApiError(400, f"{param} must be true or false.", param=param)
+
+    def text(self) -> str:
+        """A template may leave out much of a past answer."""
+        return "\n".join(each.content for each in self.messages if each.role != "assistant")
 
     @property
     def offered_tools(self) -> list[Tool]:
