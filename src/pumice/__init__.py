@@ -12,6 +12,7 @@ from pumice.errors import (
     ModelError,
     NoDeviceError,
     OutOfMemoryError,
+    PackError,
     PlacementError,
     PumiceError,
     TraceError,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from pumice.runtime.opening import open_device as open
     from pumice.runtime.site import Stats
     from pumice.runtime.weight import Weight
+    from pumice.runtime.weight_file import load_weights, save_weights
 
 __all__ = [
     "Compiled",
@@ -42,15 +44,18 @@ __all__ = [
     "ModelError",
     "NoDeviceError",
     "OutOfMemoryError",
+    "PackError",
     "PlacementError",
     "PumiceError",
     "Stats",
     "TraceError",
     "Weight",
     "llm",
+    "load_weights",
     "matmul",
     "open",
     "ops",
+    "save_weights",
 ]
 
 # These load on first use, so that a command starts without NumPy.
@@ -62,9 +67,11 @@ _LAZY = {
     "Stats": "runtime.site:Stats",
     "Weight": "runtime.weight:Weight",
     "llm": "llm",
+    "load_weights": "runtime.weight_file:load_weights",
     "matmul": "runtime.opening:matmul",
     "open": "runtime.opening:open_device",
     "ops": "ops",
+    "save_weights": "runtime.weight_file:save_weights",
     "torch": "torch",  # not in __all__: it is an extra, and would hide PyTorch from `import *`
 }
 

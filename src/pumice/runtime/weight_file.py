@@ -1,0 +1,119 @@
+"""Packed weights in a pack: for each name, its tiles, its scales and what it was packed from."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from pumice.compiler import numerics
+from pumice.compiler.tiles import Tiles
+from pumice.runtime.container import Reader, Spec, Writer
+from pumice.runtime.device import Device
+from pumice.runtime.safetensors import DTYPES, MALFORMED
+from pumice.runtime.weight import Weight
+
+LAYOUT = "rk3588-tiles"
+
+_TYPES = {
+    np.dtype(kind).name: np.dtype(kind)
+    for kind in (np.int8, ml_dtypes.int4, np.float16, ml_dtypes.bfloat16, np.float32)
+}
+
+
+class Form(NamedTuple):
+    """All of a packed weight but its values."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    quant: str | None
+
+    def specs(self, name: str) -> dict[str, Spec]:
+        data, scales = Tiles.layout(self.shape, numerics.weight_encoding(self.dtype, self.quant))
+        return {
+            f"tiles/{name}": Spec(DTYPES["U8"], data),
+            f"scales/{name}": Spec(DTYPES["F32"], scales),
+        }
+
+
+def packed_bytes(forms: Mapping[str, Form]) -> int:
+    return sum(spec.nbytes for name in forms for spec in forms[name].specs(name).values())
+
+
+class WeightWriter(Writer):
+    """`others` are further tensors, and `about` is further metadata."""
+
+    def __init__(
+        self,
+        path: Path,
+        forms: Mapping[str, Form],
+        about: Mapping[str, str],
+        others: Mapping[str, Spec] | None = None,
+        *,
+        replace: bool = True,
+    ) -> None:
+        specs, described = dict(others or {}), {}
+        for name, form in forms.items():
+            specs |= form.specs(name)
+            described[name] = form._asdict() | {"dtype": form.dtype.name}
+        weights = json.dumps(described, separators=(",", ":"))
+        about = {"kind": "weights", "layout": LAYOUT, **about, "weights": weights}
+        super().__init__(path, specs, about, replace=replace)
+
+    def write_tiles(self, name: str, tiles: Tiles) -> None:
+        self.write(f"tiles/{name}", tiles.data)
+        self.write(f"scales/{name}", tiles.scales)
+
+
+class WeightReader(Reader):
+    def _read_header(self) -> None:
+        super()._read_header()
+        try:
+            if self.about["layout"] != LAYOUT:
+                raise self.too_new(f"the layout {self.about['layout']!r}")
+            described = json.loads(self.about["weights"])
+            self.forms = {name: self._form(name, **each) for name, each in described.items()}
+        except MALFORMED:
+            raise self.damaged("its list of weights is not valid") from None
+
+    def tiles(self, name: str) -> Tiles:
+        return Tiles(*self.forms[name], self.read(f"tiles/{name}"), self.read(f"scales/{name}"))
+
+    def _form(self, name: str, /, shape: Any, dtype: str, quant: str | None, **_: Any) -> Form:
+        if dtype not in _TYPES or quant not in (None, "w8a8", "f16"):
+            raise self.too_new(f"a weight of type {dtype!r} with quant={quant!r}")
+        depth, columns = shape
+        if not all(type(side) is int and side < 1 << 31 for side in shape):
+            raise ValueError
+        form = Form((depth, columns), _TYPES[dtype], quant)
+        if any(self.spec(tensor) != spec for tensor, spec in form.specs(name).items()):
+            raise ValueError
+        return form
+
+
+def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Weight]) -> None:
+    """Saves packed weights by name, for any device. It replaces the file in one step."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights is a dict of names and Weights, not {type(weights).__name__}")
+    for name, weight in weights.items():
+        if not isinstance(name, str) or not isinstance(weight, Weight):
+            raise TypeError(f"{name!r} must be a string that names a result of Device.pack")
+        name.encode()  # other readers of JSON refuse a lone surrogate
+    forms = {name: Form(each.shape, each.dtype, each.quant) for name, each in weights.items()}
+    with closing(WeightWriter(Path(os.path.expanduser(path)), forms, {})) as file:
+        file.require_room()
+        for name, weight in weights.items():
+            file.write_tiles(name, weight._tiles())
+        file.commit()
+
+
+def load_weights(path: str | os.PathLike[str], device: Device) -> dict[str, Weight]:
+    """Makes the weights of a pack resident on an open device, exactly as they were saved."""
+    if not isinstance(device, Device):
+        raise TypeError(f"device is a result of pumice.open, not {device!r}")
+    with closing(WeightReader(Path(os.path.expanduser(path)))) as file:
+        return {name: device.pack(file.tiles(name)) for name in file.forms}
