@@ -114,6 +114,20 @@ def edit_tensors(folder, change):
     save_file(tensors, path, metadata={"format": "pt"})
 
 
+def save_lora(folder, seed=0):
+    """An adapter for a tiny model, with a matrix's factors and a norm saved whole."""
+    from safetensors.numpy import save_file
+
+    rng, layer = np.random.default_rng(seed), "base_model.model.model.layers.0."
+    shapes = {"self_attn.k_proj.lora_A": (2, 64), "self_attn.k_proj.lora_B": (32, 2)}
+    shapes["input_layernorm"] = (64,)
+    folder.mkdir(exist_ok=True)
+    tensors = {f"{layer}{name}.weight": rng.random(shapes[name], np.float32) for name in shapes}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    edit_json(folder / "adapter_config.json", peft_type="LORA", r=2, lora_alpha=1)
+    return folder
+
+
 def random_ids(count, seed=0):
     return np.random.default_rng(seed).integers(3, TOKENS, count).tolist()
 

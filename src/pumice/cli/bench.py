@@ -62,7 +62,7 @@ def command(
         facts: dict[str, Any] = {"device": npu.describe(), "emulated": npu.emulated}
         board = None if npu.emulated else _Board(LinuxSystem(), npu)
         if subjects.is_model(words):
-            facts |= _model(npu, words[0], quant or "w8a8", prompt, context, runs, bool(trace))
+            facts |= _model(npu, words[0], quant, prompt, context, runs, bool(trace))
         else:
             facts["matmuls"] = [_matmul(npu, case, runs) for case in _usable(npu, cases)]
         facts |= board.facts(refit=not words) if board else {"note": _EMULATED}
@@ -148,7 +148,7 @@ def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
 def _model(
     npu: "Device",
     name: str,
-    quant: str,
+    quant: str | None,
     prompt: int | None,
     context: int | None,
     runs: "Runs",
@@ -156,12 +156,14 @@ def _model(
 ) -> dict[str, Any]:
     from pumice.llm import speed
     from pumice.llm.folder import open_folder
-    from pumice.llm.model import Model, check_quant
+    from pumice.llm.matrices import check_quant
+    from pumice.llm.model import Model
     from pumice.llm.prediction import predict
     from pumice.runtime.opening import open_device
 
     check_quant(quant)
     folder = open_folder(name)
+    quant = folder.quant(quant)
     prompt, context = subjects.lengths(prompt, context, folder.config.context_length, speed.DECODED)
 
     def measured(device: "Device", traced: bool) -> speed.Speeds:

@@ -29,7 +29,7 @@ def command(
     seed: models.SeedOption = None,
     stop: models.StopOption = None,
     adapter: models.AdapterOption = None,
-    quant: models.QuantOption = "w8a8",
+    quant: models.QuantOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:

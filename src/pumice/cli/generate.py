@@ -30,7 +30,7 @@ def command(
         bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
     ] = False,
     adapter: models.AdapterOption = None,
-    quant: models.QuantOption = "w8a8",
+    quant: models.QuantOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -52,7 +52,7 @@ def command(
     )
     text = _read_prompt(prompt)
     with (
-        models.loaded(name, quant, device, adapter) as (model, folder),
+        models.loaded(name, quant, device, adapter, warm=False) as (model, folder),
         ProgressBar("Reading the prompt") as progress,
     ):
         if raw or (folder.template is None and system is None):
@@ -60,7 +60,7 @@ def command(
         else:
             messages = [*models.opening(system), {"role": "user", "content": text}]
             generation = model.chat(messages, progress=progress, **options)
-        answer = models.Answer(generation, echo=not as_json)
+        answer = models.Answer(generation, echo=not as_json, cold=model)
         answer.run()
         if as_json:
             print_json({"model": name} | models.device_facts(model) | answer.facts())

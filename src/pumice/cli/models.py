@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 MAX_TEXT_BYTES = 16 << 20
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, or a name on the Hub.")
+    str,
+    typer.Argument(metavar="MODEL", help="A Hugging Face folder, a name on the Hub, or a pack."),
 ]
 QuantOption = Annotated[
-    str, typer.Option("--quant", metavar="w8a8|f16", help="Precision of weights and activations.")
+    str | None,
+    typer.Option(
+        "--quant", metavar="w8a8|f16", help="The precision. Default: a pack's own, or w8a8."
+    ),
 ]
 AdapterOption = Annotated[
     str | None, typer.Option("--adapter", metavar="DIR", help="A PEFT LoRA adapter to merge in.")
@@ -91,31 +95,40 @@ def answer_options(stop: list[str] | None, **options: Any) -> dict[str, Any]:
 
 @contextmanager
 def loaded(
-    name: str, quant: str, device: str | None, adapter: str | None = None
+    name: str,
+    quant: str | None,
+    device: str | None,
+    adapter: str | None = None,
+    *,
+    warm: bool = True,
 ) -> Iterator[tuple["Model", "Folder"]]:
-    """Loads a model, and says what runs where."""
+    """Loads a model, and says what runs where. `warm` compiles decoding before it is needed."""
+    from pumice.llm.cache import finish_writes
     from pumice.llm.folder import open_folder
-    from pumice.llm.model import Model, check_quant
+    from pumice.llm.matrices import check_quant
+    from pumice.llm.model import Model
     from pumice.runtime.opening import open_device
 
     check_quant(quant)
     with open_device(device) as npu:
         folder = open_folder(name, adapter)
-        with ProgressBar("Packing weights") as progress:
+        with ProgressBar("Loading weights") as progress:
             model = Model(folder, quant, npu, progress)
-        where = npu.describe()
-        if npu.cores and not _decodes_on_npu(model):
-            where += "; prompts run there, but decoding is placed on the CPU"
         title = name if adapter is None else f"{name} with {adapter}"
-        note(f"{title} ({quant}, {model.weight_bytes / 1e6:.0f} MB) on {where}")
+        size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if model._cached else ''}"
+        note(f"{title} ({model.quant}, {size}) on {npu.describe()}")
+        if warm:
+            before = npu.stats.npu_macs
+            model._open_context().warm_up()
+            _note_placement(model, before)
         yield model, folder
+    finish_writes()
 
 
-def _decodes_on_npu(model: "Model") -> bool:
-    """Counts one decoding step: the compiler gives it to the CPU where that is the faster."""
-    before = model.device.stats.npu_macs
-    model._open_context().warm_up()
-    return model.device.stats.npu_macs > before
+def _note_placement(model: "Model", macs_before_decoding: int) -> None:
+    """The compiler gives decoding to the CPU where that is the faster."""
+    if model.device.cores and model.device.stats.npu_macs == macs_before_decoding:
+        note("Prompts run on the NPU, but decoding is placed on the CPU.")
 
 
 def device_facts(model: "Model") -> dict[str, Any]:
@@ -126,21 +139,27 @@ def device_facts(model: "Model") -> dict[str, Any]:
 
 
 class Answer:
-    """Collects a generation, and prints its text as it comes if `echo` is set."""
+    """Collects a generation, and prints its text as it comes if `echo` is set.
 
-    def __init__(self, generation: "Generation", echo: bool) -> None:
+    `cold` is its model, if that has yet to decode: the second token then waits for the compiler.
+    """
+
+    def __init__(self, generation: "Generation", echo: bool, cold: "Model | None" = None) -> None:
         self.text = ""
         self._generation = generation
         self._echo = echo
+        self._cold = cold
         self._ids: list[int] = []
-        self._started = self._first = self._last = time.perf_counter()
+        self._times: list[float] = []
+        self._started = time.perf_counter()
 
     def run(self) -> None:
+        macs = 0
         try:
             for token in self._generation:
-                self._last = time.perf_counter()
-                if not self._ids:
-                    self._first = self._last
+                self._times.append(time.perf_counter())
+                if self._cold and not self._ids:
+                    macs = self._cold.device.stats.npu_macs
                 self._ids.append(token.id)
                 self.text += token.text
                 if self._echo:
@@ -148,18 +167,22 @@ class Answer:
         finally:
             if self._echo and self.text:
                 print(flush=True)
+        if self._cold and len(self._ids) > 1:
+            _note_placement(self._cold, macs)
         if self._echo and self._generation.finish_reason == "length":
             note(f"Cut off after {len(self._ids)} tokens, by --max-new-tokens or a full context.")
 
     def facts(self) -> dict[str, Any]:
         """The answer and its counts. Its times are measured on this machine."""
-        decoded, seconds = len(self._ids) - 1, self._last - self._first
+        times = self._times
+        steady = times[1:] if self._cold and len(times) > 2 else times
+        rate = (len(steady) - 1) / (steady[-1] - steady[0]) if len(steady) > 1 else None
         return {
             "text": self.text,
             "token_ids": self._ids,
             "finish_reason": self._generation.finish_reason or "interrupted",
             "prompt_tokens": self._generation.prompt_tokens,
             "cached_tokens": self._generation.cached_tokens,
-            "measured_seconds_to_first_token": self._first - self._started if self._ids else None,
-            "measured_tokens_per_second": decoded / seconds if decoded > 0 else None,
+            "measured_seconds_to_first_token": times[0] - self._started if times else None,
+            "measured_tokens_per_second": rate,
         }

@@ -51,7 +51,7 @@ def command(
     facts |= {"mhz": target.profile.mhz, "cores": len(target.cores), "refit": bool(target.fitted)}
     if subjects.is_model(words):
         subjects.refuse_options("a model", dtype=dtype, tile=tile, layout=layout)
-        facts |= _model(target, words[0], quant or "w8a8", prompt, context)
+        facts |= _model(target, words[0], quant, prompt, context)
     else:
         subjects.refuse_options("a matmul", quant=quant, prompt=prompt, context=context)
         facts |= _matmul(target, subjects.sizes(words, "M K N"), dtype, tile, layout)
@@ -138,15 +138,14 @@ def _print_matmul(facts: dict[str, Any]) -> None:
 
 
 def _model(
-    target: "Target", name: str, quant: str, prompt: int | None, context: int | None
+    target: "Target", name: str, quant: str | None, prompt: int | None, context: int | None
 ) -> dict[str, Any]:
-    from pumice.llm.hub import find_config_folder
-    from pumice.llm.model import check_quant
-    from pumice.llm.models import read_config
+    from pumice.llm.folder import read_outline
+    from pumice.llm.matrices import check_quant
     from pumice.llm.prediction import predict
 
     check_quant(quant)
-    config = read_config(find_config_folder(name))
+    config, quant = read_outline(name, quant)
     widths = (config.hidden_size, config.intermediate_size, config.heads * config.head_dim)
     if max(config.vocab_size, *widths) > subjects.MAX_SIDE:
         raise ValueError(f"{name} has a matrix side beyond {subjects.MAX_SIDE}: check config.json")

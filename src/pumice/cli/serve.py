@@ -31,7 +31,7 @@ def command(
         typer.Option("--max-queue", metavar="N", min=0, help="Requests that may wait their turn."),
     ] = 32,
     adapter: models.AdapterOption = None,
-    quant: models.QuantOption = "w8a8",
+    quant: models.QuantOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:

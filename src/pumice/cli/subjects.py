@@ -18,7 +18,7 @@ DtypeOption = Annotated[
     typer.Option("--dtype", metavar="|".join(_DTYPES), help="Of a matmul. Default: int8."),
 ]
 QuantOption = Annotated[
-    str | None, typer.Option("--quant", metavar="w8a8|f16", help="Of a model. Default: w8a8.")
+    str | None, typer.Option("--quant", metavar="w8a8|f16", help="Default: a pack's own, or w8a8.")
 ]
 CoresOption = Annotated[
     int | None, typer.Option("--cores", metavar="N", min=1, max=3, help="Default: all.")

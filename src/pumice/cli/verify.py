@@ -2,13 +2,16 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
+
+if TYPE_CHECKING:
+    from pumice.llm.folder import Folder
 
 # Tokens average about four characters, so this many for each is plenty to tokenise.
 _CHARACTERS_PER_TOKEN = 32
@@ -22,16 +25,22 @@ def command(
     max_tokens: Annotated[
         int, typer.Option("--max-tokens", metavar="N", min=2, max=100_000, help="Tokens to use.")
     ] = 512,
+    original: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="For a pack: compare with the model that it is from."),
+    ] = None,
     adapter: models.AdapterOption = None,
-    quant: models.QuantOption = "w8a8",
+    quant: models.QuantOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare a model on the device with float32 on the CPU.
 
-    Reports perplexity, KL divergence and how often both pick the same next token.
+    Reports perplexity, KL divergence and how often both pick the same next token. Without
+    --original, a pack is compared with its own rounded weights.
     """
     from pumice.llm import quality
+    from pumice.llm.pack import Pack
 
     path = text_file or Path(quality.__file__).with_name("sample.txt")
     with path.open("rb") as file:
@@ -39,18 +48,45 @@ def command(
     too_short = ValueError(f"{path} has fewer than 2 tokens of text. Give a longer one.")
     if not text.strip():
         raise too_short
-    with models.loaded(name, quant, device, adapter) as (model, folder):
+    source = None if original is None else _original_of(name, original, adapter)
+    with models.loaded(name, quant, device, None if source else adapter) as (model, folder):
+        reference = source or folder
         ids = model.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN])[:max_tokens]
         if len(ids) < 2:
             raise too_short
         with ProgressBar("Comparing") as progress:
-            result = quality.measure_quality(model, folder, ids, progress)
+            result = quality.measure_quality(model, reference, ids, progress)
         facts = models.device_facts(model)
+    rounded = isinstance(reference.checkpoint, Pack)
+    facts["reference_weights"] = "packed" if rounded else "original"
     if as_json:
         print_json({"model": name} | facts | dataclasses.asdict(result))
         return
-    source = text_file or "the built-in text"
-    print(f"{quant} against float32, measured on the first {result.tokens} tokens of {source}")
+    where = f"the first {result.tokens} tokens of {text_file or 'the built-in text'}"
+    print(f"{model.quant} against float32, measured on {where}")
     print(f"perplexity       {result.perplexity:.3f} (float32: {result.reference_perplexity:.3f})")
     print(f"KL divergence    {result.mean_kl:.2g} (largest: {result.max_kl:.2g})")
     print(f"top-1 agreement  {result.top1_agreement:.1%}")
+    if rounded:
+        print("Both used the pack's weights, so their rounding is left out. --original counts it.")
+
+
+def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
+    """The model that a pack was made from, which its digests must confirm."""
+    from pumice.llm.checkpoint import Checkpoint
+    from pumice.llm.folder import open_folder
+    from pumice.llm.hub import find_pack
+    from pumice.llm.pack import Pack
+    from pumice.llm.packer import source_digests
+
+    if not (path := find_pack(name)):
+        raise ValueError(f"--original is for a pack, and {name} is not one. Drop it.")
+    pack, folder = Pack(path), open_folder(original, adapter)
+    weights = folder.checkpoint
+    if not isinstance(weights, Checkpoint) or source_digests(weights) != pack.source_digests:
+        merged = f"--adapter {pack.adapter_name}" if pack.adapter_name else "no adapter"
+        raise ValueError(
+            f"{name} was packed from other weights than those of {original}. "
+            f"Give --original {pack.source_name}, as it was then, and {merged}."
+        )
+    return folder

@@ -18,6 +18,7 @@ from pumice.errors import ModelError
 from pumice.llm.checkpoint import Checkpoint, Shape
 from pumice.llm.files import is_present, read_json
 from pumice.llm.settings import Settings
+from pumice.llm.stamps import stamp
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -53,8 +54,10 @@ class Adapted(Checkpoint):
     ) -> None:
         vars(self).update(vars(base))
         self._path = _check_folder(folder)
+        self.stamps = base.stamps | {self._path / CONFIG_FILE: stamp(self._path / CONFIG_FILE)}
         self._settings = _read_settings(self._path / CONFIG_FILE)
         self._adapter = Checkpoint(self._path, WEIGHTS_FILE)
+        self.stamps |= self._adapter.stamps
         self._whole: dict[str, str] = {}
         self._factors: dict[str, tuple[str, str, float]] = {}
         shapes = dict(tensors)
@@ -62,6 +65,12 @@ class Adapted(Checkpoint):
             self._take(name, shapes)
         if not self._whole and not self._factors:
             raise ModelError(f"{self._path / WEIGHTS_FILE} holds no tensors. Save it again.")
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        if name in self._factors:
+            return np.dtype(np.float32)
+        whole = self._whole.get(name)
+        return self._adapter.dtype(whole) if whole else super().dtype(name)
 
     def mapped(self, name: str) -> NDArray[Any]:
         whole = self._whole.get(name)

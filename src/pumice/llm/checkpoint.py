@@ -8,39 +8,25 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.llm.files import MAX_FILE_BYTES, check_is_not_a_stand_in, damaged, is_present, read_json
+from pumice.llm.stamps import Stamp, stamp
+from pumice.runtime.safetensors import DTYPES, MALFORMED, Entry, parse_entries
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 Shape = tuple[int, ...]
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-    "F64": np.dtype(np.float64),
-}
+_DTYPES = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 # What PEFT, task heads and multimodal wrappers put before the names of a text model's tensors.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
-
-
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    dtype: str
-    shape: Shape
-    start: int
-    end: int
 
 
 class Checkpoint:
@@ -48,7 +34,9 @@ class Checkpoint:
 
     def __init__(self, folder: Path, file: str | None = None) -> None:
         self.folder = folder
-        stored = _read_header(folder / file) if file else _find_tensors(folder)
+        self.stamps: dict[Path, Stamp] = {}
+        """The files that decide its values, each as it was before it was first read."""
+        stored = self._open(folder / file) if file else self._find_tensors()
         self.full_names = {_WRAPPERS.sub("", name): name for name in stored}
         self._entries = {name: stored[full] for name, full in self.full_names.items()}
 
@@ -57,6 +45,11 @@ class Checkpoint:
 
     def shape(self, name: str) -> Shape:
         return self._entries[name].shape
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """The type that `mapped` gives."""
+        dtype = self._entries[name].dtype
+        return _DTYPES["F32" if dtype == "F64" else dtype]
 
     def tie(self, first: str, second: str) -> None:
         """Lets either tensor stand in for the other. If both are stored, each is itself."""
@@ -74,6 +67,12 @@ class Checkpoint:
                 )
             _check_entry(name, self._entries[name], shape)
 
+    def require_unchanged(self) -> None:
+        """What was read must not be a mixture of two models."""
+        for path, before in self.stamps.items():
+            if not path.exists() or stamp(path) != before:
+                raise ModelError(f"{path} changed while it was read. Try again once it is whole.")
+
     def mapped(self, name: str) -> NDArray[Any]:
         """A read-only view of the file, in the type that the tensor's header gives."""
         entry = self._entries[name]
@@ -86,6 +85,31 @@ class Checkpoint:
 
     def float32(self, name: str) -> NDArray[np.float32]:
         return self.mapped(name).astype(np.float32)
+
+    def _find_tensors(self) -> dict[str, Entry]:
+        folder = self.folder
+        if is_present(index := folder / INDEX_FILE):
+            self.stamps[index] = stamp(index)
+            shards = read_index(index)
+            # Saving one file over a sharded model deletes the shards but may leave their index.
+            is_stale = not any(is_present(folder / shard) for shard in set(shards.values()))
+            if not (is_stale and is_present(folder / SINGLE_FILE)):
+                return self._follow_index(shards)
+        if is_present(folder / SINGLE_FILE):
+            return self._open(folder / SINGLE_FILE)
+        raise refusal_of_other_formats(str(folder), [path.name for path in folder.iterdir()])
+
+    def _follow_index(self, shards: dict[str, str]) -> dict[str, Entry]:
+        found = {}
+        for shard in sorted(set(shards.values())):
+            if not is_present(self.folder / shard):
+                raise damaged(self.folder / shard, f"is missing, though {INDEX_FILE} lists it")
+            found[shard] = self._open(self.folder / shard)
+        return {name: found[shard][name] for name, shard in shards.items() if name in found[shard]}
+
+    def _open(self, path: Path) -> dict[str, Entry]:
+        self.stamps[path] = stamp(path)
+        return _read_header(path)
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -125,28 +149,7 @@ def _is_inside_folder(name: object) -> bool:
     return not path.is_absolute() and ".." not in path.parts
 
 
-def _find_tensors(folder: Path) -> dict[str, _Entry]:
-    if is_present(folder / INDEX_FILE):
-        shards = read_index(folder / INDEX_FILE)
-        # Saving one file over a sharded model deletes the shards but may leave their index.
-        is_stale = not any(is_present(folder / shard) for shard in set(shards.values()))
-        if not (is_stale and is_present(folder / SINGLE_FILE)):
-            return _follow_index(folder, shards)
-    if is_present(folder / SINGLE_FILE):
-        return _read_header(folder / SINGLE_FILE)
-    raise refusal_of_other_formats(str(folder), [path.name for path in folder.iterdir()])
-
-
-def _follow_index(folder: Path, shards: dict[str, str]) -> dict[str, _Entry]:
-    headers = {}
-    for shard in sorted(set(shards.values())):
-        if not is_present(folder / shard):
-            raise damaged(folder / shard, f"is missing, though {INDEX_FILE} lists it")
-        headers[shard] = _read_header(folder / shard)
-    return {name: headers[shard][name] for name, shard in shards.items() if name in headers[shard]}
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
+def _read_header(path: Path) -> dict[str, Entry]:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(256)
@@ -157,12 +160,8 @@ def _read_header(path: Path) -> dict[str, _Entry]:
         file.seek(8)
         header = file.read(data_start - 8)
     try:
-        entries = {
-            name: _parse_entry(path, fields, data_start)
-            for name, fields in json.loads(header).items()
-            if name != "__metadata__"
-        }
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        entries = parse_entries(path, json.loads(header), data_start)
+    except MALFORMED:
         raise damaged(path, "has a damaged safetensors header") from None
     needed = max((entry.end for entry in entries.values()), default=0)
     if needed > size:
@@ -170,15 +169,7 @@ def _read_header(path: Path) -> dict[str, _Entry]:
     return entries
 
 
-def _parse_entry(path: Path, fields: dict[str, Any], data_start: int) -> _Entry:
-    start, end = fields["data_offsets"]
-    shape = tuple(fields["shape"])
-    if any(type(number) is not int or number < 0 for number in (start, end, *shape)):
-        raise ValueError
-    return _Entry(path, str(fields["dtype"]), shape, data_start + start, data_start + end)
-
-
-def _check_entry(name: str, entry: _Entry, shape: Shape) -> None:
+def _check_entry(name: str, entry: Entry, shape: Shape) -> None:
     if entry.dtype not in _DTYPES:
         raise ModelError(
             f"{entry.path}: '{name}' is of type {entry.dtype}; supported are "

@@ -1,15 +1,18 @@
-"""Everything that a model folder says, read and checked before any weight is touched."""
+"""Everything that a model folder or a pack says, read and checked before any weight is touched."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from pumice.errors import ModelError
 from pumice.llm.adapter import Adapted
 from pumice.llm.checkpoint import Checkpoint
-from pumice.llm.files import read_json
-from pumice.llm.hub import find_folder
+from pumice.llm.files import Place, read_json
+from pumice.llm.hub import find_config_folder, find_folder, find_pack
+from pumice.llm.matrices import DEFAULT_QUANT
 from pumice.llm.models import read_config
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
+from pumice.llm.pack import Pack
 from pumice.llm.sampling import Sampling
 from pumice.llm.settings import Settings
 from pumice.llm.template import ChatTemplate, read_template
@@ -18,42 +21,85 @@ from pumice.llm.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Folder:
+    name: str
+    """Its name on the Hub, or its absolute path."""
+    adapter: str | None
     path: Path
     config: Config
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | Pack
     tokenizer: Tokenizer
     template: ChatTemplate | None
     sampling: Sampling
     end_ids: frozenset[int]
 
+    def quant(self, asked: str | None) -> str:
+        """The precision that it runs in."""
+        return _quant(self.checkpoint, asked)
+
 
 def open_folder(
     name_or_folder: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None
 ) -> Folder:
-    path = find_folder(name_or_folder)
-    config = read_config(path)
-    checkpoint = Checkpoint(path)
-    if config.tied_head:
-        checkpoint.tie(EMBEDDING, HEAD)
-    checkpoint.require(config.tensors())
-    if adapter is not None:
-        checkpoint = Adapted(checkpoint, adapter, config.tensors())
-    tokenizer_settings = _read_settings(path / "tokenizer_config.json")
-    tokenizer = Tokenizer(path, tokenizer_settings)
-    generation = _read_settings(path / "generation_config.json")
+    if pack := find_pack(name_or_folder):
+        if adapter is not None:
+            raise ModelError(
+                f"{pack} is a pack, whose weights are rounded already, so no adapter can be merged "
+                "into it. Give the adapter to `pumice pack`, with the model's folder."
+            )
+        path, checkpoint = pack, Pack(pack)
+        files: Place = checkpoint.files
+        config = read_config(files)
+        checkpoint.require(config)
+        source: Checkpoint | Pack = checkpoint
+    else:
+        files = path = find_folder(name_or_folder)
+        config = read_config(files)
+        source = _open_checkpoint(path, config, adapter)
+    tokenizer_settings = _read_settings(files / "tokenizer_config.json")
+    tokenizer = Tokenizer(files, tokenizer_settings)
+    generation = _read_settings(files / "generation_config.json")
     end_ids = generation.items("eos_token_id", int)
     if not end_ids:
         end_ids = [*config.end_ids, tokenizer.named_id("eos_token")]
     return Folder(
+        name=_full_name(name_or_folder),
+        adapter=None if adapter is None else _full_name(adapter),
         path=path,
         config=config,
-        checkpoint=checkpoint,
+        checkpoint=source,
         tokenizer=tokenizer,
-        template=read_template(path, tokenizer_settings),
+        template=read_template(files, tokenizer_settings),
         sampling=Sampling.read(generation),
         end_ids=frozenset(id for id in end_ids if id is not None),
     )
 
 
-def _read_settings(path: Path) -> Settings:
+def read_outline(name: str, quant: str | None) -> tuple[Config, str]:
+    """A model's config and precision, for which its weights needn't be here."""
+    if path := find_pack(name):
+        pack = Pack(path)
+        return read_config(pack.files), _quant(pack, quant)
+    return read_config(find_config_folder(name)), _quant(None, quant)
+
+
+def _quant(source: Checkpoint | Pack | None, asked: str | None) -> str:
+    return source.check_quant(asked) if isinstance(source, Pack) else asked or DEFAULT_QUANT
+
+
+def _open_checkpoint(
+    path: Path, config: Config, adapter: str | os.PathLike[str] | None
+) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    if config.tied_head:
+        checkpoint.tie(EMBEDDING, HEAD)
+    checkpoint.require(config.tensors())
+    return checkpoint if adapter is None else Adapted(checkpoint, adapter, config.tensors())
+
+
+def _full_name(name: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else path
+
+
+def _read_settings(path: Place) -> Settings:
     return Settings(read_json(path), str(path))

@@ -10,19 +10,19 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.llm.checkpoint import INDEX_FILE, SINGLE_FILE, read_index, refusal_of_other_formats
+from pumice.llm.files import SMALL_FILES, check_is_not_a_stand_in
 from pumice.llm.models import read_config
+from pumice.runtime.container import is_pack
 
-_OPTIONAL_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    INDEX_FILE,
-)
+_OPTIONAL_FILES = (*(name for name in SMALL_FILES if name != "config.json"), INDEX_FILE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
+
+
+def find_pack(name: str | os.PathLike[str]) -> Path | None:
+    """The file of that name, if its content is a pack's."""
+    path = Path(os.path.expanduser(name))
+    return path if is_pack(path) else None
 
 
 def find_folder(name_or_folder: str | os.PathLike[str], *, any_architecture: bool = False) -> Path:
@@ -30,13 +30,23 @@ def find_folder(name_or_folder: str | os.PathLike[str], *, any_architecture: boo
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
         return path
+    if is_pack(path):
+        raise ModelError(
+            f"{name} is a pack, which holds only rounded weights. "
+            "Give the model that it was packed from."
+        )
     if path.suffix.lower() == ".gguf":
         raise refusal_of_other_formats(name, [path.name])
     if path.is_file():
-        raise ModelError(f"{name} is a file. Give the model's folder, which holds config.json.")
+        with path.open("rb") as file:
+            check_is_not_a_stand_in(path, file.read(256))
+        raise ModelError(
+            f"{name} is a file, but doesn't start as a pack does. "
+            "Give the model's folder, which holds config.json, or an undamaged pack."
+        )
     if not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name):
         raise ModelError(
-            f"There is no folder '{name}'. Give a model's folder, or its Hub name as OWNER/MODEL."
+            f"There is no folder or pack '{name}'. Give one, or a Hub name as OWNER/MODEL."
         )
     return _from_hub(name, any_architecture)
 
@@ -48,19 +58,31 @@ def find_config_folder(name: str) -> Path:
         return path.parent
     if path.exists() or path.suffix.lower() == ".gguf" or not _HUB_NAME.fullmatch(name):
         return find_folder(name)
-    from huggingface_hub import try_to_load_from_cache
+    cached = _cached_snapshot(name)
+    return cached or _fetch(name, "config.json", None).parent
 
-    cached = try_to_load_from_cache(name, "config.json")
-    return (Path(cached) if isinstance(cached, str) else _fetch(name, "config.json", None)).parent
+
+def _cached_snapshot(name: str) -> Path | None:
+    """The cache's folder for the main branch, if it has the config.
+
+    The cache's layout is documented, and the client that reads it is slow to import.
+    """
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    with contextlib.suppress(OSError, ValueError):
+        snapshot = repository / "snapshots" / (repository / "refs/main").read_text("ascii").strip()
+        if (snapshot / "config.json").is_file():
+            return snapshot
+    return None
 
 
 def _from_hub(name: str, any_architecture: bool) -> Path:
-    from huggingface_hub import HfApi, try_to_load_from_cache
-
-    config = try_to_load_from_cache(name, "config.json")
-    cached = Path(config).parent if isinstance(config, str) else None
-    if cached and _has_weights(cached) and _knows_optional_files(name):
+    cached = _cached_snapshot(name)
+    if cached and _has_weights(cached) and _knows_optional_files(cached):
         return cached
+    from huggingface_hub import HfApi
+
     # The Hub client's errors share no base: they come from whichever HTTP library it uses.
     try:
         listing = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
@@ -82,11 +104,14 @@ def _has_weights(folder: Path) -> bool:
     return all((folder / file).is_file() for file in _weight_files(folder))
 
 
-def _knows_optional_files(name: str) -> bool:
+def _knows_optional_files(snapshot: Path) -> bool:
     """Whether the cache holds each optional file, or the Hub's word that there is none."""
-    from huggingface_hub import try_to_load_from_cache
+    places = (snapshot, _absences(snapshot))
+    return all(any((place / file).is_file() for place in places) for file in _OPTIONAL_FILES)
 
-    return all(try_to_load_from_cache(name, file) is not None for file in _OPTIONAL_FILES)
+
+def _absences(snapshot: Path) -> Path:
+    return snapshot.parents[1] / ".no_exist" / snapshot.name
 
 
 def _download(name: str, commit: str | None, files: set[str], any_architecture: bool) -> Path:
@@ -108,7 +133,7 @@ def _download(name: str, commit: str | None, files: set[str], any_architecture: 
 
 def _note_absence(snapshot: Path, file: str) -> None:
     """Leaves the cache's own mark for a file that a commit lacks, unless it is read-only."""
-    marks = snapshot.parents[1] / ".no_exist" / snapshot.name
+    marks = _absences(snapshot)
     with contextlib.suppress(OSError):
         marks.mkdir(parents=True, exist_ok=True)
         (marks / file).touch()

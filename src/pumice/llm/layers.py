@@ -1,16 +1,14 @@
 """The layers that hold weights, and the loader that makes them from a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice import ops
 from pumice.compiler.graph import Tensor
-from pumice.errors import ModelError
-from pumice.llm.checkpoint import Checkpoint
-from pumice.runtime.device import Device
 from pumice.runtime.weight import Weight
 
 
@@ -34,14 +32,21 @@ class RMSNorm:
         return normed
 
 
+class Tensors(Protocol):
+    """A checkpoint or a pack."""
+
+    def mapped(self, name: str) -> NDArray[Any]: ...
+
+    def float32(self, name: str) -> NDArray[np.float32]: ...
+
+
 @dataclass(frozen=True)
 class Loader:
     """Makes layers from the tensors whose names start with `prefix`."""
 
-    checkpoint: Checkpoint
-    device: Device
-    quant: str
-    on_packed: Callable[[Weight], None]
+    checkpoint: Tensors
+    pack: Callable[[Sequence[str]], Weight]
+    """Makes the named matrices resident, side by side."""
     prefix: str = ""
 
     def within(self, name: str) -> "Loader":
@@ -49,13 +54,7 @@ class Loader:
 
     def linear(self, *names: str, bias: bool = False) -> Linear:
         """One matmul for all the named layers, with their outputs side by side."""
-        parts = [self.checkpoint.mapped(f"{self.prefix}{name}.weight") for name in names]
-        try:
-            weight = self.device.pack([part.T for part in parts], quant=self.quant)
-        except ValueError as error:
-            where = f"{self.prefix}{'|'.join(names)} of {self.checkpoint.folder}"
-            raise ModelError(f"Can't pack {where}: {error}") from error
-        self.on_packed(weight)
+        weight = self.pack([f"{self.prefix}{name}.weight" for name in names])
         if not bias:
             return Linear(weight, None)
         return Linear(weight, np.concatenate([self.float32(f"{name}.bias") for name in names]))

@@ -1,6 +1,5 @@
 """A language model on a device: loading it, and checking what it is asked."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -13,33 +12,31 @@ from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.context import Context, Progress, shared_length
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.generation import Generation
-from pumice.llm.layers import Loader
-from pumice.llm.models.llama import EMBEDDING, Network
+from pumice.llm.loading import load_network
+from pumice.llm.matrices import check_quant
 from pumice.llm.sampling import Sampler, check_count
 from pumice.llm.stream import TextStream, check_stops
 from pumice.llm.template import Message, plain_message
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
-from pumice.runtime.weight import Weight
-
-QUANTS = ("w8a8", "f16")
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 
 
 def load(
     name_or_folder: str | os.PathLike[str],
-    quant: str = "w8a8",
+    quant: str | None = None,
     device: Device | str | None = None,
     *,
     adapter: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> "Model":
-    """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a Hugging Face folder or Hub name.
+    """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a Hugging Face folder, Hub name or pack.
 
-    `quant` is "w8a8" or "f16". `device` is an open Device, or a name for `pumice.open`.
+    `quant` is "w8a8" or "f16"; the default is a pack's own, or else "w8a8".
+    `device` is an open Device, or a name for `pumice.open`.
     `adapter` is the folder of a PEFT LoRA adapter, which is merged into the weights.
-    `progress(done, total)` is told how many weights have been packed.
+    `progress(done, total)` is told how many weights are on the device.
     """
     check_quant(quant)
     with ExitStack() as resources:
@@ -50,24 +47,21 @@ def load(
     return model
 
 
-def check_quant(quant: str) -> None:
-    if quant not in QUANTS:
-        raise ValueError(f"quant must be {' or '.join(QUANTS)}, not {quant!r}.")
-
-
 class Model:
     """Made by `load`. Each request reuses the start that it shares with the one before it."""
 
     def __init__(
-        self, folder: Folder, quant: str, device: Device, progress: Progress | None = None
+        self, folder: Folder, quant: str | None, device: Device, progress: Progress | None = None
     ) -> None:
         self.device = device
-        self.quant = quant
+        self.quant = folder.quant(quant)
         self.context_length = folder.config.context_length
         self._folder = folder
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
-        network, self.weight_bytes = _pack(folder, quant, device, progress)
+        network, self.weight_bytes, self._cached = load_network(
+            folder, self.quant, device, progress
+        )
         self._context: Context | None = Context(network, device)
 
     def encode(self, text: str) -> list[int]:
@@ -215,25 +209,6 @@ class _NewTurn(list[int]):
 
     lasting: int | None = None
     """How many of its tokens will also start the prompt of the next turn."""
-
-
-def _pack(
-    folder: Folder, quant: str, device: Device, progress: Progress | None
-) -> tuple[Network, int]:
-    """The network with its weights on the device, and their size there."""
-    matrices = (s for name, s in folder.config.tensors() if len(s) == 2 and name != EMBEDDING)
-    total = sum(map(math.prod, matrices))
-    done = size = 0
-
-    def count(weight: Weight) -> None:
-        nonlocal done, size
-        done += math.prod(weight.shape)
-        size += weight.nbytes
-        if progress:
-            progress(done, total)
-
-    network = folder.config.network(Loader(folder.checkpoint, device, quant, count))
-    return network, size
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

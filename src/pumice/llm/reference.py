@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.layers import Tensors
 from pumice.llm.models import qwen3_5
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
 from pumice.llm.rope import Floats
@@ -23,7 +23,7 @@ def _sigmoid(x: Floats) -> Floats:
 
 
 class Reference:
-    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: Config, checkpoint: Tensors) -> None:
         self._config = config
         self._checkpoint = checkpoint
 

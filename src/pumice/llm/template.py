@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,7 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from pumice.errors import ModelError
-from pumice.llm.files import is_present, read_json, read_text
+from pumice.llm.files import Place, is_present, read_json, read_text
 from pumice.llm.settings import Settings
 
 Message = Mapping[str, Any]
@@ -102,7 +101,7 @@ def _is_text(part: object) -> bool:
     return fields.get("type") == "text" and isinstance(fields.get("text"), str)
 
 
-def read_template(folder: Path, settings: Settings) -> ChatTemplate | None:
+def read_template(folder: Place, settings: Settings) -> ChatTemplate | None:
     """Looks in chat_template.jinja, then tokenizer_config.json, then chat_template.json."""
     path = folder / "chat_template.jinja"
     if is_present(path):

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from pumice.errors import ContextOverflowError, ModelError
-from pumice.llm.files import damaged, is_present, read_json, read_text
+from pumice.llm.files import Place, damaged, is_present, read_json, read_text
 from pumice.llm.settings import Settings
 
 # Tokenising this much takes seconds, and it is several times the longest context.
@@ -25,7 +24,7 @@ _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 class Tokenizer:
     """Without a tokenizer.json, a model still takes and gives ids, whose text is empty."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Place, settings: Settings) -> None:
         self._path = folder / "tokenizer.json"
         self.named_tokens = _read_named_tokens(folder, settings)
         self._backend = _read_backend(self._path, settings) if is_present(self._path) else None
@@ -113,7 +112,7 @@ class Tokenizer:
         return self._backend
 
 
-def _read_backend(path: Path, settings: Settings) -> Any:
+def _read_backend(path: Place, settings: Settings) -> Any:
     content = read_text(path)
     # The library raises plain Exception.
     try:
@@ -139,7 +138,7 @@ def _added_tokens(backend: Any) -> Any:
     return backend.added_tokens if _COMPILES else backend.get_added_tokens_decoder()
 
 
-def _read_named_tokens(folder: Path, settings: Settings) -> dict[str, str]:
+def _read_named_tokens(folder: Place, settings: Settings) -> dict[str, str]:
     values = read_json(folder / "special_tokens_map.json") | settings.values
     named = {}
     for name, value in values.items():

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pumice.llm.checkpoint import refusal_of_other_formats
-from pumice.llm.files import is_present, read_json
+from pumice.llm.files import Place, is_present, read_json
 from pumice.llm.models import llama, qwen, qwen3_5
 from pumice.llm.models.llama import Config
 from pumice.llm.settings import Settings
@@ -18,10 +18,10 @@ _READERS = {
 _SUPPORTED = f"Supported are unquantised models of type {', '.join(_READERS)}."
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Place) -> Config:
     """The config of the folder's model, or of its text part if it is multimodal."""
     path = folder / "config.json"
-    if not is_present(path):
+    if isinstance(folder, Path) and not is_present(path):
         raise refusal_of_other_formats(str(folder), [file.name for file in folder.iterdir()])
     settings = Settings(read_json(path), str(path))
     _refuse_extensions(settings)

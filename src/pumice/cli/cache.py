@@ -1,0 +1,68 @@
+"""`pumice cache`: what the automatic cache of packed weights holds."""
+
+import json
+from contextlib import closing, suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
+from pumice.errors import PackError
+
+if TYPE_CHECKING:
+    from pumice.llm.cache import Stored
+
+
+def command(
+    action: Annotated[str, typer.Argument(metavar="[list|clear]", show_default=False)] = "list",
+    device: UnusedDeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List or clear the cache of packed weights.
+
+    $PUMICE_CACHE_GB bounds its size, and 0 turns it off.
+    """
+    from pumice.llm import cache
+
+    if action not in ("list", "clear"):
+        raise ValueError(f"cache takes list or clear, not {action!r}")
+    folder = cache.cache_folder()
+    entries = cache.shrink(0) if action == "clear" else cache.stored()
+    size = sum(entry.nbytes for entry in entries)
+    held = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} of {size / 1e6:.0f} MB"
+    facts: dict[str, Any] = {"folder": str(folder), "bytes": size}
+    if action == "clear":
+        facts["deleted"] = len(entries)
+        lines = [f"Deleted {held} from {folder}"]
+    else:
+        limit = cache.cache_limit()
+        facts |= {"limit_bytes": limit, "entries": [*map(_facts, entries)]}
+        bound = f"the limit is {limit / 1e9:g} GB" if limit else f"${cache.VARIABLE} turns it off"
+        lines = [*map(_line, facts["entries"]), f"{held} in {folder}; {bound}"]
+    if as_json:
+        print_json(facts)
+    else:
+        print("\n".join(lines))
+
+
+def _facts(entry: "Stored") -> dict[str, Any]:
+    """The model is None where the header can't be read."""
+    from pumice.runtime.container import Reader
+    from pumice.runtime.safetensors import MALFORMED
+
+    facts: dict[str, Any] = {"model": None, "adapter": None, "quant": None}
+    with suppress(PackError, *MALFORMED), closing(Reader(entry.path)) as file:
+        source = json.loads(file.about["source"])
+        facts = {"model": source["name"], "adapter": source["adapter"]}
+        facts["quant"] = file.about.get("quant")
+    used = datetime.fromtimestamp(entry.used_at).astimezone().isoformat(timespec="seconds")
+    return facts | {"bytes": entry.nbytes, "last_used": used, "file": entry.path.name}
+
+
+def _line(facts: dict[str, Any]) -> str:
+    title = facts["model"] or f"{facts['file']}, which is unreadable"
+    if facts["adapter"]:
+        title += f" with {facts['adapter']}"
+    used = facts["last_used"][:16].replace("T", " ")
+    return f"{used} {facts['bytes'] / 1e6:>6.0f} MB  {facts['quant'] or '':<5} {title}"

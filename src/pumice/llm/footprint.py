@@ -1,0 +1,44 @@
+"""Refuses a model that can't fit in memory, before the kernel has to kill something."""
+
+import numpy as np
+
+from pumice.driver.linux import LinuxSystem
+from pumice.errors import OutOfMemoryError
+from pumice.llm.folder import Folder
+from pumice.llm.matrices import matrix_shapes
+from pumice.llm.models.llama import Config
+from pumice.llm.recurrence import STATES
+from pumice.runtime.device import Device
+from pumice.runtime.memory import available_memory
+from pumice.runtime.weight_file import Form, packed_bytes
+
+# Programs, scratch and the first page of keys and values. It is what a short answer takes at the
+# least, so that nothing is refused that could run.
+_MARGIN_BYTES = 64 << 20
+
+
+def needed_memory(config: Config, quant: str, copies: int = 1) -> int:
+    floats = np.dtype(np.float32)
+    forms = {name: Form(shape, floats, quant) for name, shape in matrix_shapes(config).items()}
+    return copies * packed_bytes(forms) + STATES * config.state_size * 4 + _MARGIN_BYTES
+
+
+def require_memory(folder: Folder, quant: str, device: Device) -> None:
+    if device.name == "daemon":  # it may hold these weights already, and has a limit of its own
+        return
+    if not (found := available_memory(LinuxSystem())):
+        return
+    available, holder = found
+    copies = 2 if device._machine and device._machine.settings.strict else 1
+    if (needed := needed_memory(folder.config, quant, copies)) <= available:
+        return
+    cure = "Stop other programs" if holder == "machine" else "Raise its limit (--memory)"
+    cure += ", or choose a smaller model."
+    if copies > 1 and needed_memory(folder.config, quant) <= available:
+        cure = "A strict emulator holds two copies: open it without strict."
+    elif (smaller := needed_memory(folder.config, "w8a8", copies)) <= available:
+        cure = f"As w8a8 (--quant) it would fit, in {smaller / 1e6:.0f} MB."
+    raise OutOfMemoryError(
+        f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but this {holder} has "
+        f"{available / 1e6:.0f} MB available. {cure}"
+    )

@@ -1,0 +1,89 @@
+"""Puts a model's weights on a device: from a pack, from the cache, or packed as they are read."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from pumice.compiler.tiles import Tiles
+from pumice.errors import PackError
+from pumice.llm.cache import Entry, cache_limit
+from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.context import Progress
+from pumice.llm.folder import Folder
+from pumice.llm.footprint import require_memory
+from pumice.llm.layers import Loader
+from pumice.llm.matrices import joined, matrix_forms, matrix_shapes, packing, tiles_of
+from pumice.llm.models.llama import Network
+from pumice.llm.pack import Pack
+from pumice.runtime.device import Device
+from pumice.runtime.weight import Weight
+
+
+class Loaded(NamedTuple):
+    network: Network
+    weight_bytes: int
+    cached: bool = False
+
+
+def load_network(folder: Folder, quant: str, device: Device, progress: Progress | None) -> Loaded:
+    require_memory(folder, quant, device)
+    loading, source = _Loading(folder, quant, device, progress), folder.checkpoint
+    if isinstance(source, Pack):
+        return loading.from_tiles(source.file.tiles)
+    if not cache_limit():
+        return loading.from_checkpoint(source)
+    entry = Entry(folder, source, matrix_forms(folder.config, source, quant), quant)
+    if file := entry.open():
+        with suppress(PackError), closing(file):
+            return loading.from_tiles(file.tiles)._replace(cached=True)
+
+    def pack_and_store(name: str) -> Tiles:
+        tiles = tiles_of(source, name, quant)
+        entry.add(name, tiles)
+        return tiles
+
+    try:
+        if not entry.begin():
+            return loading.from_checkpoint(source)
+        loaded = loading.from_tiles(pack_and_store)
+        entry.commit()
+        return loaded
+    finally:
+        entry.abandon()
+
+
+class _Loading(NamedTuple):
+    folder: Folder
+    quant: str
+    device: Device
+    progress: Progress | None
+
+    def from_tiles(self, tiles: Callable[[str], Tiles]) -> Loaded:
+        return self._network(lambda names: self.device.pack(joined([*map(tiles, names)])))
+
+    def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
+        def pack(names: Sequence[str]) -> Weight:
+            with packing(checkpoint, names) as parts:
+                return self.device.pack(parts, quant=self.quant)
+
+        return self._network(pack)
+
+    def _network(self, pack: Callable[[Sequence[str]], Weight]) -> Loaded:
+        config, checkpoint = self.folder.config, self.folder.checkpoint
+        total = sum(map(math.prod, matrix_shapes(config).values()))
+        done = size = 0
+
+        def pack_and_count(names: Sequence[str]) -> Weight:
+            nonlocal done, size
+            weight = pack(names)
+            done += math.prod(weight.shape)
+            size += weight.nbytes
+            if self.progress:
+                self.progress(done, total)
+            return weight
+
+        network = config.network(Loader(checkpoint, pack_and_count))
+        if isinstance(checkpoint, Checkpoint):
+            checkpoint.require_unchanged()
+        return Loaded(network, size)

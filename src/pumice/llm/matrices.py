@@ -1,0 +1,96 @@
+"""A model's matrices as `Tiles`: packed from a checkpoint, joined, and unpacked again.
+
+Packs hold each matrix by itself, under its name in the checkpoint. A column has a scale of its own,
+so joining them is exact, and a pack outlives any change in which layers an architecture fuses.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from pumice.compiler.numerics import ROTATION, Mode
+from pumice.compiler.tiles import TILE_DEPTH, Tiles
+from pumice.errors import ModelError
+from pumice.host.types import Array
+from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.models.llama import EMBEDDING, Config
+from pumice.llm.rope import Floats
+from pumice.runtime.weight_file import Form
+
+QUANTS = ("w8a8", "f16")
+DEFAULT_QUANT = "w8a8"
+
+
+def check_quant(quant: str | None) -> None:
+    if quant not in (None, *QUANTS):
+        raise ValueError(f"quant must be {' or '.join(QUANTS)}, not {quant!r}.")
+
+
+def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
+    """The [K, N] of each tensor that is packed."""
+    return {
+        name: (shape[1], shape[0])
+        for name, shape in config.tensors()
+        if len(shape) == 2 and name != EMBEDDING
+    }
+
+
+def matrix_forms(config: Config, checkpoint: Checkpoint, quant: str) -> dict[str, Form]:
+    shapes = matrix_shapes(config).items()
+    return {name: Form(shape, checkpoint.dtype(name), quant) for name, shape in shapes}
+
+
+@contextmanager
+def packing(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[list[Array]]:
+    """Gives the [K, N] matrices, and names them if their values can't be packed."""
+    parts = [checkpoint.mapped(name).T for name in names]
+    try:
+        yield parts
+    except ValueError as error:
+        raise ModelError(f"Can't pack {'|'.join(names)} of {checkpoint.folder}: {error}") from error
+
+
+def tiles_of(checkpoint: Checkpoint, name: str, quant: str) -> Tiles:
+    with packing(checkpoint, [name]) as parts:
+        return Tiles.of(parts, quant)
+
+
+def joined(parts: Sequence[Tiles]) -> Tiles:
+    """What packing their matrices side by side gives."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    shape = (first.shape[0], sum(part.shape[1] for part in parts))
+    group = first.encoding.precision.group
+    if not any(part.shape[1] % group for part in parts[:-1]):
+        data = np.concatenate([part.data for part in parts])
+    else:
+        columns = np.concatenate([_columns(part) for part in parts])
+        columns = np.pad(columns, ((0, -len(columns) % group), (0, 0), (0, 0)))
+        data = columns.reshape(-1, group, *columns.shape[1:]).swapaxes(1, 2)
+        data = np.ascontiguousarray(data).reshape(len(data), *first.data.shape[1:])
+    scales = np.concatenate([part.scales for part in parts])
+    return Tiles(shape, first.dtype, first.quant, data, scales)
+
+
+def unpacked(tiles: Tiles) -> Floats:
+    """The [N, K] values that quantised tiles stand for."""
+    precision, mode = tiles.encoding
+    values: Floats = _columns(tiles).view(precision.dtype).astype(np.float32)
+    if mode is Mode.QUANTIZE:
+        rotation = np.ones((1, 1), np.float32)
+        while len(rotation) < ROTATION:
+            rotation = np.block([[rotation, rotation], [rotation, -rotation]])
+        values = values.reshape(-1, ROTATION) @ (rotation / ROTATION**0.5)  # its own inverse
+    values = values.reshape(tiles.shape[1], tiles.data.shape[1] * TILE_DEPTH)
+    values *= tiles.scales[:, None]
+    return values[:, : tiles.shape[0]]
+
+
+def _columns(tiles: Tiles) -> Array:
+    """The bytes as [N][K / 32][a column's run in a tile]."""
+    groups, depth, _ = tiles.data.shape
+    group = tiles.encoding.precision.group
+    columns = tiles.data.reshape(groups, depth, group, -1).swapaxes(1, 2)
+    return columns.reshape(groups * group, depth, -1)[: tiles.shape[1]]

@@ -1,0 +1,79 @@
+"""A model in one file: its packed matrices, its other tensors, and its folder's small files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.errors import ModelError
+from pumice.llm.files import MAX_FILE_BYTES, SMALL_FILES, Bundled
+from pumice.llm.matrices import QUANTS, matrix_shapes, unpacked
+from pumice.llm.models.llama import Config
+from pumice.llm.rope import Floats
+from pumice.runtime.safetensors import MALFORMED
+from pumice.runtime.weight_file import WeightReader
+
+
+class Pack:
+    """An open model pack, which stands in for a folder and its `Checkpoint`."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = file = WeightReader(path)
+        if file.about.get("kind") != "model":
+            raise ModelError(f"{path} holds weights, but no model. Give one from `pumice pack`.")
+        try:
+            self.quant = file.about["quant"]
+            source = json.loads(file.about["source"])
+            self.source_name = str(source["name"])
+            self.source_digests = dict(source["sha256"])
+            self.adapter_name = source.get("adapter")
+        except MALFORMED:
+            raise file.damaged("it doesn't say what it was packed from") from None
+        if self.quant not in QUANTS:
+            raise file.too_new(f"quant={self.quant!r}")
+        present = (name for name in SMALL_FILES if f"files/{name}" in file.entries)
+        self.files = Bundled(path, {name: self._small_file(name) for name in present})
+        if "config.json" not in self.files.contents:
+            raise file.damaged("it lacks config.json")
+
+    def check_quant(self, quant: str | None) -> str:
+        """Its own precision, unless another was asked for."""
+        if quant not in (None, self.quant):
+            raise ModelError(
+                f"{self.file.path} is packed as {self.quant}, so it can't run as {quant}. "
+                f"Leave quant (--quant) out, or use the model that it is from, {self.source_name}."
+            )
+        return self.quant
+
+    def require(self, config: Config) -> None:
+        """Checks that it has the config's tensors, before any time is spent on one."""
+        forms = self.file.forms
+        for name, shape in config.tensors():
+            found = forms[name].shape[::-1] if name in forms else self._plain_shape(name)
+            if found != shape:
+                raise self.file.damaged(f"'{name}' isn't of the shape that its config calls for")
+        quants = {name: forms[name].quant for name, _ in config.tensors() if name in forms}
+        if quants != dict.fromkeys(matrix_shapes(config), self.quant):
+            raise self.file.damaged(f"its matrices aren't all {self.quant}")
+
+    def mapped(self, name: str) -> NDArray[Any]:
+        """A tensor as a checkpoint has it. A packed matrix keeps its rounding."""
+        if name in self.file.forms:
+            return unpacked(self.file.tiles(name))
+        return self.file.mapped(f"tensors/{name}")
+
+    def float32(self, name: str) -> Floats:
+        return self.file.read(f"tensors/{name}").astype(np.float32)
+
+    def _plain_shape(self, name: str) -> tuple[int, ...]:
+        dtype, shape = self.file.spec(f"tensors/{name}")
+        if dtype.kind == "u":
+            raise self.file.damaged(f"'{name}' isn't of a float type")
+        return shape
+
+    def _small_file(self, name: str) -> bytes:
+        if self.file.spec(f"files/{name}").nbytes > MAX_FILE_BYTES:
+            raise self.file.damaged(f"its {name} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return self.file.read(f"files/{name}").tobytes()

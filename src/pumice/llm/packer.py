@@ -1,0 +1,74 @@
+"""Writes a model folder as a pack, one tensor at a time and without a device."""
+
+import hashlib
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from pumice.errors import ModelError
+from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.context import Progress
+from pumice.llm.files import SMALL_FILES, is_present, read_bytes
+from pumice.llm.folder import Folder
+from pumice.llm.matrices import matrix_forms, tiles_of
+from pumice.llm.pack import Pack
+from pumice.runtime.container import Spec
+from pumice.runtime.weight_file import WeightWriter
+
+
+def source_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    """The SHA-256 of each file that the weights come from, which is what the Hub lists too."""
+    digests = {}
+    for path in checkpoint.stamps:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
+        digests[path.name] = digest.hexdigest()
+    return digests
+
+
+def write_pack(
+    folder: Folder, quant: str, path: Path, *, replace: bool, progress: Progress | None = None
+) -> None:
+    checkpoint = folder.checkpoint
+    if isinstance(checkpoint, Pack):
+        raise ModelError(f"{folder.path} is a pack already. Copy it, or pack its folder again.")
+    small = [folder.path / name for name in SMALL_FILES if is_present(folder.path / name)]
+    if path.exists() and any(map(path.samefile, [*small, *checkpoint.stamps])):
+        raise ValueError(f"{path} is a part of the model. Choose another file for the pack.")
+
+    files = {f"files/{each.name}": np.frombuffer(read_bytes(each), np.uint8) for each in small}
+    forms, shapes = matrix_forms(folder.config, checkpoint, quant), dict(folder.config.tensors())
+    others = {name: Spec(content.dtype, content.shape) for name, content in files.items()}
+    for name, shape in shapes.items():
+        if name not in forms:
+            others[f"tensors/{name}"] = Spec(checkpoint.dtype(name), shape)
+    source = {
+        "name": _public(folder.name),
+        "adapter": folder.adapter and _public(folder.adapter),
+        "sha256": source_digests(checkpoint),
+    }
+    about = {"kind": "model", "quant": quant, "source": json.dumps(source)}
+
+    with closing(WeightWriter(path, forms, about, others, replace=replace)) as file:
+        file.require_room()
+        for name, content in files.items():
+            file.write(name, content)
+        for done, name in enumerate(shapes, 1):
+            if name in forms:
+                file.write_tiles(name, tiles_of(checkpoint, name, quant))
+            else:
+                file.write(f"tensors/{name}", checkpoint.mapped(name))
+            if progress:
+                progress(done, len(shapes))
+        checkpoint.require_unchanged()
+        file.commit()
+
+
+def _public(name: str) -> str:
+    """A Hub name, or a folder's own. Packs get passed on, so the path to it stays out."""
+    return os.path.basename(name) if os.path.isabs(name) else name

@@ -1,0 +1,198 @@
+"""The automatic cache of packed weights: it may be missing, but never wrong or in the way."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import models, packs
+from support.cli import COMMAND, assert_refused, environment
+
+from pumice.errors import ModelError
+from pumice.llm import cache, load, stamps
+
+IDS = models.random_ids(8)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    cache.finish_writes()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "pumice" / "packs"
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Loads a model, checks it against a load with no cache, and says whether it was cached."""
+
+    def start(folder, quant=None, device="cpu", adapter=None, progress=None):
+        with load(folder, quant, device, adapter=adapter, progress=progress) as model:
+            logits = model.logits(IDS)
+        cache.finish_writes()
+        with monkeypatch.context() as patch:
+            patch.setenv("PUMICE_CACHE_GB", "0")
+            with load(folder, quant, device, adapter=adapter) as plain:
+                assert not plain._cached and np.array_equal(logits, plain.logits(IDS))
+        return model._cached
+
+    return start
+
+
+def edit_unseen(path):
+    """Changes a sign in the last tensors, and leaves the size, inode and modification time."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-301, os.SEEK_END)
+        byte = file.read(1)[0]
+        file.seek(-301, os.SEEK_END)
+        file.write(bytes([byte ^ 0x80]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_second_start_packs_nothing_and_serves_every_device(tiny, start, home, monkeypatch):
+    assert [start(tiny), start(tiny, "f16")] == [False, False]
+    monkeypatch.setattr("pumice.llm.loading.tiles_of", None)
+    assert all(start(tiny, device=device) for device in (*models.EMULATORS, "cpu"))
+    assert start(tiny, "f16") and len(list(home.iterdir())) == 2
+
+
+def test_a_changed_source_replaces_its_entry(folder, start, home):
+    path = folder / "model.safetensors"
+    assert [start(folder), start(folder)] == [False, True]
+    before = load(folder, device="cpu").logits(IDS)
+    edit_unseen(path)
+    assert [start(folder), start(folder)] == [False, True]
+    assert not np.array_equal(load(folder, device="cpu").logits(IDS), before)
+    shutil.copy2(path, folder / "copy").replace(path)
+    assert not start(folder)
+    models.edit_json(folder / "config.json", num_hidden_layers=1)
+    assert not start(folder) and len(list(home.iterdir())) == 1
+
+
+def test_an_adapter_is_part_of_the_source(tiny, start, tmp_path):
+    lora = models.save_lora(tmp_path / "lora")
+    assert [start(tiny, adapter=each) for each in (None, lora, lora, None)] == [0, 0, 1, 1]
+    models.edit_json(lora / "adapter_config.json", lora_alpha=2)
+    assert not start(tiny, adapter=lora)
+    edit_unseen(lora / "adapter_model.safetensors")
+    assert not start(tiny, adapter=lora)
+
+
+def test_a_source_that_changes_while_it_is_read_is_an_error(folder, start, home):
+    with pytest.raises(ModelError, match=r"model\.safetensors changed while it was read"):
+        start(folder, progress=lambda *_: edit_unseen(folder / "model.safetensors"))
+    assert not list(home.iterdir()) and not start(folder)
+
+
+def test_a_file_is_not_read_within_the_tick_of_its_last_change(monkeypatch):
+    waits, now = [], 5 * 10**9 + 10**6
+    clock = SimpleNamespace(time_ns=lambda: now, sleep=waits.append)
+    monkeypatch.setattr(stamps, "time", clock)
+    fresh, whole_seconds, old, ahead = now, 5 * 10**9, now - 10**8, now + 10**12
+    stamps.settle(stamps.Stamp(0, 0, at, 0) for at in (fresh, whole_seconds, old, ahead))
+    assert waits == [0.02, 1.999]
+
+
+HARM = {
+    "header": lambda path: packs.flip(path, 100),
+    "the last weight": lambda path: packs.flip(path, -1),
+    "cut": lambda path: os.truncate(path, 50_000),
+    "empty": lambda path: os.truncate(path, 0),
+    "newer": lambda path: packs.rewrite(path, lambda about, _: about.update(format_version="2")),
+}
+
+
+@pytest.mark.parametrize("harm", HARM)
+def test_a_damaged_entry_is_rebuilt(tiny, start, home, harm):
+    start(tiny)
+    [entry] = home.iterdir()
+    whole = entry.read_bytes()
+    HARM[harm](entry)
+    assert not start(tiny) and entry.read_bytes() == whole
+
+
+def test_two_writers(tiny, start, home):
+    """Another process writes the whole entry while this one is in the middle of its own."""
+    command = [*COMMAND, "generate", tiny, "hi", "-n", "0", "--device", "cpu"]
+
+    def meanwhile(*_):
+        if not cache.stored():
+            subprocess.run(command, env=environment(), check=True)
+            assert sorted(path.suffix for path in home.iterdir()) == [".draft", ".pumice"]
+
+    assert not start(tiny, progress=meanwhile)
+    assert start(tiny) and len(list(home.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [("mkdir", errno.EROFS), ("open", errno.EROFS), ("fsync", errno.EIO), ("replace", errno.EPERM)],
+)
+def test_a_failing_disk_costs_only_the_cache(tiny, start, home, monkeypatch, call, code):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, fail)
+        assert [start(tiny), start(tiny)] == [False, False]
+    assert not list(home.glob("*"))
+
+
+def test_a_disk_that_is_full_or_fills(tiny, home, monkeypatch):
+    limited = ["sh", "-c", 'ulimit -f 100; exec "$@"', "sh", *COMMAND]
+    words = ["generate", tiny, "hi", "-n", "1", "--device", "cpu"]
+    subprocess.run([*limited, *words], env=environment(), check=True, capture_output=True)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**10, free=10**8))
+    load(tiny, device="cpu").close()
+    cache.finish_writes()
+    assert not list(home.iterdir())
+
+
+def test_a_read_only_cache_is_still_read(tiny, start, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    start(tiny)
+    for call in ("utime", "unlink", "mkdir"):
+        monkeypatch.setattr(os, call, fail)
+    assert start(tiny)
+
+
+def test_the_least_recently_used_entry_goes(tiny, start, tmp_path, monkeypatch):
+    a, b, c = (shutil.copytree(tiny, tmp_path / name) for name in "abc")
+    start(a)
+    size = cache.stored()[0].nbytes
+    monkeypatch.setenv("PUMICE_CACHE_GB", str(2.5 * size / 1e9))
+    found = []
+    for folder in (b, a, c, a, b):
+        time.sleep(0.02)  # a tick of the files' clock
+        found.append(start(folder))
+    assert found == [False, True, False, True, False]
+    monkeypatch.setenv("PUMICE_CACHE_GB", str(0.5 * size / 1e9))
+    assert not start(c) and len(cache.stored()) == 2  # what can't fit evicts nothing
+
+
+def test_the_command_lists_and_clears_only_its_own_files(tiny, home, run, monkeypatch):
+    assert run("cache").stdout.startswith("0 entries") and not home.exists()
+    words = ("generate", tiny, "hi", "-n", 1, "--device", "cpu")
+    assert ["from the cache" in run(*words).stderr for _ in "12"] == [False, True]
+    (home / f"{'0' * 32}.pumice").write_text("damaged")
+    (home / f".pumice-{'0' * 16}.draft").write_text("left by a kill")
+    theirs = [home / "mine.pumice", home / "notes.txt"]
+    for path in theirs:
+        path.write_text("the user's")
+    listed = json.loads(run("cache", "list", "--json").stdout)
+    found = {(entry["model"], entry["quant"]) for entry in listed["entries"]}
+    assert found == {(None, None), (str(tiny), "w8a8")} and listed["limit_bytes"] == 16 * 10**9
+    assert str(tiny) in run("cache").stdout and "unreadable" in run("cache").stdout
+    assert_refused(run("cache", "purge"), "list or clear")
+    assert run("cache", "clear").stdout.startswith("Deleted 2 entries")
+    assert sorted(home.iterdir()) == theirs
+    for value in ("off", "-1", "nan", "inf"):
+        monkeypatch.setenv("PUMICE_CACHE_GB", value)
+        assert_refused(run(*words), "PUMICE_CACHE_GB", "0 for no cache")
