@@ -92,14 +92,18 @@ class Pages:
     def clear(self, start: int, stop: int) -> None:
         """Zeroes the tokens from `start` to the end of the page that holds token `stop` - 1."""
         shape = {"kv_heads": self.heads, "head_dim": self.head_dim}
-        self.backend.run(
-            [
-                Call("kv_clear", pages=self.tables[layer:], page=page, first=first, **shape)
-                for page in range(start // PAGE, min(ceil_div(stop, PAGE), self.count))
-                for first in (max(0, start - page * PAGE),)
-                for layer in range(self.layers)
-            ]
-        )
+        calls = [
+            Call("kv_clear", pages=self.tables[layer:], page=page, first=first, **shape)
+            for page in range(start // PAGE, min(ceil_div(stop, PAGE), self.count))
+            for first in (max(0, start - page * PAGE),)
+            for layer in range(self.layers)
+        ]
+        self.will_write(start)
+        # It follows failed runs and needs no NPU, so it passes the guard by.
+        self.backend.executor.run(Program(calls))
+
+    def will_write(self, start: int) -> None:
+        """Takes note that the tokens from `start` on need a sync again."""
         np.minimum(self.unsynced, start // PAGE, out=self.unsynced)
 
     def _grow(self) -> None:
@@ -108,15 +112,17 @@ class Pages:
             by_window.setdefault(self.backend.window(self.hand(head)), []).append(head)
         scales = np.zeros((self.layers, self.heads, 2, PAGE), np.float32)
         entries = np.zeros((self.layers, 1, self.heads, 3), np.int64)
+        places = {}
         for layer in range(self.layers):
             for window, heads in by_window.items():
                 size = 2 * self.matrix_bytes
                 buffer = self.allocate(len(heads) * size, window, Role.WEIGHT)
                 for index, head in enumerate(heads):
-                    self._places[layer, self.count, head] = (buffer, index * size)
+                    places[layer, self.count, head] = (buffer, index * size)
                     keys = buffer.address + index * size
                     row = (keys, keys + self.matrix_bytes, scales[layer, head].ctypes.data)
                     entries[layer, 0, head] = row
+        self._places |= places
         self._scales.append(scales)
         entries = np.concatenate([self._entries, entries], axis=1)
         tables = [layer.ctypes.data for layer in entries]

@@ -20,6 +20,7 @@ from pumice.compiler.tiles import (
 )
 from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role
+from pumice.errors import DeviceError
 from pumice.host.call import Call
 from pumice.host.sizes import cut, round_up
 from pumice.host.types import Array, Precision
@@ -162,20 +163,32 @@ class Resident:
         return sum(packed.nbytes for packed in self._packed)
 
     def write(self, source: Source) -> None:
+        """If it raises, the weight can't be used until a write succeeds."""
         first, *others = self._packed
-        first.write(source)
-        for packed in others:
-            packed.write([first.read()])
-        self.version += 1
+        try:
+            self._torn, self.version = True, self.version + 1
+            first.write(source)
+            for packed in others:
+                packed.write([first.read()])
+        except BaseException:
+            self.backend.zones.forget(self)
+            raise
+        self._torn = False
+
+    def _require_whole(self) -> None:
+        if self._torn:
+            raise DeviceError("a weight's last update was cut short: update it again")
 
     def move(self, zone: int) -> None:
         self._packed, self.zone = [self._packed[0].moved(zone)], zone
 
     def read(self) -> Array:
+        self._require_whole()
         return self._packed[0].read()
 
     def copy_to(self, tiles: Tiles) -> None:
         """Fills tiles of this shape and encoding."""
+        self._require_whole()
         self._packed[0].copy_to(tiles)
 
     def packing(self, encoding: Encoding) -> Packing:
@@ -184,6 +197,7 @@ class Resident:
         return first.packing if encoding == first.encoding else self._packing(encoding)
 
     def packed(self, encoding: Encoding, packing: Packing) -> Packed:
+        self._require_whole()
         for packed in self._packed:
             if (packed.encoding, packed.packing) == (encoding, packing):
                 return packed

@@ -93,6 +93,7 @@ class _Follower:
                 "attention: call the function inside `with cache.appending(count)`, "
                 f"with a count from 1 to its {self.rows} rows"
             )
+        pages.will_write(start)  # an earlier run may have appended, and synced, these same tokens
         if self._built < pages.count:
             pages.extend()
             for walk in self.walks:
@@ -113,7 +114,6 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
     if pages is None:  # the keys and values of this call alone, written over the last call's
         pages = Pages(builder.backend, 1, kv_heads, head_dim, scratch=True)
         pages.point_at(0, tokens)
-        builder.call("fill_bytes", out=pages.unsynced, size=pages.unsynced.nbytes)
     follower = builder.before_run.setdefault(pages, _Follower(pages))
     assert isinstance(follower, _Follower)
     follower.rows = min(follower.rows, tokens)
