@@ -102,12 +102,12 @@ def check_files(wheel):
     assert files == package | libraries | {f"{NAME}.dist-info/{name}" for name in about}
 
 
-def lower_bounds(*extras):
+def lower_bounds():
     with zipfile.ZipFile(WHEEL) as archive:
         metadata = message_from_bytes(archive.read(f"{NAME}.dist-info/METADATA"))
     pins = []
     for each in map(Requirement, metadata.get_all("Requires-Dist")):
-        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in extras):
+        if not each.marker:
             [least] = [bound.version for bound in each.specifier if bound.operator == ">="]
             pins.append(f"{each.name}=={least}")
     return pins
@@ -127,6 +127,7 @@ def test_native_wheel(tmp_path, model):
     assert "'.[torch]'" in install.run(install.python, "-c", "import pumice.torch").stderr
     refusal = install.run(*install.command, "finetune", model[0], "data.txt", "-o", "out")
     assert_refused(refusal, "pip install '.[torch]'")
+    assert_refused(install.run(*install.command, "serve", model[0]), "pip install '.[serve]'")
 
 
 def test_sdist(tmp_path, model):
