@@ -20,12 +20,12 @@ class OutOfMemoryError(DeviceError):
 class FaultError(DeviceError):
     """A job or a cache sync failed in the kernel, which may not happen again."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    _ADVICE = ". The call's results are lost. Run `pumice doctor`"
 
-    def __str__(self) -> str:
-        return f"{self.cause}. The call's results are lost. Run `pumice doctor`"
+    def __init__(self, cause: str) -> None:
+        """A copy is made from the whole message, so `cause` may be that."""
+        self.cause = cause.removesuffix(self._ADVICE)
+        super().__init__(self.cause + self._ADVICE)
 
 
 class BusyError(DeviceError):

@@ -47,6 +47,9 @@ class Job(ABC):
         self.window = window
         self.core = core
         self.fate = fate
+        self.head_start = kernel.faults.head_start
+        self.abandoned = False
+        """Whether a wait for it has failed, after which its operands may change."""
         self.group: list[Job] = []
         """The parts of a job for several cores, which start together."""
         self.steps: Iterator[None] | None = None
@@ -140,7 +143,7 @@ class Job(ABC):
                 if late_buffer is buffer and not dirty.size:
                     dirty = late[(lines.start <= late) & (late < lines.stop)]
                     cause = "wrote back while the job was in flight"
-            if dirty.size:
+            if dirty.size and (write or not self.abandoned):
                 complaints.append(
                     f"a job on core {self.core} {'writes' if write else 'reads'} {dirty.size} "
                     f"cache lines from {buffer.iova + dirty[0] * CACHE_LINE:#x} in {buffer} "

@@ -19,6 +19,7 @@ from pumice.emulator.scheduler import Scheduler
 from pumice.isa import encoding
 
 _LARGEST_BUFFER = (1 << 31) - abi.PAGE
+_NOT_YET = (errno.EINTR, errno.EBUSY)
 _OOPS = ", which crashes a real kernel"
 
 
@@ -37,6 +38,7 @@ class RocketJob(Job):
         super().__init__(file.kernel, file.window, 0, None)
         self._starts = [tasks[0]._replace(tasks=len(tasks))] if chained else tasks
         self._chained = chained
+        self.head_start = min(self.head_start, len(tasks) - 1)  # or a cancellation would be none
         self.outputs = set(outputs)
         self.listed = {*inputs, *outputs}
 
@@ -103,6 +105,16 @@ class RocketFile(File):
         self._driver.homes[self._home] -= not self.closed
         self.kernel.detour(self, False)
         super().close()
+
+    def serve(self, request: int, argument: int) -> int:
+        result = -errno.EIO
+        try:
+            result = super().serve(request, argument)
+        finally:
+            if request == abi.ROCKET_PREP_BO and result < 0 and -result not in _NOT_YET:
+                for job in self.unwaited:
+                    job.abandoned = True
+        return result
 
     def _create(self, create: abi.RocketCreateBo) -> None:
         size = whole_pages(create.size)

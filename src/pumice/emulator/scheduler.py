@@ -84,7 +84,7 @@ class Scheduler:
 
     def advance(self, job: Job) -> None:
         """Runs the next task of the job at the head of its queue."""
-        if job.fate and job.tasks >= self._kernel.faults.head_start:
+        if job.fate and job.tasks >= job.head_start:
             self._finish(job)
             return
         if job.steps is None:
