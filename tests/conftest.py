@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from contextlib import ExitStack
@@ -90,3 +91,11 @@ def one_torch_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def quick_collections():
+    """For a test that collects garbage often. PyTorch has very many objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -96,3 +96,17 @@ def test_an_interrupt_anywhere_in_taking_the_lock_leaves_it_free(device):
         other.start()
         other.join(10)
         assert not other.is_alive(), chosen
+
+
+def test_an_interrupt_anywhere_around_a_run_gives_up_the_lock():
+    def case(visit):
+        with contextlib.suppress(KeyboardInterrupt):
+            watching(lambda: npu.matmul(x, x), visit, {"lock.py", "node_lock.py", "recovery.py"})
+        assert not npu._machine._kernel.node_lock.holders
+
+    with pumice.open("emulator") as npu:
+        x, places = random((32, 32)), {}
+        case(places.setdefault)
+        assert len(places) > 5
+        for chosen in places:
+            case(interrupt_at(chosen))
