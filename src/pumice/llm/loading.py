@@ -1,7 +1,9 @@
 """Puts a model's weights on a device: from a pack, from the cache, or packed as they are read."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -18,6 +20,9 @@ from pumice.llm.models.llama import Network
 from pumice.llm.pack import Pack
 from pumice.runtime.device import Device
 from pumice.runtime.weight import Weight
+
+# Matrices that are read or packed while earlier ones are copied to the device.
+_AHEAD = 6
 
 
 class Loaded(NamedTuple):
@@ -60,7 +65,17 @@ class _Loading(NamedTuple):
     progress: Progress | None
 
     def from_tiles(self, tiles: Callable[[str], Tiles]) -> Loaded:
-        return self._network(lambda names: self.device.pack(joined([*map(tiles, names)])))
+        """`tiles` runs on one other thread, in the order in which networks ask."""
+        coming = iter(matrix_shapes(self.folder.config))
+        started: dict[str, Future[Tiles]] = {}
+
+        def take(name: str) -> Tiles:
+            for each in itertools.islice(coming, _AHEAD - len(started)):
+                started[each] = reader.submit(tiles, each)
+            return (started.pop(name, None) or reader.submit(tiles, name)).result()
+
+        with ThreadPoolExecutor(1) as reader:
+            return self._network(lambda names: self.device.pack(joined([*map(take, names)])))
 
     def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
         def pack(names: Sequence[str]) -> Weight:
