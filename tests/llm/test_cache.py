@@ -13,6 +13,7 @@ import pytest
 from support import models, packs
 from support.cli import COMMAND, assert_refused, environment
 
+import pumice
 from pumice.errors import ModelError
 from pumice.llm import cache, load, stamps
 
@@ -114,6 +115,15 @@ def test_a_damaged_entry_is_rebuilt(tiny, start, home, harm):
     whole = entry.read_bytes()
     HARM[harm](entry)
     assert not start(tiny) and entry.read_bytes() == whole
+
+
+def test_rebuilding_never_holds_the_weights_twice(tiny, start, home):
+    start(tiny)
+    packs.flip(*home.iterdir(), -1)
+    with pumice.open("cpu") as cpu:
+        held = []
+        load(tiny, device=cpu, progress=lambda *_: held.append(cpu.stats.bytes_allocated))
+    assert len(held) == 8 + 9 and held[:8] == held[8:16] and held[0] < held[7]
 
 
 def test_two_writers(tiny, start, home):

@@ -57,6 +57,14 @@ def test_this_machine_has_some():
     assert available_memory(LinuxSystem())[0] > 0
 
 
+def test_a_daemon_decides_for_itself(tiny, strict_daemon, monkeypatch):
+    monkeypatch.setattr(footprint, "available_memory", lambda _: (0, "machine"))
+    with strict_daemon("emulator").open() as npu:
+        assert load(tiny, device=npu).weight_bytes
+    with pytest.raises(pumice.OutOfMemoryError, match="Stop other programs"):
+        load(tiny, device="cpu")
+
+
 def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
     config = open_folder(tiny).config
     small, large = (footprint.needed_memory(config, quant) for quant in ("w8a8", "f16"))

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import importlib
 import json
 import os
 import random
@@ -16,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 import pumice
-import pumice.llm.packer  # once, for all the children
 from pumice import cli
 from pumice.errors import PumiceError
 from pumice.isa.trace import Trace
@@ -132,6 +132,10 @@ def kill(watched, old, *words):
 
     Before a run, the folder gets the files of `old`, and keeps only its leftovers otherwise.
     """
+    for module in ("pumice.llm.packer", "huggingface_hub.constants", "numpy.random"):
+        importlib.import_module(module)  # once, for all the children
+    cli.main([words[0], "--help"])
+    cli.main(["cache", "--json"])
     states = []
     while not states or states[-1]["killed"]:
         for path in Path(watched).glob("[!.]*"):

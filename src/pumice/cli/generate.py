@@ -1,6 +1,9 @@
 """`pumice generate`: one prompt, one answer."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -10,6 +13,18 @@ from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Imports and compiling make many objects that last, which collections would only walk."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_rarely()
 def command(
     name: models.ModelArgument,
     prompt: Annotated[

@@ -9,11 +9,12 @@ from pumice.llm.matrices import matrix_shapes
 from pumice.llm.models.llama import Config
 from pumice.llm.recurrence import STATES
 from pumice.runtime.device import Device
+from pumice.runtime.local import LocalSite
 from pumice.runtime.memory import available_memory
 from pumice.runtime.weight_file import Form, packed_bytes
 
-# Programs, scratch and the first page of keys and values. It is what a short answer takes at the
-# least, so that nothing is refused that could run.
+# For programs, scratch and the first page of keys and values: about what the smallest models take.
+# A larger margin would refuse models that can run.
 _MARGIN_BYTES = 64 << 20
 
 
@@ -24,7 +25,8 @@ def needed_memory(config: Config, quant: str, copies: int = 1) -> int:
 
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:
-    if device.name == "daemon":  # it may hold these weights already, and has a limit of its own
+    # A daemon may hold these weights already, and has a limit of its own.
+    if not isinstance(device._context.site, LocalSite):
         return
     if not (found := available_memory(LinuxSystem())):
         return
