@@ -17,6 +17,8 @@ endif
 ARGS :=
 ARM_TESTS := $(wildcard tests/emulator/test_npu_*.py) tests/host tests/driver/test_abi.py tests/driver/test_jobs.py \
 	tests/runtime/test_matmul.py tests/emulator/test_shim.py
+# A daemon would only run the same kernels again.
+OWN_PROCESS := -k "not daemon/"
 SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
 	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
 
@@ -66,13 +68,13 @@ test-sanitize: SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null
 test-sanitize: $(DEV_ENV)
 	$(call stage,sanitize,-DPUMICE_SANITIZE=ON)
 	@$(SANITIZED) -c 'from pumice.host.library import library; library.__asan_init'
-	$(SANITIZED) -m pytest --capture=sys $(SANITIZED_TESTS) $(ARGS)
+	$(SANITIZED) -m pytest --capture=sys $(SANITIZED_TESTS) $(OWN_PROCESS) $(ARGS)
 
 test-arm: export PYTHONPATH := $(CURDIR)/build/arm/stage
 test-arm: $(RUN_ENV) build/arm-root/python
 	$(call stage,arm,-DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/.ci/aarch64.cmake)
 	build/arm-root/python -c 'from pumice.host.library import INSTRUCTION_SET as s; assert s == "neon", s'
-	build/arm-root/python -m pytest $(ARM_TESTS) $(ARGS)
+	build/arm-root/python -m pytest $(ARM_TESTS) $(OWN_PROCESS) $(ARGS)
 
 dist: $(RELEASE_ENV)
 	$(PYTHON) -m build
