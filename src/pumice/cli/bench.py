@@ -54,6 +54,8 @@ def command(
         cases = _cases(words, dtype)
     if resolve(device) == "cpu":
         raise ValueError("bench measures the CPU beside an NPU: use --device auto or emulator")
+    if resolve(device) == "daemon":
+        raise ValueError("bench times the NPU's own jobs, not the daemon's: use --device auto")
     if trace and (trace.is_dir() or not trace.parent.is_dir()):
         raise ValueError(f"can't write {trace}: give --trace a file in a folder that exists")
 

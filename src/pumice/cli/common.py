@@ -20,7 +20,7 @@ DeviceOption = Annotated[
     typer.Option(
         "--device",
         metavar="NAME",
-        help="auto, rknpu, rocket, emulator, emulator:rocket or cpu. "
+        help="auto, rknpu, rocket, emulator, emulator:rocket, cpu or daemon. "
         "Default: $PUMICE_DEVICE, else auto.",
     ),
 ]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pumice.cli.common import DeviceOption, note
+from pumice.cli.common import note
 
 SocketOption = Annotated[
     Path | None,
@@ -39,7 +39,10 @@ def command(
     max_clients: Annotated[
         int, typer.Option(min=1, max=200, metavar="N", help="Refuse any more.")
     ] = 32,
-    device: DeviceOption = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What to drive. Default: $PUMICE_DEVICE, else auto."),
+    ] = None,
     cores: Annotated[
         int | None, typer.Option(min=1, max=3, metavar="N", help="NPU cores to use.")
     ] = None,
@@ -57,7 +60,7 @@ def command(
     limit, path = _bytes(client_memory), address.named(socket) or address.own()
     if device == "daemon":
         raise ValueError("the daemon can't be its own client: give --device auto, or an emulator")
-    name = resolve(device)  # $PUMICE_DEVICE may well be set for the clients
+    name = resolve(device)  # $PUMICE_DEVICE may be daemon, for the sake of the clients
     with (
         listening(path, group) as listener,
         open_device("auto" if name == "daemon" else name, cores, strict) as npu,

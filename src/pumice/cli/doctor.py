@@ -23,7 +23,7 @@ def command(device: DeviceOption = None, as_json: JsonOption = False) -> None:
         from pumice.emulator.machine import Machine
 
         findings = examine(Machine(_EMULATORS[name]))
-    elif name in (*DRIVERS, "auto", "cpu"):
+    elif name in (*DRIVERS, "auto", "cpu", "daemon"):
         findings = examine(LinuxSystem(), name if name in DRIVERS else None)
     else:
         choices = ", ".join(("auto", *DRIVERS, *_EMULATORS, "cpu"))

@@ -78,6 +78,10 @@ def _target(
         subjects.refuse_options("a given --device", driver=driver, mhz=mhz)
         if device == "cpu":
             raise ValueError("plan is for the NPU: drop --device, or measure with `pumice bench`")
+        if device == "daemon":
+            raise ValueError(
+                "plan reads the NPU's own settings, not the daemon's: use --device auto"
+            )
         with open_device(device, cores) as npu:
             return npu._context.backend.target
     if driver not in (None, *DRIVERS):

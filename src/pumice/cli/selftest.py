@@ -75,7 +75,7 @@ def _find(device: str | None, broken: list[str]) -> tuple["System", "Session"]:
     from pumice.runtime import opening
 
     name = opening.resolve(device)
-    if name == "cpu":
+    if name in ("cpu", "daemon"):
         raise ValueError("the self-test is for the NPU: use --device auto or --device emulator")
     if driver := opening.emulated_driver(name):
         from pumice.runtime.selftest.sabotage import break_families

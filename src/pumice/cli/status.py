@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from pumice.cli.common import JsonOption, print_json
+from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
 from pumice.cli.daemon import SocketOption
 
 
@@ -28,7 +28,9 @@ def _print_client(client: dict[str, Any]) -> None:
     )
 
 
-def command(socket: SocketOption = None, as_json: JsonOption = False) -> None:
+def command(
+    socket: SocketOption = None, device: UnusedDeviceOption = None, as_json: JsonOption = False
+) -> None:
     """Show the daemon's device, clients and memory.
 
     Exits with 1 if no daemon answers.
@@ -39,11 +41,11 @@ def command(socket: SocketOption = None, as_json: JsonOption = False) -> None:
         status = {"socket": str(connection.path), **connection.greeting}
     if as_json:
         return print_json(status)
-    device, weights, limits = status["device"], status["weights"], status["limits"]
+    driven, weights, limits = status["device"], status["weights"], status["limits"]
     print(f"Daemon   pumice {status['version']}, process {status['pid']}, at {status['socket']}")
-    print(f"Device   {device['description']}")
+    print(f"Device   {driven['description']}")
     print(
-        f"Memory   {_mib(device['bytes_allocated'])} on the device; "
+        f"Memory   {_mib(driven['bytes_allocated'])} on the device; "
         f"each client may hold {_mib(limits['client_memory'])}"
     )
     print(

@@ -68,7 +68,8 @@ class Client:
         stats = stats_of(self._backend)
         held = sum(block.size for block in self._holdings.all(Block))
         held += sum(weight.stored.resident.nbytes for weight in self._holdings.all(Weight))
-        return asdict(replace(stats, bytes_allocated=stats.bytes_allocated + held))
+        held += stats.bytes_allocated
+        return asdict(replace(stats, bytes_allocated=held, retries=self._backend.retries))
 
     def close(self) -> Reply:
         """Frees everything before the client goes on."""
@@ -103,11 +104,8 @@ class Client:
         depth, columns = fields.integers(shape, "a weight's shape", 0, 2**31 - 1)
         memory, dtype = self._holdings.get(mailbox, Block).data, protocol.named_type(dtype)
         shared = protocol.tiles_in(memory, (depth, columns), dtype, quant)
-        before = old.stored if old else None
-        if before and (before.resident.shape, before.resident.encoding) != (
-            shared.shape,
-            shared.encoding,
-        ):
+        before, form = old.stored if old else None, (shared.shape, shared.encoding)
+        if before and form != (before.resident.shape, before.resident.encoding):
             raise ValueError("an update must have its weight's shape and type")
         charge = Charge(self.ledger, shared.data.nbytes + shared.scales.nbytes + _HANDLE_BYTES)
         with self._turn.aside():
@@ -192,7 +190,7 @@ class Client:
         built = self._programs.get(fields.integer(handle, "a handle"))
         start = fields.integer(start, "an offset")
         return (
-            {"text": built.explain()[start : start + protocol.TEXT_CHARACTERS]} if built else None
+            {"text": built.explanation[start : start + protocol.TEXT_CHARACTERS]} if built else None
         )
 
     def run(self, words: Sequence[int]) -> bool:

@@ -73,9 +73,17 @@ class ClientBackend(Backend):
 
     def __init__(self, common: Backend, ledger: Ledger) -> None:
         super().__init__(common.target, common.driver)
-        self.guard, self.zones = common.guard, common.zones
-        self._ledger = ledger
+        self.guard, self.zones = self._guarded, common.zones
+        self.retries = 0
+        self._common, self._ledger = common, ledger
         self._charges: weakref.WeakKeyDictionary[Buffer, Charge] = weakref.WeakKeyDictionary()
+
+    def _guarded(self, attempt: Callable[[], None]) -> None:
+        before = self.driver.retries if self.driver else 0
+        try:
+            self._common.guard(attempt)
+        finally:
+            self.retries += self.driver.retries - before if self.driver else 0
 
     def allocate(self, size: int, window: int, role: Role) -> Buffer:
         charge = Charge(self._ledger, size)

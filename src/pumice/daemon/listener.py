@@ -85,5 +85,6 @@ def listening(path: Path, group: str | None) -> Iterator[socket.socket]:
             yield listener
         finally:
             with suppress(OSError):
-                if os.path.samestat(path.lstat(), made):
+                now = path.lstat()  # another daemon may have taken the path during the drain
+                if os.path.samestat(now, made) and now.st_mtime_ns == made.st_mtime_ns:
                     path.unlink()

@@ -1,6 +1,7 @@
 """A client's compiled graph, cut into stretches between which other clients have their turns."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.compile import Executable, compile_graph
@@ -64,7 +65,8 @@ class Built:
         self._stretches = stretches(self._executable)
         self.holds = frozenset(map(id, self._executable.resources))
 
-    def explain(self) -> str:
+    @cached_property
+    def explanation(self) -> str:
         return explain(self._executable, self._backend.target)
 
     def run(self, mailbox: Block, positions: Sequence[int], pause: Callable[[], None]) -> None:

@@ -52,21 +52,26 @@ class Server:
         self._sessions: dict[Session, threading.Thread] = {}
         self._started = time.monotonic()
         self._stopping = False
+        self._signalled, self._wakeup = socket.socketpair()
         self._backend.zones.forget = self._forget
 
     def serve(self, listener: socket.socket, ready: Callable[[], None]) -> None:
-        """Takes over the process until SIGTERM or SIGINT, then answers the requests in hand."""
+        """Takes over the process until a signal, then answers the requests in hand.
+
+        Raises `DeviceError` if the device has stopped for good, so that a restart can reopen it.
+        """
         warnings.showwarning = pass_on
         warnings.filterwarnings("always", category=RuntimeWarning, module="pumice")
         sys.setswitchinterval(0.001)  # a short call needs the GIL while another client compiles
         gc.freeze()  # so that collecting after each client is quick
-        signalled, wakeup = socket.socketpair()
+        signalled, wakeup = self._signalled, self._wakeup
         with signalled, wakeup:
             wakeup.setblocking(False)
             listener.setblocking(False)
             signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: None)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    signal.signal(number, lambda *_: None)
             try:
                 ready()
                 while signalled not in select.select([listener, signalled], [], [])[0]:
@@ -75,6 +80,17 @@ class Server:
                 signal.set_wakeup_fd(-1)
                 listener.close()
                 self._drain()
+        if self._wedged:
+            raise DeviceError(self._wedged)
+
+    @property
+    def _wedged(self) -> str:
+        return self._backend.driver.stopped if self._backend.driver else ""
+
+    def _stop_if_wedged(self) -> None:
+        if self._wedged:
+            with suppress(OSError):
+                self._wakeup.send(b"!")
 
     def _drain(self) -> None:
         self._stopping = True
@@ -103,15 +119,24 @@ class Server:
         try:
             with suppress(OSError):  # the client has gone, or reads nothing
                 if client := self._greet(session):
-                    session.serve(client)
+                    session.serve(client, self._stop_if_wedged)
         finally:
-            session.close()
-            with session.turn:
-                if session.client:
-                    session.client.leave(spare_arrays=self._stopping)
-                    session.client = client = None
-                    gc.collect()
+            client = None
+            try:
+                self._dismiss(session)
+            finally:
+                session.close()
                 del self._sessions[session]
+
+    def _dismiss(self, session: Session) -> None:
+        if not session.client:
+            return
+        with session.turn:
+            try:
+                session.client.leave(spare_arrays=self._stopping)
+            finally:
+                session.client = None
+            gc.collect()
 
     def _greet(self, session: Session) -> Client | None:
         try:
@@ -127,12 +152,12 @@ class Server:
         except Exception as error:
             session.fail(0, error)
             return None
-        session.send(Kind.DONE, 0, protocol.to_json(self._about), [client.region.descriptor])
+        session.welcome(protocol.to_json(self._about), client.region.descriptor)
         return client
 
     def _admit(self, session: Session) -> Client:
         with session.turn:
-            if len(self._clients()) >= self._max_clients:
+            if sum(not other.has_left() for other, _ in self._clients()) >= self._max_clients:
                 raise DeviceError(
                     f"the daemon has its {self._max_clients} clients already: "
                     "close one, or raise `pumice daemon --max-clients`"

@@ -5,7 +5,7 @@ import select
 import socket
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ _log = logging.getLogger("pumice")
 
 _GREETING_SECONDS = 5
 _MOST_WARNINGS = 8
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 _here = threading.local()
 
@@ -37,6 +38,8 @@ def _as_expected(error: Exception) -> Exception:
         return error
     if isinstance(error, MemoryError):
         return OutOfMemoryError("the daemon is out of memory: free some, or stop other clients")
+    if isinstance(error, RecursionError):
+        return ValueError("a request is nested too deeply")
     _log.error("pumice: a request failed unexpectedly", exc_info=error)
     return DeviceError(f"the daemon failed on this request, and has logged why: {error!r}")
 
@@ -48,11 +51,13 @@ class Session:
         self.client: Client | None = None
         self.requests = 0
 
-    def send(self, kind: Kind, number: int, body: bytes, descriptors: Sequence[int] = ()) -> None:
+    def send(self, kind: Kind, number: int, body: bytes) -> None:
         """Raises `OSError` if the client has left so many replies unread that this would wait."""
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
-        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-        self._socket.sendmsg([HEADER.pack(kind, number), body], rights * bool(descriptors), flags)
+        self._socket.send(HEADER.pack(kind, number) + body, _AT_ONCE)
+
+    def welcome(self, body: bytes, descriptor: int) -> None:
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [descriptor])
+        self._socket.sendmsg([HEADER.pack(Kind.DONE, 0), body], [rights], _AT_ONCE)
 
     def fail(self, number: int, error: Exception) -> None:
         self.send(Kind.FAILED, number, protocol.failure(_as_expected(error)))
@@ -73,7 +78,7 @@ class Session:
             )
         return hello.get("do")
 
-    def serve(self, client: Client) -> None:
+    def serve(self, client: Client, after_failure: Callable[[], None]) -> None:
         """Answers until the client hangs up."""
         _here.warnings = {}
         while message := self._receive():
@@ -84,6 +89,7 @@ class Session:
                     outcome, body = self._answer(client, kind, message)
                 except Exception as error:
                     outcome, body = Kind.FAILED, protocol.failure(_as_expected(error))
+                    after_failure()
             self.send(outcome, number, body)
 
     def _answer(self, client: Client, kind: int, message: bytes) -> tuple[Kind, bytes]:

@@ -38,10 +38,9 @@ def named(path: str | os.PathLike[str] | None = None) -> Path | None:
 
 def own() -> Path:
     """That of a daemon which this user starts. No other user can write to its folder."""
-    if folder := os.environ.get("XDG_RUNTIME_DIR"):
+    if os.path.isabs(folder := os.environ.get("XDG_RUNTIME_DIR", "")):
         return Path(folder, "pumice.sock")
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(state, "pumice", "daemon.sock")
+    return Path(os.path.expanduser("~/.local/state/pumice/daemon.sock"))
 
 
 def checked(path: Path) -> str:

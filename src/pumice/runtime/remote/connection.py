@@ -25,30 +25,37 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+def _attempt(path: Path, is_named: bool) -> socket.socket:
+    attempt = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        attempt.settimeout(_GREETING_SECONDS)
+        attempt.connect(address.checked(path))
+        if not is_named:
+            address.require_trust(path, address.Peer.of(attempt))
+    except BaseException:
+        attempt.close()
+        raise
+    return attempt
+
+
 def _connect(path: str | os.PathLike[str] | None) -> tuple[socket.socket, Path]:
     named = address.named(path)
     candidates = [named] if named else [address.own(), address.SYSTEM]
-    for candidate in candidates:
-        attempt = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            attempt.settimeout(_GREETING_SECONDS)
-            attempt.connect(address.checked(candidate))
-            if not named:
-                address.require_trust(candidate, address.Peer.of(attempt))
-            return attempt, candidate
-        except BaseException as error:
-            attempt.close()
-            if isinstance(error, PermissionError):
-                cure = "join the group that its `pumice daemon --group` names"
-                raise DeviceError(f"you may not use {candidate}: {cure}") from None
-            if not isinstance(error, OSError):
-                raise
-            if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                raise DeviceError(f"can't reach a daemon at {candidate}: {error}") from None
-    raise NoDeviceError(
+    failure: DeviceError = NoDeviceError(
         f"no daemon listens at {' or '.join(map(str, candidates))}: "
         "start one with `pumice daemon`, or set PUMICE_SOCKET"
     )
+    for candidate in candidates:
+        try:
+            return _attempt(candidate, bool(named)), candidate
+        except (FileNotFoundError, ConnectionRefusedError):
+            pass
+        except PermissionError:
+            cure = "join the group that its `pumice daemon --group` names"
+            failure = DeviceError(f"you may not use {candidate}: {cure}")
+        except OSError as error:
+            failure = DeviceError(f"can't reach a daemon at {candidate}: {error}")
+    raise failure
 
 
 class Connection:
@@ -60,7 +67,7 @@ class Connection:
         self.close = weakref.finalize(self, self._socket.close)
         self.close.atexit = False  # other exit handlers may still use the device
         self._number = 0
-        self._unanswered = False
+        self.unanswered = False
         self.descriptors: list[int] = []
         """Those that came with the greeting, for the caller to close."""
         try:
@@ -97,7 +104,7 @@ class Connection:
     def exchange(self, kind: Kind, body: bytes) -> tuple[int, bytes]:
         """Raises the daemon's error. Replies to requests that Ctrl-C abandoned are skipped."""
         self._number = number = (self._number + 1) & 0xFFFFFFFF
-        self._unanswered = True
+        self.unanswered = True
         try:
             self._socket.send(HEADER.pack(kind, number) + body, socket.MSG_NOSIGNAL)
             while reply := self._socket.recv(MESSAGE_BYTES):
@@ -113,12 +120,12 @@ class Connection:
                 f"the daemon at {self.path} has gone, and all that was on the device with it: "
                 "start `pumice daemon` and open the device again"
             )
-        self._unanswered = False
+        self.unanswered = False
         if outcome == Kind.FAILED:
             raise protocol.error_in(reply[HEADER.size :])
         return outcome, reply[HEADER.size :]
 
     def settle(self) -> None:
         """Until it has answered, the daemon may still read and write shared memory."""
-        if self._unanswered:
+        if self.unanswered:
             self.request("ping")

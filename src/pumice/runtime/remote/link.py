@@ -67,7 +67,8 @@ class Link:
     def allocate(self, size: int) -> Shared:
         handle = self.handle()
         offset = self.request("allocate", handle=handle.number, size=size)["offset"]
-        data = borrow(self._region.ctypes.data + offset, size, (handle, self._region))
+        owners = handle, self._region, self.connection  # the daemon frees it when that closes
+        data = borrow(self._region.ctypes.data + offset, size, owners)
         return Shared(data, 0, HOST, handle.number)
 
     def mailbox(self, size: int) -> Shared:

@@ -153,7 +153,8 @@ class RemoteSite(Site):
     def close(self) -> None:
         self._final = Stats(0, 0, 0, 0, 0, 0)
         try:
-            with suppress(DeviceError):
-                self._final = Stats(**self._link.connection.request("close"))
+            if not self._link.connection.unanswered:  # or else hanging up ends that call sooner
+                with suppress(DeviceError):
+                    self._final = Stats(**self._link.connection.request("close"))
         finally:
             self._link.close()
