@@ -16,16 +16,16 @@ from support.cli import environment
 
 TESTS = Path(__file__).parents[1]
 
-# `setup` may change the device, as `npu`, before the daemon serves it.
+# `setup` may change or replace the device, as `npu`, before the daemon serves it.
 _SCRIPT = """
 import sys
 from pumice.cli import main
 from pumice.runtime import opening
 
 def open_device(*arguments, real=opening.open_device):
-    npu = real(*arguments)
-    exec({setup!r}, {{"npu": npu}})
-    return npu
+    names = {{"npu": real(*arguments)}}
+    exec({setup!r}, names)
+    return names["npu"]
 
 opening.open_device = open_device
 sys.exit(main())
