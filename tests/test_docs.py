@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from support.daemons import Daemon
 from support.pages import PAGES, Page
 
 from pumice.cli import _application
@@ -56,6 +57,14 @@ def needs_server(setting, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with load(save_tiny_model(tmp_path / "served")) as model, in_thread(model) as client:
         setting.replacements["http://127.0.0.1:8000"] = f"http://127.0.0.1:{client.port}"
+        yield
+
+
+@pytest.fixture
+def needs_daemon(setting, monkeypatch):
+    """The device "daemon" opens."""
+    with Daemon() as daemon:
+        monkeypatch.setenv("PUMICE_SOCKET", str(daemon.path))
         yield
 
 
