@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -124,6 +125,18 @@ def test_rebuilding_never_holds_the_weights_twice(tiny, start, home):
         held = []
         load(tiny, device=cpu, progress=lambda *_: held.append(cpu.stats.bytes_allocated))
     assert len(held) == 8 + 9 and held[:8] == held[8:16] and held[0] < held[7]
+
+
+def test_a_thread_that_outlives_the_main_one_can_load(tiny, start):
+    script = """if True:
+        import sys, threading, pumice.llm
+        def work():
+            threading.main_thread().join()
+            print(pumice.llm.load(sys.argv[1], device="cpu").quant)
+        threading.Thread(target=work).start()
+    """
+    output = subprocess.check_output([sys.executable, "-c", script, tiny], env=environment())
+    assert output == b"w8a8\n" and start(tiny)
 
 
 def test_two_writers(tiny, start, home):

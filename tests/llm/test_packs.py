@@ -70,6 +70,11 @@ def test_a_pack_gives_its_folders_logits_on_every_device(kind, quant, config, tm
     assert not np.array_equal(logits(path), logits(folder, other))
 
 
+def test_a_pack_runs_through_a_daemon(pack, tiny, strict_daemon):
+    with strict_daemon("emulator").open() as npu:
+        assert np.array_equal(logits(pack, None, npu), logits(tiny, "f16", "emulator"))
+
+
 @pytest.mark.parametrize("quant", ["w8a8", "f16"])
 @pytest.mark.parametrize("widths", [[32, 64, 5], [7, 50, 1], [16, 16]])
 def test_any_matrices_can_be_fused_after_packing(quant, widths):

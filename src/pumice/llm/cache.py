@@ -144,11 +144,12 @@ class Entry:
 
     def commit(self) -> None:
         """Syncing to an SD card can take minutes, so the model needn't wait. Python's exit does."""
-        if self._writer:
-            threading.Thread(
-                target=_commit, args=[self._writer], name=_THREAD, daemon=False
-            ).start()
-            self._writer = None
+        writer, self._writer = self._writer, None
+        if writer:
+            try:
+                threading.Thread(target=_commit, args=[writer], name=_THREAD, daemon=False).start()
+            except RuntimeError:  # there are no more threads to be had
+                _commit(writer)
 
     def abandon(self) -> None:
         if self._writer:

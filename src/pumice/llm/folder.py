@@ -40,21 +40,22 @@ class Folder:
 def open_folder(
     name_or_folder: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None
 ) -> Folder:
-    if pack := find_pack(name_or_folder):
+    files: Place
+    checkpoint: Checkpoint | Pack
+    if path := find_pack(name_or_folder):
         if adapter is not None:
             raise ModelError(
-                f"{pack} is a pack, whose weights are rounded already, so no adapter can be merged "
+                f"{path} is a pack, whose weights are rounded already, so no adapter can be merged "
                 "into it. Give the adapter to `pumice pack`, with the model's folder."
             )
-        path, checkpoint = pack, Pack(pack)
-        files: Place = checkpoint.files
+        checkpoint = Pack(path)
+        files = checkpoint.files
         config = read_config(files)
         checkpoint.require(config)
-        source: Checkpoint | Pack = checkpoint
     else:
         files = path = find_folder(name_or_folder)
         config = read_config(files)
-        source = _open_checkpoint(path, config, adapter)
+        checkpoint = _open_checkpoint(path, config, adapter)
     tokenizer_settings = _read_settings(files / "tokenizer_config.json")
     tokenizer = Tokenizer(files, tokenizer_settings)
     generation = _read_settings(files / "generation_config.json")
@@ -66,7 +67,7 @@ def open_folder(
         adapter=None if adapter is None else _full_name(adapter),
         path=path,
         config=config,
-        checkpoint=source,
+        checkpoint=checkpoint,
         tokenizer=tokenizer,
         template=read_template(files, tokenizer_settings),
         sampling=Sampling.read(generation),

@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from pumice.compiler.tiles import Tiles
@@ -67,12 +68,18 @@ class _Loading(NamedTuple):
     def from_tiles(self, tiles: Callable[[str], Tiles]) -> Loaded:
         """`tiles` runs on one other thread, in the order in which networks ask."""
         coming = iter(matrix_shapes(self.folder.config))
-        started: dict[str, Future[Tiles]] = {}
+        started: dict[str, Callable[[], Tiles]] = {}
+
+        def start(name: str) -> Callable[[], Tiles]:
+            try:
+                return reader.submit(tiles, name).result
+            except RuntimeError:  # pools take no work once the main thread has ended
+                return partial(tiles, name)
 
         def take(name: str) -> Tiles:
             for each in itertools.islice(coming, _AHEAD - len(started)):
-                started[each] = reader.submit(tiles, each)
-            return (started.pop(name, None) or reader.submit(tiles, name)).result()
+                started[each] = start(each)
+            return (started.pop(name, None) or start(name))()
 
         with ThreadPoolExecutor(1) as reader:
             return self._network(lambda names: self.device.pack(joined([*map(take, names)])))
