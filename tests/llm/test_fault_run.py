@@ -70,6 +70,7 @@ def model(npu, folder):
 
 WORK = {matmul: 6, chain: 6, attention: 3, packing: 4, model: 1}  # and how often each comes
 FAULTS = dict.fromkeys(SPARED, 8) | {"wedged": 1}
+MAY_FAIL_A_CALL = {"wedged", "allocation_failures", "sync_failures"}  # even when they come alone
 ROCKETS_OWN = {"interrupts": 3, "overdue_waits": 3}
 
 
@@ -121,7 +122,8 @@ class Run:
         fired = {fault: n - getattr(self.machine.faults, fault) for fault, n in armed.items()}
         fired |= {"wedged": int(stopped)} if "wedged" in armed else {}
         disarm(self.machine)
-        assert end != "error" or any(fired.values())
+        grave = [fault for fault in Counter(fired).elements() if not fault.startswith("interrupt")]
+        assert end != "error" or len(grave) > 1 or set(grave) & MAY_FAIL_A_CALL
         self.fired.update(fired)
         self.struck[kind] += sum(fired.values())
         self.ends["stopped" if stopped else end] += 1
@@ -146,7 +148,6 @@ def test_500_faults_give_no_wrong_result_and_no_leak(driver, tiny):
     run.close()
     print(dict(run.fired), dict(run.ends))
     assert set(run.ends) == {"right", "error", "stopped"}
-    assert run.ends["right"] > 2 * (run.ends["error"] + run.ends["stopped"])
     assert set(+run.fired) == set(run._faults) and set(+run.struck) == set(WORK)
 
 

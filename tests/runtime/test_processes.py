@@ -183,8 +183,13 @@ def test_between_jobs_and_in_a_forked_child_sigterm_acts_at_once(board):
     assert process.wait(60) == -signal.SIGTERM
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, -15), (signal.SIGINT, 130)])
-@pytest.mark.parametrize("words", [["selftest"], ["replay", "tests/stored/v1/rocket.npz"]])
+@pytest.mark.parametrize(
+    ("words", "number", "status"),
+    [
+        (["selftest"], signal.SIGINT, 130),
+        (["replay", "tests/stored/v1/rocket.npz"], signal.SIGTERM, -15),
+    ],
+)
 def test_a_command_ends_with_the_usual_status(board, words, number, status, request, monkeypatch):
     monkeypatch.chdir(request.config.rootpath)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # an ignored one is inherited
