@@ -1,6 +1,7 @@
 """Token ids and templates against transformers, and text as it streams."""
 
 import functools
+import json
 
 import pytest
 import tokenizers
@@ -109,6 +110,15 @@ def test_content_may_come_in_parts(tiny):
     assert ids([1, 2], "tool") == ids("[1, 2]", "tool")
     with pytest.raises(ValueError, match="'image_url' is not supported"):
         ids([{"type": "image_url", "image_url": "a.png"}])
+
+
+@pytest.mark.parametrize("content", [[], ["a", "b"], [{"text": "a"}], [{"type": "row", "id": 1}]])
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_other_lists_reach_the_template_as_they_are(content, role, folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content | tojson }}")
+    model = on_cpu(folder)
+    ids = model.encode_chat([{"role": role, "content": content}])
+    assert json.loads(model.decode(ids)) == content
 
 
 def test_a_control_token_in_a_message_stays_text(tiny):

@@ -19,6 +19,9 @@ from pumice.llm.settings import Settings
 
 Message = Mapping[str, Any]
 
+# Parts that no model here can take. A template would write a mere placeholder for them.
+_MEDIA = ("image", "image_url", "video", "video_url", "audio", "input_audio", "file")
+
 
 class _Rejection(Exception):
     """The template itself refuses a conversation."""
@@ -74,13 +77,17 @@ class ChatTemplate:
 
 
 def plain_message(message: Message) -> Message:
-    """Without fields that are None, and with content that came in parts as one text."""
+    """Without fields that are None, and with content that came in parts as one text.
+
+    Any other list is the template's to read, and a tool's result may be any list at all.
+    """
     plain = {key: value for key, value in message.items() if value is not None}
     content = plain.get("content")
-    if isinstance(content, list | tuple):
-        # A tool's result may be any list, which templates write as JSON.
-        is_data = plain.get("role") in ("tool", "ipython") and not all(map(_is_text, content))
-        plain["content"] = content if is_data else join_parts(content)
+    if isinstance(content, list | tuple) and content:
+        is_result = plain.get("role") in ("tool", "ipython")
+        has_media = not is_result and any(_kind(part) in _MEDIA for part in content)
+        if has_media or all(map(_is_text, content)):
+            plain["content"] = join_parts(content)
     return plain
 
 
@@ -88,7 +95,7 @@ def join_parts(parts: Sequence[Any]) -> str:
     """The text of `[{"type": "text", "text": ...}]`, with nothing put between the parts."""
     for part in parts:
         if not _is_text(part):
-            kind = part.get("type") if isinstance(part, Mapping) else None
+            kind = _kind(part)
             raise ValueError(
                 'Each part of a message must be like {"type": "text", "text": "Hi"}'
                 + ("." if kind in (None, "text") else f": {kind!r:.40} is not supported.")
@@ -96,9 +103,12 @@ def join_parts(parts: Sequence[Any]) -> str:
     return "".join(part["text"] for part in parts)
 
 
-def _is_text(part: object) -> bool:
-    fields = part if isinstance(part, Mapping) else {}
-    return fields.get("type") == "text" and isinstance(fields.get("text"), str)
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _is_text(part: Any) -> bool:
+    return _kind(part) == "text" and isinstance(part.get("text"), str)
 
 
 def read_template(folder: Place, settings: Settings) -> ChatTemplate | None:
