@@ -7,10 +7,14 @@ from support.serving import Script, in_thread
 from pumice.llm import load
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
-# It needs what published templates need: content as a string, and arguments as a mapping.
+# It needs what published templates need: content as a string, arguments as a mapping, one system
+# message, and one call a turn.
 TEMPLATE = (
+    "{{ motto }}"
     "{% if tools is not none %}<|turn|>tools\n{{ tools | tojson }}{{ eos_token }}{% endif %}"
     "{% for m in messages %}<|turn|>{{ m.role + '\n' + m.content }}"
+    "{{ raise_exception('System first') if m.role == 'system' and not loop.first }}"
+    "{{ raise_exception('One call') if m.tool_calls | length > 1 }}"
     "{% if 'tool_calls' in m %}calls {% for call in m.tool_calls %}{{ call.function.name }}"
     "{% for key, value in call.function.arguments.items() %} {{ key }}={{ value }}{% endfor %}"
     "{% endfor %}{% endif %}{{ eos_token }}{% endfor %}<|turn|>assistant\n"

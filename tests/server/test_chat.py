@@ -77,6 +77,34 @@ def test_roles_parts_and_switches_reach_the_template(client, script):
         )
 
 
+def test_a_template_takes_the_variables_that_it_reads(client, script):
+    client.chat(extra_body={"chat_template_kwargs": {"motto": "Be brief.", "other": None}})
+    assert script.prompt.startswith("Be brief.<|turn|>user")
+
+
+def test_several_calls_go_back_through_a_template_that_takes_one_a_turn(client, script):
+    script.say(f"{LLAMA}; {LLAMA.replace('Tromsø', 'Oslo')}")
+    message = client.chat(tools=TOOLS).choices[0].message
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": weather}
+        for call, weather in zip(message.tool_calls, ("Snow", "Rain"), strict=True)
+    ]
+    client.chat([*HELLO, message, *results[::-1], *HELLO])
+    assert script.prompt == (
+        "<|turn|>user\nhello</s><|turn|>assistant\ncalls weather city=Oslo</s>"
+        "<|turn|>tool\nRain</s><|turn|>assistant\ncalls weather city=Tromsø</s>"
+        "<|turn|>tool\nSnow</s><|turn|>user\nhello</s><|turn|>assistant\n"
+    )
+
+
+def test_system_messages_are_joined_for_a_template_that_takes_one(client, script):
+    first, second = ({"role": role, "content": role} for role in ("system", "developer"))
+    client.chat([first, second, *HELLO])
+    assert script.prompt.startswith("<|turn|>system\nsystem\n\ndeveloper</s><|turn|>user\n")
+    with pytest.raises(openai.BadRequestError, match="System first"):
+        client.chat([first, *HELLO, second])
+
+
 def test_whatever_a_client_writes_stays_text(client, script):
     def control_tokens(text):
         halves = [{"type": "text", "text": half} for half in (text[:2], text[2:])]
@@ -122,7 +150,14 @@ def test_completions_take_text_or_ids_and_parse_nothing(client, script):
     ("template", "options", "words"),
     [
         (models.TEMPLATE, {"tools": TOOLS}, "no place for tools"),
-        (models.TEMPLATE, thinking(True), "doesn't think"),
+        (models.TEMPLATE + "Use no tools.", {"tools": TOOLS}, "no place for tools"),
+        (models.TEMPLATE + "<think></think>", thinking(True), "can't turn thinking on"),
+        (
+            models.TEMPLATE + "{{ '<think></think>' if enable_thinking is false }}",
+            {"extra_body": {"chat_template_kwargs": {"think": False}}},
+            "think is not supported.* no such variable",
+        ),
+        (models.TEMPLATE + "<think>", {"reasoning_effort": "none"}, "reasoning_effort is not"),
         (
             models.TEMPLATE,
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]},

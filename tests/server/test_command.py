@@ -21,6 +21,8 @@ import time
 from pumice.llm.context import Context
 Context.decode = lambda *arguments, decode=Context.decode: time.sleep(0.05) or decode(*arguments)
 """
+# uvicorn prefers this parser when it can import it.
+OTHER_PARSER = "import sys, types; sys.modules['httptools'] = types.ModuleType('httptools')"
 LEAKY = """
 from pumice.llm.server.worker import Worker
 kept = []
@@ -57,6 +59,12 @@ def test_the_key_and_the_bound_are_settings(tiny_llama):
         assert client.health()["max_queue"] == 0
         for _ in range(20):
             assert client.chat(max_tokens=1).model == str(tiny_llama)
+
+
+def test_a_request_that_offers_http2_is_read_whatever_else_is_installed(tiny_llama):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    with in_process(tiny_llama, prelude=OTHER_PARSER) as client:
+        assert client.send(CHAT, {"messages": HELLO, "max_tokens": 1}, headers=headers)[0] == 200
 
 
 def test_a_taken_port_is_refused_before_the_model_is_looked_for():

@@ -14,6 +14,7 @@ from pumice.llm.server.errors import ApiError
 from pumice.llm.server.gate import MAX_BODY_BYTES
 from pumice.llm.server.request import ChatRequest, CompletionRequest, read_request
 
+HUGE = "7" * 10**6
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -76,6 +77,8 @@ def test_a_body_may_come_from_a_file_that_windows_saved(encoding, client):
         ({"top_p": 2}, "top_p"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 0.0}, "max_tokens"),
+        ({"max_tokens": 1.5}, "max_tokens"),
         ({"stream": "yes"}, "stream"),
         ({"stop": [1]}, "stop[0]"),
         ({"stop": ["x"] * 65}, "stop"),
@@ -117,6 +120,11 @@ def test_options_that_ask_for_nothing_are_accepted(client):
     assert client.chat(extra_body=options).choices[0].message.content == "hi"
 
 
+def test_a_whole_number_may_have_a_point(client):
+    options = {"max_tokens": 1.0, "top_k": 40.0, "seed": 7.0}
+    assert client.chat(extra_body=options).usage.completion_tokens == 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overflow_gives_both_counts(stream, client):
     error = refusal(client, 400, COMPLETIONS, {"prompt": [5] * 1025, "stream": stream})
@@ -124,10 +132,19 @@ def test_an_overflow_gives_both_counts(stream, client):
     assert "1025" in error["message"] and "1024" in error["message"]
 
 
-def test_a_huge_prompt_is_refused_by_its_start(client):
-    error = refusal(client, 400, CHAT, {"messages": [{"role": "user", "content": "7" * 10**6}]})
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": HUGE}),
+        (CHAT, {"messages": [{"role": "user", "content": HUGE}]}),
+        (CHAT, {"messages": [{"role": "assistant", "content": HUGE}]}),
+        (CHAT, {"messages": HELLO, "tools": [{"type": "function", "function": {"name": HUGE}}]}),
+    ],
+)
+def test_a_huge_prompt_is_refused_by_its_start(path, body, client):
+    error = refusal(client, 400, path, body)
     assert error["code"] == "context_length_exceeded"
-    assert "16385 tokens in its first 16384" in error["message"] and "1024" in error["message"]
+    assert "tokens in its first 16384" in error["message"] and "1024" in error["message"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -37,7 +37,6 @@ class Generation(Iterator[Token]):
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0
-        self._prompt = prompt
         self._lasting = lasting
         self.finish_reason: Literal["stop", "length"] | None = None
         ids = self._draw(context, prompt, limit, sampler, progress)

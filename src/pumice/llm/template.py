@@ -1,7 +1,6 @@
 """Renders a model's chat template, in Jinja's sandbox, with the helpers that templates expect."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -43,9 +42,9 @@ class ChatTemplate:
         self._text = text
         self._source = source
 
-    def mentions(self, word: str) -> bool:
-        """A template that never names a variable or a field ignores it."""
-        return re.search(rf"\b{re.escape(word)}\b", self._text) is not None
+    def reads(self, name: str) -> bool:
+        """Whether its code names a variable or a field. Ask only of a template that renders."""
+        return name in self._names
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as the model expects it, up to where the assistant starts to speak."""
@@ -74,6 +73,15 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _reject, "strftime_now": _strftime_now}
         return environment.from_string(self._text, globals=helpers)
+
+    @cached_property
+    def _names(self) -> set[object]:
+        tree = self._compiled.environment.parse(self._text)
+        return {
+            *(node.name for node in tree.find_all(jinja2.nodes.Name)),
+            *(node.attr for node in tree.find_all(jinja2.nodes.Getattr)),
+            *(node.value for node in tree.find_all(jinja2.nodes.Const)),
+        }
 
 
 def plain_message(message: Message) -> Message:

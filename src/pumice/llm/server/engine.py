@@ -10,16 +10,15 @@ import numpy as np
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.folder import Folder
 from pumice.llm.generation import Generation
-from pumice.llm.model import Model, map_strings
+from pumice.llm.model import Model
 from pumice.llm.sampling import FILTERS
 from pumice.llm.server.calls import Call
-from pumice.llm.server.errors import ApiError, unsupported
-from pumice.llm.server.parser import THINK, Parser, Part, Text, markers
+from pumice.llm.server.errors import ApiError
+from pumice.llm.server.parser import Parser, Part, Text, markers
+from pumice.llm.server.prompt import make_prompt
 from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
 from pumice.llm.stream import TextStream
 
-# Enough of a prompt's end to hold the opening of the thinking, even spelt in single bytes.
-_TAIL_TOKENS = 16
 # Texts of more slices than `_FEW_SLICES` are counted a slice at a time first.
 _SLICE_CHARACTERS, _FEW_SLICES = 16_384, 12
 
@@ -48,10 +47,11 @@ class Engine:
         options = self._options(request)
         options["progress"] = lambda *_: check()
         try:
-            self._check_length(request.text())
             if isinstance(request, ChatRequest):
                 return self._chat(request, options)
             assert isinstance(request, CompletionRequest)
+            if isinstance(request.prompt, str):
+                self._check_length(request.prompt)
             return _continue(self.model.generate(request.prompt, stop=request.stop, **options))
         except (ValueError, ModelError) as error:
             param = "messages" if isinstance(request, ChatRequest) else "prompt"
@@ -89,35 +89,13 @@ class Engine:
         }
 
     def _chat(self, request: ChatRequest, options: dict[str, Any]) -> Events:
-        tokenizer, variables = self._folder.tokenizer, request.template_variables()
-        self._check_template(request, variables)
-        generation = self.model.chat(
-            [message.for_template() for message in request.messages],
-            template_variables=map_strings(variables, tokenizer.escape),
-            **options,
-        )
+        prompt = make_prompt(request, self._folder)
+        self._check_length(prompt.text)
+        answer = self.model.chat(prompt.messages, template_variables=prompt.variables, **options)
         tools = {tool.function.name: tool.function.parameters for tool in request.offered_tools}
-        decode = partial(tokenizer.decode_showing, markers(tools))
-        thinking = decode(generation._prompt[-_TAIL_TOKENS:]).rstrip().endswith(THINK)
-        if thinking and variables.get("enable_thinking") is False:
-            raise unsupported("chat_template_kwargs.enable_thinking", "This model always thinks.")
-        stream, parser = TextStream(decode, request.stop), Parser(tools, thinking)
-        return _reply(generation, stream, parser, one_call=not request.parallel_tool_calls)
-
-    def _check_template(self, request: ChatRequest, variables: dict[str, Any]) -> None:
-        """A template passes over what it doesn't know without a word."""
-        template = self._folder.template
-        if template is None:
-            message = "This model has no chat template. Use /v1/completions, or an instruct model."
-            raise ApiError(400, message, param="messages")
-        if request.offered_tools and not template.mentions("tools"):
-            raise unsupported("tools", "This model's chat template has no place for tools.")
-        for index, past in enumerate(request.messages):
-            if past.tool_calls and not template.mentions("tool_calls"):
-                advice = "This model's chat template has no place for calls."
-                raise unsupported(f"messages[{index}].tool_calls", advice)
-        if variables.get("enable_thinking") and not template.mentions("think"):
-            raise unsupported("chat_template_kwargs.enable_thinking", "This model doesn't think.")
+        decode = partial(self._folder.tokenizer.decode_showing, markers(tools))
+        stream, parser = TextStream(decode, request.stop), Parser(tools, prompt.opens_thinking)
+        return _reply(answer, stream, parser, one_call=not request.parallel_tool_calls)
 
 
 def _continue(generation: Generation) -> Events:

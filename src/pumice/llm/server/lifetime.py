@@ -35,6 +35,8 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            # httptools, if installed, drops the body of a request that offers HTTP/2, as Java's do.
+            http="h11",
             ws="none",
             timeout_keep_alive=_IDLE_SECONDS,
         )

@@ -1,7 +1,6 @@
 """The body of a request. Each option is honoured, or can't change the answer, or is refused."""
 
 import json
-from abc import abstractmethod
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
@@ -24,6 +23,7 @@ _HARMLESS = {
     "prompt_cache_retention",
     "prediction",
     "keep_alive",
+    "cache_prompt",
 }
 # Options that aren't built, with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -59,6 +59,12 @@ def _one_prompt(prompt: Any) -> Any:
     return prompt
 
 
+def _whole(number: Any) -> Any:
+    """JSON has one kind of number, and a client's slider gives 100.0."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+_Whole = Annotated[int, BeforeValidator(_whole)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 
 
@@ -71,22 +77,18 @@ class Request(Fields):
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: _Whole | None = Field(None, ge=1)
+    max_completion_tokens: _Whole | None = Field(None, ge=1)
     stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_stops)] = Field([])
-    seed: int | None = None
+    seed: _Whole | None = None
     temperature: float | None = Field(None, ge=0)
-    top_k: int | None = Field(None, ge=-1)
+    top_k: _Whole | None = Field(None, ge=-1)
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     ignore_eos: bool = False
-
-    @abstractmethod
-    def text(self) -> str:
-        """Text that is sure to be in the prompt."""
 
     def options(self) -> dict[str, Any]:
         """As `Model.generate` takes them, the stop strings aside."""
@@ -103,10 +105,7 @@ class Request(Fields):
 
 class CompletionRequest(Request):
     prompt: Annotated[Any, BeforeValidator(_one_prompt)]
-    max_tokens: int | None = Field(16, ge=1)
-
-    def text(self) -> str:
-        return self.prompt if isinstance(self.prompt, str) else ""
+    max_tokens: _Whole | None = Field(16, ge=1)
 
 
 class ChatRequest(Request):
@@ -133,10 +132,6 @@ class ChatRequest(Request):
                 raise unsupported(param, "The server sets it.")
             if name == "enable_thinking" and not isinstance(value, bool | None):
                 raise ApiError(400, f"{param} must be true or false.", param=param)
-
-    def text(self) -> str:
-        """A template may leave out much of a past answer."""
-        return "\n".join(each.content for each in self.messages if each.role != "assistant")
 
     @property
     def offered_tools(self) -> list[Tool]:
