@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from contextlib import contextmanager
 from email import message_from_bytes
 
 import pytest
@@ -37,7 +38,8 @@ class Install:
     def __init__(self, folder, python, command, **variables):
         self._folder, self.python, self.command = folder, python, command
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PUMICE"))}
-        self._variables = inherited | variables
+        own = {"PUMICE_SOCKET": str(folder / "socket"), "XDG_CACHE_HOME": str(folder / "cache")}
+        self._variables = inherited | own | variables
 
     def run(self, *words, stdin=""):
         return subprocess.run(
@@ -56,6 +58,17 @@ class Install:
 
     def pumice(self, *arguments, stdin=""):
         return self.output(*self.command, *arguments, stdin=stdin)
+
+    @contextmanager
+    def daemon(self):
+        command = [*self.command, "daemon", "--device=emulator"]
+        options = {"stderr": subprocess.PIPE, "text": True, "cwd": self._folder}
+        with subprocess.Popen(command, env=self._variables, **options) as process:
+            try:
+                assert any(line.startswith("Serving") for line in process.stderr)
+                yield
+            finally:
+                process.terminate()
 
 
 def new_environment(folder, *requirements):
@@ -82,6 +95,10 @@ def check_main_job(install, model):
     install.output(install.python, "-c", quick_start.code)
     options = ["--raw", "--quant=f16", "--ignore-eos", f"-n{TOKENS}", "--json"]
     assert json.loads(install.pumice("generate", folder, PROMPT, *options))["token_ids"] == expected
+    install.pumice("pack", folder, "--quant=f16", "-o", "model.pack")
+    with install.daemon():
+        answer = install.pumice("generate", "model.pack", PROMPT, "--device=daemon", *options)
+    assert json.loads(answer)["token_ids"] == expected
     assert json.loads(install.pumice("chat", folder, "-n4", "--json", stdin="Hi\n"))["token_ids"]
     # The shim shows the same script a board, which it opens through the real system calls.
     report = install.pumice("run", "--json", "--", install.python, "-c", quick_start.code)
