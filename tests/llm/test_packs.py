@@ -126,6 +126,15 @@ def test_the_model_commands_take_a_pack_at_its_own_precision(pack, tiny, run, mo
         assert_refused(run(command, pack, *rest, "--quant", "w8a8"), "packed as f16", tiny.name)
 
 
+def test_the_server_takes_one_too(pack):
+    pytest.importorskip("openai")
+    from support.serving import in_process
+
+    expected = "".join(token.text for token in load(pack, device="cpu").generate("the", 5))
+    with in_process(pack, "--device", "cpu") as client:
+        assert client.complete("the", max_tokens=5, temperature=0).choices[0].text == expected
+
+
 def test_fine_tuning_asks_for_the_original(pack, tmp_path, run):
     (tmp_path / "data.txt").write_text("the island")
     result = run("finetune", pack, tmp_path / "data.txt", "-o", tmp_path / "out")
