@@ -97,7 +97,7 @@ def test_several_calls_go_back_through_a_template_that_takes_one_a_turn(client, 
     )
 
 
-def test_system_messages_are_joined_for_a_template_that_takes_one(client, script):
+def test_leading_system_messages_are_joined(client, script):
     first, second = ({"role": role, "content": role} for role in ("system", "developer"))
     client.chat([first, second, *HELLO])
     assert script.prompt.startswith("<|turn|>system\nsystem\n\ndeveloper</s><|turn|>user\n")

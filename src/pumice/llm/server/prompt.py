@@ -1,6 +1,5 @@
 """Fits a chat request to the model's template, and refuses what the template would pass over."""
 
-from contextlib import suppress
 from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
@@ -38,25 +37,20 @@ def make_prompt(request: ChatRequest, folder: Folder) -> Prompt:
         text = template.render(plain, tokenizer.named_tokens | variables)
         return Prompt(messages, variables, text)
 
-    def accepted(messages: Messages) -> Prompt:
-        try:
-            return rendered(messages)
-        except ValueError:
-            for rearranged in (_with_one_system_message, _with_single_calls):
-                with suppress(ValueError):
-                    return rendered(rearranged(messages))
-            raise
-
-    prompt = accepted([message.for_template() for message in request.messages])
+    messages = _with_one_system_message([each.for_template() for each in request.messages])
+    try:
+        prompt = rendered(messages)
+    except ValueError:
+        prompt = rendered(_with_single_calls(messages))
     _check_tools(request, template)
     _check_variables(request, template, prompt)
     return prompt
 
 
 def _with_one_system_message(messages: Messages) -> Messages:
-    """Qwen3.5's template refuses a second, and many clients start with two."""
+    """Many clients start with two. Qwen3.5's template refuses that, and DeepSeek's drops one."""
     leading = [each["content"] for each in takewhile(lambda m: m["role"] == "system", messages)]
-    if not leading:
+    if len(leading) < 2:
         return messages
     return [{"role": "system", "content": "\n\n".join(leading)}, *messages[len(leading) :]]
 
