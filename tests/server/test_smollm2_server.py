@@ -38,7 +38,7 @@ def test_a_second_turn_reports_cached_tokens(client):
     second = client.chat(
         [*question("Japan"), first.choices[0].message, *question("Peru")], max_tokens=1
     )
-    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
 def test_16_concurrent_clients_each_get_their_solo_answer(client):

@@ -167,6 +167,9 @@ class Script:
     def make_repeatable(self):
         pass
 
+    def read_ahead(self, ids, progress):
+        pass
+
     def prefill(self, ids, progress, lasting):
         self.prompts.append(list(ids))
         for done in range(0, len(ids), 256):

@@ -116,6 +116,14 @@ class Context:
                 progress(len(ids) - reused, len(ids) - reused)
             return logits, reused
 
+    def read_ahead(self, ids: list[int], progress: Progress) -> None:
+        """Computes as much of `ids` as a later prompt that starts with them could reuse."""
+        count = len(ids) // self._grain * self._grain
+        with self._lock:
+            if count > shared_length(self._ids[: self._prefilled], ids):
+                # A prompt's last token is never reused, so any will do.
+                self.prefill([*ids[:count], 0], progress)
+
     def decode(self, ids: list[int]) -> Floats:
         """The logits of the token after `ids`, of which usually only the last is new."""
         with self._lock:

@@ -14,6 +14,7 @@ from pumice.llm.model import Model
 from pumice.llm.sampling import FILTERS
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import ApiError
+from pumice.llm.server.next_turn import next_start
 from pumice.llm.server.parser import Parser, Part, Text, markers
 from pumice.llm.server.prompt import make_prompt
 from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
@@ -57,6 +58,13 @@ class Engine:
             param = "messages" if isinstance(request, ChatRequest) else "prompt"
             code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
             raise ApiError(400, str(error), param=param, code=code) from None
+
+    def read_ahead(
+        self, request: ChatRequest, answer: list[Part], check: Callable[[], None]
+    ) -> None:
+        """Puts an answer into the cache, as the chat's next prompt will have it."""
+        ids = next_start(request, answer, self.model, self._folder)
+        self.model._open_context().read_ahead(ids, lambda *_: check())
 
     def examine_device(self) -> str | None:
         """Why the device can't do even a small product, if it can't."""

@@ -30,6 +30,10 @@ class Text(NamedTuple):
 Part = Text | Call
 
 
+def joined(parts: list[Part], field: Field) -> str:
+    return "".join(part.text for part in parts if isinstance(part, Text) and part.field == field)
+
+
 def markers(tools: Tools) -> tuple[str, ...]:
     """What the parser must see, even where the tokenizer has it as a control token."""
     return (THINK, END_THINK, *((_CALL, _END_CALL, _PYTHON_TAG) if tools else ()))

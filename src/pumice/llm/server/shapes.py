@@ -8,7 +8,7 @@ from typing import Any
 
 from pumice.llm.server.calls import Call
 from pumice.llm.server.engine import Event, Finish
-from pumice.llm.server.parser import Field, Part, Text
+from pumice.llm.server.parser import Part, Text, joined
 from pumice.llm.server.request import ChatRequest, Request
 
 Json = dict[str, Any]
@@ -25,10 +25,10 @@ class Shapes:
         self._calls = 0
 
     def whole(self, parts: list[Part], finish: Finish) -> Json:
-        content = _joined(parts, "content")
+        content = joined(parts, "content")
         if self._is_chat:
             message: Json = {"role": "assistant", "content": content}
-            if reasoning := _joined(parts, "reasoning_content"):
+            if reasoning := joined(parts, "reasoning_content"):
                 message["reasoning_content"] = reasoning
             if calls := [_tool_call(part) for part in parts if isinstance(part, Call)]:
                 message |= {"content": content or None, "tool_calls": calls}
@@ -61,10 +61,6 @@ class Shapes:
             kind, choice = "text_completion", _choice(reason, text=delta.get("content", ""))
         chunk: Json = self._head | {"object": kind, "choices": [choice]}
         return chunk | {"usage": None} if self._streams_usage else chunk
-
-
-def _joined(parts: list[Part], field: Field) -> str:
-    return "".join(part.text for part in parts if isinstance(part, Text) and part.field == field)
 
 
 def _choice(reason: str | None, **fields: Any) -> Json:

@@ -10,12 +10,15 @@ from contextlib import closing
 from pumice.errors import DeviceError, PumiceError
 from pumice.llm.server.engine import Engine, Event, Finish
 from pumice.llm.server.errors import ApiError
-from pumice.llm.server.request import Request
+from pumice.llm.server.parser import Part
+from pumice.llm.server.request import ChatRequest, Request
 
 _log = logging.getLogger("pumice.serve")
 
 # A device that another program held up comes back, and /health should say so with no request.
 _EXAMINE_SECONDS = 5.0
+# A program that asks something else at once must not find the model reading ahead.
+_QUIET_SECONDS = 0.25
 
 
 class _Cancelled(Exception):
@@ -28,6 +31,7 @@ class Job:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.cancelled = False
+        self.answer: list[Part] = []
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[Event | ApiError]()
 
@@ -100,7 +104,7 @@ class Worker:
         while self._jobs or not self._stopping:
             with self._changed:
                 patience = None if self.failure is None else _EXAMINE_SECONDS
-                self._changed.wait_for(lambda: self._jobs or self._stopping, patience)
+                self._changed.wait_for(self._is_wanted, patience)
             if self.failure is not None and not self._stopping:
                 self.failure = self._engine.examine_device()
             if self._jobs:
@@ -115,6 +119,31 @@ class Worker:
             self._jobs.popleft()
             if last is not None:
                 job.put(last)
+        if isinstance(last, Finish) and isinstance(job.request, ChatRequest):
+            self._read_ahead(job.request, job.answer)
+
+    def _read_ahead(self, request: ChatRequest, answer: list[Part]) -> None:
+        """Uses the time in which a person reads the answer, and gives way to any request."""
+
+        def check() -> None:
+            if self._is_wanted():
+                raise _Cancelled
+
+        with self._changed:
+            if self._changed.wait_for(self._is_wanted, _QUIET_SECONDS):
+                return
+        try:
+            self._engine.read_ahead(request, answer, check)
+        except _Cancelled:
+            pass
+        except (PumiceError, MemoryError) as error:
+            _log.info("Failed to read ahead: %s", error)
+            self.failure = self._engine.examine_device()
+        except Exception:
+            _log.exception("Reading ahead met a bug in pumice")
+
+    def _is_wanted(self) -> bool:
+        return bool(self._jobs) or self._stopping
 
     def _answer(self, job: Job) -> Finish | ApiError | None:
         """Passes on all events but the last, which it returns. A cancelled job has none."""
@@ -125,6 +154,7 @@ class Worker:
             with closing(self._engine.answer(job.request, job.check)) as events:
                 while not isinstance(event := next(events), Finish):
                     job.check()
+                    job.answer += event
                     job.put(event)
             return event
         except _Cancelled:

@@ -1,0 +1,38 @@
+"""Foresees how the next prompt of a chat will start, so that an idle model can read it early."""
+
+from pumice.errors import ModelError
+from pumice.llm.context import shared_length
+from pumice.llm.folder import Folder
+from pumice.llm.model import Model
+from pumice.llm.server.calls import Call
+from pumice.llm.server.conversation import Message
+from pumice.llm.server.errors import ApiError
+from pumice.llm.server.parser import Part, joined
+from pumice.llm.server.prompt import make_prompt
+from pumice.llm.server.request import ChatRequest
+
+
+def next_start(request: ChatRequest, answer: list[Part], model: Model, folder: Folder) -> list[int]:
+    """The ids before the words of whoever speaks next, or none if no turn can follow.
+
+    They aren't the answer's own ids: a template writes a past answer in its own way.
+    """
+    calls = [{"function": part._asdict()} for part in answer if isinstance(part, Call)]
+    said = {
+        "role": "assistant",
+        "content": joined(answer, "content"),
+        "reasoning_content": joined(answer, "reasoning_content") or None,
+        "tool_calls": calls,
+    }
+
+    def ids(words: str) -> list[int]:
+        reply = {"role": "tool" if calls else "user", "content": words}
+        messages = [*request.messages, *map(Message.model_validate, (said, reply))]
+        prompt = make_prompt(request.model_copy(update={"messages": messages}), folder)
+        return model.encode_chat(prompt.messages, prompt.variables)
+
+    try:
+        one, other = ids("a"), ids("b")
+    except (ApiError, ModelError, ValueError):
+        return []
+    return one[: shared_length(one, other)] if len(one) <= model.context_length else []
