@@ -65,6 +65,14 @@ def test_a_training_step(shared):
     assert all(map(np.array_equal, *results))
 
 
+def test_views_take_whatever_numpy_takes(shared):
+    def views(x):
+        return x.transpose(range(3)), x.transpose(np.array([2, 0, 1])), x[None, np.int8(1), :True]
+
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    assert all(map(np.array_equal, shared.compile(views)(x), views(x)))
+
+
 DEFAULT = """
 import numpy as np, pumice
 x = np.full((2, 32), 3, np.float32)

@@ -5,6 +5,7 @@ an offset, a shape, strides and a type, in the mailbox or in the memory that a h
 """
 
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,9 @@ class Layout:
 
 def _plain(value: Any) -> Any:
     """A setting that its op has accepted, as JSON holds it."""
-    if isinstance(value, tuple | list | np.ndarray):
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return [_plain(item) for item in value]
     if value is None or isinstance(value, bool):
         return value
@@ -64,7 +67,8 @@ def _plain(value: Any) -> Any:
 
 def _index_part(part: Any) -> Any:
     if isinstance(part, slice):
-        return _plain([part.start, part.stop, part.step])
+        ends = part.start, part.stop, part.step
+        return [end if end is None else int(operator.index(end)) for end in ends]
     return "..." if part is ... else _plain(part)
 
 
