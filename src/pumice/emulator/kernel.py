@@ -20,6 +20,7 @@ Clock = Callable[[Task, int], float]
 """A task's modelled seconds, given the number of busy cores."""
 
 _LOG_LINES = 256
+_HUGE_BYTES = 4 << 20  # faulting small pages in would be most of the time that a model takes to load
 
 
 class IoctlError(Exception):
@@ -118,7 +119,8 @@ class Kernel:
         """A buffer that is not yet in its window."""
         settings = self.settings
         try:
-            pages = Pages(size, shared=settings.shared, huge=settings.strict)
+            huge = settings.strict or size >= _HUGE_BYTES
+            pages = Pages(size, shared=settings.shared, huge=huge)
             cache = Cache(pages.bytes, dirty=dirty) if settings.strict and cached else None
         except (OSError, MemoryError):
             raise IoctlError(errno.ENOMEM) from None
