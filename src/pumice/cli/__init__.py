@@ -5,7 +5,7 @@ It ends with `raise typer.Exit(status)` to fail without a message, and raises `P
 `ValueError` or `OSError` to fail with one.
 """
 
-import importlib.util
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -68,8 +68,6 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     application.callback(invoke_without_command=True)(_root)
     named = [name for name in _COMMANDS if name in arguments[:1]]
     for name in named or _COMMANDS:
-        if not importlib.util.find_spec(f"pumice.cli.{name}"):
-            continue
         module = importlib.import_module(f"pumice.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
         application.command(name, context_settings=settings)(module.command)
