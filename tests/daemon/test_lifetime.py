@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 from support import workloads
 from support.daemons import TESTS, Daemon, wait_until
-from support.numbers import product, random
+from support.numbers import error, product, random
 
 import pumice
 from pumice.cli import main
@@ -87,8 +87,8 @@ def test_another_user_needs_the_named_group(folder, group, groups, admitted):
                 os.setuid(1234)
                 connection._connect(folder / "socket")
                 os._exit(0)
-            except pumice.DeviceError as error:
-                os._exit(1 if "--group" in str(error) else 2)
+            except pumice.DeviceError as refused:
+                os._exit(1 if "--group" in str(refused) else 2)
             finally:
                 os._exit(2)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (0 if admitted else 1)
@@ -201,12 +201,13 @@ def test_status(daemon, shared, capsys):
     assert all(part in text for part in ("not a board", "1 shared", f" {os.getpid()} "))
 
 
-def wait_for_a_long_call(daemon):
-    def seconds():
-        return max(client["seconds"] for client in daemon.status()["clients"])
+def busiest(daemon):
+    return max(client["seconds"] for client in daemon.status()["clients"])
 
-    start = seconds()
-    wait_until(lambda: seconds() > start + 0.05)
+
+def repeat(call):
+    while True:
+        call()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
@@ -214,13 +215,12 @@ def test_a_daemon_that_ends_in_mid_call(ending):
     with Daemon() as daemon, daemon.open() as busy, daemon.open() as idle:
         call, array = workloads.long(busy, layers=60), idle.asarray(A)
         with ThreadPoolExecutor(1) as pool:
-            future = pool.submit(call)
-            wait_for_a_long_call(daemon)
+            start = busiest(daemon)
+            future = pool.submit(call) if ending == signal.SIGTERM else pool.submit(repeat, call)
+            wait_until(lambda: busiest(daemon) > start + 0.02)
             daemon.process.send_signal(ending)
             if ending == signal.SIGTERM:
-                assert (
-                    np.corrcoef(future.result(60).ravel(), random((512, 1024)).ravel())[0, 1] > 0.9
-                )
+                assert error(future.result(60), random((512, 1024))) < 0.5
                 assert daemon.process.wait(60) == 0 and not daemon.path.exists()
             else:
                 assert "has gone" in str(future.exception(60))
@@ -257,7 +257,8 @@ def test_ctrl_c_in_mid_call_leaves_the_device_usable(daemon, shared):
     call, caller = workloads.long(shared, layers=40), threading.get_ident()
 
     def interrupt():
-        wait_for_a_long_call(daemon)
+        start = busiest(daemon)
+        wait_until(lambda: busiest(daemon) > start + 0.05)
         signal.pthread_kill(caller, signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -265,7 +266,7 @@ def test_ctrl_c_in_mid_call_leaves_the_device_usable(daemon, shared):
     try:
         with pytest.raises(KeyboardInterrupt):
             thread.start()
-            call()
+            repeat(call)
     finally:
         thread.join()
         signal.signal(signal.SIGUSR1, before)

@@ -113,9 +113,10 @@ with pumice.open() as npu:
 VICTIM = """
 import pumice
 from support import workloads
-call = workloads.long(pumice.open(), layers=200, mib=128)
+call = workloads.long(pumice.open(), layers=40, mib=128)
 print(flush=True)
-call()
+while True:
+    call()
 """
 VANDAL = """
 import os, random, socket, sys
@@ -187,36 +188,48 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
     assert resident_bytes(daemon) < memory + (30 << 20)
 
 
-def calls_during(action, device):
-    """How many short calls begin and end while `action` runs."""
-    weight, done = device.pack(B), 0
-    device.matmul(A, weight)
-    thread = threading.Thread(target=action)
-    thread.start()
-    while thread.is_alive():
-        assert np.array_equal(device.matmul(A, weight), product(A, B))
-        done += thread.is_alive()
-    return done
+BUSY = """
+import json, sys, numpy as np, pumice
+device, (batch, rows, depth, layers) = pumice.open(), json.loads(sys.argv[1])
+weight = device.pack(np.eye(depth, dtype=np.float32), quant="w8a8")
+
+def chain(x):
+    for _ in range(layers):
+        x = x @ (x if batch else weight)
+    return x
+
+f, x = device.compile(chain, "npu"), np.zeros((*batch, rows, depth), np.float32)
+if not batch:
+    f.explain(x)
+print(flush=True)
+f(x)
+"""
 
 
-def test_short_calls_are_served_inside_a_long_call(daemon, shared):
-    with daemon.open() as busy:
-        call, requests = workloads.long(busy, layers=40), daemon.status()["clients"][1]["requests"]
-        served, status = [], daemon.status
+@pytest.mark.parametrize(
+    ("sizes", "programs"),
+    [([[], 512, 1024, 300], 1), ([[20], 32, 32, 4000], 0)],
+    ids=["run", "compile"],
+)
+def test_short_calls_are_served_inside_one_long_request(daemon, shared, sizes, programs):
+    """The long one would take many seconds. It ends when its client does."""
+    weight = shared.pack(B)
+    with daemon.client(BUSY, sizes) as busy:
 
-        def watched():
-            call()
-            served.append(status()["clients"][1]["requests"] - requests)
+        def after_more_work():
+            start = daemon.status()["clients"][1]["seconds"]
+            wait_until(lambda: daemon.status()["clients"][1]["seconds"] > start + 0.1, 20)
+            return daemon.status()["clients"][1]
 
-        assert calls_during(watched, shared) >= 20
-        assert served[0] <= 3  # the run, and making and freeing its mailbox
-
-
-def test_short_calls_are_served_inside_a_long_compile(daemon, shared):
-    with daemon.open() as busy:
-        a = np.ones((500, 4, 32), np.int8)
-        f = busy.compile(lambda a: a @ a.transpose(0, 2, 1), "npu")
-        assert calls_during(lambda: f.explain(a), shared) >= 10
+        try:
+            assert busy.stdout.readline()
+            before = after_more_work()
+            for _ in range(5):
+                assert np.array_equal(shared.matmul(A, weight), product(A, B))
+            after = after_more_work()
+        finally:
+            busy.kill()
+    assert (after["requests"], after["programs"]) == (before["requests"], programs)
 
 
 def test_the_client_that_has_used_least_goes_first():
