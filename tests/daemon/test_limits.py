@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.daemons import Daemon
+from support.models import save_tiny_model
 from support.numbers import product, random
 
 import pumice
 from pumice import ops
 from pumice.daemon.region import Region
+from pumice.llm import load
 from pumice.runtime.remote import protocol
 
 A, B = random((4, 256), np.int8), random((256, 512), np.int8)
@@ -81,6 +83,13 @@ def test_what_a_client_holds_counts_against_it_alone(small, tight, make):
 def test_one_request_beyond_the_memory(tight, use):
     with pytest.raises(pumice.OutOfMemoryError, match="--client-memory"):
         use(tight)
+
+
+def test_a_model_beyond_the_limit_is_refused_before_loading(small, tight, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
+    with pytest.raises(pumice.OutOfMemoryError, match=r"needs \d+ MB.* 25 MB.*--client-memory"):
+        load(save_tiny_model(tmp_path, **sizes), "f16", tight)
+    assert not small.status()["clients"][-1]["requests"]
 
 
 def test_programs_make_way_and_come_back(small, tight):

@@ -1,5 +1,6 @@
 """Accepts clients for one open device, and tells `pumice status` about them."""
 
+import ctypes
 import gc
 import os
 import select
@@ -27,6 +28,8 @@ from pumice.version import VERSION
 _VISITORS = 32
 """Connections beside the clients: those that ask for the status, or have yet to say."""
 
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
 
 def _program_name(pid: int) -> str | None:
     try:
@@ -48,6 +51,7 @@ class Server:
             "strict": strict and device.emulated,
             "cores": device.cores,
         }
+        self._limits = {"client_memory": client_memory, "max_clients": max_clients}
         self._store, self._turns = Store(self._backend), Turns()
         self._sessions: dict[Session, threading.Thread] = {}
         self._started = time.monotonic()
@@ -137,6 +141,8 @@ class Server:
             finally:
                 session.client = None
             gc.collect()
+        if _trim:  # glibc would keep what a large client's thread has freed
+            _trim(ctypes.c_size_t(0))
 
     def _greet(self, session: Session) -> Client | None:
         try:
@@ -152,7 +158,7 @@ class Server:
         except Exception as error:
             session.fail(0, error)
             return None
-        session.welcome(protocol.to_json(self._about), client.region.descriptor)
+        session.welcome(protocol.to_json(self._about | self._limits), client.region.descriptor)
         return client
 
     def _admit(self, session: Session) -> Client:
@@ -189,7 +195,7 @@ class Server:
             "pid": os.getpid(),
             "uptime_seconds": round(time.monotonic() - self._started, 3),
             "device": self._about | {"bytes_allocated": self._backend.bytes_allocated},
-            "limits": {"client_memory": self._client_memory, "max_clients": self._max_clients},
+            "limits": self._limits,
             "weights": self._store.summary(),
             "clients": clients,
         }

@@ -9,7 +9,6 @@ from pumice.llm.matrices import matrix_shapes
 from pumice.llm.models.llama import Config
 from pumice.llm.recurrence import STATES
 from pumice.runtime.device import Device
-from pumice.runtime.local import LocalSite
 from pumice.runtime.memory import available_memory
 from pumice.runtime.weight_file import Form, packed_bytes
 
@@ -25,8 +24,13 @@ def needed_memory(config: Config, quant: str, copies: int = 1) -> int:
 
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:
-    # A daemon may hold these weights already, and has a limit of its own.
-    if not isinstance(device._context.site, LocalSite):
+    # A daemon may hold these weights already, but counts them against each client's limit.
+    if (limit := device._context.site.memory_limit) is not None:
+        if (needed := needed_memory(folder.config, quant) - _MARGIN_BYTES) > limit:
+            raise OutOfMemoryError(
+                f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but the daemon "
+                f"allows each client {limit / 1e6:.0f} MB. Raise `pumice daemon --client-memory`."
+            )
         return
     if not (found := available_memory(LinuxSystem())):
         return

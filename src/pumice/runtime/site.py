@@ -85,6 +85,9 @@ class Site(ABC):
     counts_freely: bool
     """Whether `stats` may be read while another thread is in a call."""
 
+    memory_limit: int | None = None
+    """The daemon's, for each client."""
+
     owner: object
     """What leaves of its graphs give as their `backend`, which tells them from another device's."""
 

@@ -89,6 +89,7 @@ class RemoteSite(Site):
         greeting = self._link.connection.greeting
         self.name: str = greeting["name"]
         self.strict: bool = greeting["strict"]
+        self.memory_limit = greeting["client_memory"]
         self.cores, self.emulated = tuple(greeting["cores"]), greeting["emulated"]
         self._states: weakref.WeakKeyDictionary[States, Handle] = weakref.WeakKeyDictionary()
         self._final: Stats | None = None
