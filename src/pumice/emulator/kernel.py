@@ -20,7 +20,7 @@ Clock = Callable[[Task, int], float]
 """A task's modelled seconds, given the number of busy cores."""
 
 _LOG_LINES = 256
-_HUGE_BYTES = 4 << 20  # faulting small pages in would be most of the time that a model takes to load
+_HUGE_BYTES = 4 << 20  # faulting small pages in would be most of the time that loading takes
 
 
 class IoctlError(Exception):
