@@ -15,7 +15,7 @@ from support.numbers import random
 import pumice
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
-from pumice.llm import load
+from pumice.llm import load, stamps
 from pumice.llm.folder import open_folder
 from pumice.llm.matrices import joined
 from pumice.llm.packer import write_pack
@@ -176,6 +176,19 @@ def test_a_loaded_model_outlives_its_file(pack, tiny, run):
     model, expected = load(pack, device="cpu"), logits(pack)
     assert run("pack", tiny, "-o", pack, "--force").returncode == 0
     assert np.array_equal(model.logits(IDS), expected) and load(pack, device="cpu").quant == "w8a8"
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_pack_that_is_overwritten_in_use_gives_an_error(pack, kept):
+    model, content = load(pack, device="cpu"), pack.read_bytes()
+    expected = model.logits(IDS)
+    stamps.settle([stamps.stamp(pack)])
+    pack.write_bytes(content[::-1] * kept)
+    for _ in range(2):
+        with pytest.raises(PackError, match=f"{pack} was overwritten"):
+            model.logits(IDS)
+    pack.write_bytes(content)
+    assert np.array_equal(model.logits(IDS), expected)
 
 
 def edit_config(**changes):

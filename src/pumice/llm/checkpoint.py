@@ -83,6 +83,9 @@ class Checkpoint:
         # Older writers don't pad the header, which leaves tensors at odd addresses.
         return tensor.copy() if entry.start % tensor.itemsize else tensor
 
+    def table(self, name: str) -> NDArray[Any]:
+        return self.mapped(name)
+
     def float32(self, name: str) -> NDArray[np.float32]:
         return self.mapped(name).astype(np.float32)
 

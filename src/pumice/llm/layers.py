@@ -32,10 +32,18 @@ class RMSNorm:
         return normed
 
 
+class Table(Protocol):
+    """A tensor of which only the rows that are asked for take memory."""
+
+    def __getitem__(self, rows: Sequence[int], /) -> NDArray[Any]: ...
+
+
 class Tensors(Protocol):
     """A checkpoint or a pack."""
 
     def mapped(self, name: str) -> NDArray[Any]: ...
+
+    def table(self, name: str) -> Table: ...
 
     def float32(self, name: str) -> NDArray[np.float32]: ...
 

@@ -2,16 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.llm.files import MAX_FILE_BYTES, SMALL_FILES, Bundled
 from pumice.llm.matrices import QUANTS, matrix_shapes, unpacked
 from pumice.llm.models.llama import Config
 from pumice.llm.rope import Floats
+from pumice.runtime.container import Rows
 from pumice.runtime.safetensors import MALFORMED
 from pumice.runtime.weight_file import WeightReader
 
@@ -58,11 +57,12 @@ class Pack:
         if quants != dict.fromkeys(matrix_shapes(config), self.quant):
             raise self.file.damaged(f"its matrices aren't all {self.quant}")
 
-    def mapped(self, name: str) -> NDArray[Any]:
-        """A tensor as a checkpoint has it. A packed matrix keeps its rounding."""
-        if name in self.file.forms:
-            return unpacked(self.file.tiles(name))
-        return self.file.mapped(f"tensors/{name}")
+    def mapped(self, name: str) -> Floats:
+        """A matrix as a checkpoint has it, but rounded."""
+        return unpacked(self.file.tiles(name))
+
+    def table(self, name: str) -> Rows:
+        return Rows(self.file, f"tensors/{name}")
 
     def float32(self, name: str) -> Floats:
         return self.file.read(f"tensors/{name}").astype(np.float32)

@@ -109,7 +109,7 @@ class _Shapes:
     quant: str
     sizes: Counter[str]
     prefix: str = ""
-    checkpoint = SimpleNamespace(mapped=lambda name: None)
+    checkpoint = SimpleNamespace(table=lambda name: None)
 
     def within(self, name: str) -> "_Shapes":
         return replace(self, prefix=f"{self.prefix}{name}.")

@@ -28,7 +28,7 @@ class Reference:
         self._checkpoint = checkpoint
 
     def logits(self, ids: Sequence[int]) -> Floats:
-        x = self._checkpoint.mapped(EMBEDDING)[list(ids)].astype(np.float32)
+        x = self._checkpoint.table(EMBEDDING)[list(ids)].astype(np.float32)
         for index in range(self._config.layers):
             layer = f"layers.{index}"
             x += self._mix(self._norm(x, f"{layer}.input_layernorm"), index)

@@ -7,13 +7,12 @@ doesn't mix with the old one, and it gives out nothing that it hasn't checked.
 import errno
 import json
 import math
-import mmap
 import os
 import shutil
 import stat
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -165,19 +164,6 @@ class Reader:
         self._scan(name, _bytes_of(array))
         return array
 
-    def mapped(self, name: str) -> Array:
-        """A read-only view of the file, of which no page is resident yet."""
-        spec, (*_, start, end) = self.spec(name), self.entries[name]
-        if start % spec.dtype.itemsize or start == end:
-            return self.read(name)
-        self._scan(name, None)
-        skip = start % mmap.ALLOCATIONGRANULARITY
-        with self._reading():
-            pages = mmap.mmap(
-                self._descriptor, skip + end - start, prot=mmap.PROT_READ, offset=start - skip
-            )
-        return np.frombuffer(pages, np.uint8, offset=skip).view(spec.dtype).reshape(spec.shape)
-
     def _read_header(self) -> None:
         status = os.fstat(self._descriptor)
         is_file = stat.S_ISREG(status.st_mode)
@@ -243,3 +229,34 @@ class Reader:
             yield
         except OSError as error:
             raise PackError(f"Can't read {self.path}: {error.strerror}.") from error
+
+
+class Rows:
+    """A tensor that stays in its file, and is read a few rows at a time.
+
+    A mapping would give other values, or SIGBUS, once someone copied over the file.
+    """
+
+    def __init__(self, file: Reader, name: str) -> None:
+        self._file, self._name, self._spec = file, name, file.spec(name)
+        self._checked = self._stamp()
+        file._scan(name, None)
+
+    def __getitem__(self, indices: Sequence[int]) -> Array:
+        file, (dtype, shape) = self._file, self._spec
+        rows, start = np.empty((len(indices), *shape[1:]), dtype), file.entries[self._name].start
+        try:
+            for row, index in zip(rows, indices, strict=True):
+                file._fill(_bytes_of(row), start + range(shape[0])[index] * row.nbytes)
+            if (stamp := self._stamp()) != self._checked:
+                file._scan(self._name, None)
+                self._checked = stamp
+        except PackError as error:
+            raise PackError(
+                f"{file.path} was overwritten or became unreadable while in use. Load it again."
+            ) from error
+        return rows
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file._descriptor)
+        return status.st_size, status.st_ctime_ns

@@ -187,7 +187,7 @@ class Layer:
 class Network:
     def __init__(self, config: Config, load: Loader) -> None:
         self.config = config
-        self.embedding = load.checkpoint.mapped(EMBEDDING)
+        self.embedding = load.checkpoint.table(EMBEDDING)
         # The largest tensor is packed first, while its mapped pages can't add to a full model.
         self.lm_head = load.linear("lm_head")
         self.norm = config.norm(load, "norm")
