@@ -85,7 +85,30 @@ def test_an_adapter_is_part_of_the_source(tiny, start, tmp_path):
     assert not start(tiny, adapter=lora)
 
 
-def test_a_source_that_changes_while_it_is_read_is_an_error(folder, start, home):
+@pytest.mark.parametrize("limit", ["0", "1"])
+def test_a_source_that_is_only_touched_while_it_is_read_loads(folder, start, limit, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE_GB", limit)
+    assert not start(folder, progress=lambda *_: (folder / "model.safetensors").touch())
+
+
+def test_a_source_that_changes_once_while_it_is_read_is_read_again(folder, start):
+    def negate(tensors):
+        for tensor in tensors.values():
+            tensor.neg_()
+
+    def save_another(*_):
+        held.append(cpu.stats.bytes_allocated)
+        if len(held) == 3:
+            models.edit_tensors(folder, negate)
+            models.edit_json(folder / "config.json", rms_norm_eps=0.1)
+
+    held = []
+    with pumice.open("cpu") as cpu:
+        assert not start(folder, device=cpu, progress=save_another)
+    assert held[:9] == held[9:] and not cache.stored()
+
+
+def test_a_source_that_keeps_changing_while_it_is_read_is_an_error(folder, start, home):
     with pytest.raises(ModelError, match=r"model\.safetensors changed while it was read"):
         start(folder, progress=lambda *_: edit_unseen(folder / "model.safetensors"))
     assert not list(home.iterdir()) and not start(folder)

@@ -157,6 +157,10 @@ def test_verify_says_which_weights_it_compares_with(tiny, folder, tmp_path, run)
 
 def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     before, weights = pack.read_bytes(), folder / "model.safetensors"
+
+    def append(*_):
+        weights.write_bytes(weights.read_bytes() + b" ")
+
     assert_refused(run("pack", folder, "-o", pack), "--force")
     assert_refused(run("pack", folder, "-o", weights, "--force"), "part of the model")
     assert_refused(run("pack", folder, "-o", tmp_path / "no" / "p"), "folder that exists")
@@ -164,11 +168,10 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8 or f16")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
+        patch.setattr("pumice.llm.checkpoint._digest", None)  # which would take minutes
         assert_refused(run("pack", folder, "-o", pack, "--force"), "MB are free")
     with pytest.raises(ModelError, match="changed while it was read"):
-        write_pack(
-            open_folder(folder), "f16", pack, replace=True, progress=lambda *_: weights.touch()
-        )
+        write_pack(open_folder(folder), "f16", pack, replace=True, progress=append)
     assert pack.read_bytes() == before and sorted(tmp_path.iterdir()) == [folder, pack]
 
 

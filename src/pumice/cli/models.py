@@ -121,7 +121,7 @@ def loaded(
             before = npu.stats.npu_macs
             model._open_context().warm_up()
             _note_placement(model, before)
-        yield model, folder
+        yield model, model._folder
     finish_writes()
 
 

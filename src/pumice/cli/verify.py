@@ -77,13 +77,12 @@ def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
     from pumice.llm.folder import open_folder
     from pumice.llm.hub import find_pack
     from pumice.llm.pack import Pack
-    from pumice.llm.packer import source_digests
 
     if not (path := find_pack(name)):
         raise ValueError(f"--original is for a pack, and {name} is not one. Drop it.")
     pack, folder = Pack(path), open_folder(original, adapter)
     weights = folder.checkpoint
-    if not isinstance(weights, Checkpoint) or source_digests(weights) != pack.source_digests:
+    if not isinstance(weights, Checkpoint) or weights.digests() != pack.source_digests:
         merged = f"--adapter {pack.adapter_name}" if pack.adapter_name else "no adapter"
         raise ValueError(
             f"{name} was packed from other weights than those of {original}. "

@@ -4,10 +4,11 @@ Each tensor gets a mapping of its own, which ends with the array. So a weight's 
 descriptor are gone as soon as it is packed. (The safetensors package copies what it returns.)
 """
 
+import hashlib
 import json
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -67,10 +68,19 @@ class Checkpoint:
                 )
             _check_entry(name, self._entries[name], shape)
 
-    def require_unchanged(self) -> None:
-        """What was read must not be a mixture of two models."""
-        for path, before in self.stamps.items():
-            if not path.exists() or stamp(path) != before:
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each file that decides its values, which is what the Hub lists too."""
+        return {path.name: _digest(path) for path in self.stamps}
+
+    def touched(self) -> list[Path]:
+        """The files that may have changed since they were first read."""
+        stamps = self.stamps.items()
+        return [path for path, before in stamps if not path.exists() or stamp(path) != before]
+
+    def require_unchanged(self, digests: Mapping[str, str]) -> None:
+        """What was read since `digests` were taken must not be a mixture of two models."""
+        for path in self.touched():
+            if not path.exists() or _digest(path) != digests[path.name]:
                 raise ModelError(f"{path} changed while it was read. Try again once it is whole.")
 
     def mapped(self, name: str) -> NDArray[Any]:
@@ -143,6 +153,14 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
             "Load it in transformers and call save_pretrained() to convert them."
         )
     return ModelError(f"{model} has no {SINGLE_FILE}; {supported}. Download it again.")
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def _is_inside_folder(name: object) -> bool:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from pumice.errors import PackError
 from pumice.llm.cache import Entry, cache_limit
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.context import Progress
-from pumice.llm.folder import Folder
+from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
 from pumice.llm.layers import Loader
 from pumice.llm.matrices import joined, matrix_forms, matrix_shapes, packing, tiles_of
@@ -27,6 +28,8 @@ _AHEAD = 6
 
 
 class Loaded(NamedTuple):
+    folder: Folder
+    """The one that was given, unless that had to be read again."""
     network: Network
     weight_bytes: int
     cached: bool = False
@@ -37,8 +40,26 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
     loading, source = _Loading(folder, quant, device, progress), folder.checkpoint
     if isinstance(source, Pack):
         return loading.from_tiles(source.file.tiles)
-    if not cache_limit():
-        return loading.from_checkpoint(source)
+    if cache_limit():
+        loaded = _through_cache(loading, source)
+    else:
+        loaded = loading.from_checkpoint(source)
+    if not source.touched():
+        return loaded
+    # The weights may mix two models. But chmod changes a stamp too, and some network file systems
+    # do so all the time, so the second try goes by the content.
+    del loaded
+    folder = replace(open_folder(folder.path, folder.adapter), name=folder.name)
+    source = folder.checkpoint
+    assert isinstance(source, Checkpoint)
+    digests = source.digests()
+    loaded = loading._replace(folder=folder).from_checkpoint(source)
+    source.require_unchanged(digests)
+    return loaded
+
+
+def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
+    folder, quant = loading.folder, loading.quant
     entry = Entry(folder, source, matrix_forms(folder.config, source, quant), quant)
     if file := entry.open():
         with suppress(PackError), closing(file):
@@ -53,7 +74,8 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
         if not entry.begin():
             return loading.from_checkpoint(source)
         loaded = loading.from_tiles(pack_and_store)
-        entry.commit()
+        if not source.touched():
+            entry.commit()
         return loaded
     finally:
         entry.abandon()
@@ -106,6 +128,4 @@ class _Loading(NamedTuple):
             return weight
 
         network = config.network(Loader(checkpoint, pack_and_count))
-        if isinstance(checkpoint, Checkpoint):
-            checkpoint.require_unchanged()
-        return Loaded(network, size)
+        return Loaded(self.folder, network, size)

@@ -55,13 +55,13 @@ class Model:
     ) -> None:
         self.device = device
         self.quant = folder.quant(quant)
+        folder, network, self.weight_bytes, self._cached = load_network(
+            folder, self.quant, device, progress
+        )
         self.context_length = folder.config.context_length
         self._folder = folder
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
-        network, self.weight_bytes, self._cached = load_network(
-            folder, self.quant, device, progress
-        )
         self._context: Context | None = Context(network, device)
 
     def encode(self, text: str) -> list[int]:

@@ -1,6 +1,5 @@
 """Writes a model folder as a pack, one tensor at a time and without a device."""
 
-import hashlib
 import json
 import os
 from contextlib import closing
@@ -9,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from pumice.errors import ModelError
-from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.context import Progress
 from pumice.llm.files import SMALL_FILES, is_present, read_bytes
 from pumice.llm.folder import Folder
@@ -17,18 +15,6 @@ from pumice.llm.matrices import matrix_forms, tiles_of
 from pumice.llm.pack import Pack
 from pumice.runtime.container import Spec
 from pumice.runtime.weight_file import WeightWriter
-
-
-def source_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    """The SHA-256 of each file that the weights come from, which is what the Hub lists too."""
-    digests = {}
-    for path in checkpoint.stamps:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while piece := file.read(1 << 20):
-                digest.update(piece)
-        digests[path.name] = digest.hexdigest()
-    return digests
 
 
 def write_pack(
@@ -47,15 +33,16 @@ def write_pack(
     for name, shape in shapes.items():
         if name not in forms:
             others[f"tensors/{name}"] = Spec(checkpoint.dtype(name), shape)
-    source = {
-        "name": _public(folder.name),
-        "adapter": folder.adapter and _public(folder.adapter),
-        "sha256": source_digests(checkpoint),
-    }
-    about = {"kind": "model", "quant": quant, "source": json.dumps(source)}
 
-    with closing(WeightWriter(path, forms, about, others, replace=replace)) as file:
-        file.require_room()
+    def writer(digests: dict[str, str]) -> closing[WeightWriter]:
+        adapter = folder.adapter and _public(folder.adapter)
+        source = {"name": _public(folder.name), "adapter": adapter, "sha256": digests}
+        about = {"kind": "model", "quant": quant, "source": json.dumps(source)}
+        return closing(WeightWriter(path, forms, about, others, replace=replace))
+
+    with writer({}) as trial:  # the digests of a large model take minutes
+        trial.require_room()
+    with writer(digests := checkpoint.digests()) as file:
         for name, content in files.items():
             file.write(name, content)
         for done, name in enumerate(shapes, 1):
@@ -65,7 +52,7 @@ def write_pack(
                 file.write(f"tensors/{name}", checkpoint.mapped(name))
             if progress:
                 progress(done, len(shapes))
-        checkpoint.require_unchanged()
+        checkpoint.require_unchanged(digests)
         file.commit()
 
 
