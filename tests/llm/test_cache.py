@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -221,6 +222,22 @@ def test_the_least_recently_used_entry_goes(tiny, start, tmp_path, monkeypatch):
     assert found == [False, True, False, True, False]
     monkeypatch.setenv("PUMICE_CACHE_GB", str(0.5 * size / 1e9))
     assert not start(c) and len(cache.stored()) == 2  # what can't fit evicts nothing
+
+
+def test_a_folder_that_can_not_be_listed_is_not_called_empty(tiny, start, home, run):
+    home.parent.mkdir(parents=True)
+    home.symlink_to(home)  # root may list any real folder
+    assert not start(tiny)
+    for action in ("list", "clear"):
+        assert_refused(run("cache", action), home)
+
+
+def test_a_load_does_not_join_a_writer_that_is_only_starting(tiny, start, monkeypatch):
+    starting = threading.Thread(name=cache._THREAD)
+    monkeypatch.setattr(
+        threading, "enumerate", lambda real=threading.enumerate: [starting, *real()]
+    )
+    assert [start(tiny), start(tiny)] == [False, True]
 
 
 def test_the_command_lists_and_clears_only_its_own_files(tiny, home, run, monkeypatch):

@@ -15,7 +15,7 @@ from support.numbers import random
 import pumice
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
-from pumice.llm import load, stamps
+from pumice.llm import footprint, load, stamps
 from pumice.llm.folder import open_folder
 from pumice.llm.matrices import joined
 from pumice.llm.packer import write_pack
@@ -163,7 +163,9 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
 
     assert_refused(run("pack", folder, "-o", pack), "--force")
     assert_refused(run("pack", folder, "-o", weights, "--force"), "part of the model")
-    assert_refused(run("pack", folder, "-o", tmp_path / "no" / "p"), "folder that exists")
+    monkeypatch.chdir(tmp_path)
+    for output in ("no/p", "new/", "-", folder, os.devnull):
+        assert_refused(run("pack", folder, "-o", output), "regular file in a folder that exists")
     assert_refused(run("pack", pack, "-o", pack, "--force"), "a pack already")
     assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8 or f16")
     with monkeypatch.context() as patch:
@@ -173,6 +175,13 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     with pytest.raises(ModelError, match="changed while it was read"):
         write_pack(open_folder(folder), "f16", pack, replace=True, progress=append)
     assert pack.read_bytes() == before and sorted(tmp_path.iterdir()) == [folder, pack]
+
+
+def test_a_pack_beyond_the_memory_is_not_told_to_use_quant_alone(pack, monkeypatch):
+    room = footprint.needed_memory(open_folder(pack).config, "w8a8")
+    monkeypatch.setattr(footprint, "available_memory", lambda _: (room, "machine"))
+    with pytest.raises(pumice.OutOfMemoryError, match="Packed again as w8a8"):
+        load(pack, device="cpu")
 
 
 def test_a_loaded_model_outlives_its_file(pack, tiny, run):
@@ -208,6 +217,7 @@ REFUSED = {
     "aren't all w8a8": lambda about, _: about.update(quant="w8a8"),
     "packed from": lambda about, _: about.update(source="3"),
     "weights, but no model": lambda about, _: about.update(kind="weights"),
+    "kind 'next', .* Upgrade": lambda about, _: about.update(kind="next"),
     "lacks config.json": lambda _, tensors: tensors.pop("files/config.json"),
     "lacks 'tensors/layers.2": edit_config(num_hidden_layers=1 << 30),
     "isn't of the shape": edit_config(intermediate_size=64),

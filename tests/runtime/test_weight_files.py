@@ -86,6 +86,7 @@ REFUSED = [
     ("layout 'next', .* Upgrade", lambda about, _: about.update(layout="next")),
     ("quant='w4a8', .* Upgrade", edit_weight(quant="w4a8")),
     ("header is not valid", lambda about, _: about.update(format_version="0")),
+    ("header is not valid", lambda about, _: about.update(format_version=float("inf"))),
     ("lacks 'scales/w'", lambda _, tensors: tensors.pop("scales/w")),
     ("don't agree", lambda _, tensors: tensors["tiles/w"][1].append(1 << 40)),
     ("list of weights", lambda about, _: about.update(weights="[" * 10**5)),

@@ -15,7 +15,7 @@ def command(
     name: Annotated[
         str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, or a name on the Hub.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The pack.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The pack.")],
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
@@ -32,8 +32,9 @@ def command(
 
     check_quant(quant)
     path = Path(os.path.expanduser(output))
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"Can't write {output}. Give -o a file in a folder that exists.")
+    is_no_file = output == "-" or output.endswith("/") or (path.exists() and not path.is_file())
+    if is_no_file or not path.parent.is_dir():
+        raise ValueError(f"Can't write {output}. Give -o a regular file in a folder that exists.")
     if path.exists() and not force:
         raise ValueError(f"{output} exists. Give --force to replace it.")
     folder = open_folder(name, adapter)
@@ -43,6 +44,6 @@ def command(
     size = path.stat().st_size
     if as_json:
         facts = {"model": name, "adapter": adapter, "quant": quant}
-        print_json(facts | {"output": str(output), "bytes": size})
+        print_json(facts | {"output": output, "bytes": size})
     else:
         print(f"Wrote {output} ({quant}, {size / 1e6:.0f} MB)")

@@ -59,8 +59,10 @@ class Stored(NamedTuple):
 
 def stored() -> list[Stored]:
     """The entries, the last used first. Other files in the folder are not the cache's."""
-    found = []
-    for path in cache_folder().glob("*.pumice"):
+    found, paths = [], []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        paths = list(cache_folder().iterdir())
+    for path in paths:
         with suppress(FileNotFoundError):
             if _NAME.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
                 found.append(Stored(status.st_mtime, status.st_size, path))
@@ -82,7 +84,7 @@ def shrink(limit: int) -> list[Stored]:
 def finish_writes() -> None:
     """Waits until the entries that this process made are on the disk."""
     for thread in threading.enumerate():
-        if thread.name == _THREAD:
+        if thread.name == _THREAD and thread.is_alive():  # one that is starting can't be joined
             thread.join()
 
 

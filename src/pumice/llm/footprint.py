@@ -7,6 +7,7 @@ from pumice.errors import OutOfMemoryError
 from pumice.llm.folder import Folder
 from pumice.llm.matrices import matrix_shapes
 from pumice.llm.models.llama import Config
+from pumice.llm.pack import Pack
 from pumice.llm.recurrence import STATES
 from pumice.runtime.device import Device
 from pumice.runtime.memory import available_memory
@@ -43,7 +44,8 @@ def require_memory(folder: Folder, quant: str, device: Device) -> None:
     if copies > 1 and needed_memory(folder.config, quant) <= available:
         cure = "A strict emulator holds two copies: open it without strict."
     elif (smaller := needed_memory(folder.config, "w8a8", copies)) <= available:
-        cure = f"As w8a8 (--quant) it would fit, in {smaller / 1e6:.0f} MB."
+        how = "Packed again as" if isinstance(folder.checkpoint, Pack) else "As"
+        cure = f"{how} w8a8 (--quant) it would fit, in {smaller / 1e6:.0f} MB."
     raise OutOfMemoryError(
         f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but this {holder} has "
         f"{available / 1e6:.0f} MB available. {cure}"

@@ -40,10 +40,7 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
     loading, source = _Loading(folder, quant, device, progress), folder.checkpoint
     if isinstance(source, Pack):
         return loading.from_tiles(source.file.tiles)
-    if cache_limit():
-        loaded = _through_cache(loading, source)
-    else:
-        loaded = loading.from_checkpoint(source)
+    loaded = _through_cache(loading, source) if cache_limit() else loading.from_checkpoint(source)
     if not source.touched():
         return loaded
     # The weights may mix two models. But chmod changes a stamp too, and some network file systems

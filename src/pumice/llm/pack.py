@@ -20,8 +20,10 @@ class Pack:
 
     def __init__(self, path: Path) -> None:
         self.file = file = WeightReader(path)
-        if file.about.get("kind") != "model":
+        if (kind := file.about.get("kind")) == "weights":
             raise ModelError(f"{path} holds weights, but no model. Give one from `pumice pack`.")
+        if kind != "model":
+            raise file.too_new(f"the kind {kind!r}")
         try:
             self.quant = file.about["quant"]
             source = json.loads(file.about["source"])

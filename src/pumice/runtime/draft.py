@@ -21,7 +21,7 @@ class Draft:
     def __init__(self, target: Path, *, replace: bool) -> None:
         self._target = Path(os.path.realpath(target))  # a link keeps leading to the file
         self._replace = replace
-        if self._target.exists() and not self._target.is_file():
+        if target.exists() and not target.is_file():
             raise OSError(errno.EINVAL, "it is not a regular file")
         sweep(self._target.parent)
         while True:
