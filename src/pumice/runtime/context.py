@@ -22,7 +22,7 @@ SCRATCH_BYTES = 512 << 20
 
 def _forget(context: "weakref.ref[Context]", weight: object) -> None:
     if alive := context():
-        alive.drop_programs(id(weight))
+        alive.drop_programs(None if weight is None else id(weight))
 
 
 class Context:
@@ -115,8 +115,10 @@ class Context:
                 self._handles -= 1
                 self.drop_programs(self._dropped.popleft())
 
-    def drop_programs(self, resource: int) -> None:
-        """Drops those that hold the resource with this id."""
+    def drop_programs(self, resource: int | None) -> None:
+        """Drops those that hold the resource with this id, or with None all."""
+        if resource is None:
+            self._programs.clear()
         for key in [key for key, traced in self._programs.items() if resource in traced.holds]:
             del self._programs[key]
 
