@@ -3,10 +3,13 @@
 import ctypes
 import errno
 import os
+import subprocess
+import sys
 import termios
 from pathlib import Path
 
 import pytest
+from support.cli import environment
 
 from pumice.driver import abi
 from pumice.driver.linux import LinuxSystem
@@ -76,6 +79,28 @@ def test_a_forked_child_cannot_write_its_parents_buffers(node):
         os._exit(mappings_of(node))
     assert os.waitpid(child, 0)[1] == 0 and mapping[0] == ord("a")
     port.close()
+
+
+HEAP_IN_A_HOLE = """
+import ctypes, mmap, os, sys
+
+def grow_heap():
+    linux._map(address, mmap.PAGESIZE, linux._ZEROS | linux._MAP_FIXED, -1, 0)
+    ctypes.c_int.from_address(address).value = 7
+
+os.register_at_fork(after_in_child=grow_heap)  # which runs before pumice's own
+from pumice.driver import linux
+
+port = linux.LinuxPort(sys.argv[1])
+address = port.mmap(0, mmap.PAGESIZE).ctypes.data
+if not os.fork():
+    print(ctypes.c_int.from_address(address).value)
+"""
+
+
+def test_a_forked_child_keeps_memory_that_lands_where_its_parents_buffers_were(node):
+    command = [sys.executable, "-c", HEAP_IN_A_HOLE, str(node)]
+    assert subprocess.check_output(command, env=environment(), text=True) == "7\n"
 
 
 def test_reading_stops_where_a_log_would_block(tmp_path):

@@ -15,9 +15,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 _MAP_FIXED = 0x10
+_MAP_FIXED_NOREPLACE = 0x100000
 _MAP_NORESERVE = 0x4000
+_ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 _NO_FILE = -1
 
 
@@ -36,12 +39,20 @@ class _Range:
     def __init__(self, address: int, size: int) -> None:
         self.address = address
         self.size = size
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        self._unmap = weakref.finalize(self, _libc.munmap, address, size)
+        self._unmap.atexit = False
+        _libc.madvise(address, size, mmap.MADV_DONTFORK)  # as rknpu does of its own accord
 
     def detach(self) -> None:
         """Puts private zero pages in the buffer's place, which drops the kernel's reference."""
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
-        _map(self.address, self.size, flags, _NO_FILE, 0)
+        _map(self.address, self.size, _ZEROS | _MAP_FIXED, _NO_FILE, 0)
+
+    def refill(self) -> None:
+        """Puts zeros in the hole that a fork leaves, unless the child's heap has grown into it."""
+        try:
+            _map(self.address, self.size, _ZEROS | _MAP_FIXED_NOREPLACE, _NO_FILE, 0)
+        except OSError:
+            self._unmap.detach()
 
 
 class LinuxPort(Port):
@@ -77,6 +88,11 @@ class LinuxPort(Port):
             self._ranges.popitem()[1].detach()
         os.close(descriptor)
 
+    def close_in_child(self) -> None:
+        while self._ranges:
+            self._ranges.popitem()[1].refill()
+        self.close()
+
 
 class LinuxSystem(System):
     """The real file system."""
@@ -107,7 +123,7 @@ _OPEN: weakref.WeakSet[LinuxPort] = weakref.WeakSet()
 def _let_go_in_child() -> None:
     """A child must not write its parent's buffers, or keep them or its lock after its death."""
     for port in list(_OPEN):
-        port.close()
+        port.close_in_child()
 
 
 os.register_at_fork(after_in_child=_let_go_in_child)
