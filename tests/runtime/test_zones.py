@@ -1,16 +1,21 @@
 """Weights past the address window, on emulators whose windows are shrunk."""
 
 import errno
+import gc
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
+from support.faults import arm, assert_all_freed, events
 from support.models import random_ids, save_tiny_model
 from support.numbers import product, random
 
 import pumice
 import pumice.llm
-from pumice.driver import abi
+from pumice.compiler.weights import Resident
+from pumice.driver import abi, lock
 from pumice.driver.discovery import open_driver
+from pumice.driver.port import LockStep
 from pumice.emulator import rknpu
 from pumice.emulator.kernel import IoctlError
 from pumice.emulator.machine import Machine
@@ -18,6 +23,7 @@ from pumice.runtime.opening import device_on
 
 MIB = 1 << 20
 DRIVERS = ["rknpu", "rocket"]
+ROWS, WIDE = random((4, 1024), np.int8), random((1024, 1536), np.int8)
 
 
 def shrunk(driver, mib, **options):
@@ -117,6 +123,104 @@ def test_what_fits_in_no_window_is_refused_and_the_device_goes_on(driver):
         with pytest.raises(pumice.OutOfMemoryError):
             [npu.pack(b, spread=False) for _ in range(7)]
         assert np.array_equal(npu.matmul(a, weight), product(a, b))
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_windows_are_used_again_once_their_weights_are_dropped(driver):
+    a, b = random((4, 1024), np.int8), matrices(1)[0]
+    with shrunk(driver, 3) as npu:
+        visited = []
+        for _ in range(35):  # each model is loaded before the last is dropped
+            weights = [npu.pack(b), npu.pack(b)]
+            visited.append(zones_of(npu)[-1])
+        assert visited != sorted(visited)
+        assert all(np.array_equal(npu.matmul(a, weight), product(a, b)) for weight in weights)
+
+
+def test_weights_that_fill_a_window_exactly_make_room_for_a_call():
+    a, b = random((4, 1024), np.int8), matrices(1)[0]
+    with shrunk("rknpu", 4) as npu:
+        weights = [npu.pack(b) for _ in range(4)]
+        assert all(np.array_equal(npu.matmul(a, weight), product(a, b)) for weight in weights)
+        assert max(zones_of(npu)) == 1
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_call_that_fits_no_window_is_refused_after_few_tries(driver):
+    a, b, traces = random((4096, 1024), np.int8), matrices(1)[0], []
+
+    def with_a_constant(x):
+        traces.append(x.shape)
+        assert len(traces) < 9
+        return x @ b
+
+    with shrunk(driver, 2) as npu:
+        with pytest.raises(pumice.OutOfMemoryError):
+            npu.compile(with_a_constant, "npu")(a)
+        weight = npu.pack(b)
+        with pytest.raises(pumice.OutOfMemoryError):
+            npu.matmul(a, weight)
+        assert zones_of(npu) == [2]
+
+
+def test_cached_programs_give_way_in_a_window_that_no_weight_can_leave():
+    a, b = random((4, 1024), np.int8), matrices(1)[0]
+    with shrunk("rknpu", 4, version=(0, 9, 2)) as npu:
+        functions = [npu.compile(lambda x: x @ b, "npu") for _ in range(6)]
+        assert all(np.array_equal(function(a), product(a, b)) for function in functions)
+
+
+def crowded(driver):
+    """A device, a weight that has a program, and a call that makes the weight move."""
+    npu = shrunk(driver, 3, strict=True)
+    weight = npu.pack(WIDE)
+    npu.matmul(ROWS, weight)
+    return npu, weight, lambda: npu.empty((2 * MIB if driver == "rknpu" else MIB) * 5 // 8, np.int8)
+
+
+def test_ctrl_c_as_a_weight_moves_leaves_no_program_on_its_old_copy(monkeypatch):
+    def move(self, zone, move=Resident.move):
+        move(self, zone)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Resident, "move", move)
+    npu, weight, crowd = crowded("rknpu")
+    with npu:
+        with pytest.raises(KeyboardInterrupt):
+            crowd()
+        weight.update(~WIDE)
+        assert np.array_equal(npu.matmul(ROWS, weight), product(ROWS, ~WIDE))
+
+
+@pytest.mark.parametrize(
+    ("driver", "fault"), [("rknpu", "sync_failures"), ("rocket", "allocation_failures")]
+)
+def test_a_fault_at_each_step_of_a_move_loses_nothing(driver, fault, monkeypatch):
+    monkeypatch.setattr(gc, "collect", int)  # which takes long in a large process
+    npu, weight, crowd = crowded(driver)
+    with npu:
+        chances = events(npu._machine, crowd, fault)[fault]
+        assert chances and zones_of(npu) == [1]
+    expected = product(~ROWS, WIDE)
+    for after in range(chances):
+        npu, weight, crowd = crowded(driver)
+        with npu:
+            arm(npu._machine, fault, after)
+            with suppress(pumice.DeviceError):
+                crowd()
+            assert not getattr(npu._machine.faults, fault)
+            arm(npu._machine, "timeouts")
+            assert np.array_equal(npu.matmul(~ROWS, weight), expected)
+        assert_all_freed(npu._machine)
+
+
+def test_a_weight_that_no_domain_takes_does_not_make_the_device_run_alone(monkeypatch):
+    monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0.02)
+    with shrunk("rknpu", 3) as npu, closing(npu._machine.open(npu._machine.npu_node)) as other:
+        with pytest.raises(pumice.OutOfMemoryError):
+            npu.pack(np.zeros((2048, 2048), np.int8))
+        assert other.lock(LockStep.SHARE)
+        assert np.array_equal(npu.matmul(ROWS, WIDE[:, :64]), product(ROWS, WIDE[:, :64]))
 
 
 def test_an_old_kernel_has_one_window():

@@ -1,7 +1,6 @@
 """Resident weights: B, packed once, and cut into the K slices and shares that its plan reads."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -153,10 +152,16 @@ class Resident:
         self.encoding = encoding
         self.version = 0
         """Counts the writes, so that copies can tell when they are stale."""
-        self.zone = 0
-        allocate = partial(Packed, backend, self.shape, encoding, self._packing(encoding))
-        self._packed = [backend.zones.settle(self, allocate) if spread else allocate(0)]
+        if spread:
+            backend.zones.settle(self, self._allocate)
+        else:
+            self._allocate(0)
         self.write(source)
+
+    def _allocate(self, zone: int) -> None:
+        packing = self._packing(self.encoding)
+        self._packed = [Packed(self.backend, self.shape, self.encoding, packing, zone)]
+        self.zone = zone
 
     @property
     def nbytes(self) -> int:

@@ -5,13 +5,14 @@ Weights fill one zone after another, so a model that uses them in order visits e
 
 A zone's real size depends on other programs and on the kernel's fragments, and what must fit beside
 the weights depends on later calls. So nothing is set aside: when something finds its zone full, the
-newest weights there move on to the next.
+newest weights there move on to the next. If that isn't enough, cached programs go too.
 """
 
 import gc
 import itertools
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -20,6 +21,7 @@ from pumice.driver.base import WindowFullError
 _T = TypeVar("_T")
 
 _PARTS = 8  # one such part of a zone's weights moves at a time
+_MOST_MOVES = 2  # of one weight for one call: scratch that fits no zone would chase it through all
 
 
 class Tenant(Protocol):
@@ -40,56 +42,77 @@ class Zones:
         self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._newest = 0
-        self.forget: Callable[[Tenant], None] = lambda tenant: None
-        """Drops the programs that hold the addresses of a weight that has moved."""
+        self.forget: Callable[[Tenant | None], None] = lambda tenant: None
+        """Drops the programs that hold a weight's addresses, or with None all that it can."""
 
-    def settle(self, tenant: Tenant, allocate: Callable[[int], _T]) -> _T:
+    def settle(self, tenant: Tenant, allocate: Callable[[int], None]) -> None:
         """Finds a new weight's zone: that of the one before it, or the next with room."""
         before = self._tenants.get(self._newest)
-        tenant.zone = before.zone if before else 0
-        while True:
-            try:
-                memory = allocate(tenant.zone)
-                break
-            except WindowFullError:
-                tenant.zone += 1
-                if tenant.zone == self._count:
-                    raise
+        _try_each(self._ring(before.zone if before else 0), allocate)
         self._newest = next(self._numbers)
         self._tenants[self._newest] = tenant
-        return memory
 
     def with_room(self, attempt: Callable[[], _T]) -> _T:
         """Repeats `attempt` until what it allocates fits. It must hold no program between tries."""
+        try:
+            return attempt()
+        except WindowFullError:
+            pass
+        gc.collect()
+        # Later tries may pack constants anew, and moving those would never end.
+        moves = dict.fromkeys(self._tenants, _MOST_MOVES) if self._count > 1 else {}
+        with suppress(WindowFullError):
+            return self._moving_weights(attempt, moves)
+        self.forget(None)  # other calls' scratch, and chains' copies of weights, take room too
+        gc.collect()
+        return self._moving_weights(attempt, moves)
+
+    def _moving_weights(self, attempt: Callable[[], _T], moves: dict[int, int]) -> _T:
+        """`moves` says, by the weights' numbers, how often each may still move."""
         while True:
             try:
                 return attempt()
             except WindowFullError as error:
-                zone = error.zone
-                if not self._can_leave(zone):
+                leaving = [
+                    number
+                    for number, tenant in self._tenants.items()
+                    if tenant.zone == error.zone and moves.get(number, 0) > 0
+                ]
+                if not leaving:
                     raise
-            self._make_room(zone)  # outside the handler, whose traceback holds the attempt's memory
+            self._make_room(leaving, moves)  # outside the handler, which holds the attempt's memory
+            gc.collect()  # a graph that was never compiled may hold their old memory in a cycle
 
-    def _can_leave(self, zone: int) -> list[Tenant]:
-        """The weights that could move on from a zone, newest first."""
-        tenants = [tenant for tenant in self._tenants.values() if tenant.zone == zone]
-        return tenants[::-1] if zone + 1 < self._count else []
-
-    def _make_room(self, zone: int) -> None:
-        tenants = self._can_leave(zone)
-        wanted = sum(tenant.nbytes for tenant in tenants) / _PARTS
-        for tenant in tenants:
+    def _make_room(self, numbers: list[int], moves: dict[int, int]) -> None:
+        tenants = {n: tenant for n in reversed(numbers) if (tenant := self._tenants.get(n))}
+        wanted = sum(tenant.nbytes for tenant in tenants.values()) / _PARTS
+        for number, tenant in tenants.items():
+            moves[number] -= 1
             wanted -= tenant.nbytes
-            self._move_on(tenant)
-            self.forget(tenant)
+            self.forget(tenant)  # first, or Ctrl-C could leave programs reading the old copy
+            self._move_on(tenant, moves)
             if wanted <= 0:
                 break
-        gc.collect()  # a graph that was never compiled may hold their old memory in a cycle
 
-    def _move_on(self, tenant: Tenant) -> None:
-        for zone in range(tenant.zone + 1, self._count):
-            try:
-                return self.with_room(partial(tenant.move, zone))
-            except WindowFullError:
-                if zone + 1 == self._count:
-                    raise
+    def _ring(self, first: int) -> list[int]:
+        """All zones from `first` on. After the last come those that dropped weights have left."""
+        return [*range(first, self._count), *range(first)]
+
+    def _move_on(self, tenant: Tenant, moves: dict[int, int]) -> None:
+        """The next zone makes room in turn, which keeps the weights in order."""
+
+        def move(zone: int) -> None:
+            if zone == tenant.zone + 1:
+                self._moving_weights(partial(tenant.move, zone), moves)
+            else:
+                tenant.move(zone)
+
+        _try_each([zone for zone in self._ring(tenant.zone)[1:] if zone], move)
+
+
+def _try_each(zones: list[int], attempt: Callable[[int], None]) -> None:
+    """Stops at the first zone that isn't full."""
+    for zone in zones[:-1]:
+        with suppress(WindowFullError):
+            return attempt(zone)
+    attempt(zones[-1])

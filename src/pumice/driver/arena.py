@@ -108,7 +108,7 @@ class Pool:
 
     def _grow(self, size: int) -> Arena:
         held = sum(arena.size for arena in self._shared)
-        generous = min(max(self._smallest, held, 4 * size), self._largest)
+        generous = min(max(self._smallest, held, size), self._largest)
         try:
             arena = self._create(generous)
         except OutOfMemoryError:

@@ -206,17 +206,13 @@ class Rknpu(KernelDriver):
         held = sum(arena.size for arena in self._arenas if arena.window == domain)
         if held and held + size > _DOMAIN_BYTES:
             raise self._window_full(size, domain, "a job addresses 4 GiB")
-        self.spans_domains |= domain > 0
         new = self._version >= (0, 9, 6)
         made: ctypes.Structure = abi.RknpuMemCreateOld(flags=flags, size=size)
         if new:
             made = abi.RknpuMemCreate(flags=flags, size=size, iommu_domain_id=domain)
         request = abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD
         try:
-            if self.spans_domains:  # the switch gives up after 6 s of other processes' jobs
-                run_locked(self._port, partial(self._port.ioctl, request, made), alone=True)
-            else:
-                self._port.ioctl(request, made)
+            self._switching(request, made, domain)
             place = abi.RknpuMemMap(handle=made.handle)
             self._port.ioctl(abi.RKNPU_MEM_MAP, place)
         except OSError as error:
@@ -226,7 +222,8 @@ class Rknpu(KernelDriver):
                 raise self._out_of_memory(size, "with the IOMMU off, CMA is short") from error
             # A build without domains refuses the switch. Others ignore it, and then lack room.
             if error.errno == errno.EINVAL and domain and not held:
-                raise self._out_of_memory(size, "this kernel has no other domain") from error
+                cause = "the kernel has no other domain, or another program keeps it from switching"
+                raise self._out_of_memory(size, cause) from error
             raise self._allocation_error(size, domain, error) from error
         arena = self._map(
             self._port, domain, made.handle, made.dma_addr, place.offset, size, made.obj_addr
@@ -235,15 +232,23 @@ class Rknpu(KernelDriver):
             if made.dma_addr + size > abi.WINDOW:
                 raise self._out_of_memory(size, "the kernel placed it above 4 GiB")
             # The kernel's zeros may still be dirty lines, which would land on a later result.
-            self._sync_now(_lines(arena, 0, size, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE))
+            self._sync_now(arena, 0, size, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE)
+        self.spans_domains |= domain > 0
         return arena
 
-    def _write_back(self, arena: Arena, offset: int, size: int) -> None:
-        self._sync_now(_lines(arena, offset, size, SyncFlag.TO_DEVICE))
+    def _switching(self, request: int, argument: ctypes.Structure, domain: int) -> None:
+        """An ioctl that makes a domain live, which fails after 6 s of other processes' jobs."""
+        if domain:
+            run_locked(self._port, partial(self._port.ioctl, request, argument), alone=True)
+        else:
+            self._port.ioctl(request, argument)
 
-    def _sync_now(self, argument: abi.RknpuMemSync) -> None:
+    def _write_back(self, arena: Arena, offset: int, size: int) -> None:
+        self._sync_now(arena, offset, size, SyncFlag.TO_DEVICE)
+
+    def _sync_now(self, arena: Arena, offset: int, size: int, flags: SyncFlag) -> None:
         try:
-            self._port.ioctl(abi.RKNPU_MEM_SYNC, argument)
+            self._switching(abi.RKNPU_MEM_SYNC, _lines(arena, offset, size, flags), arena.window)
         except OSError as error:
             raise FaultError(sync_failure(-(error.errno or 0))) from error
 
