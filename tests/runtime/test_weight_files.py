@@ -13,7 +13,7 @@ from support.layouts import rotated
 from support.numbers import BFLOAT16, INT4, error, random
 
 import pumice
-from pumice.runtime.draft import Draft
+from pumice.host.draft import Draft
 
 KINDS = {
     "int8": (np.int8, None),

@@ -5,13 +5,13 @@ A trace is a NumPy .npz archive; docs/formats.md describes it. Loading trusts no
 
 import json
 import os
-import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pumice.host.draft import replacing
 from pumice.host.types import Array
 
 FORMAT_VERSION = 1
@@ -114,14 +114,8 @@ class Trace:
         from pumice.isa.trace_reader import read
 
         target = Path(path)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pumice-") as folder:
-            draft = Path(folder) / target.name
-            with draft.open("wb") as file:
-                np.savez(file, **self._arrays())
-                file.flush()
-                os.fsync(file.fileno())
-            read(draft, shown_as=target)
-            draft.replace(target)
+        with replacing(target, check=lambda draft: read(draft, shown_as=target)) as file:
+            np.savez(file, **self._arrays())
 
     def _arrays(self) -> dict[str, Any]:
         memories: dict[str, Array] = {}

@@ -19,11 +19,11 @@ from typing import NamedTuple
 
 from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
+from pumice.host.draft import sweep
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.folder import Folder
 from pumice.llm.stamps import settle
 from pumice.runtime.container import FORMAT_VERSION
-from pumice.runtime.draft import sweep
 from pumice.runtime.weight_file import Form, WeightReader, WeightWriter
 from pumice.version import VERSION
 

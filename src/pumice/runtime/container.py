@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.errors import PackError
+from pumice.host.draft import Draft
 from pumice.host.types import Array
-from pumice.runtime.draft import Draft
 from pumice.runtime.safetensors import (
     DTYPES,
     MALFORMED,

@@ -23,6 +23,7 @@ from pumice.driver.base import Driver
 from pumice.driver.board import read_text, soc
 from pumice.driver.port import System
 from pumice.errors import DeviceError
+from pumice.host.draft import replacing, sync_folder
 from pumice.version import VERSION
 
 FORMAT = 1
@@ -115,18 +116,9 @@ class Record:
     def save(self) -> None:
         """Call it inside `locked`."""
         path = self.identity.path
-        draft = path.with_suffix(".new")
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump(self.as_json(), file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        for folder in (path.parent, path.parent.parent):  # the first may itself be new
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        with replacing(path) as file:
+            file.write(json.dumps(self.as_json(), indent=1).encode())
+        sync_folder(path.parent.parent)  # the file's folder may itself be new
 
 
 @contextmanager

@@ -9,8 +9,10 @@ import fcntl
 import os
 import re
 import stat
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _NAME = re.compile(r"\.pumice-[0-9a-f]{16}\.draft")
 
@@ -22,14 +24,15 @@ class Draft:
         self._target = Path(os.path.realpath(target))  # a link keeps leading to the file
         self._replace = replace
         if target.exists() and not target.is_file():
-            raise OSError(errno.EINVAL, "it is not a regular file")
+            code = errno.EISDIR if target.is_dir() else errno.EINVAL
+            raise OSError(code, "it is not a regular file", str(target))
         sweep(self._target.parent)
         while True:
-            self._path = self._target.with_name(f".pumice-{os.urandom(8).hex()}.draft")
-            self.descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self.path = self._target.with_name(f".pumice-{os.urandom(8).hex()}.draft")
+            self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             with suppress(OSError):  # where there are no locks, nothing is swept either
                 fcntl.flock(self.descriptor, fcntl.LOCK_EX)
-            if self._path.exists():
+            if self.path.exists():
                 break
             os.close(self.descriptor)  # another writer swept it before it was locked
 
@@ -38,17 +41,12 @@ class Draft:
             os.fchmod(self.descriptor, stat.S_IMODE(self._target.stat().st_mode))
         os.fsync(self.descriptor)
         if self._replace or not self._link():
-            os.replace(self._path, self._target)
-        with suppress(OSError):  # not every folder can be opened and synced
-            folder = os.open(self._target.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            os.replace(self.path, self._target)
+        sync_folder(self._target.parent)
 
     def close(self) -> None:
         with suppress(OSError):
-            os.unlink(self._path)
+            os.unlink(self.path)
         descriptor, self.descriptor = self.descriptor, -1
         with suppress(OSError):
             os.close(descriptor)
@@ -56,12 +54,32 @@ class Draft:
     def _link(self) -> bool:
         """Takes the target's name only if it is free. FAT has no links."""
         try:
-            os.link(self._path, self._target)
+            os.link(self.path, self._target)
         except OSError:
             if self._target.exists():
                 raise OSError(errno.EEXIST, "it exists already") from None
             return False
         return True
+
+
+@contextmanager
+def replacing(target: Path, check: Callable[[Path], object] | None = None) -> Iterator[BinaryIO]:
+    """Gives a file that then replaces `target`, unless `check` of it raises."""
+    with closing(Draft(target, replace=True)) as draft:
+        with open(draft.descriptor, "wb", closefd=False) as file:
+            yield file
+        if check:
+            check(draft.path)
+        draft.commit()
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every folder can be opened and synced
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def sweep(folder: Path) -> None:
