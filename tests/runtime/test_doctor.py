@@ -65,7 +65,16 @@ def test_a_healthy_board_passes_every_check_and_runs_no_job(driver):
             "0.5 of 4.0 GiB",
             "ps aux",
         ),
-        ({"/sys/fs/cgroup/memory.max": "536870912"}, "memory", "may use 0.5", "--memory"),
+        (
+            {
+                "/proc/self/cgroup": "0::/",
+                "/sys/fs/cgroup/memory.max": 2**30,
+                "/sys/fs/cgroup/memory.current": 2**29,
+            },
+            "memory",
+            "may use 0.5",
+            "--memory",
+        ),
     ],
 )
 def test_each_slow_setting_has_its_cure(files, topic, text, cure):

@@ -16,6 +16,7 @@ from pumice.driver.port import System
 from pumice.driver.rknpu import query
 from pumice.driver.rocket import STOCK_MHZ
 from pumice.errors import DeviceError
+from pumice.runtime.memory import available_memory, meminfo
 
 Status = Literal["ok", "note", "unknown", "warning", "error"]
 
@@ -180,16 +181,13 @@ def _interrupts(system: System) -> Finding:
 
 
 def _memory(system: System) -> Finding:
-    lines = re.findall(r"^(\w+):\s+(\d+) kB", read_text(system, "/proc/meminfo") or "", re.M)
-    sizes = {name: int(kilobytes) << 10 for name, kilobytes in lines}
-    if not {"MemTotal", "MemAvailable"} <= sizes.keys():
+    sizes, room = meminfo(system), available_memory(system)
+    if not room or not {"MemTotal", "MemAvailable"} <= sizes.keys():
         return Finding("memory", "unknown", "/proc/meminfo is hidden")
-    available = sizes["MemAvailable"]
-    text = f"{available / 2**30:.1f} of {sizes['MemTotal'] / 2**30:.1f} GiB available"
+    available, holder = room
+    text = f"{sizes['MemAvailable'] / 2**30:.1f} of {sizes['MemTotal'] / 2**30:.1f} GiB available"
     cure = "NPU buffers can't be swapped out, so stop what `ps aux --sort=-rss | head` shows"
-    limit = _numbers(system, "/sys/fs/cgroup/memory.max")
-    if limit and limit[0] < available:
-        available = limit[0]
+    if holder == "container":
         text += f", and this container may use {available / 2**30:.1f}"
         cure = "start the container with a larger `--memory`"
     if available < _LEAST_MEMORY:

@@ -21,12 +21,17 @@ _CGROUPS = (
 )
 
 
+def meminfo(system: System) -> dict[str, int]:
+    """The machine's figures in bytes, or none if they are hidden."""
+    lines = re.findall(r"^(\w+):\s+(\d+) kB", read_text(system, "/proc/meminfo") or "", re.M)
+    return {name: int(kilobytes) << 10 for name, kilobytes in lines}
+
+
 def available_memory(system: System) -> tuple[int, str] | None:
     """The bytes and whose limit they are, unless the system hides it. Swap doesn't count."""
     rooms = [(room, "container") for room in _cgroup_rooms(system)]
-    meminfo = read_text(system, "/proc/meminfo") or ""
-    if found := re.search(r"^MemAvailable:\s+(\d+) kB", meminfo, re.M):
-        rooms.append((int(found[1]) << 10, "machine"))
+    if (available := meminfo(system).get("MemAvailable")) is not None:
+        rooms.append((available, "machine"))
     return min(rooms, default=None)
 
 
