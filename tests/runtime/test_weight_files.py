@@ -9,7 +9,6 @@ from contextlib import closing
 import numpy as np
 import pytest
 from support import packs
-from support.layouts import rotated
 from support.numbers import BFLOAT16, INT4, error, random
 
 import pumice
@@ -50,17 +49,20 @@ def test_weights_move_to_any_device_unchanged(npu, device, tmp_path):
         assert np.array_equal(device.matmul(a, loaded[name]), device.matmul(a, direct))
 
 
-def test_the_safetensors_library_and_the_manual_are_enough_to_read_one(path):
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_safetensors_library_and_the_manual_are_enough_to_read_one(path, cpu, kind):
     safetensors = pytest.importorskip("safetensors")
+    dtype, quant = KINDS[kind]
+    matrix = random((120, 100), dtype)
+    pumice.save_weights(path, {"w": cpu.pack(matrix, quant)})
     with safetensors.safe_open(path, "numpy") as file:
         about, tiles, scales = file.metadata(), *map(file.get_tensor, ["tiles/w", "scales/w"])
     assert about == packs.parse(path)[0]
     assert (about["format_version"], about["layout"]) == ("1", "rk3588-tiles")
-    assert json.loads(about["weights"])["w"]["shape"] == [40, 20]
-    columns = tiles.view(np.int8).reshape(1, 2, 32, 32).swapaxes(1, 2).reshape(32, 64)[:20]
-    values = columns * scales[:, None]
-    assert error(rotated(values)[:, :40].T, random((40, 20))) < 0.01
-    assert error(values[:, :40].T, random((40, 20))) > 0.5
+    read = packs.matrix(json.loads(about["weights"])["w"], tiles, scales)
+    expected = matrix.astype(float)
+    assert error(read, expected) < {"w8a8 / 東京": 0.01, "float32": 1e-3}.get(kind, 1e-7)
+    assert error(read[::-1], expected) > 0.5
 
 
 def test_every_byte_is_covered(path, cpu):

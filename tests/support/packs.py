@@ -3,6 +3,7 @@
 import json
 import zlib
 
+import ml_dtypes
 import numpy as np
 
 
@@ -20,6 +21,24 @@ def parse(path):
     covered = [content[:start], *(tensors[name][2] for name in sorted(tensors))]
     assert sums == [*map(zlib.crc32, covered)]
     return about, tensors
+
+
+def matrix(described, tiles, scales):
+    """The [K, N] values of an entry of `weights`."""
+    kind = described["quant"] or described["dtype"]
+    if kind == "int4":
+        values, group = (np.stack([tiles & 15, tiles >> 4], -1) ^ 8) - 8.0, 64
+    elif kind in ("w8a8", "int8"):
+        values, group = tiles.view(np.int8), 32
+    else:
+        values, group = tiles.view(ml_dtypes.bfloat16 if kind == "bfloat16" else "<f2"), 16
+    groups, depth, _ = tiles.shape
+    columns = values.astype(float).reshape(groups, depth, group, 32).swapaxes(1, 2)
+    if kind == "w8a8":
+        signs = [[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
+        columns = columns.reshape(-1, 64) @ signs / 8
+    k, n = described["shape"]
+    return columns.reshape(groups * group, -1)[:n, :k].T * (scales if scales.size else 1)
 
 
 def rewrite(path, change):
