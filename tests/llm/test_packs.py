@@ -143,6 +143,7 @@ def test_fine_tuning_asks_for_the_original(pack, tmp_path, run):
 
 def test_verify_says_which_weights_it_compares_with(tiny, folder, tmp_path, run):
     path, options = packed(tiny, tmp_path / "p"), ("--max-tokens", 32, "--device", "cpu")
+    models.edit_json(folder / "config.json", rms_norm_eps=0.5)  # which is not the pack's doing
     alone, both, plain = (
         json.loads(run("verify", *words, *options, "--json").stdout)
         for words in ([path], [path, "--original", folder], [tiny])

@@ -72,10 +72,11 @@ def command(
 
 
 def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
-    """The model that a pack was made from, which its digests must confirm."""
+    """The weights that a pack was made from, which its digests must confirm, under its config."""
     from pumice.llm.checkpoint import Checkpoint
     from pumice.llm.folder import open_folder
     from pumice.llm.hub import find_pack
+    from pumice.llm.models import read_config
     from pumice.llm.pack import Pack
 
     if not (path := find_pack(name)):
@@ -88,4 +89,4 @@ def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
             f"{name} was packed from other weights than those of {original}. "
             f"Give --original {pack.source_name}, as it was then, and {merged}."
         )
-    return folder
+    return dataclasses.replace(folder, config=read_config(pack.files))
