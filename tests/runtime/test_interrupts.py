@@ -11,6 +11,9 @@ from support.numbers import random
 
 import pumice
 from pumice import ops
+from pumice.driver.base import Role
+from pumice.driver.discovery import open_driver
+from pumice.emulator.machine import Machine
 
 # What these files change outlives a call.
 LASTING = {"kv_cache.py", "pages.py", "page_walk.py", "attention.py", "program.py"}
@@ -110,3 +113,24 @@ def test_an_interrupt_anywhere_around_a_run_gives_up_the_lock():
         assert len(places) > 5
         for chosen in places:
             case(interrupt_at(chosen))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_anywhere_in_allocating_or_freeing_leaves_the_driver_free():
+    def case(visit):
+        try:
+            watching(lambda: driver.allocate(64, 0, Role.INPUT), visit, files)
+        except KeyboardInterrupt:
+            assert not driver._lock.locked()  # as `close` finds it, while the traceback lives
+        assert not driver._lock.locked()
+
+    driver, files, places = open_driver(Machine("rknpu")), {"kernel.py", "contextlib.py"}, {}
+    driver._write_back = lambda *_: None  # the emulator has a kernel.py too
+    driver.allocate(
+        64, 0, Role.INPUT
+    ).arena.port.reentrant = True  # as on a board, where a finaliser frees
+    case(places.setdefault)
+    assert len(places) > 5
+    for chosen in places:
+        case(interrupt_at(chosen))
+    driver.close()

@@ -114,7 +114,8 @@ class KernelDriver(Driver):
             return self._bytes
 
     def discount_memory(self) -> None:
-        with self._locked():
+        with self._lock:
+            self._admit()
             self._bytes = 0
 
     def run(self, action: Callable[[], None], alone: bool = False) -> None:
@@ -127,7 +128,8 @@ class KernelDriver(Driver):
         return bool(self._gate.failed)
 
     def drain(self) -> None:
-        with self._locked():
+        with self._lock:
+            self._admit()
             if self._gate.adrift:
                 for port in self._ports:
                     self._drain(port)
@@ -144,7 +146,8 @@ class KernelDriver(Driver):
         from pumice.driver.recorder import Recorder  # most programs never pay for its imports
 
         with Recorder(path, self.name) as recorder:
-            with self._locked():
+            with self._lock:
+                self._admit()
                 for port in self._ports:
                     recorder.attach(port, [arena for arena in self._arenas if arena.port is port])
                 self._recorders.append(recorder)
@@ -186,13 +189,11 @@ class KernelDriver(Driver):
         with suppress(OSError, PumiceError):
             self.close()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed or self.stopped:
-                raise self._refusal()
-            self._free_released()
-            yield
+    def _admit(self) -> None:
+        """Follows `with self._lock`. In a wrapper, Ctrl-C could leave the lock held."""
+        if self._closed or self.stopped:
+            raise self._refusal()
+        self._free_released()
 
     def _refusal(self) -> DeviceError:
         return DeviceError(self._closed or self.stopped or "the device is closing")
@@ -205,7 +206,8 @@ class KernelDriver(Driver):
         if not any(self._reaches(core, window) for core in self.cores):
             raise ValueError(f"no core in use reaches window {window}")
         padded = round_up(size or 1, unit or abi.CACHE_LINE)
-        with self._locked():
+        with self._lock:
+            self._admit()
             pool = pool or self._pool(window, role)
             arena, offset = pool.take(padded)
             self._bytes += padded
@@ -222,11 +224,9 @@ class KernelDriver(Driver):
         if self._closed:
             return
         self._released.append(held)
-        if self._ports[0].reentrant and self._lock.acquire(blocking=False):
-            try:
+        if self._ports[0].reentrant and not self._lock.locked():
+            with self._lock:
                 self._free_released()
-            finally:
-                self._lock.release()
 
     def _free_released(self) -> None:
         while self._released and not (self._closed or self._gate.adrift):
@@ -336,7 +336,8 @@ class KernelDriver(Driver):
         return commands, stored
 
     def _publish(self, buffer: Placed) -> None:
-        with self._locked():
+        with self._lock:
+            self._admit()
             self._write_back(buffer.arena, buffer.offset, buffer.size)
 
     def _step(
