@@ -53,12 +53,17 @@ def test_available_memory(files, expected):
     assert available_memory(Files(MEMINFO | files)) == expected
 
 
+def test_swap_counts_only_for_memory_that_can_go_there():
+    system = Files({"/proc/meminfo": "MemAvailable: 1 kB\nSwapFree: 2 kB\n"})
+    assert [available_memory(system, swap)[0] for swap in (False, True)] == [1024, 3072]
+
+
 def test_this_machine_has_some():
     assert available_memory(LinuxSystem())[0] > 0
 
 
 def test_a_daemon_decides_for_itself(tiny, strict_daemon, monkeypatch):
-    monkeypatch.setattr(footprint, "available_memory", lambda _: (0, "machine"))
+    monkeypatch.setattr(footprint, "available_memory", lambda *_: (0, "machine"))
     with strict_daemon("emulator").open() as npu:
         assert load(tiny, device=npu).weight_bytes
     with pytest.raises(pumice.OutOfMemoryError, match="Stop other programs"):
@@ -70,7 +75,7 @@ def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
     small, large = (footprint.needed_memory(config, quant) for quant in ("w8a8", "f16"))
 
     def attempt(available, quant, strict=False):
-        monkeypatch.setattr(footprint, "available_memory", lambda _: (available, "container"))
+        monkeypatch.setattr(footprint, "available_memory", lambda *_: (available, "container"))
         with pumice.open("emulator", strict=strict) as npu:
             before = npu.stats.bytes_allocated
             try:

@@ -180,7 +180,7 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
 
 def test_a_pack_beyond_the_memory_is_not_told_to_use_quant_alone(pack, monkeypatch):
     room = footprint.needed_memory(open_folder(pack).config, "w8a8")
-    monkeypatch.setattr(footprint, "available_memory", lambda _: (room, "machine"))
+    monkeypatch.setattr(footprint, "available_memory", lambda *_: (room, "machine"))
     with pytest.raises(pumice.OutOfMemoryError, match="Packed again as w8a8"):
         load(pack, device="cpu")
 

@@ -33,7 +33,8 @@ def require_memory(folder: Folder, quant: str, device: Device) -> None:
                 f"allows each client {limit / 1e6:.0f} MB. Raise `pumice daemon --client-memory`."
             )
         return
-    if not (found := available_memory(LinuxSystem())):
+    swappable = device.emulated or not device.cores
+    if not (found := available_memory(LinuxSystem(), swappable)):
         return
     available, holder = found
     copies = 2 if device._machine and device._machine.settings.strict else 1

@@ -27,11 +27,13 @@ def meminfo(system: System) -> dict[str, int]:
     return {name: int(kilobytes) << 10 for name, kilobytes in lines}
 
 
-def available_memory(system: System) -> tuple[int, str] | None:
-    """The bytes and whose limit they are, unless the system hides it. Swap doesn't count."""
-    rooms = [(room, "container") for room in _cgroup_rooms(system)]
-    if (available := meminfo(system).get("MemAvailable")) is not None:
-        rooms.append((available, "machine"))
+def available_memory(system: System, swappable: bool = False) -> tuple[int, str] | None:
+    """The bytes and whose limit they are, unless the system hides it. The NPU's are pinned."""
+    sizes = meminfo(system)
+    swap = sizes.get("SwapFree", 0) if swappable else 0
+    rooms = [(room + swap, "container") for room in _cgroup_rooms(system)]
+    if "MemAvailable" in sizes:
+        rooms.append((sizes["MemAvailable"] + swap, "machine"))
     return min(rooms, default=None)
 
 
