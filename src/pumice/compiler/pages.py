@@ -114,6 +114,7 @@ class Pages:
         entries = np.zeros((self.layers, 1, self.heads, 3), np.int64)
         places = {}
         for layer in range(self.layers):
+            self.backend.pace(())
             for window, heads in by_window.items():
                 size = 2 * self.matrix_bytes
                 buffer = self.allocate(len(heads) * size, window, Role.WEIGHT)

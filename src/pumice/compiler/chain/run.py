@@ -85,6 +85,7 @@ class Run:
     def _waves(self) -> list[_Wave]:
         waves: list[_Wave] = []
         for works in self._plan.rounds:
+            self._builder.backend.pace(())
             if not waves or waves[-1].loads[0].size >= share.WAVE_BYTES:
                 loads = [Load(self._weights[window]) for window in self._windows]
                 waves.append(_Wave(loads, defaultdict(list)))

@@ -120,6 +120,7 @@ class _Lowering:
             remarks.append("the result is written in place")
 
     def _tiles(self, boxes: tuple[Box | None, ...]) -> list[_Tile]:
+        self.builder.backend.pace(())
         tiles = []
         keeps_inputs = self.schedule.keeps_inputs
         for hand, wave in enumerate(boxes):
