@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.daemons import wait_until
 from support.numbers import error, product, random
 
 import pumice
@@ -82,6 +83,16 @@ def test_a_closed_device_says_so(device):
     for use in (lambda: device.matmul(A, w), lambda: w.update(B), x.numpy):
         with pytest.raises(pumice.DeviceError, match="closed"):
             use()
+
+
+def test_a_call_submitted_while_the_device_closes(device):
+    f, x = device.compile(lambda x: x * 2), np.ones(4, np.float32)
+    f(x)
+    with ThreadPoolExecutor(1) as pool, device._context:  # which keeps `close` from finishing
+        pool.submit(device.close)
+        wait_until(lambda: device._context._background._shutdown)
+        with pytest.raises(pumice.DeviceError, match="no more calls"):
+            f.submit(x)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

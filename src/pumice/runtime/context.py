@@ -91,7 +91,10 @@ class Context:
             return function(*arguments)
 
         self._check_open()
-        future = self._background.submit(call)
+        try:
+            future = self._background.submit(call)
+        except RuntimeError as error:  # another thread is closing it, or Python is exiting
+            raise DeviceError(f"the device takes no more calls: {error}") from None
         self._submitted.add(future)
         future.add_done_callback(self._submitted.discard)
         return future
