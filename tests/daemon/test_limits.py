@@ -14,7 +14,7 @@ import pumice
 from pumice import ops
 from pumice.daemon.region import Region
 from pumice.llm import load
-from pumice.runtime.remote import protocol
+from pumice.runtime.remote import link, protocol
 
 A, B = random((4, 256), np.int8), random((256, 512), np.int8)
 MIB = 1 << 20
@@ -85,6 +85,12 @@ def test_one_request_beyond_the_memory(tight, use):
         use(tight)
 
 
+def test_a_program_and_its_operands_that_fit_only_apart(tight, monkeypatch):
+    monkeypatch.setattr(link, "_KEPT_MAILBOX", MIB)
+    with pytest.raises(pumice.OutOfMemoryError, match="--client-memory"):
+        tight.compile(lambda x: ops.row_max(x * x))(np.ones(3 * MIB, np.float32))
+
+
 def test_a_model_beyond_the_limit_is_refused_before_loading(small, tight, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
     with pytest.raises(pumice.OutOfMemoryError, match=r"needs \d+ MB.* 25 MB.*--client-memory"):
@@ -106,6 +112,17 @@ def test_a_graph_or_a_batch_that_is_too_large(tight):
         tight.compile(chain)(np.ones(4, np.float32), 20000)
     with pytest.raises(ValueError, match="65,536 matrices"):
         tight.matmul(*[np.ones((70000, 1, 1), np.int8)] * 2)
+
+
+def test_a_node_that_would_keep_the_others_waiting(shared):
+    attend = shared.compile(lambda x: ops.attention(x, x, x), "cpu")
+    with pytest.raises(ValueError, match="MACs in one node"):
+        attend.explain(np.ones((200_000, 1, 1), np.float32))
+    with pytest.raises(ValueError, match="4,096 heads"):
+        attend.explain(np.ones((1, 4097, 1), np.float32))
+    with pytest.raises(ValueError, match="MACs in one node"):
+        a = np.broadcast_to(np.int8(1), (8000, 20000))
+        shared.compile(lambda a: a @ a.T).explain(a)
 
 
 def test_a_long_explanation_arrives_whole(tight):

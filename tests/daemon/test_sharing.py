@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -153,8 +153,8 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
     with daemon.open() as warming:  # starts the daemon's own threads, and loads its modules
         workloads.mixed(warming, 0)()
     wait_until(lambda: not daemon.status()["clients"])
-    time.sleep(0.2)
-    before, process, memory = daemon.status(), of_process(daemon), resident_bytes(daemon)
+    before = daemon.status()
+    process, memory = of_process(daemon), resident_bytes(daemon)
 
     workers = [daemon.client(WORKER, seed) for seed in range(6)]
     vandal, victim = daemon.client(VANDAL), daemon.client(VICTIM)
@@ -184,22 +184,24 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
     wait_until(lambda: not daemon.status()["clients"])
     after = daemon.status()
     assert (after["device"], after["weights"]) == (before["device"], before["weights"])
-    wait_until(lambda: of_process(daemon) == process)
+    # The first count may include the connection that asked for the status.
+    wait_until(lambda: (np.array(of_process(daemon)) <= process).all())
     assert resident_bytes(daemon) < memory + (30 << 20)
 
 
 BUSY = """
 import json, sys, numpy as np, pumice
-device, (batch, rows, depth, layers) = pumice.open(), json.loads(sys.argv[1])
-weight = device.pack(np.eye(depth, dtype=np.float32), quant="w8a8")
+from pumice import ops
+device, (step, count, shape, place, stage) = pumice.open(), json.loads(sys.argv[1])
+weight = device.pack(np.eye(1024, dtype=np.float32), quant="w8a8")
 
-def chain(x):
-    for _ in range(layers):
-        x = x @ (x if batch else weight)
-    return x
+def repeat(x):
+    for _ in range(count):
+        x = eval(step)
+    return x[0]
 
-f, x = device.compile(chain, "npu"), np.zeros((*batch, rows, depth), np.float32)
-if not batch:
+f, x = device.compile(repeat, place), device.empty(shape)
+if stage == "run":
     f.explain(x)
 print(flush=True)
 f(x)
@@ -207,14 +209,18 @@ f(x)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "programs"),
-    [([[], 512, 1024, 300], 1), ([[20], 32, 32, 4000], 0)],
-    ids=["run", "compile"],
+    "work",
+    [
+        ["x @ weight", 300, [512, 1024], "npu", "run"],
+        ["ops.gelu(x)", 1000, [4096, 4096], "cpu", "run"],
+        ["x @ x", 4000, [20, 32, 32], "npu", "compile"],
+    ],
+    ids=["matmuls", "no_macs", "compile"],
 )
-def test_short_calls_are_served_inside_one_long_request(daemon, shared, sizes, programs):
+def test_short_calls_are_served_inside_one_long_request(daemon, shared, work):
     """The long one would take many seconds. It ends when its client does."""
-    weight = shared.pack(B)
-    with daemon.client(BUSY, sizes) as busy:
+    weight, programs = shared.pack(B), int(work[-1] == "run")
+    with daemon.client(BUSY, work) as busy:
 
         def after_more_work():
             start = daemon.status()["clients"][1]["seconds"]
@@ -266,15 +272,76 @@ def test_clients_that_say_nothing_or_read_nothing_block_nobody(daemon, shared):
         assert np.array_equal(shared.matmul(A, B), product(A, B))
 
 
-def test_weights_that_move_to_another_window_stay_right_for_all_their_clients():
-    with Daemon(
-        setup="from support import workloads; npu = workloads.with_small_windows()"
-    ) as daemon:
-        matrices = [random((1024, 1024), np.int8, seed) for seed in range(12)]
-        small, large = random((4, 1024), np.int8), random((200, 1024), np.int8)
-        with daemon.open() as one, daemon.open() as other:
-            mine, theirs = ([device.pack(b) for b in matrices] for device in (one, other))
-            for a, weights in ((small, mine), (large, theirs), (small, mine)):
-                for weight, b in zip(weights, matrices, strict=True):
-                    assert np.array_equal(a @ weight, product(a, b))
-        assert "moved" in daemon.log
+@pytest.fixture(scope="module")
+def small_windows():
+    with Daemon(setup="from support import workloads; npu = workloads.with_small_windows()") as up:
+        yield up
+
+
+def test_weights_that_move_to_another_window_stay_right_for_all_their_clients(small_windows):
+    matrices = [random((1024, 1024), np.int8, seed) for seed in range(12)]
+    small, large = random((4, 1024), np.int8), random((200, 1024), np.int8)
+    moves = small_windows.log.count("moved")
+    with small_windows.open() as one, small_windows.open() as other:
+        mine, theirs = ([device.pack(b) for b in matrices] for device in (one, other))
+        for a, weights in ((small, mine), (large, theirs), (small, mine)):
+            for weight, b in zip(weights, matrices, strict=True):
+                assert np.array_equal(a @ weight, product(a, b))
+    assert small_windows.log.count("moved") > moves
+
+
+@pytest.mark.parametrize("stage", ["run", "compile"])
+def test_no_weight_moves_under_a_request_that_has_given_way(small_windows, stage):
+    eye, x = np.eye(1024, dtype=np.int8), random((64, 1024), np.int8)
+    with small_windows.open() as one, small_windows.open() as other:
+        held = [other.pack(random((1024, 1024), np.int8, seed)) for seed in range(3)]
+        b = one.pack(eye) if stage == "run" else eye  # a constant is packed as it is compiled
+
+        def layers(x):
+            for _ in range(200 if stage == "run" else 1):
+                x = ops.requantize(x @ b, 1)
+            for _ in range(0 if stage == "run" else 1000):
+                x = x * 1
+            return x
+
+        f = one.compile(layers, "cpu")
+        if stage == "run":
+            f.explain(x)
+
+        def spent():
+            return small_windows.status()["clients"][0]["seconds"]
+
+        with ThreadPoolExecutor(1) as pool:
+            start, future = spent(), pool.submit(f, x)
+            wait_until(lambda: future.done() or spent() > start + 0.02)
+            wait_until(lambda: small_windows.status()["device"]["bytes_allocated"] >= 4 << 20)
+            moves = small_windows.log.count("moved")
+            with other.kv_cache(8, 4, 64).appending(512):  # needs the room of their weights
+                assert small_windows.log.count("moved") > moves
+            assert np.array_equal(future.result(), x)
+        del held
+
+
+def test_programs_of_other_clients_make_way_in_a_full_window(small_windows):
+    with small_windows.open() as one, small_windows.open() as other:
+        a, b = random((256, 1024), np.int8), random((1024, 1024), np.int8)
+        one.matmul(a, b)
+        with other.kv_cache(8, 4, 64).appending(768):
+            assert not small_windows.status()["clients"][0]["programs"]
+        other.close()
+        assert np.array_equal(one.matmul(a, b), product(a, b))
+
+
+def test_a_client_is_admitted_while_another_holds_the_device():
+    setup = "import time; npu._context.backend.guard = lambda attempt: time.sleep(600)"
+    with Daemon(setup=setup) as daemon, daemon.open() as one, ThreadPoolExecutor(1) as pool:
+        future = pool.submit(one.matmul, A, B)
+        try:
+            wait_until(lambda: daemon.status()["clients"][0]["programs"])
+            wait_until(lambda: daemon.status()["clients"][0]["requests"] >= 3)
+            other = daemon.open()
+        finally:
+            daemon.process.kill()
+            daemon.process.wait()
+        other.close()
+        assert "has gone" in str(future.exception())

@@ -59,7 +59,6 @@ class Client:
         self._holdings = Holdings()
         self._programs: OrderedDict[int, Built] = OrderedDict()
         self._account: Charge | None = None  # of the program in hand
-        self._moved = False
 
     def ping(self) -> Reply:
         return None
@@ -171,16 +170,14 @@ class Client:
         description = protocol.from_json(memory[start : start + size].tobytes())
 
         def build() -> Built:
-            self._account, self._moved = Charge(self.ledger, _HANDLE_BYTES + size), False
+            self._account = Charge(self.ledger, _HANDLE_BYTES + size)
             graph = Graph(description, self._holdings, memory, self._pace, self.ledger.limit)
             return Built(self._backend, graph, self._account)
 
         try:
-            built = self._backend.zones.with_room(build)
+            self._programs[number] = built = self._backend.zones.with_room(build)
         finally:
             self._account = None
-        if not self._moved:
-            self._programs[number] = built
         while len(self._programs) > 1 and self._backend.scratch_bytes > SCRATCH_BYTES:
             self._evict()
         return {"grown": self._recount(built.handles)[:1024]}
@@ -213,9 +210,8 @@ class Client:
             self._account = None
 
     def forget(self, weight: object) -> None:
-        """Drops the programs that hold a weight which has moved. One may be half built."""
-        self._drop(lambda _, built: id(weight) in built.holds)
-        self._moved |= any(own.stored.resident is weight for own in self._holdings.all(Weight))
+        """As `Zones.forget`."""
+        self._drop(lambda _, built: weight is None or id(weight) in built.holds)
 
     def summary(self) -> dict[str, int]:
         weights = len(self._holdings.all(Weight))

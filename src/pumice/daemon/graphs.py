@@ -20,6 +20,7 @@ from pumice.daemon import fields
 from pumice.daemon.holdings import Block, Holdings, Weight
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Argument
+from pumice.host.sizes import round_up
 from pumice.host.types import Array
 from pumice.runtime.kv_cache import CacheLayer
 from pumice.runtime.remote.protocol import check_graph_size, named_type
@@ -27,7 +28,23 @@ from pumice.runtime.remote.protocol import check_graph_size, named_type
 _T = TypeVar("_T")
 
 MOST_MATRICES = 1 << 16
-"""In the batch of one matmul, which is planned without a pause."""
+MOST_HEADS = 1 << 12
+"""In the batch of one matmul, and in one attention, which are planned without a pause."""
+
+MOST_MACS = 1 << 40
+"""Of one node, which may run without a pause."""
+
+
+def _macs(node: Tensor) -> int:
+    if node.op == "matmul":
+        return node.size * node.inputs["a"].shape[-1]
+    if node.op == "attention":
+        rows, heads, head_dim = node.shape
+        return 2 * rows * heads * round_up(head_dim, 32) * node.inputs["k"].shape[0]
+    if node.op == "delta_layer":
+        shape: DeltaShape = node.attributes["layer"].shape
+        return 3 * shape.key_dim * node.size
+    return 0
 
 
 def _index_part(part: Any) -> Any:
@@ -120,10 +137,18 @@ class Graph:
                 f"{node} is beyond the {self._limit:,} bytes that the daemon allows each client: "
                 "compute it in parts, or raise `pumice daemon --client-memory`"
             )
-        product = node.inputs.get("x", node)  # a matmul may come back reshaped
-        if product.op == "matmul" and math.prod(product.shape[:-2]) > MOST_MATRICES:
+        if node.op == "reshape":  # as a matmul may come back
+            node = node.inputs["x"]
+        if node.op == "matmul" and math.prod(node.shape[:-2]) > MOST_MATRICES:
             raise ValueError(
-                f"the daemon takes batches of up to {MOST_MATRICES:,} matrices: split {product}"
+                f"the daemon takes batches of up to {MOST_MATRICES:,} matrices: split {node}"
+            )
+        if node.op == "attention" and node.shape[1] > MOST_HEADS:
+            raise ValueError(f"the daemon takes up to {MOST_HEADS:,} heads: split {node}")
+        if _macs(node) > MOST_MACS:
+            raise ValueError(
+                f"the daemon takes up to {MOST_MACS:,} MACs in one node, for which other clients "
+                f"wait, but {node} has {_macs(node):,}: compute it in parts"
             )
 
     def _held(self, handle: Any, kind: type[_T]) -> _T:

@@ -1,39 +1,52 @@
 """A client's compiled graph, cut into stretches between which other clients have their turns."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.compile import Executable, compile_graph
+from pumice.compiler.compile import compile_graph
 from pumice.compiler.lower.hybrid import States
 from pumice.compiler.pages import PAGE, Pages
 from pumice.daemon import fields
 from pumice.daemon.graphs import Graph
 from pumice.daemon.holdings import Block
 from pumice.daemon.ledger import Charge
-from pumice.host.program import Loop, Program, Wait
+from pumice.host.program import Loop, Post, Program, Step, Wait
 from pumice.runtime.explain import explain
 
 STRETCH_MACS = 1 << 29
 
+_ELEMENT_MACS = 64  # take about as long as the CPU's pass over one element
+_SIZES = ("rows", "width", "count", "size", "heads", "head_dim")  # among a kernel's fields
 _SLOTS = 16
 
 
-def stretches(executable: Executable) -> list[Program]:
-    """Cuts a program between nodes, where no job is running."""
-    steps, cuts = executable.program.steps, [0]
-    ends = {id(note.steps[-1]) for note in executable.notes if note.steps}
-    macs = 0
+def _work(step: Step) -> int:
+    """Roughly, in MACs."""
+    if isinstance(step, Wait):
+        return 0
+    if isinstance(step, Post):
+        return step.counts.npu_macs
+    if isinstance(step, Loop) or step.kernel.name == "attention":  # a cache may be of any length
+        return STRETCH_MACS // 2
+    slots = step.kernel.slots
+    elements = math.prod(step.fields[slots[name]] for name in _SIZES if name in slots)
+    return step.counts.cpu_macs + _ELEMENT_MACS * elements
+
+
+def stretches(program: Program) -> list[Program]:
+    """Cuts a program where no job is running."""
+    steps, cuts = program.steps, [0]
+    work = running = 0
     for index, step in enumerate(steps[:-1], 1):
-        if isinstance(step, Loop):  # over a cache, which may be of any length
-            macs += STRETCH_MACS
-        elif not isinstance(step, Wait):
-            macs += step.counts.npu_macs + step.counts.cpu_macs
-        if macs >= STRETCH_MACS and id(step) in ends:
+        work += _work(step)
+        running += isinstance(step, Post) - isinstance(step, Wait)
+        if work >= STRETCH_MACS and not running:
             cuts.append(index)
-            macs = 0
+            work = 0
     if len(cuts) == 1:
-        return [executable.program]
+        return [program]
     return [Program(steps[a:b]) for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]
 
 
@@ -62,7 +75,7 @@ class Built:
         self._backend, self._extent, self._moving = backend, graph.extent, graph.moving
         self.handles, self.charge = graph.handles, charge
         self._executable = compile_graph(backend, graph.outputs, graph.destinations, graph.policy)
-        self._stretches = stretches(self._executable)
+        self._stretches = stretches(self._executable.program)
         self.holds = frozenset(map(id, self._executable.resources))
 
     @cached_property

@@ -54,6 +54,7 @@ class Server:
         self._limits = {"client_memory": client_memory, "max_clients": max_clients}
         self._store, self._turns = Store(self._backend), Turns()
         self._sessions: dict[Session, threading.Thread] = {}
+        self._admission = threading.Lock()
         self._started = time.monotonic()
         self._stopping = False
         self._signalled, self._wakeup = socket.socketpair()
@@ -162,7 +163,7 @@ class Server:
         return client
 
     def _admit(self, session: Session) -> Client:
-        with session.turn:
+        with self._admission:  # not in a turn, which a long node could delay past the greeting
             if sum(not other.has_left() for other, _ in self._clients()) >= self._max_clients:
                 raise DeviceError(
                     f"the daemon has its {self._max_clients} clients already: "
@@ -178,6 +179,9 @@ class Server:
         ]
 
     def _forget(self, weight: object) -> None:
+        """Comes before a weight moves. A paused run or compile would go on at its old address."""
+        assert self._turns.holder
+        self._turns.holder.outwait()
         for _, client in self._clients():
             client.forget(weight)
 

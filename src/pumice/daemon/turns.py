@@ -12,8 +12,11 @@ QUANTUM = 0.005
 class Turns:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.taken = False
+        self.holder: Turn | None = None
         self.waiting: list[Turn] = []
+        self.paused: set[Turn] = set()
+        """Those that have given way in the middle of a request."""
+        self.outwaiting = 0
         self.clock = 0.0
         """The holder's `rank`. No client comes back with less, so idling saves nothing up."""
 
@@ -32,9 +35,10 @@ class Turn:
         turns = self._turns
         with turns.lock:
             self.rank = max(self.rank, turns.clock)
-            must_wait, turns.taken = turns.taken, True
-            if must_wait:
+            if must_wait := bool(turns.holder):
                 turns.waiting.append(self)
+            else:
+                turns.holder = self
         if must_wait:
             self._granted.acquire()
         self._since = time.monotonic()
@@ -45,7 +49,7 @@ class Turn:
         with turns.lock:
             self.rank += held
             following = min(turns.waiting, key=lambda turn: turn.rank, default=None)
-            turns.taken, turns.clock = bool(following), (following or self).rank
+            turns.holder, turns.clock = following, (following or self).rank
             if following:
                 turns.waiting.remove(following)
                 following._granted.release()
@@ -63,5 +67,21 @@ class Turn:
         """Queues again if the quantum is over, and says whether it was."""
         if time.monotonic() - self._since < QUANTUM:
             return False
-        with self.aside():
-            return True
+        if not self._turns.outwaiting:
+            self._turns.paused.add(self)
+            self._queue_again()
+            self._turns.paused.remove(self)
+        return True
+
+    def outwait(self) -> None:
+        """Returns when no other request is paused. Meanwhile none pauses, so that this comes."""
+        turns = self._turns
+        turns.outwaiting += 1
+        while turns.paused:
+            self.rank = max(self.rank, *(turn.rank for turn in turns.paused))
+            self._queue_again()
+        turns.outwaiting -= 1
+
+    def _queue_again(self) -> None:
+        self.__exit__()
+        self.__enter__()

@@ -20,7 +20,7 @@ from pumice.errors import DeviceError
 from pumice.host.types import Array
 from pumice.runtime.remote.description import Description
 from pumice.runtime.remote.held import RemotePages, RemoteWeight
-from pumice.runtime.remote.link import Handle, Link
+from pumice.runtime.remote.link import Handle, Link, Shared
 from pumice.runtime.remote.protocol import Kind
 from pumice.runtime.site import Runnable, Site, Stats
 
@@ -50,12 +50,13 @@ class _Program:
                 weight.nbytes = grown.get(weight.handle.number, weight.nbytes)
 
     def run(self, arrays: Sequence[Array]) -> None:
-        while not self._try(arrays):
+        # It is held throughout, or else it and the program could push each other out for ever.
+        mailbox = self._link.mailbox(self._description.at_run.size)
+        while not self._try(arrays, mailbox):
             self._send()
 
-    def _try(self, arrays: Sequence[Array]) -> bool:
+    def _try(self, arrays: Sequence[Array], mailbox: Shared) -> bool:
         link, description = self._link, self._description
-        mailbox = link.mailbox(description.at_run.size)
         for place, position in description.inputs:
             place.within(mailbox.data)[...] = arrays[position]
         words = array("q", (self._handle.number, mailbox.number))
