@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from pumice.runtime.kv_cache import KVCache
     from pumice.runtime.opening import matmul
     from pumice.runtime.opening import open_device as open
+    from pumice.runtime.packs.weights import load_weights, save_weights
     from pumice.runtime.site import Stats
     from pumice.runtime.weight import Weight
-    from pumice.runtime.weight_file import load_weights, save_weights
 
 __all__ = [
     "Compiled",
@@ -67,11 +67,11 @@ _LAZY = {
     "Stats": "runtime.site:Stats",
     "Weight": "runtime.weight:Weight",
     "llm": "llm",
-    "load_weights": "runtime.weight_file:load_weights",
+    "load_weights": "runtime.packs.weights:load_weights",
     "matmul": "runtime.opening:matmul",
     "open": "runtime.opening:open_device",
     "ops": "ops",
-    "save_weights": "runtime.weight_file:save_weights",
+    "save_weights": "runtime.packs.weights:save_weights",
     "torch": "torch",  # not in __all__: it is an extra, and would hide PyTorch from `import *`
 }
 

@@ -18,7 +18,7 @@ from pumice.emulator.machine import Machine
 from pumice.isa.geometry import workload
 from pumice.isa.trace import Trace
 from pumice.runtime.opening import device_on
-from pumice.runtime.replay import replay
+from pumice.runtime.replay.run import replay
 
 A, B = random((8, 512), np.int8), random((512, 960), np.int8)
 DRIVERS = ["rknpu", "rocket"]

@@ -10,7 +10,7 @@ from pumice.emulator.machine import Machine
 from pumice.isa.program import parse_edit
 from pumice.isa.registers import CNA, DPU
 from pumice.isa.trace import Trace
-from pumice.runtime.replay import replay
+from pumice.runtime.replay.run import replay
 
 INDEX = SHARED / "traces/index.json"
 CASES = json.loads(INDEX.read_text())["cases"] if INDEX.exists() else []

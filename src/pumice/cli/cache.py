@@ -48,8 +48,8 @@ def command(
 
 def _facts(entry: "Stored") -> dict[str, Any]:
     """The model is None where the header can't be read."""
-    from pumice.runtime.container import Reader
-    from pumice.runtime.safetensors import MALFORMED
+    from pumice.runtime.packs.container import Reader
+    from pumice.runtime.packs.safetensors import MALFORMED
 
     facts: dict[str, Any] = {"model": None, "adapter": None, "quant": None}
     with suppress(PackError, *MALFORMED), closing(Reader(entry.path)) as file:

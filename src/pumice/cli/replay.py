@@ -40,7 +40,7 @@ def command(
     """Run traces under their own kernel driver and check them. Exits with 0 only if all pass."""
     from pumice.isa.program import parse_edit
     from pumice.isa.trace import Trace
-    from pumice.runtime.replay import Outcome, replay
+    from pumice.runtime.replay.run import Outcome, replay
 
     edits = [parse_edit(text) for text in settings or ()]
     paths = [path for given in traces for path in _files(given)]

@@ -23,8 +23,8 @@ from pumice.host.draft import sweep
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.folder import Folder
 from pumice.llm.stamps import settle
-from pumice.runtime.container import FORMAT_VERSION
-from pumice.runtime.weight_file import Form, WeightReader, WeightWriter
+from pumice.runtime.packs.container import FORMAT_VERSION
+from pumice.runtime.packs.weights import Form, WeightReader, WeightWriter
 from pumice.version import VERSION
 
 VARIABLE = "PUMICE_CACHE_GB"

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pumice.errors import ModelError
 from pumice.llm.files import MAX_FILE_BYTES, check_is_not_a_stand_in, damaged, is_present, read_json
 from pumice.llm.stamps import Stamp, stamp
-from pumice.runtime.safetensors import DTYPES, MALFORMED, Entry, parse_entries
+from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

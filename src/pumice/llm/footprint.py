@@ -11,7 +11,7 @@ from pumice.llm.pack import Pack
 from pumice.llm.recurrence import STATES
 from pumice.runtime.device import Device
 from pumice.runtime.memory import available_memory
-from pumice.runtime.weight_file import Form, packed_bytes
+from pumice.runtime.packs.weights import Form, packed_bytes
 
 # For programs, scratch and the first page of keys and values: about what the smallest models take.
 # A larger margin would refuse models that can run.

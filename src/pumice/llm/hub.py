@@ -12,7 +12,7 @@ from pumice.errors import ModelError
 from pumice.llm.checkpoint import INDEX_FILE, SINGLE_FILE, read_index, refusal_of_other_formats
 from pumice.llm.files import SMALL_FILES, check_is_not_a_stand_in
 from pumice.llm.models import read_config
-from pumice.runtime.container import is_pack
+from pumice.runtime.packs.container import is_pack
 
 _OPTIONAL_FILES = (*(name for name in SMALL_FILES if name != "config.json"), INDEX_FILE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)

@@ -16,7 +16,7 @@ from pumice.host.types import Array
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.models.llama import EMBEDDING, Config
 from pumice.llm.rope import Floats
-from pumice.runtime.weight_file import Form
+from pumice.runtime.packs.weights import Form
 
 QUANTS = ("w8a8", "f16")
 DEFAULT_QUANT = "w8a8"

@@ -10,9 +10,9 @@ from pumice.llm.files import MAX_FILE_BYTES, SMALL_FILES, Bundled
 from pumice.llm.matrices import QUANTS, matrix_shapes, unpacked
 from pumice.llm.models.llama import Config
 from pumice.llm.rope import Floats
-from pumice.runtime.container import Rows
-from pumice.runtime.safetensors import MALFORMED
-from pumice.runtime.weight_file import WeightReader
+from pumice.runtime.packs.container import Rows
+from pumice.runtime.packs.safetensors import MALFORMED
+from pumice.runtime.packs.weights import WeightReader
 
 
 class Pack:

@@ -13,8 +13,8 @@ from pumice.llm.files import SMALL_FILES, is_present, read_bytes
 from pumice.llm.folder import Folder
 from pumice.llm.matrices import matrix_forms, tiles_of
 from pumice.llm.pack import Pack
-from pumice.runtime.container import Spec
-from pumice.runtime.weight_file import WeightWriter
+from pumice.runtime.packs.container import Spec
+from pumice.runtime.packs.weights import WeightWriter
 
 
 def write_pack(

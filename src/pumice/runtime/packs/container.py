@@ -22,7 +22,7 @@ import numpy as np
 from pumice.errors import PackError
 from pumice.host.draft import Draft
 from pumice.host.types import Array
-from pumice.runtime.safetensors import (
+from pumice.runtime.packs.safetensors import (
     DTYPES,
     MALFORMED,
     METADATA,

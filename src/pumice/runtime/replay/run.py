@@ -24,7 +24,7 @@ from pumice.isa.program import Edit, Fetched, Program
 from pumice.isa.registers import PC
 from pumice.isa.rules import scope
 from pumice.isa.trace import Checks, Submit, Trace, merged
-from pumice.runtime.replay_ports import Mapped, RknpuSession, RocketSession, Session
+from pumice.runtime.replay.ports import Mapped, RknpuSession, RocketSession, Session
 
 _CHAINING_ROCKET = (1, 1, 0)
 _RELOCATED = (*(address.offset for address in ADDRESSES), PC.BASE_ADDRESS.offset)

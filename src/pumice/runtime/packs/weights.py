@@ -12,9 +12,9 @@ import numpy as np
 
 from pumice.compiler import numerics
 from pumice.compiler.tiles import Tiles
-from pumice.runtime.container import Reader, Spec, Writer
 from pumice.runtime.device import Device
-from pumice.runtime.safetensors import DTYPES, MALFORMED
+from pumice.runtime.packs.container import Reader, Spec, Writer
+from pumice.runtime.packs.safetensors import DTYPES, MALFORMED
 from pumice.runtime.weight import Weight
 
 LAYOUT = "rk3588-tiles"

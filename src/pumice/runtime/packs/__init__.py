@@ -1,0 +1,1 @@
+"""Pack files: a safetensors container with checksums, and packed weights in it."""

@@ -1,0 +1,1 @@
+"""Runs other people's recorded programs, on the emulator or on a board."""
