@@ -12,7 +12,7 @@ from pumice.driver import linux
 from pumice.emulator.machine import Machine
 from pumice.host.types import Precision
 from pumice.isa.geometry import workload
-from pumice.llm import speed
+from pumice.llm.measure import speed
 from pumice.runtime import opening
 from pumice.runtime.bench import check, matmuls
 from pumice.runtime.bench.matmuls import Case

@@ -10,7 +10,7 @@ from support.models import edit_json, edit_tensors, logits_of, relative_error, s
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm import load
 from pumice.llm.folder import open_folder
-from pumice.llm.reference import Reference
+from pumice.llm.measure.reference import Reference
 
 IDS = models.random_ids(21)
 F16_ERROR = 4e-3

@@ -17,7 +17,9 @@ from support.cli import COMMAND, assert_refused, environment
 
 import pumice
 from pumice.errors import ModelError
-from pumice.llm import cache, load, stamps
+from pumice.llm import load
+from pumice.llm.files import stamps
+from pumice.llm.packs import cache
 
 IDS = models.random_ids(8)
 

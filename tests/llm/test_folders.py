@@ -12,7 +12,7 @@ from support.models import edit_json, edit_tensors, save_tiny_model
 
 from pumice.errors import ModelError
 from pumice.llm import load
-from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import open_folder
 from pumice.llm.models import read_config
 

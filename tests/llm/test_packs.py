@@ -15,10 +15,11 @@ from support.numbers import random
 import pumice
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
-from pumice.llm import footprint, load, stamps
+from pumice.llm import footprint, load
+from pumice.llm.files import stamps
 from pumice.llm.folder import open_folder
-from pumice.llm.matrices import joined
-from pumice.llm.packer import write_pack
+from pumice.llm.packs.matrices import joined
+from pumice.llm.packs.packer import write_pack
 
 IDS = models.random_ids(8)
 CHAT = [{"role": "user", "content": "東京"}]
@@ -171,7 +172,7 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8 or f16")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
-        patch.setattr("pumice.llm.checkpoint._digest", None)  # which would take minutes
+        patch.setattr("pumice.llm.files.checkpoint._digest", None)  # which would take minutes
         assert_refused(run("pack", folder, "-o", pack, "--force"), "MB are free")
     with pytest.raises(ModelError, match="changed while it was read"):
         write_pack(open_folder(folder), "f16", pack, replace=True, progress=append)

@@ -11,11 +11,11 @@ from support.models import edit_json, logits_of, relative_error
 
 from pumice.compiler.target import Target
 from pumice.errors import ModelError
-from pumice.llm import load, recurrence
+from pumice.llm import load
 from pumice.llm.folder import open_folder
-from pumice.llm.models import read_config
-from pumice.llm.prediction import predict
-from pumice.llm.reference import Reference
+from pumice.llm.measure.prediction import predict
+from pumice.llm.measure.reference import Reference
+from pumice.llm.models import read_config, recurrence
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 

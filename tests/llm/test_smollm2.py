@@ -7,7 +7,7 @@ from support import models
 
 from pumice.llm import load
 from pumice.llm.folder import open_folder
-from pumice.llm.reference import Reference
+from pumice.llm.measure.reference import Reference
 
 LICENCE = Path(__file__).parents[2] / "LICENSE"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

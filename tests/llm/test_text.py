@@ -14,7 +14,7 @@ from tokenizers import decoders, normalizers
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm import load
 from pumice.llm.folder import open_folder
-from pumice.llm.stream import TextStream
+from pumice.llm.text.stream import TextStream
 
 MESSAGES = [
     {"role": "system", "content": "Be <b>brief</b> & {{ exact }}."},

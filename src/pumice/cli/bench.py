@@ -156,11 +156,11 @@ def _model(
     runs: "Runs",
     traced: bool,
 ) -> dict[str, Any]:
-    from pumice.llm import speed
     from pumice.llm.folder import open_folder
-    from pumice.llm.matrices import check_quant
+    from pumice.llm.measure import speed
+    from pumice.llm.measure.prediction import predict
     from pumice.llm.model import Model
-    from pumice.llm.prediction import predict
+    from pumice.llm.packs.matrices import check_quant
     from pumice.runtime.opening import open_device
 
     check_quant(quant)

@@ -11,7 +11,7 @@ from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
 from pumice.errors import PackError
 
 if TYPE_CHECKING:
-    from pumice.llm.cache import Stored
+    from pumice.llm.packs.cache import Stored
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
 
     $PUMICE_CACHE_GB bounds its size, and 0 turns it off.
     """
-    from pumice.llm import cache
+    from pumice.llm.packs import cache
 
     if action not in ("list", "clear"):
         raise ValueError(f"cache takes list or clear, not {action!r}")

@@ -61,7 +61,7 @@ StopOption = Annotated[
 
 
 def read_user_text(file: BinaryIO, source: str) -> str:
-    from pumice.llm.text import decode_text
+    from pumice.llm.files.decoding import decode_text
 
     content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
@@ -71,7 +71,7 @@ def read_user_text(file: BinaryIO, source: str) -> str:
 
 def typed_text(text: str) -> str:
     """Text from the command line or the keyboard. What the locale can't decode must be UTF-8."""
-    from pumice.llm.text import decode_text
+    from pumice.llm.files.decoding import decode_text
 
     if "\0" in text or any("\udc80" <= character <= "\udcff" for character in text):
         return decode_text(os.fsencode(text), "What you typed")
@@ -86,7 +86,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
 def answer_options(stop: list[str] | None, **options: Any) -> dict[str, Any]:
     """The arguments of `Model.generate`, checked before any time is spent on loading."""
     from pumice.llm.sampling import Sampling
-    from pumice.llm.stream import check_stops
+    from pumice.llm.text.stream import check_stops
 
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
     Sampling().overridden(**{name: options[name] for name in names})
@@ -103,10 +103,10 @@ def loaded(
     warm: bool = True,
 ) -> Iterator[tuple["Model", "Folder"]]:
     """Loads a model, and says what runs where. `warm` compiles decoding before it is needed."""
-    from pumice.llm.cache import finish_writes
     from pumice.llm.folder import open_folder
-    from pumice.llm.matrices import check_quant
     from pumice.llm.model import Model
+    from pumice.llm.packs.cache import finish_writes
+    from pumice.llm.packs.matrices import check_quant
     from pumice.runtime.opening import open_device
 
     check_quant(quant)

@@ -145,8 +145,8 @@ def _model(
     target: "Target", name: str, quant: str | None, prompt: int | None, context: int | None
 ) -> dict[str, Any]:
     from pumice.llm.folder import read_outline
-    from pumice.llm.matrices import check_quant
-    from pumice.llm.prediction import predict
+    from pumice.llm.measure.prediction import predict
+    from pumice.llm.packs.matrices import check_quant
 
     check_quant(quant)
     config, quant = read_outline(name, quant)
@@ -159,7 +159,7 @@ def _model(
 
 
 def _print_model(facts: dict[str, Any]) -> None:
-    from pumice.llm.prediction import SLOW_SUBMIT_US
+    from pumice.llm.measure.prediction import SLOW_SUBMIT_US
 
     weights, memory, reach = (
         f"{facts[name] / 2**30:.2f} GiB"

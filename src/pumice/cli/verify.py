@@ -39,8 +39,8 @@ def command(
     Reports perplexity, KL divergence and how often both pick the same next token. Without
     --original, a pack is compared with its own rounded weights.
     """
-    from pumice.llm import quality
-    from pumice.llm.pack import Pack
+    from pumice.llm.measure import quality
+    from pumice.llm.packs.pack import Pack
 
     path = text_file or Path(quality.__file__).with_name("sample.txt")
     with path.open("rb") as file:
@@ -73,11 +73,11 @@ def command(
 
 def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
     """The weights that a pack was made from, which its digests must confirm, under its config."""
-    from pumice.llm.checkpoint import Checkpoint
+    from pumice.llm.files.checkpoint import Checkpoint
     from pumice.llm.folder import open_folder
     from pumice.llm.hub import find_pack
     from pumice.llm.models import read_config
-    from pumice.llm.pack import Pack
+    from pumice.llm.packs.pack import Pack
 
     if not (path := find_pack(name)):
         raise ValueError(f"--original is for a pack, and {name} is not one. Drop it.")

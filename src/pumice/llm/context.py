@@ -14,7 +14,7 @@ import numpy as np
 from pumice.compiler.graph import Tensor
 from pumice.errors import ModelError
 from pumice.llm.models.llama import Network
-from pumice.llm.rope import Floats
+from pumice.llm.models.rope import Floats
 from pumice.runtime.device import Device
 
 # Called with the work done so far and the work in all.

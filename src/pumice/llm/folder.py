@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pumice.errors import ModelError
-from pumice.llm.adapter import Adapted
-from pumice.llm.checkpoint import Checkpoint
-from pumice.llm.files import Place, read_json
+from pumice.llm.files.adapter import Adapted
+from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.files.settings import Settings
+from pumice.llm.files.small import Place, read_json
 from pumice.llm.hub import find_config_folder, find_folder, find_pack
-from pumice.llm.matrices import DEFAULT_QUANT
 from pumice.llm.models import read_config
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
-from pumice.llm.pack import Pack
+from pumice.llm.packs.matrices import DEFAULT_QUANT
+from pumice.llm.packs.pack import Pack
 from pumice.llm.sampling import Sampling
-from pumice.llm.settings import Settings
-from pumice.llm.template import ChatTemplate, read_template
-from pumice.llm.tokenizer import Tokenizer
+from pumice.llm.text.template import ChatTemplate, read_template
+from pumice.llm.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import numpy as np
 from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError
 from pumice.llm.folder import Folder
-from pumice.llm.matrices import matrix_shapes
 from pumice.llm.models.llama import Config
-from pumice.llm.pack import Pack
-from pumice.llm.recurrence import STATES
+from pumice.llm.models.recurrence import STATES
+from pumice.llm.packs.matrices import matrix_shapes
+from pumice.llm.packs.pack import Pack
 from pumice.runtime.device import Device
 from pumice.runtime.memory import available_memory
 from pumice.runtime.packs.weights import Form, packed_bytes

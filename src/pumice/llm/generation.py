@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pumice.llm.context import Context, Progress
 from pumice.llm.sampling import Sampler
-from pumice.llm.stream import TextStream
+from pumice.llm.text.stream import TextStream
 
 
 class Token(NamedTuple):

@@ -9,8 +9,13 @@ import re
 from pathlib import Path
 
 from pumice.errors import ModelError
-from pumice.llm.checkpoint import INDEX_FILE, SINGLE_FILE, read_index, refusal_of_other_formats
-from pumice.llm.files import SMALL_FILES, check_is_not_a_stand_in
+from pumice.llm.files.checkpoint import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    read_index,
+    refusal_of_other_formats,
+)
+from pumice.llm.files.small import SMALL_FILES, check_is_not_a_stand_in
 from pumice.llm.models import read_config
 from pumice.runtime.packs.container import is_pack
 

@@ -13,10 +13,10 @@ from pumice.llm.context import Context, Progress, shared_length
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.generation import Generation
 from pumice.llm.loading import load_network
-from pumice.llm.matrices import check_quant
+from pumice.llm.packs.matrices import check_quant
 from pumice.llm.sampling import Sampler, check_count
-from pumice.llm.stream import TextStream, check_stops
-from pumice.llm.template import Message, plain_message
+from pumice.llm.text.stream import TextStream, check_stops
+from pumice.llm.text.template import Message, plain_message
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
 

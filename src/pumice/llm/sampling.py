@@ -9,7 +9,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.llm.settings import Settings
+from pumice.llm.files.settings import Settings
 
 _BLOCK = 256
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from pumice.llm.checkpoint import refusal_of_other_formats
-from pumice.llm.files import Place, is_present, read_json
+from pumice.llm.files.checkpoint import refusal_of_other_formats
+from pumice.llm.files.settings import Settings
+from pumice.llm.files.small import Place, is_present, read_json
 from pumice.llm.models import llama, qwen, qwen3_5
 from pumice.llm.models.llama import Config
-from pumice.llm.settings import Settings
 
 _READERS = {
     "llama": llama.read_config,

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from pumice import ops
 from pumice.compiler.graph import Tensor
-from pumice.llm.checkpoint import Shape
-from pumice.llm.layers import Loader, RMSNorm
-from pumice.llm.recurrence import Recurrence
-from pumice.llm.rope import Rope, read_rope
-from pumice.llm.settings import Settings
+from pumice.llm.files.checkpoint import Shape
+from pumice.llm.files.settings import Settings
+from pumice.llm.models.layers import Loader, RMSNorm
+from pumice.llm.models.recurrence import Recurrence
+from pumice.llm.models.rope import Rope, read_rope
 from pumice.runtime.kv_cache import CacheLayer, KVCache
 
 EMBEDDING = "embed_tokens.weight"

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from pumice.llm.files.settings import Settings
 from pumice.llm.models.llama import Config
-from pumice.llm.settings import Settings
 
 _DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
 

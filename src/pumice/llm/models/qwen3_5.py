@@ -12,11 +12,11 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, sigmoid_gate
-from pumice.llm.checkpoint import Shape
-from pumice.llm.layers import Loader
+from pumice.llm.files.checkpoint import Shape
+from pumice.llm.files.settings import Settings
 from pumice.llm.models import llama
-from pumice.llm.recurrence import Recurrence
-from pumice.llm.settings import Settings
+from pumice.llm.models.layers import Loader
+from pumice.llm.models.recurrence import Recurrence
 from pumice.runtime.kv_cache import CacheLayer
 
 _KINDS = {"linear_attention": True, "full_attention": False}

@@ -18,7 +18,7 @@ from pumice.llm.server.next_turn import next_start
 from pumice.llm.server.parser import Parser, Part, Text, markers
 from pumice.llm.server.prompt import make_prompt
 from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
-from pumice.llm.stream import TextStream
+from pumice.llm.text.stream import TextStream
 
 # Texts of more slices than `_FEW_SLICES` are counted a slice at a time first.
 _SLICE_CHARACTERS, _FEW_SLICES = 16_384, 12

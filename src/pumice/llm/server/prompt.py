@@ -8,7 +8,7 @@ from pumice.llm.model import map_strings
 from pumice.llm.server.errors import ApiError, unsupported
 from pumice.llm.server.parser import THINK
 from pumice.llm.server.request import ChatRequest
-from pumice.llm.template import ChatTemplate, plain_message
+from pumice.llm.text.template import ChatTemplate, plain_message
 
 Messages = list[dict[str, Any]]
 

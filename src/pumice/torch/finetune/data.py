@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pumice.llm.text import decode_text
+from pumice.llm.files.decoding import decode_text
 
 MAX_BYTES = 64 << 20
 

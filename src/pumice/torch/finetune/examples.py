@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.files import read_json
+from pumice.llm.files.settings import Settings
+from pumice.llm.files.small import read_json
 from pumice.llm.model import map_strings
-from pumice.llm.settings import Settings
-from pumice.llm.template import read_template
-from pumice.llm.tokenizer import Tokenizer
+from pumice.llm.text.template import read_template
+from pumice.llm.text.tokenizer import Tokenizer
 from pumice.torch.finetune.data import Data, Record, is_learnt
 
 IGNORED = -100

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from pumice.host import threads
-from pumice.llm.checkpoint import refusal_of_other_formats
-from pumice.llm.files import read_json
+from pumice.llm.files.checkpoint import refusal_of_other_formats
+from pumice.llm.files.small import read_json
 from pumice.llm.hub import find_folder
 from pumice.runtime.opening import open_device
 from pumice.torch.finetune import output as files

@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 
 from pumice.errors import ContextOverflowError, ModelError
-from pumice.llm.files import Place, damaged, is_present, read_json, read_text
-from pumice.llm.settings import Settings
+from pumice.llm.files.settings import Settings
+from pumice.llm.files.small import Place, damaged, is_present, read_json, read_text
 
 # Tokenising this much takes seconds, and it is several times the longest context.
 MAX_TEXT_CHARACTERS = 4_000_000

@@ -10,7 +10,7 @@ import numpy as np
 from pumice.errors import DeviceError
 from pumice.host.executor import Event
 from pumice.llm.model import Model
-from pumice.llm.rope import Floats
+from pumice.llm.models.rope import Floats
 from pumice.runtime.bench.matmuls import timeline
 
 DECODED = 32

@@ -13,8 +13,8 @@ import jinja2.parser
 import jinja2.sandbox
 
 from pumice.errors import ModelError
-from pumice.llm.files import Place, is_present, read_json, read_text
-from pumice.llm.settings import Settings
+from pumice.llm.files.settings import Settings
+from pumice.llm.files.small import Place, is_present, read_json, read_text
 
 Message = Mapping[str, Any]
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pumice.errors import ModelError
 from pumice.llm.context import Progress
 from pumice.llm.folder import Folder
+from pumice.llm.measure.reference import Reference
 from pumice.llm.model import Model
-from pumice.llm.reference import Reference
-from pumice.llm.rope import Floats
+from pumice.llm.models.rope import Floats
 
 # A long text is scored in windows of this many tokens, each from an empty context.
 WINDOW = 512

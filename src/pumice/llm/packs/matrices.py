@@ -13,9 +13,9 @@ from pumice.compiler.numerics import ROTATION, Mode
 from pumice.compiler.tiles import TILE_DEPTH, Tiles
 from pumice.errors import ModelError
 from pumice.host.types import Array
-from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.models.llama import EMBEDDING, Config
-from pumice.llm.rope import Floats
+from pumice.llm.models.rope import Floats
 from pumice.runtime.packs.weights import Form
 
 QUANTS = ("w8a8", "f16")

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.checkpoint import Checkpoint, Shape
-from pumice.llm.files import is_present, read_json
-from pumice.llm.settings import Settings
-from pumice.llm.stamps import stamp
+from pumice.llm.files.checkpoint import Checkpoint, Shape
+from pumice.llm.files.settings import Settings
+from pumice.llm.files.small import is_present, read_json
+from pumice.llm.files.stamps import stamp
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"

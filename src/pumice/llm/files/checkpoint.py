@@ -16,8 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.files import MAX_FILE_BYTES, check_is_not_a_stand_in, damaged, is_present, read_json
-from pumice.llm.stamps import Stamp, stamp
+from pumice.llm.files.small import (
+    MAX_FILE_BYTES,
+    check_is_not_a_stand_in,
+    damaged,
+    is_present,
+    read_json,
+)
+from pumice.llm.files.stamps import Stamp, stamp
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
 
 SINGLE_FILE = "model.safetensors"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.llm.settings import Settings
+from pumice.llm.files.settings import Settings
 
 Floats = NDArray[np.float32]
 

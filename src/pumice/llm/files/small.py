@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pumice.errors import ModelError
-from pumice.llm.text import decode_text
+from pumice.llm.files.decoding import decode_text
 
 # The largest tokenizers in use take about 35 MB.
 MAX_FILE_BYTES = 128 << 20

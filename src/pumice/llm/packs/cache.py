@@ -20,9 +20,9 @@ from typing import NamedTuple
 from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
 from pumice.host.draft import sweep
-from pumice.llm.checkpoint import Checkpoint
+from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.files.stamps import settle
 from pumice.llm.folder import Folder
-from pumice.llm.stamps import settle
 from pumice.runtime.packs.container import FORMAT_VERSION
 from pumice.runtime.packs.weights import Form, WeightReader, WeightWriter
 from pumice.version import VERSION

@@ -1,0 +1,1 @@
+"""From conversations and text to token ids, and back."""
