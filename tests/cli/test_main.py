@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.cli import COMMAND, assert_refused, environment, run_pumice
 
+from pumice.cli import main
 from pumice.cli.common import run_reporting_errors
 from pumice.errors import DeviceError
 from pumice.version import VERSION
@@ -39,6 +40,32 @@ def test_a_usage_error_is_one_line():
     result = run_pumice("--[bold]frobnicate")
     assert_refused(result, "--[bold]frobnicate", "pumice --help")
     assert result.returncode == 2
+
+
+@pytest.mark.parametrize("prompt", ["- a list", "-5 + 3?", "-n is what?", "--- title", "-hello"])
+def test_a_prompt_that_starts_with_a_dash_gets_a_hint(prompt, tmp_path, capsys):
+    assert main(["generate", str(tmp_path), prompt]) == 2
+    assert "goes last, after --" in capsys.readouterr().err
+    assert main(["generate", str(tmp_path), "--", prompt]) == 1
+    assert "config.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["generate m hi --sede 1", "generate m hi -n -1", "plan -hello"])
+def test_a_wrong_option_gets_no_such_hint(line, capsys):
+    assert main(line.split()) == 2
+    assert "prompt" not in capsys.readouterr().err
+
+
+def test_help_cuts_no_summary_short(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert main(["--help"]) == 0
+    summaries = capsys.readouterr().out.partition("Commands:")[2]
+    assert "disasm" in summaries and "..." not in summaries
+
+
+def test_doctor_takes_an_emulator_that_follows_its_self_test(capsys):
+    assert main(["doctor", "--device", "emulator:rocket+selftest"]) == 0
+    assert "/dev/accel/accel0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

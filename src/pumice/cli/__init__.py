@@ -6,8 +6,10 @@ It ends with `raise typer.Exit(status)` to fail without a message, and raises `P
 """
 
 import importlib
+import re
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Annotated
 
 import typer
@@ -74,6 +76,16 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     return application
 
 
+def _usage_hint(words: list[str]) -> str:
+    """A prompt such as "- a list" is read as options, and the error names only its first letter."""
+    parsed = takewhile(lambda word: word != "--", words)
+    option_or_number = re.compile(r"-[a-z]?[\d.]*|--[a-z][\w-]*(=.*)?", re.DOTALL)
+    strays = [word for word in parsed if word[:1] == "-" and not option_or_number.fullmatch(word)]
+    if words[:1] == ["generate"] and strays:
+        return "A prompt that starts with - goes last, after --."
+    return ""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, by default the process's own, and returns its exit status."""
     replace_closed_streams()
@@ -84,4 +96,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status = _application(words)(words, prog_name="pumice", standalone_mode=False)
         return status if isinstance(status, int) else 0
 
-    return run_reporting_errors(run)
+    return run_reporting_errors(run, _usage_hint(words))

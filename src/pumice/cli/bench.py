@@ -25,7 +25,8 @@ _EMULATED = (
 
 def command(
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="[M K N | MODEL]", show_default=False)
+        list[str] | None,
+        typer.Argument(metavar="M K N | MODEL", help="A matmul's sizes, or a model."),
     ] = None,
     dtype: subjects.DtypeOption = None,
     quant: subjects.QuantOption = None,

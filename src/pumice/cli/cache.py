@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    action: Annotated[str, typer.Argument(metavar="[list|clear]", show_default=False)] = "list",
+    action: Annotated[str, typer.Argument(metavar="list|clear", help="What to do.")] = "list",
     device: UnusedDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -46,9 +46,9 @@ def print_json(result: object) -> None:
     print(json.dumps(result, ensure_ascii=False), flush=True)
 
 
-def report_error(error: BaseException) -> None:
+def report_error(error: BaseException, hint: str = "") -> None:
     """Prints an error as one line."""
-    lines = (line.strip() for line in _describe(error).splitlines())
+    lines = (line.strip() for line in [*_describe(error).splitlines(), hint])
     note("pumice: error: " + " ".join(line for line in lines if line))
 
 
@@ -66,7 +66,7 @@ def replace_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
-def run_reporting_errors(command: Callable[[], int]) -> int:
+def run_reporting_errors(command: Callable[[], int], usage_hint: str = "") -> int:
     """Runs a command, and turns the ways in which it may end into an exit status."""
     try:
         status = _raising_broken_pipe(command)
@@ -77,7 +77,7 @@ def run_reporting_errors(command: Callable[[], int]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
     except _UsageError as error:
-        report_error(error)
+        report_error(error, usage_hint)
         return 2
     except (PumiceError, ValueError, OSError, MemoryError) as error:
         report_error(error)

@@ -19,7 +19,7 @@ def command(
     as_json: JsonOption = False,
     device: UnusedDeviceOption = None,
 ) -> None:
-    """Print each task of a trace: its meaning, its hazards and its register fields."""
+    """Print a trace's tasks, with their hazards and fields."""
     from pumice.isa.disassembly import listing
     from pumice.isa.trace import Trace
 

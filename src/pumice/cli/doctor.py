@@ -19,14 +19,14 @@ def command(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     from pumice.runtime.doctor import examine
 
     name = device or os.environ.get("PUMICE_DEVICE") or "auto"
-    if name in _EMULATORS:
+    if driver := _EMULATORS.get(name.removesuffix("+selftest")):
         from pumice.emulator.machine import Machine
 
-        findings = examine(Machine(_EMULATORS[name]))
+        findings = examine(Machine(driver))
     elif name in (*DRIVERS, "auto", "cpu", "daemon"):
         findings = examine(LinuxSystem(), name if name in DRIVERS else None)
     else:
-        choices = ", ".join(("auto", *DRIVERS, *_EMULATORS, "cpu"))
+        choices = ", ".join(("auto", *DRIVERS, *_EMULATORS, "cpu", "daemon"))
         raise ValueError(f"no device is called {name!r}: choose from {choices}")
 
     if as_json:

@@ -17,7 +17,7 @@ def _count(flag: str, meaning: str, least: int = 1, most: int = 1 << 30) -> Any:
 
 
 def command(
-    name: models.ModelArgument,
+    name: models.UnpackedModelArgument,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="Plain text or JSON Lines.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")

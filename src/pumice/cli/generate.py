@@ -51,7 +51,8 @@ def command(
 ) -> None:
     """Answer a prompt with a language model.
 
-    The prompt goes through the model's chat template, if it has one.
+    The prompt goes through the model's chat template, if it has one. A prompt that starts with -
+    goes last, after --.
     """
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw turns off. Drop one.")

@@ -21,6 +21,9 @@ ModelArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A Hugging Face folder, a name on the Hub, or a pack."),
 ]
+UnpackedModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, or a name on the Hub.")
+]
 QuantOption = Annotated[
     str | None,
     typer.Option(

@@ -12,12 +12,13 @@ from pumice.cli.progress import ProgressBar
 
 
 def command(
-    name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, or a name on the Hub.")
-    ],
+    name: models.UnpackedModelArgument,
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The pack.")],
     adapter: models.AdapterOption = None,
-    quant: models.QuantOption = None,
+    quant: Annotated[
+        str | None,
+        typer.Option("--quant", metavar="w8a8|f16", help="The precision. Default: w8a8."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     device: UnusedDeviceOption = None,
     as_json: JsonOption = False,

@@ -16,7 +16,9 @@ _LAYOUTS = ("cubes", "rows")
 
 
 def command(
-    words: Annotated[list[str], typer.Argument(metavar="M K N | MODEL", show_default=False)],
+    words: Annotated[
+        list[str], typer.Argument(metavar="M K N | MODEL", help="A matmul's sizes, or a model.")
+    ],
     dtype: subjects.DtypeOption = None,
     tile: Annotated[
         str | None,

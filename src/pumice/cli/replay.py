@@ -18,7 +18,7 @@ _EMULATORS = ("emulator", "emulator:rknpu", "emulator:rocket")
 
 def command(
     traces: Annotated[
-        list[Path], typer.Argument(metavar="TRACE...", help=".npz traces, or folders of them.")
+        list[Path], typer.Argument(metavar="TRACE", help=".npz traces, or folders of them.")
     ],
     settings: Annotated[
         list[str] | None,

@@ -40,7 +40,10 @@ class _Warnings:
 
 
 def command(
-    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="COMMAND", help="The program and its arguments, after --."),
+    ],
     driver: Annotated[
         str | None,
         typer.Option(
@@ -64,7 +67,10 @@ def command(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Run any program against an emulated NPU, and exit with its status."""
+    """Run any program against an emulated NPU.
+
+    Exits with the program's status.
+    """
     from pumice.driver.recorder import Recorder
     from pumice.emulator.machine import Machine
     from pumice.emulator.shim.backends import Board, Emulated

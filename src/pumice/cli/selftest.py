@@ -33,7 +33,7 @@ def command(
     ] = None,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Where to write the report. Default: by the result."),
+        typer.Option(metavar="FILE", help="The report. Default: beside the stored result."),
     ] = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,

@@ -20,7 +20,7 @@ _CHARACTERS_PER_TOKEN = 32
 def command(
     name: models.ModelArgument,
     text_file: Annotated[
-        Path | None, typer.Argument(metavar="[TEXT_FILE]", help="Default: a built-in story.")
+        Path | None, typer.Argument(metavar="TEXT_FILE", help="Default: a built-in story.")
     ] = None,
     max_tokens: Annotated[
         int, typer.Option("--max-tokens", metavar="N", min=2, max=100_000, help="Tokens to use.")
