@@ -107,9 +107,20 @@ def test_qwen3_is_predicted_from_its_config_alone(plan, qwen):
 
     rocket = plan(qwen / "config.json", "--driver", "rocket")
     assert rocket["decode"]["submits"] == 0 < rocket["prefill"]["submits"]
-    assert not plan(qwen, "--quant", "f16", "--context", 20000)["fits"]
     printed = run_pumice("plan", qwen).stdout
     assert printed.startswith("Predicted") and "at 130 us a submit" in printed
+
+
+def test_weights_may_pass_a_window_but_the_cache_may_not(plan, qwen):
+    spread = plan(qwen, "--quant", "f16", "--prompt", 1, "--context", 20000)
+    assert spread["fits"] and spread["memory_bytes"] > spread["addressable_bytes"]
+    printed = run_pumice("plan", qwen, "--prompt", 1, "--context", 40000).stdout
+    assert f"no: the KV cache's window of 4.00 GiB holds {spread['longest_context']} " in printed
+
+    config = json.loads((qwen / "config.json").read_text())
+    (qwen / "huge").mkdir()
+    (qwen / "huge/config.json").write_text(json.dumps(config | {"intermediate_size": 1 << 18}))
+    assert "no board has over 32 GiB" in run_pumice("plan", qwen / "huge", "--prompt", 1).stdout
 
 
 @pytest.mark.parametrize("quant", ["w8a8", "f16"])

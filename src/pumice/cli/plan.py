@@ -161,7 +161,7 @@ def _model(
 
 
 def _print_model(facts: dict[str, Any]) -> None:
-    from pumice.llm.measure.prediction import SLOW_SUBMIT_US
+    from pumice.llm.measure.prediction import MOST_MEMORY, SLOW_SUBMIT_US
 
     weights, memory, reach = (
         f"{facts[name] / 2**30:.2f} GiB"
@@ -169,11 +169,14 @@ def _print_model(facts: dict[str, Any]) -> None:
     )
     print(f"model    {facts['model']} ({facts['quant']}), with {weights} of weights")
     if facts["fits"]:
-        print(f"fits     yes, given {memory} of free memory; the NPU addresses {reach}")
+        print(f"fits     yes, given {memory} of free memory")
         growth = f"{facts['kv_bytes_per_token'] / 1024:.1f} KiB"
         print(f"context  up to {facts['longest_context']} tokens, at {growth} each")
+    elif facts["memory_bytes"] > MOST_MEMORY:
+        print(f"fits     no: it needs {memory}, and no board has over {MOST_MEMORY >> 30} GiB")
     else:
-        print(f"fits     no: it needs {memory}, and the NPU addresses {reach}")
+        longest = facts["longest_context"]
+        print(f"fits     no: the KV cache's window of {reach} holds {longest} tokens")
     for name, what in (
         ("prefill", f"a prompt of {facts['prefill']['tokens']}"),
         ("decode", f"a context of {facts['decode']['context']}"),

@@ -35,6 +35,9 @@ from pumice.runtime.kv_cache import CacheLayer
 SLOW_SUBMIT_US = 130.0
 """Between the best and the worst that other stacks measure."""
 
+MOST_MEMORY = 32 << 30
+"""That of the largest board. Either driver has windows enough for weights of that size."""
+
 _SCRATCH_BYTES = 256 << 20
 _FLOAT = np.dtype(np.float32)
 
@@ -74,6 +77,7 @@ class Prediction:
     memory_bytes: int
     """Weights, scratch, recurrent states, and the cache of the longer of the two contexts."""
     addressable_bytes: int
+    """The first window, which must hold the cache. Weights go on to others."""
     fits: bool
     longest_context: int
     prefill: Speed
@@ -238,16 +242,16 @@ def predict(config: Config, quant: str, target: Target, prompt: int, context: in
     head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(config.head_dim, 32)) + 2 * _FLOAT.itemsize
     kv_bytes = (config.kv_layers or 1) * config.kv_heads * head_bytes
     addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
-    fixed = sketch.weight_bytes + _SCRATCH_BYTES
-    memory = fixed + kv_bytes * round_up(max(prompt, context + 1), PAGE)
-    room = max(0, addressable - fixed) // (kv_bytes * PAGE) * PAGE
+    fixed = sketch.weight_bytes + _SCRATCH_BYTES + STATES * config.state_size * _FLOAT.itemsize
+    cache = kv_bytes * round_up(max(prompt, context + 1), PAGE)
+    room = max(0, min(addressable - _SCRATCH_BYTES, MOST_MEMORY - fixed))
     return Prediction(
         weight_bytes=sketch.weight_bytes,
         kv_bytes_per_token=kv_bytes,
-        memory_bytes=memory + STATES * config.state_size * _FLOAT.itemsize,
+        memory_bytes=fixed + cache,
         addressable_bytes=addressable,
-        fits=memory <= addressable,
-        longest_context=min(room, config.context_length),
+        fits=cache <= room,
+        longest_context=min(room // (kv_bytes * PAGE) * PAGE, config.context_length),
         prefill=sketch.speed(prefill, prompt, 0),
         decode=sketch.speed(decode, 1, context),
     )
