@@ -14,6 +14,7 @@ from pumice.compiler import pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.target import Target
 from pumice.host.types import Precision
+from pumice.llm.model import runner_of
 
 QWEN3_1_7B = {
     "model_type": "qwen3",
@@ -129,10 +130,10 @@ def test_a_models_plan_has_the_counts_of_the_real_model(npu, plan, tmp_path, qua
     facts = plan(folder, "--device", npu.name, "--quant", quant, "--prompt=300", "--context=300")
     with pumice.llm.load(folder, quant, npu) as model:
         assert facts["weight_bytes"] == model.weight_bytes
-        ids, context = models.random_ids(301), model._open_context()
+        ids, runner = models.random_ids(301), runner_of(model)
         for phase, count in (("prefill", 300), ("decode", 301)):
             before = npu.stats
-            getattr(context, phase)(ids[:count])
+            getattr(runner, phase)(ids[:count])
             counted = (npu.stats.tasks - before.tasks, npu.stats.submits - before.submits)
             assert (facts[phase]["tasks"], facts[phase]["submits"]) == counted
 

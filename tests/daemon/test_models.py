@@ -6,6 +6,7 @@ from support import models, torch_models
 
 import pumice
 from pumice.llm import load
+from pumice.llm.model import runner_of
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -34,12 +35,12 @@ def test_a_model_gives_the_same_bits_in_one_round_trip_a_token(daemon, shared, k
     got = answers(model)
     assert got[0] == tokens and np.array_equal(got[1], logits)
 
-    context = model._open_context()
-    context.prefill(IDS[:30])
-    context.decode(IDS[:31])
+    runner = runner_of(model)
+    runner.prefill(IDS[:30])
+    runner.decode(IDS[:31])
     before = daemon.status()["clients"][0]["requests"]
     for length in range(32, 42):
-        context.decode(IDS[:length])
+        runner.decode(IDS[:length])
     assert daemon.status()["clients"][0]["requests"] == before + 10
 
     resident = daemon.status()["weights"]["bytes"]

@@ -13,6 +13,7 @@ from pumice.compiler import timing
 from pumice.compiler.target import Target
 from pumice.driver.discovery import open_driver
 from pumice.llm import load
+from pumice.llm.model import runner_of
 from pumice.runtime.opening import device_on, emulated_machine
 
 HYBRID = {
@@ -41,9 +42,9 @@ def test_a_fault_at_any_job_of_a_prefill_or_a_decoding_step_changes_no_bit(drive
         # By its own timings rocket would leave decoding to the CPU.
         target = Target(driver, (0, 1), fitted=timing.profile("rknpu"))
         with device_on(open_driver(machine, None, (0, 1)), machine, target) as npu:
-            context = load(either, device=npu)._open_context()
-            step = context.decode if size == 1 else lambda ids: context.prefill(ids)[0]
-            context.prefill(ids[:8])
+            runner = runner_of(load(either, device=npu))
+            step = runner.decode if size == 1 else lambda ids: runner.prefill(ids)[0]
+            runner.prefill(ids[:8])
             (jobs,) = events(machine, lambda: step(ids[: 8 + size]), "timeouts").values()
             logits = []
             for job in range(count or jobs):
@@ -67,8 +68,8 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
     """The control: a recurrent state that is updated in place takes its tokens in twice."""
     folder = save_tiny_model(tmp_path, "qwen3_5_text", **HYBRID)
     with pumice.open("emulator") as npu:
-        context, ids = load(folder, device=npu)._open_context(), random_ids(9)
-        cursor, executor = context._network.recurrence.states.cursor, npu._context.backend.executor
+        runner, ids = runner_of(load(folder, device=npu)), random_ids(9)
+        cursor, executor = runner._network.recurrence.states.cursor, npu._context.backend.executor
 
         def in_place(*arguments, run=executor.run):
             if cursor[0] == 1 and arguments[1:]:
@@ -76,10 +77,10 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
             run(*arguments)
 
         def decoded(faults):
-            context._keep(0)
-            context.prefill(ids[:8])
+            runner._keep(0)
+            runner.prefill(ids[:8])
             arm(npu._machine, "timeouts", after=4, count=faults)
-            return context.decode(ids)
+            return runner.decode(ids)
 
         expected = decoded(0)
         assert np.array_equal(decoded(1), expected)

@@ -12,7 +12,7 @@ from support.models import edit_json, edit_tensors, random_ids, save_tiny_model
 
 from pumice.errors import ContextOverflowError, DeviceError, ModelError
 from pumice.llm import load
-from pumice.llm.context import chunk_sizes
+from pumice.llm.runner import chunk_sizes
 
 PROMPT = random_ids(12)
 

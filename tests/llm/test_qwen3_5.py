@@ -15,6 +15,7 @@ from pumice.llm import load
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.prediction import predict
 from pumice.llm.measure.reference import Reference
+from pumice.llm.model import runner_of
 from pumice.llm.models import read_config, recurrence
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -105,7 +106,7 @@ def test_the_text_part_of_the_multimodal_model(tied, tmp_path):
 
 
 def prefill(model, ids, progress=None):
-    return model._open_context().prefill(ids, progress)
+    return runner_of(model).prefill(ids, progress)
 
 
 def fresh(model, ids):
@@ -155,15 +156,15 @@ def test_snapshots_are_bounded(hybrid):
 
 def test_a_run_that_fails_after_its_last_layer_leaves_the_state_alone(hybrid, monkeypatch):
     model = load(hybrid, device="emulator")
-    expected, context = fresh(model, IDS), model._open_context()
+    expected, runner = fresh(model, IDS), runner_of(model)
     fresh(model, IDS[:30])
 
-    def failing(*arguments, body=context._body):
+    def failing(*arguments, body=runner._body):
         body(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(context, "_body", failing)
+        patch.setattr(runner, "_body", failing)
         prefill(model, IDS)
     logits, reused = prefill(model, IDS)
     assert reused == 30 and np.array_equal(logits, expected)
@@ -175,7 +176,7 @@ def test_a_token_is_one_program(hybrid, monkeypatch):
     executor = model.device._context.backend.executor
     monkeypatch.setattr(executor, "run", lambda *given, run=executor.run: runs.append(run(*given)))
     for length in range(71, 76):
-        model._open_context().decode(IDS[:length])
+        runner_of(model).decode(IDS[:length])
     assert len(runs) == 5
 
 
@@ -185,7 +186,7 @@ def test_the_plan_counts_both_kinds_of_layer(hybrid):
     model = load(hybrid, device="emulator")
     prefill(model, IDS)
     before = model.device.stats.tasks
-    model._open_context().decode([*IDS, 3])
+    runner_of(model).decode([*IDS, 3])
     assert plan.decode.tasks == model.device.stats.tasks - before > 0
     assert plan.weight_bytes == pytest.approx(model.weight_bytes, rel=0.1)
     assert plan.kv_bytes_per_token == 2 * 2 * (2 * 2 * 32 + 8)

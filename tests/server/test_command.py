@@ -18,8 +18,8 @@ from pumice.llm.server import listener
 
 SLOW = """
 import time
-from pumice.llm.context import Context
-Context.decode = lambda *arguments, decode=Context.decode: time.sleep(0.05) or decode(*arguments)
+from pumice.llm.runner import Runner
+Runner.decode = lambda *arguments, decode=Runner.decode: time.sleep(0.05) or decode(*arguments)
 """
 # uvicorn prefers this parser when it can import it.
 OTHER_PARSER = "import sys, types; sys.modules['httptools'] = types.ModuleType('httptools')"

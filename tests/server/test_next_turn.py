@@ -9,6 +9,7 @@ from support.serving import HELLO, PATIENCE, in_thread, wait_until, whole
 
 from pumice.errors import DeviceError
 from pumice.llm import load
+from pumice.llm.model import runner_of
 from pumice.llm.server import worker
 from pumice.llm.server.engine import Engine
 
@@ -118,4 +119,4 @@ def test_nothing_is_read_if_no_turn_can_follow(template, words, has_read, tiny_l
     with load(folder, device="emulator") as model, in_thread(model) as client:
         answer = client.chat([{"role": "user", "content": words}], max_tokens=2)
         assert has_read.wait(PATIENCE)
-        assert model._open_context()._prefilled == answer.usage.prompt_tokens
+        assert runner_of(model)._prefilled == answer.usage.prompt_tokens

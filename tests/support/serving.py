@@ -154,7 +154,7 @@ class Script:
         self.prompts = []
         self.step = lambda kind: None
         self.say("hi")
-        model._context = self
+        model._runner = self
 
     def say(self, text):
         self._ids = [*self._tokenizer.encode_rendered(text), models.END]

@@ -107,7 +107,7 @@ def loaded(
 ) -> Iterator[tuple["Model", "Folder"]]:
     """Loads a model, and says what runs where. `warm` compiles decoding before it is needed."""
     from pumice.llm.folder import open_folder
-    from pumice.llm.model import Model
+    from pumice.llm.model import Model, origin_of, runner_of
     from pumice.llm.packs.cache import finish_writes
     from pumice.llm.packs.matrices import check_quant
     from pumice.runtime.opening import open_device
@@ -117,14 +117,15 @@ def loaded(
         folder = open_folder(name, adapter)
         with ProgressBar("Loading weights") as progress:
             model = Model(folder, quant, npu, progress)
+        folder, cached = origin_of(model)
         title = name if adapter is None else f"{name} with {adapter}"
-        size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if model._cached else ''}"
+        size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if cached else ''}"
         note(f"{title} ({model.quant}, {size}) on {npu.describe()}")
         if warm:
             before = npu.stats.npu_macs
-            model._open_context().warm_up()
+            runner_of(model).warm_up()
             _note_placement(model, before)
-        yield model, model._folder
+        yield model, folder
     finish_writes()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Generator, Iterator
 from typing import Literal, NamedTuple
 
-from pumice.llm.context import Context, Progress
+from pumice.llm.runner import Progress, Runner
 from pumice.llm.sampling import Sampler
 from pumice.llm.text.stream import TextStream
 
@@ -25,7 +25,7 @@ class Generation(Iterator[Token]):
 
     def __init__(
         self,
-        context: Context,
+        runner: Runner,
         prompt: list[int],
         *,
         limit: int,
@@ -39,7 +39,7 @@ class Generation(Iterator[Token]):
         self.cached_tokens = 0
         self._lasting = lasting
         self.finish_reason: Literal["stop", "length"] | None = None
-        ids = self._draw(context, prompt, limit, sampler, progress)
+        ids = self._draw(runner, prompt, limit, sampler, progress)
         self._tokens = self._spell(ids, end_ids, stream)
 
     def __next__(self) -> Token:
@@ -51,7 +51,7 @@ class Generation(Iterator[Token]):
 
     def _draw(
         self,
-        context: Context,
+        runner: Runner,
         prompt: list[int],
         limit: int,
         sampler: Sampler,
@@ -60,9 +60,9 @@ class Generation(Iterator[Token]):
         ids = list(prompt)
         for index in range(limit):
             if index == 0:
-                logits, self.cached_tokens = context.prefill(ids, progress, self._lasting)
+                logits, self.cached_tokens = runner.prefill(ids, progress, self._lasting)
             else:
-                logits = context.decode(ids)
+                logits = runner.decode(ids)
             ids.append(sampler.draw(logits))
             yield ids[-1]
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
-from pumice.llm.context import Progress
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
@@ -20,6 +19,7 @@ from pumice.llm.models.llama import Network
 from pumice.llm.packs.cache import Entry, cache_limit
 from pumice.llm.packs.matrices import joined, matrix_forms, matrix_shapes, packing, tiles_of
 from pumice.llm.packs.pack import Pack
+from pumice.llm.runner import Progress
 from pumice.runtime.device import Device
 from pumice.runtime.weight import Weight
 

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
-from pumice.llm.context import Context, Progress, shared_length
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.generation import Generation
 from pumice.llm.loading import load_network
 from pumice.llm.packs.matrices import check_quant
+from pumice.llm.runner import Progress, Runner, shared_length
 from pumice.llm.sampling import Sampler, check_count
 from pumice.llm.text.stream import TextStream, check_stops
 from pumice.llm.text.template import Message, plain_message
@@ -62,7 +62,7 @@ class Model:
         self._folder = folder
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
-        self._context: Context | None = Context(network, device)
+        self._runner: Runner | None = Runner(network, device)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a plain prompt, with a start token if the model uses one."""
@@ -92,7 +92,7 @@ class Model:
 
     def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
         """The [tokens, vocabulary] logits that follow each token, from an empty context."""
-        return self._open_context().all_logits(self._fitting_ids(token_ids))
+        return runner_of(self).all_logits(self._fitting_ids(token_ids))
 
     def generate(
         self,
@@ -136,7 +136,7 @@ class Model:
         )
         lead = () if isinstance(prompt_or_ids, _NewTurn) else prompt
         return Generation(
-            self._open_context(),
+            runner_of(self),
             prompt,
             limit=limit,
             end_ids=() if ignore_eos else self._folder.end_ids,
@@ -159,7 +159,7 @@ class Model:
         """
         messages = list(messages)
         turn = _NewTurn(self.encode_chat(messages, template_variables))
-        if self._open_context().is_recurrent:
+        if runner_of(self).is_recurrent:
             # Templates write a past answer differently, without its thinking for one.
             later = [*messages, *({"role": role, "content": "."} for role in ("assistant", "user"))]
             with suppress(ModelError, ValueError):
@@ -168,7 +168,7 @@ class Model:
 
     def close(self) -> None:
         """Lets go of the weights, and closes the device if `load` opened it."""
-        self._context = None
+        self._runner = None
         self._resources.close()
 
     def __enter__(self) -> "Model":
@@ -176,11 +176,6 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _open_context(self) -> Context:
-        if self._context is None:
-            raise ModelError("The model is closed. Load it again.")
-        return self._context
 
     def _valid_ids(self, token_ids: TokenIds) -> list[int]:
         ids = np.asarray(token_ids)
@@ -202,6 +197,18 @@ class Model:
                 f"{self.context_length}. Shorten it."
             )
         return ids
+
+
+def runner_of(model: Model) -> Runner:
+    """For the server and the commands, which work below `generate`."""
+    if model._runner is None:
+        raise ModelError("The model is closed. Load it again.")
+    return model._runner
+
+
+def origin_of(model: Model) -> tuple[Folder, bool]:
+    """The folder as it was when the weights were read, and whether they came from the cache."""
+    return model._folder, model._cached
 
 
 class _NewTurn(list[int]):

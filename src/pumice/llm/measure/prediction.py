@@ -25,11 +25,11 @@ from pumice.driver.abi import WINDOW
 from pumice.host.sizes import round_up
 from pumice.host.types import Precision
 from pumice.isa.geometry import Workload
-from pumice.llm.context import bucket, chunk_sizes
 from pumice.llm.models.layers import Linear, Loader, RMSNorm
 from pumice.llm.models.llama import Config
 from pumice.llm.models.recurrence import STATES
 from pumice.llm.models.rope import Floats
+from pumice.llm.runner import bucket, chunk_sizes
 from pumice.runtime.kv_cache import CacheLayer
 
 SLOW_SUBMIT_US = 130.0

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.context import Progress
 from pumice.llm.folder import Folder
 from pumice.llm.measure.reference import Reference
 from pumice.llm.model import Model
 from pumice.llm.models.rope import Floats
+from pumice.llm.runner import Progress
 
 # A long text is scored in windows of this many tokens, each from an empty context.
 WINDOW = 512

@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.errors import DeviceError
 from pumice.host.executor import Event
-from pumice.llm.model import Model
+from pumice.llm.model import Model, runner_of
 from pumice.llm.models.rope import Floats
 from pumice.runtime.bench.matmuls import timeline
 
@@ -36,19 +36,19 @@ def _ids(model: Model, count: int) -> list[int]:
 
 def measure(model: Model, prompt: int, context: int, *, traced: bool) -> Speeds:
     """Each phase runs once untimed, which compiles it."""
-    ids, state, runs = _ids(model, max(prompt, context + DECODED)), model._open_context(), {}
+    ids, runner, runs = _ids(model, max(prompt, context + DECODED)), runner_of(model), {}
 
     def prefill(count: int) -> float:
-        state.all_logits([])  # empties the cache
+        runner.all_logits([])  # empties the cache
         start = time.perf_counter()
-        state.prefill(ids[:count])
+        runner.prefill(ids[:count])
         return time.perf_counter() - start
 
     def decode(count: int) -> float:
-        state.prefill(ids[:context])
+        runner.prefill(ids[:context])
         start = time.perf_counter()
         for step in range(count):
-            state.decode(ids[: context + step + 1])
+            runner.decode(ids[: context + step + 1])
         return time.perf_counter() - start
 
     prefill(prompt)
@@ -57,9 +57,9 @@ def measure(model: Model, prompt: int, context: int, *, traced: bool) -> Speeds:
     if traced:
         with timeline(model.device) as runs["prefill"]:
             prefill(prompt)
-        state.prefill(ids[:context])
+        runner.prefill(ids[:context])
         with timeline(model.device) as runs["one decoded token"]:
-            state.decode(ids[: context + 1])
+            runner.decode(ids[: context + 1])
     return Speeds(*speeds, model.logits(ids[:_CHECKED]), runs)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.folder import Folder
 from pumice.llm.generation import Generation
-from pumice.llm.model import Model
+from pumice.llm.model import Model, runner_of
 from pumice.llm.sampling import FILTERS
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import ApiError
@@ -41,7 +41,7 @@ class Engine:
         self.model = model
         self._folder = folder
         # Otherwise an answer would depend on whose request came before it.
-        model._open_context().make_repeatable()
+        runner_of(model).make_repeatable()
 
     def answer(self, request: Request, check: Callable[[], None]) -> Events:
         """`check` is called between the chunks of the prompt, and may raise to cancel."""
@@ -64,7 +64,7 @@ class Engine:
     ) -> None:
         """Puts an answer into the cache, as the chat's next prompt will have it."""
         ids = next_start(request, answer, self.model, self._folder)
-        self.model._open_context().read_ahead(ids, lambda *_: check())
+        runner_of(self.model).read_ahead(ids, lambda *_: check())
 
     def examine_device(self) -> str | None:
         """Why the device can't do even a small product, if it can't."""

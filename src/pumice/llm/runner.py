@@ -12,6 +12,7 @@ from contextlib import nullcontext
 import numpy as np
 
 from pumice.compiler.graph import Tensor
+from pumice.compiler.pages import PAGE
 from pumice.errors import ModelError
 from pumice.llm.models.llama import Network
 from pumice.llm.models.rope import Floats
@@ -23,9 +24,8 @@ Progress = Callable[[int, int], None]
 # A program is compiled for each row count, so chunks are padded to one of these. Even a lone token
 # of a prompt is: one row would take decoding's attention, which rounds differently, and an answer
 # would then depend on how much of its prompt was cached.
-_BUCKETS = (8, 16, 32, 64, 128, 192, 256)
-# This is also the size of a page of the cache.
-_CHUNK = _BUCKETS[-1]
+_BUCKETS = (8, 16, 32, 64, 128, 192, PAGE)
+_CHUNK = PAGE
 # Rows through the head at a time: each takes a vocabulary's worth of device memory.
 _HEAD_ROWS = 64
 # The CPU's attention rounds by where a chunk starts and ends. For answers that repeat, every prompt
@@ -49,7 +49,7 @@ def chunk_sizes(position: int, count: int) -> list[int]:
     return aligned if is_free else plain
 
 
-class Context:
+class Runner:
     def __init__(self, network: Network, device: Device) -> None:
         config = network.config
         cache = device.kv_cache(config.kv_layers or 1, config.kv_heads, config.head_dim)
