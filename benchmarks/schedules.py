@@ -20,6 +20,7 @@ from pumice.host.types import Precision
 from pumice.isa.registers import CNA
 from pumice.isa.task import Task
 from pumice.runtime.bench.check import operands, verify
+from pumice.runtime.device import backend_of
 from pumice.runtime.traced import Traced
 
 # Microseconds, and bytes per microsecond.
@@ -52,7 +53,7 @@ class Job(NamedTuple):
 
 def record(npu: pumice.Device, a: np.ndarray, b: object) -> list[Job]:
     """The jobs of one `npu.matmul(a, b)` as the driver receives them, without running it."""
-    backend, built = npu._context.backend, {}
+    backend, built = backend_of(npu), {}
     build = backend.driver.job
 
     def recording(core, tasks, **buffers):
@@ -104,7 +105,7 @@ def _row(case: Case) -> tuple[list[str], bool]:
         weight = npu.pack(b)
         jobs = record(npu, a, weight)
         verify(a, b, npu.matmul(a, weight))
-        tasks, scratch = npu._machine.counters.tasks, npu._context.backend.scratch_bytes
+        tasks, scratch = npu._machine.counters.tasks, backend_of(npu).scratch_bytes
     if tasks != sum(len(job.tasks) for job in jobs):
         raise SystemExit(f"the emulator ran {tasks} tasks, which are not those that were priced")
     (device, call), own = price(jobs, a), schedule.cost()

@@ -128,9 +128,10 @@ class _Board:
 
 def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
     from pumice.runtime.bench.matmuls import measure
+    from pumice.runtime.device import backend_of
     from pumice.runtime.opening import open_device
 
-    target = npu._context.backend.target
+    target = backend_of(npu).target
     note(f"Measuring {case}")
     on_npu, cost = measure(npu, case), case.schedule(target).cost()
     with open_device("cpu") as cpu:
@@ -162,6 +163,7 @@ def _model(
     from pumice.llm.measure.prediction import predict
     from pumice.llm.model import Model
     from pumice.llm.packs.matrices import check_quant
+    from pumice.runtime.device import backend_of
     from pumice.runtime.opening import open_device
 
     check_quant(quant)
@@ -178,7 +180,7 @@ def _model(
         on_cpu = measured(cpu, False)
     on_npu = measured(npu, traced)
     runs |= on_npu.runs
-    predicted = predict(folder.config, quant, npu._context.backend.target, prompt, context)
+    predicted = predict(folder.config, quant, backend_of(npu).target, prompt, context)
     facts = {"model": name, "quant": quant, "error": speed.verify(on_npu.logits, on_cpu.logits)}
     return facts | {
         phase: {

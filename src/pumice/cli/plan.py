@@ -75,6 +75,7 @@ def _target(
     from pumice.driver.discovery import DRIVERS
 
     if device is not None:
+        from pumice.runtime.device import backend_of
         from pumice.runtime.opening import open_device
 
         subjects.refuse_options("a given --device", driver=driver, mhz=mhz)
@@ -85,7 +86,7 @@ def _target(
                 "plan reads the NPU's own settings, not the daemon's: use --device auto"
             )
         with open_device(device, cores) as npu:
-            return npu._context.backend.target
+            return backend_of(npu).target
     if driver not in (None, *DRIVERS):
         raise ValueError(f"--driver must be {' or '.join(DRIVERS)}, not {driver!r}")
     if mhz is not None and not _MHZ[0] <= mhz <= _MHZ[1]:

@@ -20,7 +20,7 @@ from pumice.daemon.session import Session, pass_on
 from pumice.daemon.store import Store
 from pumice.daemon.turns import Turn, Turns
 from pumice.errors import DeviceError
-from pumice.runtime.device import Device
+from pumice.runtime.device import Device, backend_of
 from pumice.runtime.remote import protocol
 from pumice.runtime.remote.protocol import Kind
 from pumice.version import VERSION
@@ -42,7 +42,7 @@ class Server:
     def __init__(
         self, device: Device, *, strict: bool, client_memory: int, max_clients: int
     ) -> None:
-        self._backend = device._context.backend
+        self._backend = backend_of(device)
         self._client_memory, self._max_clients = client_memory, max_clients
         self._about = {
             "name": device.name,

@@ -9,7 +9,7 @@ from pumice.llm.models.llama import Config
 from pumice.llm.models.recurrence import STATES
 from pumice.llm.packs.matrices import matrix_shapes
 from pumice.llm.packs.pack import Pack
-from pumice.runtime.device import Device
+from pumice.runtime.device import Device, copies_held_by, memory_limit_of
 from pumice.runtime.memory import available_memory
 from pumice.runtime.packs.weights import Form, packed_bytes
 
@@ -26,7 +26,7 @@ def needed_memory(config: Config, quant: str, copies: int = 1) -> int:
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:
     # A daemon may hold these weights already, but counts them against each client's limit.
-    if (limit := device._context.site.memory_limit) is not None:
+    if (limit := memory_limit_of(device)) is not None:
         if (needed := needed_memory(folder.config, quant) - _MARGIN_BYTES) > limit:
             raise OutOfMemoryError(
                 f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but the daemon "
@@ -37,7 +37,7 @@ def require_memory(folder: Folder, quant: str, device: Device) -> None:
     if not (found := available_memory(LinuxSystem(), swappable)):
         return
     available, holder = found
-    copies = 2 if device._machine and device._machine.settings.strict else 1
+    copies = copies_held_by(device)
     if (needed := needed_memory(folder.config, quant, copies)) <= available:
         return
     cure = "Stop other programs" if holder == "machine" else "Raise its limit (--memory)"

@@ -8,25 +8,10 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from pumice.compiler.graph import is_tracing
-from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled
-from pumice.runtime.context import Context
-from pumice.runtime.kv_cache import CacheLayer
-from pumice.runtime.opening import default_device
-from pumice.runtime.weight import Weight
+from pumice.runtime.opening import context_for
 
 P = ParamSpec("P")
-
-
-def _context(values: list[Any]) -> Context:
-    for value in values:
-        if isinstance(value, Weight):
-            return value._context
-        if isinstance(value, DeviceArray):
-            return value._allocation.context
-        if isinstance(value, CacheLayer) and value.context:
-            return value.context
-    return default_device()._context
 
 
 def _setting(value: Any) -> Any:
@@ -59,7 +44,7 @@ def op(build: Callable[P, Any]) -> Callable[P, Any]:
         if is_tracing():
             return function(*values)
         token = (build, *((name, type(value), value) for name, value in settings.items()))
-        context = _context([*values, *settings.values()])
+        context = context_for([*values, *settings.values()])
         return Compiled(context, function, "auto", token=token)(*values)
 
     return call

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pumice.compiler import numerics
+from pumice.compiler.backend import Backend
 from pumice.compiler.place import POLICIES
 from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
@@ -113,3 +114,21 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<pumice.Device: {self.describe()}>"
+
+
+# What other packages may know of a device, beyond its public methods.
+
+
+def backend_of(device: Device) -> Backend:
+    """Its target, driver and executor. Raises `DeviceError` for a daemon's client."""
+    return device._context.backend
+
+
+def memory_limit_of(device: Device) -> int | None:
+    """The bytes that the daemon allows, for a client of one."""
+    return device._context.site.memory_limit
+
+
+def copies_held_by(device: Device) -> int:
+    """A strict emulator in this process holds each buffer twice."""
+    return 2 if device._machine and device._machine.settings.strict else 1

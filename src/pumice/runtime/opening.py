@@ -16,11 +16,15 @@ from pumice.driver.linux import LinuxSystem
 from pumice.driver.port import System
 from pumice.errors import DeviceError
 from pumice.isa.geometry import workload
+from pumice.runtime.arrays import DeviceArray
+from pumice.runtime.context import Context
 from pumice.runtime.device import Device
+from pumice.runtime.kv_cache import CacheLayer
 from pumice.runtime.local import LocalSite
 from pumice.runtime.recovery import install_recovery
 from pumice.runtime.selftest.record import load
 from pumice.runtime.selftest.run import Session, backend_for
+from pumice.runtime.weight import Weight
 
 if TYPE_CHECKING:
     from pumice.emulator.machine import Machine
@@ -160,6 +164,18 @@ def default_device() -> Device:
         if device is None or device._context.closed:
             device = _default[os.getpid()] = open_device()
         return device
+
+
+def context_for(values: Iterable[Any]) -> Context:
+    """That of the first value that lies on a device, or else the default device's."""
+    for value in values:
+        if isinstance(value, Weight):
+            return value._context
+        if isinstance(value, DeviceArray):
+            return value._allocation.context
+        if isinstance(value, CacheLayer) and value.context:
+            return value.context
+    return default_device()._context
 
 
 def matmul(a: Any, b: Any, *, out: Any = None) -> Any:

@@ -20,7 +20,7 @@ from pumice.host.types import Precision
 from pumice.runtime.bench import matmuls
 from pumice.runtime.bench.check import operands
 from pumice.runtime.bench.matmuls import Case
-from pumice.runtime.device import Device
+from pumice.runtime.device import Device, backend_of
 from pumice.runtime.opening import open_board, open_device
 from pumice.runtime.selftest.record import Identity, load, locked
 
@@ -61,7 +61,7 @@ class Calibration(NamedTuple):
 
 
 def _sample(device: Device, case: Case, measured: matmuls.Timing) -> fitting.Sample:
-    schedule = case.schedule(device._context.backend.target)
+    schedule = case.schedule(backend_of(device).target)
     tasks = schedule.tasks(schedule.boxes[0], schedule.wave())
     # The driver may cut a job into several submits, so they are counted as they ran.
     own = [event for event in measured.events if event.thread == device.cores[0]]
@@ -125,7 +125,7 @@ def _contention(device: Device) -> tuple[float, float, float, float]:
 
 def calibrate(system: System, device: Device, progress: Callable[[str], None]) -> Calibration:
     """`device` is open on `system`. Types that have failed its self-test are left out."""
-    target = device._context.backend.target
+    target = backend_of(device).target
     samples, host_rates = [], []
     with open_board(system, target.driver, device.cores[:1]) as one_core:
         for npu, cases in ((one_core, _ON_ONE_CORE), (device, _ON_ALL_CORES)):
@@ -134,7 +134,7 @@ def calibrate(system: System, device: Device, progress: Callable[[str], None]) -
                 measured = matmuls.measure(npu, case)
                 samples.append(_sample(npu, case, measured))
                 if case in (_INTEGER, _FLOAT):
-                    own = npu._context.backend.target
+                    own = backend_of(npu).target
                     cost = case.schedule(own).cost()
                     host_bytes = (cost.call_us - cost.device_us) * own.profile.host_rate
                     host_rates.append(host_bytes / measured.host_us)
@@ -153,7 +153,7 @@ def calibrate(system: System, device: Device, progress: Callable[[str], None]) -
 
 def store(system: System, device: Device, calibration: Calibration) -> str:
     """Adds the refit to the board's record, and returns that file's path."""
-    driver = device._context.backend.driver
+    driver = backend_of(device).driver
     assert driver
     identity = Identity.of(system, driver, emulated=False)
     with locked(identity):

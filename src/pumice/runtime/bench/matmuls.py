@@ -16,7 +16,7 @@ from pumice.compiler.target import Target
 from pumice.host.executor import CALLER, Event
 from pumice.host.types import Precision
 from pumice.runtime.bench.check import operands, verify
-from pumice.runtime.device import Device
+from pumice.runtime.device import Device, backend_of
 
 MAX_BYTES = 2 << 30
 """Of the two operands and the result together."""
@@ -63,13 +63,13 @@ class Timing(NamedTuple):
 
 def runs_on(npu: Device, case: Case) -> bool:
     """False where every family of the case's type has failed the self-test."""
-    return bool(npu._context.backend.target.forms(case.precision))
+    return bool(backend_of(npu).target.forms(case.precision))
 
 
 @contextmanager
 def timeline(device: Device) -> Iterator[list[Event]]:
     """Collects the calls that a device runs."""
-    executor = device._context.backend.executor
+    executor = backend_of(device).executor
     events: list[Event] = []
     executor.timeline = events
     try:
