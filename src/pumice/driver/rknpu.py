@@ -58,6 +58,23 @@ def query(port: Port, action: Action) -> int | None:
     return None
 
 
+def memory_flags(port: Port, version: tuple[int, ...]) -> MemFlag:
+    """Those of a cached buffer that starts as zeros."""
+    flags = MemFlag.CACHEABLE
+    if query(port, Action.GET_IOMMU_EN) == 0:
+        flags |= MemFlag.ZEROING  # contiguous memory comes as its last user left it
+    else:
+        flags |= MemFlag.NON_CONTIGUOUS
+    if version >= (0, 9, 7):
+        flags |= MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT
+    return flags
+
+
+def timeout_ms(tasks: int) -> int:
+    """How long a submit may take before the kernel resets the NPU."""
+    return _TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * tasks
+
+
 class Rknpu(KernelDriver):
     name = "rknpu"
 
@@ -69,13 +86,7 @@ class Rknpu(KernelDriver):
         self.mhz = (query(port, Action.GET_FREQ) or 0) // 1_000_000 or 1000
         self._port = port
         self._version = version
-        flags = MemFlag.CACHEABLE
-        if query(port, Action.GET_IOMMU_EN) == 0:
-            flags |= MemFlag.ZEROING  # contiguous memory comes as its last user left it
-        else:
-            flags |= MemFlag.NON_CONTIGUOUS
-        if version >= (0, 9, 7):
-            flags |= MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT
+        flags = memory_flags(port, version)
         self.zones = _DOMAINS if version >= (0, 9, 6) and MemFlag.NON_CONTIGUOUS in flags else 1
         self._pools: dict[tuple[int, Role], Pool] = {}
         self._descriptors: list[Pool] = []
@@ -155,7 +166,7 @@ class Rknpu(KernelDriver):
     ) -> Call:
         submit = abi.RknpuSubmit(
             flags=JobFlag.PC | JobFlag.PINGPONG if _may_prefetch(chain) else JobFlag.PC,
-            timeout=_TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * len(chain),
+            timeout=timeout_ms(len(chain)),
             task_start=first,
             task_number=len(chain),
             task_obj_addr=descriptors.obj_addr,

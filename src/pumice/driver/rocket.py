@@ -32,7 +32,7 @@ STOCK_MHZ = 200
 _CORES = 3
 _LARGEST_OBJECT = (1 << 31) - mmap.PAGESIZE  # the kernel holds a mapped length in a signed int
 _COMMAND_ARENA = 128 << 10  # each new job cleans its whole arena
-_PATIENCE_NS = 20 * 10**9  # other programs' jobs may be ahead, each for up to 500 ms
+PATIENCE_NS = 20 * 10**9  # other programs' jobs may be ahead, each for up to 500 ms
 
 
 class Rocket(KernelDriver):
@@ -158,7 +158,7 @@ class Rocket(KernelDriver):
             atom=marked.address + atom - marked.iova,
             stale=stale,
             seed=secrets.randbits(63),
-            patience_ns=_PATIENCE_NS,
+            patience_ns=PATIENCE_NS,
         )
         synced = (1 + stale) * marked.arena.size + sum(arena.size for arena in acquired)
         call.counts = Counts(submits=1, tasks=tasks, bytes_synced=synced)
@@ -223,7 +223,7 @@ class Rocket(KernelDriver):
         for fence in self._fences.values():
             if fence.port is port:
                 wait = Call(
-                    "rocket_drain", port=port.entry, handle=fence.handle, patience_ns=_PATIENCE_NS
+                    "rocket_drain", port=port.entry, handle=fence.handle, patience_ns=PATIENCE_NS
                 )
                 wait.explain = lambda result: port.diagnosis() or FaultError(_job_failure(result))
                 wait.run()
@@ -241,7 +241,7 @@ def _job_failure(result: int) -> str:
             f"{abi.ROCKET_JOB_TIMEOUT_MS} ms"
         )
     elif result in (-errno.ETIMEDOUT, -errno.EBUSY):
-        cause = f"is still unfinished after {_PATIENCE_NS // 10**9} s"
+        cause = f"is still unfinished after {PATIENCE_NS // 10**9} s"
     else:
         cause = f"failed ({os.strerror(-result)})"
     return f"a job on the NPU {cause}"

@@ -11,14 +11,12 @@ from pumice.driver import abi
 from pumice.driver.abi import JobFlag, MemFlag, SyncFlag
 from pumice.driver.kernel import Gate
 from pumice.driver.port import Port
-from pumice.driver.rknpu import query
+from pumice.driver.rknpu import memory_flags, timeout_ms
+from pumice.driver.rocket import PATIENCE_NS
 from pumice.host.call import Call
+from pumice.host.sizes import round_up
 from pumice.host.types import Array
 from pumice.isa.trace import Submit, TraceJob, TraceTask
-
-_TIMEOUT_MS = 6000
-_TIMEOUT_MS_PER_TASK = 30
-_PATIENCE_NS = 20 * 10**9
 
 
 @dataclass(eq=False)
@@ -31,7 +29,7 @@ class Mapped:
     obj_addr: int = 0
 
 
-class Session(ABC):
+class Submitter(ABC):
     """Buffers and jobs on one open file. `cleanup` frees the buffers."""
 
     def __init__(self, port: Port, version: tuple[int, ...], cleanup: ExitStack) -> None:
@@ -64,16 +62,13 @@ class Session(ABC):
         return data
 
 
-class RknpuSession(Session):
+class RknpuSubmitter(Submitter):
     """Each submit blocks and names one core: the other kinds can take the kernel down."""
 
     _descriptors: Mapped | None = None
 
     def allocate(self, size: int, flags: int = 0) -> Mapped:
-        has_iommu = query(self._port, abi.Action.GET_IOMMU_EN) != 0
-        flags |= MemFlag.CACHEABLE | (MemFlag.NON_CONTIGUOUS if has_iommu else MemFlag.ZEROING)
-        if self._version >= (0, 9, 7):
-            flags |= MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT
+        flags |= memory_flags(self._port, self._version)
         new = self._version >= (0, 9, 6)
         made = (abi.RknpuMemCreate if new else abi.RknpuMemCreateOld)(flags=flags, size=size)
         self._port.ioctl(abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD, made)
@@ -103,7 +98,7 @@ class RknpuSession(Session):
     def _describe(self, chain: list[TraceTask]) -> Mapped:
         size = len(chain) * ctypes.sizeof(abi.RknpuTask)
         if self._descriptors is None or self._descriptors.data.size < size:
-            self._descriptors = self.allocate(size + -size % abi.PAGE, MemFlag.KERNEL_MAPPING)
+            self._descriptors = self.allocate(round_up(size, abi.PAGE), MemFlag.KERNEL_MAPPING)
         listed = (abi.RknpuTask * len(chain)).from_address(self._descriptors.data.ctypes.data)
         for index, task in enumerate(chain):
             listed[index] = abi.RknpuTask(
@@ -121,7 +116,7 @@ class RknpuSession(Session):
     def _submit(self, chain: list[TraceTask], core: int, flags: int) -> None:
         submit = abi.RknpuSubmit(
             flags=flags,
-            timeout=_TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * len(chain),
+            timeout=timeout_ms(len(chain)),
             task_number=len(chain),
             task_obj_addr=self._describe(chain).obj_addr,
             core_mask=1 << core,
@@ -132,7 +127,7 @@ class RknpuSession(Session):
         self._run_job("rknpu_job", request=abi.RKNPU_SUBMIT, argument=submit, block_signals=old)
 
 
-class RocketSession(Session):
+class RocketSubmitter(Submitter):
     """One file serves a trace of several, as their addresses never overlap."""
 
     def allocate(self, size: int) -> Mapped:
@@ -169,7 +164,7 @@ class RocketSession(Session):
             job_count=len(listed),
             job_struct_size=ctypes.sizeof(abi.RocketJobExtended),
         )
-        patience = _PATIENCE_NS + len(jobs) * abi.ROCKET_JOB_TIMEOUT_MS * 10**6
+        patience = PATIENCE_NS + len(jobs) * abi.ROCKET_JOB_TIMEOUT_MS * 10**6
         try:
             self._run_job(
                 "rocket_job",

@@ -17,6 +17,7 @@ from pumice.driver.lock import run_locked
 from pumice.driver.port import System
 from pumice.emulator.machine import Machine
 from pumice.errors import DeviceError, HazardError, PumiceError
+from pumice.host.sizes import round_up
 from pumice.host.types import Array
 from pumice.isa import encoding
 from pumice.isa.geometry import ADDRESSES, footprint, view
@@ -24,7 +25,7 @@ from pumice.isa.program import Edit, Fetched, Program
 from pumice.isa.registers import PC
 from pumice.isa.rules import scope
 from pumice.isa.trace import Checks, Submit, Trace, merged
-from pumice.runtime.replay.ports import Mapped, RknpuSession, RocketSession, Session
+from pumice.runtime.replay.ports import Mapped, RknpuSubmitter, RocketSubmitter, Submitter
 
 _CHAINING_ROCKET = (1, 1, 0)
 _RELOCATED = (*(address.offset for address in ADDRESSES), PC.BASE_ADDRESS.offset)
@@ -154,14 +155,14 @@ def _run(
 ) -> None:
     with ExitStack() as cleanup:
         port = cleanup.enter_context(closing(system.open(node.path)))
-        kind = RknpuSession if node.driver == "rknpu" else RocketSession
-        session = kind(port, node.version, cleanup)
-        memory = _Memory(trace, session, place)
+        kind = RknpuSubmitter if node.driver == "rknpu" else RocketSubmitter
+        submitter = kind(port, node.version, cleanup)
+        memory = _Memory(trace, submitter, place)
         program = Program(trace, edits)
         batches = [_by_submit(checks, len(trace.submits)) for checks in trace.checks]
         for number, submit in enumerate(trace.submits):
             # Someone else's program may hang, and take the jobs beside it down.
-            run_locked(port, partial(_submit, submit, program, memory, session), alone=True)
+            run_locked(port, partial(_submit, submit, program, memory, submitter), alone=True)
             for checks, indices in zip(trace.checks, batches, strict=True):
                 _compare(checks, indices[number], memory, outcome)
 
@@ -169,17 +170,21 @@ def _run(
 class _Memory:
     """A buffer for each run of pages that a trace maps. `place` asks for its own address."""
 
-    def __init__(self, trace: Trace, session: Session, place: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, trace: Trace, submitter: Submitter, place: Callable[[int], None] | None
+    ) -> None:
         pages = [(iova - iova % abi.PAGE, iova % abi.PAGE + size) for iova, size in trace.regions]
-        runs = merged([(iova, size + -size % abi.PAGE) for iova, size in pages])
+        runs = merged([(iova, round_up(size, abi.PAGE)) for iova, size in pages])
         if not place:
-            session.allocate(abi.PAGE)  # rocket's first buffer is at 0, which as a link means none
+            submitter.allocate(
+                abi.PAGE
+            )  # rocket's first buffer is at 0, which as a link means none
         self._starts = np.array([iova for iova, _ in runs], np.int64)
         self._buffers = []
         for iova, size in runs:
             if place:
                 place(iova)
-            self._buffers.append(session.allocate(size))
+            self._buffers.append(submitter.allocate(size))
 
     def find(self, iova: int) -> tuple[Mapped, int] | None:
         index = int(np.searchsorted(self._starts, iova, side="right")) - 1
@@ -210,7 +215,7 @@ class _Memory:
         return result
 
 
-def _submit(submit: Submit, program: Program, memory: _Memory, session: Session) -> None:
+def _submit(submit: Submit, program: Program, memory: _Memory, submitter: Submitter) -> None:
     written = {memory.write(iova, data) for iova, data in submit.writes if data.size}
     touched = set()
     for fetched in program.advance(submit):
@@ -220,12 +225,12 @@ def _submit(submit: Submit, program: Program, memory: _Memory, session: Session)
         places = map(memory.find, (*named, *(fetched.task[address] for address in ADDRESSES)))
         touched |= {place[0] for place in places if place}
     for buffer in written:
-        session.flush(buffer)
+        submitter.flush(buffer)
     jobs = [
         replace(job, tasks=[replace(task, regcmd=memory.moved(task.regcmd)) for task in job.tasks])
         for job in submit.jobs
     ]
-    session.run(submit, jobs, touched)
+    submitter.run(submit, jobs, touched)
 
 
 def _require_in_reach(fetched: Fetched, program: Program) -> None:
