@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pumice.compiler.families import Form
+from pumice.compiler.numerics import Encoding
 from pumice.compiler.schedule import Box, Schedule, Steps
-from pumice.compiler.target import Target
+from pumice.compiler.target import CPU, Target
 from pumice.compiler.tasks.matmul import rows_that_fit
 from pumice.host.sizes import ceil_div, deal, even_step, round_up
 
@@ -122,10 +123,8 @@ def fixed(target: Target, form: Form, problem: Problem, tile: Steps) -> Schedule
 
 
 @lru_cache(maxsize=4096)
-def choose_packing(
-    target: Target, form: Form, problem: Problem, rows: tuple[int, ...] = _SERVED_ROWS
-) -> Packing:
-    """The packing with the least geometric mean of predicted times at each of `rows`."""
+def choose_packing(target: Target, form: Form, problem: Problem) -> Packing:
+    """The packing with the least geometric mean of predicted times for decode and prefill."""
     problem = problem.padded(form)
     windows = 1 if target.shares_memory else len(target.cores)
     packings = []
@@ -136,7 +135,17 @@ def choose_packing(
 
     def score(packing: Packing) -> float:
         return math.prod(
-            _score(plan(target, form, problem._replace(rows=m), packing)) for m in rows
+            _score(plan(target, form, problem._replace(rows=m), packing)) for m in _SERVED_ROWS
         )
 
     return min(packings, key=score)
+
+
+def resident_packing(target: Target, shape: tuple[int, int], encoding: Encoding) -> Packing:
+    """That of a [K, N] weight, which is the CPU's if the target can't multiply by it."""
+    if not all(shape):
+        return Packing(32, "N", ())
+    if not target.forms(encoding.precision):
+        target = CPU
+    problem = Problem(1, *shape, depth_unit=encoding.depth_unit)
+    return choose_packing(target, target.forms(encoding.precision)[0], problem)

@@ -6,8 +6,7 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.numerics import Encoding, Mode
-from pumice.compiler.planner import Packing, Problem, choose_packing
-from pumice.compiler.target import CPU
+from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.tiles import (
     TILE_DEPTH,
     Tiles,
@@ -159,7 +158,7 @@ class Resident:
         self.write(source)
 
     def _allocate(self, zone: int) -> None:
-        packing = self._packing(self.encoding)
+        packing = resident_packing(self.backend.target, self.shape, self.encoding)
         self._packed = [Packed(self.backend, self.shape, self.encoding, packing, zone)]
         self.zone = zone
 
@@ -199,7 +198,9 @@ class Resident:
     def packing(self, encoding: Encoding) -> Packing:
         """The packing that a plain matmul uses."""
         first = self._packed[0]
-        return first.packing if encoding == first.encoding else self._packing(encoding)
+        if encoding == first.encoding:
+            return first.packing
+        return resident_packing(self.backend.target, self.shape, encoding)
 
     def packed(self, encoding: Encoding, packing: Packing) -> Packed:
         self._require_whole()
@@ -210,12 +211,3 @@ class Resident:
         packed.write([self._packed[0].read()])
         self._packed.append(packed)
         return packed
-
-    def _packing(self, encoding: Encoding) -> Packing:
-        if not all(self.shape):
-            return Packing(32, "N", ())
-        target = self.backend.target
-        if not target.forms(encoding.precision):
-            target = CPU
-        problem = Problem(1, *self.shape, depth_unit=encoding.depth_unit)
-        return choose_packing(target, target.forms(encoding.precision)[0], problem)

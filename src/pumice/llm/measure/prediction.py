@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pumice.compiler import numerics, pricing
+from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fuse
 from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered, tracing
 from pumice.compiler.lower import attention, route
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.place import place
-from pumice.compiler.planner import Packing, Problem, choose_packing
+from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
 from pumice.host.sizes import round_up
@@ -91,9 +91,7 @@ class _Weight:
         self.shape = shape
         self.encoding = numerics.weight_encoding(_FLOAT, quant)
         precision = self.encoding.precision
-        target = target if target.forms(precision) else CPU
-        problem = Problem(1, *shape, depth_unit=self.encoding.depth_unit)
-        self._packing = choose_packing(target, pricing.form_of(target, precision), problem)
+        self._packing = resident_packing(target, shape, self.encoding)
         elements = sum(len(depth) * len(columns) for depth, columns in self._packing.shares)
         self.nbytes = precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
 
