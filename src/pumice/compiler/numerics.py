@@ -7,6 +7,9 @@ import numpy as np
 
 from pumice.host.types import Array, Precision
 
+QUANTS = ("w8a8", "f16")
+"""What floats can be packed as."""
+
 ROTATION = 64
 """The block of the Hadamard rotation along K."""
 
@@ -35,7 +38,7 @@ class Encoding(NamedTuple):
 
 
 SCALED = Encoding(Precision.FLOAT16, Mode.SCALE)
-QUANTIZED = Encoding(Precision.INT8, Mode.QUANTIZE)
+_ROTATED = Encoding(Precision.INT8, Mode.QUANTIZE)
 
 
 def native(value: Any) -> Array:
@@ -66,11 +69,11 @@ def weight_encoding(dtype: np.dtype[Any], quant: str | None) -> Encoding:
     given = operand_type(dtype)
     if quant is None:
         return SCALED if given is Precision.FLOAT32 else Encoding(given, Mode.COPY)
-    if quant not in ("w8a8", "f16"):
+    if quant not in QUANTS:
         raise ValueError(f"quant must be 'w8a8', 'f16' or None, not {quant!r}")
     if not given.is_float:
         raise TypeError(f"quant={quant!r} takes floats: drop it, or use .astype(numpy.float32)")
-    return QUANTIZED if quant == "w8a8" else SCALED
+    return _ROTATED if quant == "w8a8" else SCALED
 
 
 def encodings(a: np.dtype[Any], b: Encoding, depth: int) -> tuple[Encoding, Encoding]:

@@ -8,6 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+Floats = npt.NDArray[np.float32]
+Shape = tuple[int, ...]
 
 ATOM = 16
 """The bytes that the NPU moves at a time for one row."""

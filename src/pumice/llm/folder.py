@@ -8,7 +8,7 @@ from pumice.errors import ModelError
 from pumice.llm.files.adapter import Adapted
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, read_json
+from pumice.llm.files.small import Place
 from pumice.llm.hub import find_config_folder, find_folder, find_pack
 from pumice.llm.models import read_config
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
@@ -56,9 +56,9 @@ def open_folder(
         files = path = find_folder(name_or_folder)
         config = read_config(files)
         checkpoint = _open_checkpoint(path, config, adapter)
-    tokenizer_settings = _read_settings(files / "tokenizer_config.json")
+    tokenizer_settings = Settings.read(files / "tokenizer_config.json")
     tokenizer = Tokenizer(files, tokenizer_settings)
-    generation = _read_settings(files / "generation_config.json")
+    generation = Settings.read(files / "generation_config.json")
     end_ids = generation.items("eos_token_id", int)
     if not end_ids:
         end_ids = [*config.end_ids, tokenizer.named_id("eos_token")]
@@ -100,7 +100,3 @@ def _open_checkpoint(
 def _full_name(name: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else path
-
-
-def _read_settings(path: Place) -> Settings:
-    return Settings(read_json(path), str(path))

@@ -11,7 +11,7 @@ from pumice.llm.packs.matrices import matrix_shapes
 from pumice.llm.packs.pack import Pack
 from pumice.runtime.device import Device, copies_held_by, memory_limit_of
 from pumice.runtime.memory import available_memory
-from pumice.runtime.packs.weights import Form, packed_bytes
+from pumice.runtime.packs.weights import WeightForm, packed_bytes
 
 # For programs, scratch and the first page of keys and values: about what the smallest models take.
 # A larger margin would refuse models that can run.
@@ -20,7 +20,9 @@ _MARGIN_BYTES = 64 << 20
 
 def needed_memory(config: Config, quant: str, copies: int = 1) -> int:
     floats = np.dtype(np.float32)
-    forms = {name: Form(shape, floats, quant) for name, shape in matrix_shapes(config).items()}
+    forms = {
+        name: WeightForm(shape, floats, quant) for name, shape in matrix_shapes(config).items()
+    }
     return copies * packed_bytes(forms) + STATES * config.state_size * 4 + _MARGIN_BYTES
 
 

@@ -16,7 +16,7 @@ from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
 from pumice.llm.models.layers import Loader
 from pumice.llm.models.llama import Network
-from pumice.llm.packs.cache import Entry, cache_limit
+from pumice.llm.packs.cache import CacheEntry, cache_limit
 from pumice.llm.packs.matrices import joined, matrix_forms, matrix_shapes, packing, tiles_of
 from pumice.llm.packs.pack import Pack
 from pumice.llm.runner import Progress
@@ -57,7 +57,7 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
 
 def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
     folder, quant = loading.folder, loading.quant
-    entry = Entry(folder, source, matrix_forms(folder.config, source, quant), quant)
+    entry = CacheEntry(folder, source, matrix_forms(folder.config, source, quant), quant)
     if file := entry.open():
         with suppress(PackError), closing(file):
             return loading.from_tiles(file.tiles)._replace(cached=True)

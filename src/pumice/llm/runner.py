@@ -14,8 +14,8 @@ import numpy as np
 from pumice.compiler.graph import Tensor
 from pumice.compiler.pages import PAGE
 from pumice.errors import ModelError
+from pumice.host.types import Floats
 from pumice.llm.models.llama import Network
-from pumice.llm.models.rope import Floats
 from pumice.runtime.device import Device
 
 # Called with the work done so far and the work in all.

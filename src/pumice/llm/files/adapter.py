@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.files.checkpoint import Checkpoint, Shape
+from pumice.host.types import Shape
+from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import is_present, read_json
+from pumice.llm.files.small import is_present
 from pumice.llm.files.stamps import stamp
 
 CONFIG_FILE = "adapter_config.json"
@@ -150,7 +151,7 @@ def _check_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 def _read_settings(path: Path) -> Settings:
-    settings = Settings(read_json(path), str(path))
+    settings = Settings.read(path)
     values = settings.values
     if values.get("peft_type") != "LORA":
         raise ModelError(f"{path}: peft_type is {values.get('peft_type')}, not LORA. {_CURE}")

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
+from pumice.host.types import Shape
 from pumice.llm.files.small import (
     MAX_FILE_BYTES,
     check_is_not_a_stand_in,
@@ -29,7 +30,6 @@ from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_ent
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-Shape = tuple[int, ...]
 
 _DTYPES = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 # What PEFT, task heads and multimodal wrappers put before the names of a text model's tensors.

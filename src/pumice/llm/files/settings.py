@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pumice.errors import ModelError
+from pumice.llm.files.small import Place, read_json
 
 _FLOAT32_MAX = 3.4e38
 
@@ -14,6 +15,11 @@ class Settings:
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self.source = source
+
+    @staticmethod
+    def read(path: Place) -> "Settings":
+        """Those of a file, or none if there is no such file."""
+        return Settings(read_json(path), str(path))
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

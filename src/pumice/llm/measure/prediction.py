@@ -23,12 +23,11 @@ from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
 from pumice.host.sizes import round_up
-from pumice.host.types import Precision
+from pumice.host.types import Floats, Precision
 from pumice.isa.geometry import Workload
 from pumice.llm.models.layers import Linear, Loader, RMSNorm
 from pumice.llm.models.llama import Config
 from pumice.llm.models.recurrence import STATES
-from pumice.llm.models.rope import Floats
 from pumice.llm.runner import bucket, chunk_sizes
 from pumice.runtime.kv_cache import CacheLayer
 

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
+from pumice.host.types import Floats
 from pumice.llm.folder import Folder
 from pumice.llm.measure.reference import Reference
 from pumice.llm.model import Model
-from pumice.llm.models.rope import Floats
 from pumice.llm.runner import Progress
 
 # A long text is scored in windows of this many tokens, each from an empty context.

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pumice.host.types import Floats
 from pumice.llm.models import qwen3_5
 from pumice.llm.models.layers import Tensors
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
-from pumice.llm.models.rope import Floats
 
 # Rows of a weight that are converted to float32 at a time.
 _BLOCK = 4096

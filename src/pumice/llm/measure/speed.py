@@ -9,8 +9,8 @@ import numpy as np
 
 from pumice.errors import DeviceError
 from pumice.host.executor import Event
+from pumice.host.types import Floats
 from pumice.llm.model import Model, runner_of
-from pumice.llm.models.rope import Floats
 from pumice.runtime.bench.matmuls import timeline
 
 DECODED = 32

@@ -23,7 +23,7 @@ def read_config(folder: Place) -> Config:
     path = folder / "config.json"
     if isinstance(folder, Path) and not is_present(path):
         raise refusal_of_other_formats(str(folder), [file.name for file in folder.iterdir()])
-    settings = Settings(read_json(path), str(path))
+    settings = Settings.read(path)
     _refuse_extensions(settings)
     if "text_config" in settings:
         settings = _text_part(settings)

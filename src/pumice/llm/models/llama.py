@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from pumice import ops
 from pumice.compiler.graph import Tensor
-from pumice.llm.files.checkpoint import Shape
+from pumice.host.types import Shape
 from pumice.llm.files.settings import Settings
 from pumice.llm.models.layers import Loader, RMSNorm
 from pumice.llm.models.recurrence import Recurrence

@@ -12,7 +12,7 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, sigmoid_gate
-from pumice.llm.files.checkpoint import Shape
+from pumice.host.types import Shape
 from pumice.llm.files.settings import Settings
 from pumice.llm.models import llama
 from pumice.llm.models.layers import Loader

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pumice.host.types import Floats
 from pumice.llm.files.settings import Settings
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.files.stamps import settle
 from pumice.llm.folder import Folder
 from pumice.runtime.packs.container import FORMAT_VERSION
-from pumice.runtime.packs.weights import Form, WeightReader, WeightWriter
+from pumice.runtime.packs.weights import WeightForm, WeightReader, WeightWriter
 from pumice.version import VERSION
 
 VARIABLE = "PUMICE_CACHE_GB"
@@ -88,11 +88,11 @@ def finish_writes() -> None:
             thread.join()
 
 
-class Entry:
+class CacheEntry:
     """The place in the cache of one model, adapter and precision."""
 
     def __init__(
-        self, folder: Folder, checkpoint: Checkpoint, forms: Mapping[str, Form], quant: str
+        self, folder: Folder, checkpoint: Checkpoint, forms: Mapping[str, WeightForm], quant: str
     ) -> None:
         self._forms, self._stamps = forms, checkpoint.stamps
         self._writer: WeightWriter | None = None

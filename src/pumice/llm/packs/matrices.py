@@ -9,16 +9,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pumice.compiler.numerics import ROTATION, Mode
+from pumice.compiler.numerics import QUANTS, ROTATION, Mode
 from pumice.compiler.tiles import TILE_DEPTH, Tiles
 from pumice.errors import ModelError
-from pumice.host.types import Array
+from pumice.host.types import Array, Floats
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.models.llama import EMBEDDING, Config
-from pumice.llm.models.rope import Floats
-from pumice.runtime.packs.weights import Form
+from pumice.runtime.packs.weights import WeightForm
 
-QUANTS = ("w8a8", "f16")
 DEFAULT_QUANT = "w8a8"
 
 
@@ -36,9 +34,9 @@ def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
     }
 
 
-def matrix_forms(config: Config, checkpoint: Checkpoint, quant: str) -> dict[str, Form]:
+def matrix_forms(config: Config, checkpoint: Checkpoint, quant: str) -> dict[str, WeightForm]:
     shapes = matrix_shapes(config).items()
-    return {name: Form(shape, checkpoint.dtype(name), quant) for name, shape in shapes}
+    return {name: WeightForm(shape, checkpoint.dtype(name), quant) for name, shape in shapes}
 
 
 @contextmanager

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from pumice.compiler.numerics import QUANTS
 from pumice.errors import ModelError
+from pumice.host.types import Floats
 from pumice.llm.files.small import MAX_FILE_BYTES, SMALL_FILES, Bundled
 from pumice.llm.models.llama import Config
-from pumice.llm.models.rope import Floats
-from pumice.llm.packs.matrices import QUANTS, matrix_shapes, unpacked
+from pumice.llm.packs.matrices import matrix_shapes, unpacked
 from pumice.runtime.packs.container import Rows
 from pumice.runtime.packs.safetensors import MALFORMED
 from pumice.runtime.packs.weights import WeightReader

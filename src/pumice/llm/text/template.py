@@ -14,7 +14,7 @@ import jinja2.sandbox
 
 from pumice.errors import ModelError
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, is_present, read_json, read_text
+from pumice.llm.files.small import Place, is_present, read_text
 
 Message = Mapping[str, Any]
 
@@ -126,7 +126,7 @@ def read_template(folder: Place, settings: Settings) -> ChatTemplate | None:
         return ChatTemplate(read_text(path), str(path))
     if "chat_template" not in settings:
         path = folder / "chat_template.json"
-        settings = Settings(read_json(path), str(path))
+        settings = Settings.read(path)
     if not settings.values.get("chat_template"):
         return None
     if not isinstance(settings.values["chat_template"], list):

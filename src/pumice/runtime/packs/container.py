@@ -21,13 +21,12 @@ import numpy as np
 
 from pumice.errors import PackError
 from pumice.host.draft import Draft
-from pumice.host.types import Array
+from pumice.host.types import Array, Shape
 from pumice.runtime.packs.safetensors import (
     DTYPES,
     MALFORMED,
     METADATA,
     Entry,
-    Shape,
     encode_header,
     parse_entries,
 )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-Shape = tuple[int, ...]
+from pumice.host.types import Shape
 
 METADATA = "__metadata__"
 DTYPES: dict[str, np.dtype[Any]] = {

@@ -25,7 +25,7 @@ _TYPES = {
 }
 
 
-class Form(NamedTuple):
+class WeightForm(NamedTuple):
     """All of a packed weight but its values."""
 
     shape: tuple[int, int]
@@ -40,7 +40,7 @@ class Form(NamedTuple):
         }
 
 
-def packed_bytes(forms: Mapping[str, Form]) -> int:
+def packed_bytes(forms: Mapping[str, WeightForm]) -> int:
     return sum(spec.nbytes for name in forms for spec in forms[name].specs(name).values())
 
 
@@ -50,7 +50,7 @@ class WeightWriter(Writer):
     def __init__(
         self,
         path: Path,
-        forms: Mapping[str, Form],
+        forms: Mapping[str, WeightForm],
         about: Mapping[str, str],
         others: Mapping[str, Spec] | None = None,
         *,
@@ -83,13 +83,15 @@ class WeightReader(Reader):
     def tiles(self, name: str) -> Tiles:
         return Tiles(*self.forms[name], self.read(f"tiles/{name}"), self.read(f"scales/{name}"))
 
-    def _form(self, name: str, /, shape: Any, dtype: str, quant: str | None, **_: Any) -> Form:
-        if dtype not in _TYPES or quant not in (None, "w8a8", "f16"):
+    def _form(
+        self, name: str, /, shape: Any, dtype: str, quant: str | None, **_: Any
+    ) -> WeightForm:
+        if dtype not in _TYPES or quant not in (None, *numerics.QUANTS):
             raise self.too_new(f"a weight of type {dtype!r} with quant={quant!r}")
         depth, columns = shape
         if not all(type(side) is int and side < 1 << 31 for side in shape):
             raise ValueError
-        form = Form((depth, columns), _TYPES[dtype], quant)
+        form = WeightForm((depth, columns), _TYPES[dtype], quant)
         if any(self.spec(tensor) != spec for tensor, spec in form.specs(name).items()):
             raise ValueError
         return form
@@ -103,7 +105,7 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Weight]) ->
         if not isinstance(name, str) or not isinstance(weight, Weight):
             raise TypeError(f"{name!r} must be a string that names a result of Device.pack")
         name.encode()  # other readers of JSON refuse a lone surrogate
-    forms = {name: Form(each.shape, each.dtype, each.quant) for name, each in weights.items()}
+    forms = {name: WeightForm(each.shape, each.dtype, each.quant) for name, each in weights.items()}
     with closing(WeightWriter(Path(os.path.expanduser(path)), forms, {})) as file:
         file.require_room()
         for name, weight in weights.items():

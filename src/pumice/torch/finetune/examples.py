@@ -46,7 +46,7 @@ class Encoder:
 
     def __init__(self, folder: Path, max_length: int, raw: bool) -> None:
         path = folder / "tokenizer_config.json"
-        settings = Settings(read_json(path), str(path))
+        settings = Settings.read(path)
         self._tokenizer = Tokenizer(folder, settings)
         self._template = None if raw else read_template(folder, settings)
         self._max_length = max_length

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pumice.compiler.lower.hybrid import MOST_TAPS
 from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
-
-MOST_TAPS = 16
 
 
 def causal_conv(x: Tensor, weight: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pumice.torch.kernels.delta import MOST_TAPS, causal_conv, delta_rule
+from pumice.compiler.lower.hybrid import MOST_TAPS
+from pumice.torch.kernels.delta import causal_conv, delta_rule
 from pumice.torch.kernels.rowwise import rms_norm, swiglu
 from pumice.torch.operators import result_dtype
 
