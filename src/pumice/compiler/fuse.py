@@ -32,7 +32,7 @@ class _Fuser:
         a = product.inputs["a"]
         if product.ndim != 2 or not product.attributes["encodings"][0].mode:
             return
-        if self.can_absorb(a, "rms_norm") and "weight" in a.inputs:
+        if self.can_absorb(a, "rms_norm"):
             product.inputs.update(a=a.inputs["x"], norm_weight=a.inputs["weight"])
             product.attributes["eps"] = a.attributes["eps"]
         elif self.can_absorb(a, "mul") and not a.attributes:

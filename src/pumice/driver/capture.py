@@ -15,6 +15,7 @@ import numpy as np
 
 from pumice.driver.abi import WINDOW
 from pumice.errors import TraceError
+from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Array, Precision
 from pumice.isa import encoding, trace
 from pumice.isa.geometry import ADDRESSES, view
@@ -209,7 +210,7 @@ class Capture:
 
     def _spend(self, size: int) -> None:
         self._bytes += size
-        _limit(-(-self._bytes >> 20), MOST_BYTES >> 20, "MiB of inputs and results")
+        _limit(ceil_div(self._bytes, 1 << 20), MOST_BYTES >> 20, "MiB of inputs and results")
 
 
 def _limit(count: int, most: int, what: str) -> None:

@@ -11,6 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from pumice.driver.abi import CACHE_LINE
+from pumice.host.sizes import ceil_div
 from pumice.host.types import Array
 
 _WORDS = CACHE_LINE // 8
@@ -19,7 +20,7 @@ _POISON = np.uint64(0x7FD5_7FD5_7FD5_7FD5)  # NaN as fp16, bf16 and fp32
 
 def lines_of(offset: int, size: int) -> slice:
     """The lines that hold some bytes."""
-    return slice(offset // CACHE_LINE, -(-(offset + size) // CACHE_LINE))
+    return slice(offset // CACHE_LINE, ceil_div(offset + size, CACHE_LINE))
 
 
 def anonymous_pages(size: int, *, huge: bool) -> mmap.mmap:

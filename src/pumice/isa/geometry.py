@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Array, Precision
 from pumice.isa.layout import Axis, Layout, Range
 from pumice.isa.registers import CNA, DPU, RDMA
@@ -39,7 +40,7 @@ _ADDRESS_OFFSETS = tuple(field.offset for field in ADDRESSES)
 
 def atoms(precision: Precision, channels: int) -> int:
     """The atoms that hold one pixel."""
-    return -(-channels * precision.bits // (8 * ATOM))
+    return ceil_div(channels * precision.bits, 8 * ATOM)
 
 
 class Convolution:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Array, Precision
 from pumice.isa.fields import Field
 from pumice.isa.task import Task
@@ -55,7 +56,7 @@ class Axis(NamedTuple):
 
     def levels(self) -> list[tuple[int, int]]:
         """(stride, count) within a run and across runs."""
-        runs = -(-self.length // self.period)
+        runs = ceil_div(self.length, self.period)
         return [(abs(self.step), min(self.period, self.length)), (abs(self.pitch), runs)]
 
 

@@ -59,8 +59,8 @@ def find_patch(handle: int) -> Any:
     return _live[handle]
 
 
-def patch_of(module: nn.Module | None, method: str = "forward") -> Patch | None:
-    found = vars(module).get(method) if module is not None else None
+def patch_of(module: nn.Module | None) -> Patch | None:
+    found = vars(module).get("forward") if module is not None else None
     return found if isinstance(found, Patch) else None
 
 

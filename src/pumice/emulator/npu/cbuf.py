@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.host.call import Call
+from pumice.host.sizes import ceil_div
 from pumice.host.types import Array
 from pumice.isa.geometry import BANK_BYTES, Convolution
 from pumice.isa.layout import Layout, Range
@@ -74,7 +75,7 @@ def _padded(
     columns = conv.kernels + -conv.kernels % precision.group
     pitch = precision.nbytes(depth)
     rows, stream = np.zeros((conv.rows, pitch), np.uint8), np.zeros((columns, pitch), np.uint8)
-    real_bytes = -(-conv.real_depth * precision.bits // 8)
+    real_bytes = ceil_div(conv.real_depth * precision.bits, 8)
     calls = [
         Call("npu_pad_features", **where, bytes=real_bytes, out=rows, pitch=pitch),
         Call(

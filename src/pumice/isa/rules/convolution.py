@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Precision
 from pumice.isa.fields import Field
 from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES, Convolution
@@ -80,8 +81,8 @@ def fc_data_bank(s: Subject) -> bool:
 @rules.error(Effect.WRONG, ENTRIES, WIDTH, DEPTH)
 def data_entries(s: Subject) -> bool:
     """DATA_ENTRIES is not the size of one line of features."""
-    packed = -(-s.conv.width * s.conv.row_bytes // ENTRY_BYTES)
-    padded = s.conv.width * -(-s.conv.row_bytes // ENTRY_BYTES)
+    packed = ceil_div(s.conv.width * s.conv.row_bytes, ENTRY_BYTES)
+    padded = s.conv.width * ceil_div(s.conv.row_bytes, ENTRY_BYTES)
     return s.task[ENTRIES] not in (packed, padded)
 
 

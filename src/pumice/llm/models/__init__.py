@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pumice.llm.files.checkpoint import refusal_of_other_formats
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, is_present, read_json
+from pumice.llm.files.small import Place, is_present
 from pumice.llm.models import llama, qwen, qwen3_5
 from pumice.llm.models.llama import Config
 

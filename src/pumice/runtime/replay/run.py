@@ -176,9 +176,8 @@ class _Memory:
         pages = [(iova - iova % abi.PAGE, iova % abi.PAGE + size) for iova, size in trace.regions]
         runs = merged([(iova, round_up(size, abi.PAGE)) for iova, size in pages])
         if not place:
-            submitter.allocate(
-                abi.PAGE
-            )  # rocket's first buffer is at 0, which as a link means none
+            # rocket's first buffer is at 0, which as a link means none.
+            submitter.allocate(abi.PAGE)
         self._starts = np.array([iova for iova, _ in runs], np.int64)
         self._buffers = []
         for iova, size in runs:
