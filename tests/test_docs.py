@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import typer
 from support.daemons import Daemon
-from support.pages import PAGES, Page
+from support.pages import PAGES, ROOT, Page
 
-from pumice.cli import _application
+from pumice.cli import _application, main
 from pumice.cli.common import run_reporting_errors
 
 each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -158,6 +158,17 @@ def test_examples_run(path, setting, request):
 def test_commands_exist(path):
     page = Page(path)
     assert wrong_commands(page) + wrong_mentions(page) == []
+
+
+@pytest.mark.parametrize(
+    "block", Page(ROOT / "docs/emulator.md").blocks("console"), ids=lambda b: b.code.split()[2]
+)
+def test_the_trace_tools_print_what_their_page_shows(block, monkeypatch, capsys):
+    command, *shown = block.code.splitlines()
+    monkeypatch.chdir(ROOT)
+    main(next(pumice_calls(command.removeprefix("$ "))))
+    printed = capsys.readouterr().out.splitlines()
+    assert [line for line in shown if line.strip() != "..." and line not in printed] == []
 
 
 @each_page
