@@ -33,7 +33,7 @@ class Backend:
         """Makes each run of a program. It may try one again after a fault."""
         self.pace: Callable[[Iterable[object]], None] = lambda kept: None
         """Told what each new step keeps. The daemon counts that, and lets others have a turn."""
-        self._host: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._host: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()
 
@@ -52,7 +52,7 @@ class Backend:
             raise OutOfMemoryError(f"no memory for a buffer of {size:,} bytes") from None
         start = -block.ctypes.data % CACHE_LINE
         buffer = Buffer(block[start : start + size], 0, HOST)
-        self._host.add(buffer)
+        self._host[id(buffer)] = buffer
         return buffer
 
     def size_class(self, size: int, window: int) -> int:
@@ -78,7 +78,8 @@ class Backend:
     def bytes_allocated(self) -> int:
         if self.driver:
             return self.driver.bytes_allocated
-        return sum(buffer.size for buffer in self._host)
+        # Over a copy, since another thread may allocate meanwhile.
+        return sum(buffer.size for ref in self._host.valuerefs() if (buffer := ref()))
 
     def flush(self, span: Span) -> list[Call]:
         """The calls that show the NPU what the CPU wrote."""
