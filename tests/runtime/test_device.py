@@ -76,6 +76,19 @@ def test_threads_share_a_device(npu):
     assert all(np.array_equal(results[shift], product(A >> shift, B)) for shift in range(8))
 
 
+def test_stats_can_be_read_while_another_thread_allocates():
+    interval = sys.getswitchinterval()
+    with pumice.open("cpu") as cpu, ThreadPoolExecutor(1) as pool:
+        sys.setswitchinterval(1e-5)
+        try:
+            future = pool.submit(lambda: [cpu.empty(16) for _ in range(1000)])
+            while not future.done():
+                assert cpu.stats.bytes_allocated <= 64_000
+        finally:
+            sys.setswitchinterval(interval)
+        assert cpu.stats.bytes_allocated == 64 * len(future.result())
+
+
 def test_a_closed_device_says_so(device):
     w, x = device.pack(B), device.asarray(A)
     device.close()
@@ -180,6 +193,13 @@ def test_a_future_s_callback_may_use_the_device(npu):
     held_back(npu)
     f.submit(A, B).add_done_callback(lambda _: results.append(f(A, B)))
     assert np.array_equal(f.submit(A, B).result(60), results[0])
+
+
+def test_the_device_s_own_thread_may_close_it(device):
+    """As a future's callback does."""
+    device._context.submit(device.close).result()
+    with pytest.raises(pumice.DeviceError, match="closed"):
+        device.matmul(A, B)
 
 
 def test_minus_zero_is_a_program_of_its_own(device):

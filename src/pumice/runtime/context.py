@@ -100,9 +100,12 @@ class Context:
         return future
 
     def finish_submitted(self) -> None:
-        """A submitted call needs the worker and the lock, so whoever has either doesn't wait."""
-        if self._submitted and threading.get_ident() != self._worker and not self._lock._is_owned():
+        if self._submitted and self._may_wait():
             wait(self._submitted.copy())
+
+    def _may_wait(self) -> bool:
+        """A submitted call needs the worker and the lock, so whoever has either can't wait."""
+        return threading.get_ident() != self._worker and not self._lock._is_owned()
 
     def tie(self, handle: object, resource: object) -> None:
         """Once the user drops `handle`, the programs that hold `resource` go too, and free it."""
@@ -146,7 +149,7 @@ class Context:
     def close(self) -> None:
         if os.getpid() != self._process:  # the parent's jobs and files aren't ours to end
             return
-        self._background.shutdown()
+        self._background.shutdown(self._may_wait())
         with self._lock:
             if not self.closed:
                 self.closed = True
