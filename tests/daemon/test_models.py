@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from support import models, torch_models
+from support.numbers import random
 
 import pumice
+from pumice import ops
 from pumice.llm import load
 from pumice.llm.model import runner_of
 
@@ -80,6 +82,16 @@ x = np.full((2, 32), 3, np.float32)
 print(pumice.matmul(x, x.T).sum(), pumice.ops.softmax(x).sum(), flush=True)
 input()
 """
+
+
+def test_the_scales_of_an_int8_attention_cross_the_socket(shared):
+    def attend(q, k, v):
+        return ops.attention(q, k, v, bound=4, q_scale=0.01, k_scale=0.02, v_scale=0.04)
+
+    operands = [random((20, 2, 32), np.int8, seed) for seed in range(3)]
+    with pumice.open("emulator") as own:
+        expected = own.compile(attend, "cpu")(*operands)
+    assert np.array_equal(shared.compile(attend, "cpu")(*operands), expected)
 
 
 def test_the_default_device(daemon):

@@ -1,10 +1,13 @@
 """Random graphs give the same answer wherever they run."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chains import enable, wide
+from support.daemons import ALL_FAMILIES
 from support.numbers import random
 
 import pumice
@@ -57,11 +60,14 @@ FLOAT_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["emulator", "emulator:rocket"])
-@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+CASES = [*product(["emulator", "emulator:rocket"], [np.int8, np.float16, np.float32])]
+CASES += [("daemon", np.int8), ("daemon", np.float16)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(data=st.data(), rows=st.integers(1, 40), width=st.sampled_from([2, 32, 45, 96]))
-def test_npu_auto_and_cpu_agree(name, dtype, data, rows, width):
+def test_npu_auto_and_cpu_agree(strict_daemon, name, dtype, data, rows, width):
     choices = st.sampled_from(INTEGER_STEPS if dtype is np.int8 else FLOAT_STEPS)
     back = st.integers(1, 3)
     steps = data.draw(st.lists(st.tuples(choices, back, back), min_size=2, max_size=8))
@@ -73,7 +79,11 @@ def test_npu_auto_and_cpu_agree(name, dtype, data, rows, width):
             values.append(step(values[-first], values[-second]))
         return values[-1], values[-2], values[3 + len(steps) // 3]
 
-    with enable(pumice.open(name, strict=True)) as npu:
+    if name == "daemon":
+        npu = strict_daemon("emulator", ALL_FAMILIES).open()
+    else:
+        npu = enable(pumice.open(name, strict=True))
+    with npu:
         expected = npu.compile(function, place="cpu")(*inputs)
         assert npu.stats.tasks == 0
         for place in ("npu", "auto"):
