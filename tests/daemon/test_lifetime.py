@@ -231,6 +231,19 @@ def test_a_daemon_that_ends_in_mid_call(ending):
                 use()
 
 
+def test_a_second_signal_ends_the_calls_in_hand():
+    with Daemon() as daemon, daemon.open() as busy, ThreadPoolExecutor(1) as pool:
+        call, start = workloads.long(busy, layers=200), busiest(daemon)
+        future = pool.submit(call)
+        wait_until(lambda: busiest(daemon) > start + 0.1)
+        daemon.process.terminate()
+        with pytest.raises(pumice.DeviceError):
+            wait_until(lambda: not daemon.status())
+        daemon.process.terminate()
+        assert "has gone" in str(future.exception())
+        assert daemon.process.wait(60) == 0
+
+
 def test_a_fault_in_a_late_stretch_starts_the_program_again():
     x = random((512, 1024))
     with pumice.open("emulator") as own:

@@ -76,13 +76,14 @@ class Server:
             signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    signal.signal(number, lambda *_: None)
+                    signal.signal(number, self._on_signal)
             try:
                 ready()
                 while signalled not in select.select([listener, signalled], [], [])[0]:
                     self._accept(listener)
             finally:
                 signal.set_wakeup_fd(-1)
+                self._stopping = True
                 listener.close()
                 self._drain()
         if self._wedged:
@@ -97,11 +98,16 @@ class Server:
             with suppress(OSError):
                 self._wakeup.send(b"!")
 
+    def _on_signal(self, *_: object) -> None:
+        """The first only wakes `serve`. Another ends each call in hand where it next gives way."""
+        if self._stopping:
+            for session in self._sessions.copy():
+                session.shut(socket.SHUT_RDWR)
+
     def _drain(self) -> None:
-        self._stopping = True
         sessions = self._sessions.copy()
         for session in sessions:
-            session.stop_reading()
+            session.shut(socket.SHUT_RD)
         for thread in sessions.values():
             thread.join()
 

@@ -114,10 +114,10 @@ class Session:
         watcher.register(self._socket, select.POLLHUP)
         return bool(watcher.poll(0))
 
-    def stop_reading(self) -> None:
-        """`serve` answers what has arrived, and returns."""
+    def shut(self, how: int) -> None:
+        """After SHUT_RD, `serve` answers what has arrived. After SHUT_RDWR, the client has left."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RD)
+            self._socket.shutdown(how)
 
     def close(self) -> None:
         self._socket.close()
