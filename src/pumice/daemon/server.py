@@ -1,6 +1,5 @@
 """Accepts clients for one open device, and tells `pumice status` about them."""
 
-import ctypes
 import gc
 import os
 import select
@@ -20,6 +19,7 @@ from pumice.daemon.session import Session, pass_on
 from pumice.daemon.store import Store
 from pumice.daemon.turns import Turn, Turns
 from pumice.errors import DeviceError
+from pumice.host import heap
 from pumice.runtime.device import Device, backend_of
 from pumice.runtime.remote import protocol
 from pumice.runtime.remote.protocol import Kind
@@ -27,8 +27,6 @@ from pumice.version import VERSION
 
 _VISITORS = 32
 """Connections beside the clients: those that ask for the status, or have yet to say."""
-
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def _program_name(pid: int) -> str | None:
@@ -148,8 +146,7 @@ class Server:
             finally:
                 session.client = None
             gc.collect()
-        if _trim:  # glibc would keep what a large client's thread has freed
-            _trim(ctypes.c_size_t(0))
+        heap.trim()  # glibc would keep what a large client's thread has freed
 
     def _greet(self, session: Session) -> Client | None:
         try:

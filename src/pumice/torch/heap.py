@@ -4,16 +4,15 @@ glibc keeps them in its heap, where the largest gradients, which come last, can'
 get mappings of their own. The peak would then hold both.
 """
 
-import ctypes
+from pumice.host.heap import trim
 
 _INTERVAL = 256 << 20  # bytes of gradients; what is given back may have to be faulted in again
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _since_trim = 0
 
 
 def note_gradient(size: int) -> None:
     global _since_trim
     _since_trim += size
-    if _trim and _since_trim >= _INTERVAL:
+    if _since_trim >= _INTERVAL:
         _since_trim = 0
-        _trim(ctypes.c_size_t(0))
+        trim()
