@@ -1,5 +1,6 @@
 import pytest
-from support.daemons import Daemon, wait_until
+from support.daemons import Daemon
+from support.processes import wait_until
 
 
 @pytest.fixture(scope="package")

@@ -21,8 +21,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import workloads
-from support.daemons import TESTS, Daemon, wait_until
+from support.daemons import TESTS, Daemon
 from support.numbers import error, product, random
+from support.processes import wait_until
 
 import pumice
 from pumice.cli import main

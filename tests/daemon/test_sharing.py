@@ -1,7 +1,6 @@
 """Several clients on one daemon: what they share, and what they never do."""
 
 import json
-import os
 import signal
 import socket
 import threading
@@ -11,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import workloads
-from support.daemons import Daemon, wait_until
+from support.daemons import Daemon
 from support.numbers import error, product, random
+from support.processes import resident_bytes, wait_until
 
 import pumice
 from pumice import ops
@@ -141,11 +141,6 @@ def of_process(daemon):
     return *counts, (folder / "maps").read_text().count("pumice-client")
 
 
-def resident_bytes(daemon):
-    pages = Path(f"/proc/{daemon.process.pid}/statm").read_text().split()[1]
-    return int(pages) * os.sysconf("SC_PAGE_SIZE")
-
-
 def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
     with pumice.open("emulator") as own:
         solo = [workloads.mixed(own, seed)() for seed in range(6)]
@@ -154,7 +149,7 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
         workloads.mixed(warming, 0)()
     wait_until(lambda: not daemon.status()["clients"])
     before = daemon.status()
-    process, memory = of_process(daemon), resident_bytes(daemon)
+    process, memory = of_process(daemon), resident_bytes(daemon.process.pid)
 
     workers = [daemon.client(WORKER, seed) for seed in range(6)]
     vandal, victim = daemon.client(VANDAL), daemon.client(VICTIM)
@@ -163,7 +158,7 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
         assert victim.stdout.readline()
         during = daemon.status()
         assert len(during["clients"]) == 8 and during["weights"]["shared"] == 1
-        assert resident_bytes(daemon) > memory + (100 << 20)
+        assert resident_bytes(daemon.process.pid) > memory + (100 << 20)
         for client in (*workers, vandal):
             print("go", file=client.stdin, flush=True)
 
@@ -186,7 +181,7 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
     assert (after["device"], after["weights"]) == (before["device"], before["weights"])
     # The first count may include the connection that asked for the status.
     wait_until(lambda: (np.array(of_process(daemon)) <= process).all())
-    assert resident_bytes(daemon) < memory + (30 << 20)
+    assert resident_bytes(daemon.process.pid) < memory + (30 << 20)
 
 
 BUSY = """

@@ -3,12 +3,12 @@
 import ctypes
 import errno
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.ioctls import client, connect, fails_with
+from support.processes import resident_bytes
 from support.products import MACS, Product, product
 
 from pumice.driver import abi
@@ -139,10 +139,6 @@ def test_a_buffer_can_be_placed(driver):
     user.machine.place_next(0x1235000)
     with pytest.raises(EmulatorError, match="not free"):
         user.create(1)
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 @both_drivers

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.bench import BASE, Bench
-from support.layouts import error, packed, random_matrix
+from support.layouts import packed, random_matrix
+from support.numbers import error
 from support.raw_tasks import (
     BF16,
     FP16,

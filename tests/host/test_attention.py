@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from support import layouts
-from support.layouts import LAYOUTS, SCALE, Atoms, error, random_matrix, table
+from support.layouts import LAYOUTS, SCALE, Atoms, random_matrix, table
+from support.numbers import error
 
 from pumice.errors import PumiceError
 from pumice.host.call import Call

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.layouts import LAYOUTS, Atoms, error, packed, random_matrix, table
+from support.layouts import LAYOUTS, Atoms, packed, random_matrix, table
+from support.numbers import error
 
 from pumice.errors import PumiceError
 from pumice.host.call import Call

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.layouts import error, random_matrix, views
+from support.layouts import random_matrix, views
+from support.numbers import error
 
 from pumice.host.call import Call
 from pumice.host.types import Precision

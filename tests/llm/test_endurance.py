@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.faults import JOB_FAULTS, arm, events
 from support.models import edit_json, random_ids, save_tiny_model
+from support.processes import resident_bytes
 
 import pumice
 from pumice.compiler import timing
@@ -96,10 +97,6 @@ def test_memory_stays_flat_over_500_calls(device, tiny):
         gc.collect()
         on_device = model.device._machine.counters.bytes_allocated
         return np.array([tracemalloc.get_traced_memory()[0], on_device, resident_bytes()])
-
-    def resident_bytes():
-        with open("/proc/self/statm") as sizes:
-            return int(sizes.read().split()[1]) * 4096
 
     with load(tiny, device=device) as model:
         calls(range(32), len)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.daemons import wait_until
 from support.numbers import error, product, random
+from support.processes import wait_until
 
 import pumice
 from pumice import ops

@@ -11,7 +11,8 @@ from pathlib import Path
 import openai
 import pytest
 from support.cli import assert_refused, run_pumice
-from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process, wait_until
+from support.processes import wait_until
+from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process
 
 import pumice.cli
 from pumice.llm.server import listener

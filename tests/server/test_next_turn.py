@@ -5,7 +5,8 @@ import threading
 
 import pytest
 from support import models
-from support.serving import HELLO, PATIENCE, in_thread, wait_until, whole
+from support.processes import wait_until
+from support.serving import HELLO, PATIENCE, in_thread, whole
 
 from pumice.errors import DeviceError
 from pumice.llm import load

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import openai
 import pytest
-from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_thread, wait_until
+from support.processes import wait_until
+from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_thread
 
 from pumice.errors import DeviceError
 from pumice.llm import load

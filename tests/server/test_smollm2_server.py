@@ -6,7 +6,8 @@ from contextlib import closing
 import openai
 import pytest
 from support import models
-from support.serving import CHAT, COMPLETIONS, in_process, joined, wait_until, whole
+from support.processes import wait_until
+from support.serving import CHAT, COMPLETIONS, in_process, joined, whole
 
 COUNTRIES = "France Japan Egypt Peru Kenya Norway India Chile Spain Cuba Italy Iran Mali Laos Fiji"
 

@@ -6,13 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
 import pumice
 from pumice.runtime.remote.connection import Connection
 from support.cli import environment
+from support.processes import wait_until
 
 TESTS = Path(__file__).parents[1]
 
@@ -106,11 +106,3 @@ class Daemon:
         finally:
             self.process.kill()
             self._folder.cleanup()
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
-    return found

@@ -65,11 +65,6 @@ def table(*atoms):
     return np.array([each.piece for each in atoms], np.int64)
 
 
-def error(result, expected):
-    """The largest difference, as a fraction of the largest expected value."""
-    return np.abs(result.astype(np.float64) - expected).max() / np.abs(expected).max()
-
-
 def views(x):
     """The same matrix behind dense, transposed, reversed and gapped strides."""
     gapped = np.repeat(x, 2, axis=1)[:, ::2]

@@ -8,16 +8,10 @@ import transformers
 from support.torch_models import SIZES, assert_same_gradients, error, llama, tokens, twins
 
 import pumice
-from pumice.torch import head
-from pumice.torch.kernels import cross_entropy
+
+pytestmark = pytest.mark.usefixtures("fused_loss")
 
 IDS = tokens(2, 16)
-
-
-@pytest.fixture(autouse=True)
-def fused_loss(monkeypatch):
-    monkeypatch.setattr(head, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(cross_entropy, "CHUNK", 256)
 
 
 @pytest.fixture

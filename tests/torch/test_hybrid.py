@@ -14,17 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from pumice.torch import head, offload
+from pumice.torch import offload
 from pumice.torch.engine import Engine
-from pumice.torch.kernels import cross_entropy, rowwise
+from pumice.torch.kernels import rowwise
+
+pytestmark = pytest.mark.usefixtures("fused_loss")
 
 DECAY = ("A_log", "dt_bias", "in_proj_a.weight")
-
-
-@pytest.fixture(autouse=True)
-def fused_loss(monkeypatch):
-    monkeypatch.setattr(head, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(cross_entropy, "CHUNK", 256)
 
 
 def hybrid_errors(device, scale=1.0):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from support import torch_models
 from torch.nn import functional
 
 from pumice.host import threads
@@ -21,9 +22,8 @@ IDS = torch.randint(101, (2, 77), generator=torch.Generator().manual_seed(0))
 
 
 def error(result, expected):
-    return float(
-        (result.double() - expected.double()).abs().max().detach() / expected.abs().max().detach()
-    )
+    """Across types. NaN counts as infinite, or `max` over several errors would skip it."""
+    return torch_models.error(result.double(), expected.double())
 
 
 def pair(family="qwen3_5_text", **settings):

@@ -17,15 +17,9 @@ from support.torch_models import (
     twins,
 )
 
-from pumice.torch import head, offload, report, restore
-from pumice.torch.kernels import cross_entropy
+from pumice.torch import offload, report, restore
 
-
-@pytest.fixture(autouse=True)
-def fused_loss(monkeypatch):
-    """These tiny models take the way of large ones."""
-    monkeypatch.setattr(head, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(cross_entropy, "CHUNK", 256)
+pytestmark = pytest.mark.usefixtures("fused_loss")
 
 
 def gpt2():
