@@ -182,7 +182,8 @@ def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path):
             answer(model, progress=count)
         return max(counts) - counts[0]
 
-    assert most_descriptors(12) <= most_descriptors(1)
+    # A count may or may not catch the thread that reads ahead, which holds two while it maps.
+    assert most_descriptors(12) <= most_descriptors(1) + 2
 
 
 @pytest.mark.parametrize(
