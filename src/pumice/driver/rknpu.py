@@ -117,7 +117,12 @@ class Rknpu(KernelDriver):
         reach = Reach(tasks, list(map(placed, reads)), list(map(placed, writes)))
         chains = self._chains(reach)
         for chain in chains:
-            require_safe(chain, driver=self.name, pingpong=_may_prefetch(chain))
+            require_safe(
+                chain,
+                driver=self.name,
+                pingpong=_may_prefetch(chain),
+                allocation=lambda iova: reach.holder(iova).arena.handle,
+            )
         commands, stored = self._store(chains, window, linked=True)
         addresses = [address for encoded in stored for address in encoded.addresses]
         in_order = [task for chain in chains for task in chain]
