@@ -61,4 +61,4 @@ class ContextOverflowError(ModelError):
 
 
 class HazardWarning(UserWarning):
-    """A register program uses a setting that no public source reports from silicon."""
+    """Never issued: pumice refuses such programs of its own, and the emulator logs others'."""

@@ -63,9 +63,15 @@ def verify(
     return [finding for task in tasks for finding in verifier.check(task, view(task))]
 
 
-def require_safe(tasks: Sequence[Task], *, driver: str, pingpong: bool = True) -> None:
+def require_safe(
+    tasks: Sequence[Task],
+    *,
+    driver: str,
+    pingpong: bool = True,
+    allocation: sequence.Allocation | None = None,
+) -> None:
     """Raises `HazardError` on any finding: pumice's own programs may not draw even a warning."""
-    findings = verify(tasks, driver=driver, pingpong=pingpong)
+    findings = verify(tasks, driver=driver, pingpong=pingpong, allocation=allocation)
     if findings:
         errors_first = sorted(findings, key=lambda finding: finding.severity is Severity.WARNING)
         others = sorted({finding.rule for finding in findings} - {errors_first[0].rule})
