@@ -14,7 +14,7 @@ from pumice.emulator.shim.server import Server
 
 # Prints the lines of the Port's functions that did not run, before and after the rare paths.
 PROGRAM = """
-import inspect, os, stat, sys, types
+import inspect, os, stat, sys, tempfile, types
 import numpy as np, pumice
 from pumice.driver import discovery, linux
 
@@ -48,6 +48,15 @@ except OSError:
     port.close()
 with open(sys.argv[2], "r+b", buffering=0):
     assert system.read(sys.argv[2]) == b""
+with tempfile.NamedTemporaryFile() as file:
+    file.truncate(4096)
+    port = system.open(file.name)
+    mapping = port.mmap(0, 4096)
+    mapping[:] = 1
+    port._ranges[mapping.ctypes.data].refill()  # as in a child whose heap has taken the hole
+    assert mapping.all()
+    port.close()
+    assert not mapping.any()
 with pumice.open(sys.argv[1]) as npu:
     npu.matmul(a, b)
     if not (child := os.fork()):
