@@ -21,6 +21,8 @@ from pumice.emulator.kernel import IoctlError
 from pumice.emulator.machine import Machine
 from pumice.runtime.opening import device_on
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 MIB = 1 << 20
 DRIVERS = ["rknpu", "rocket"]
 ROWS, WIDE = random((4, 1024), np.int8), random((1024, 1536), np.int8)
@@ -221,6 +223,16 @@ def test_a_weight_that_no_domain_takes_does_not_make_the_device_run_alone(monkey
             npu.pack(np.zeros((2048, 2048), np.int8))
         assert other.lock(LockStep.SHARE)
         assert np.array_equal(npu.matmul(ROWS, WIDE[:, :64]), product(ROWS, WIDE[:, :64]))
+
+
+def test_weights_that_may_not_spread_leave_making_room_to_their_owner():
+    with shrunk("rknpu", 6) as npu:
+        a, weight = random((4, 1024), np.int8), npu.pack(matrices(1)[0], spread=False)
+        npu.matmul(a, weight)
+        before = npu.stats.bytes_allocated
+        with pytest.raises(pumice.OutOfMemoryError):
+            npu.empty(5 * MIB, np.int8)
+        assert npu.stats.bytes_allocated == before  # its program is still there
 
 
 def test_an_old_kernel_has_one_window():

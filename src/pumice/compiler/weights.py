@@ -154,6 +154,7 @@ class Resident:
         if spread:
             backend.zones.settle(self, self._allocate)
         else:
+            backend.zones.confined.add(self)
             self._allocate(0)
         self.write(source)
 

@@ -42,6 +42,9 @@ class Zones:
         self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._newest = 0
+        self.confined: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        """Weights that may not spread. Their owner makes room by dropping some, once, where
+        dropping programs would have them compiled again at every call."""
         self.forget: Callable[[Tenant | None], None] = lambda tenant: None
         """Drops the programs that hold a weight's addresses, or with None all that it can."""
 
@@ -57,7 +60,8 @@ class Zones:
         try:
             return attempt()
         except WindowFullError:
-            pass
+            if self.confined and not self._tenants:
+                raise
         gc.collect()
         # Later tries may pack constants anew, and moving those would never end.
         moves = dict.fromkeys(self._tenants, _MOST_MOVES) if self._count > 1 else {}
