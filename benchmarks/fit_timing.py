@@ -121,7 +121,7 @@ def planned(values: dict[str, float], row: Row) -> float:
     cores = tuple(range(row.sample.cores))
     target = Target(row.driver, cores, row.mhz, fitted=profile(values, row.driver, row.mhz))
     form = pricing.form_of(target, row.precision, rows_layout=row.in_rows)
-    return pricing.given(target, form, row.problem, row.tile).cost().device_us / row.sample.us
+    return pricing.given(target, form, row.problem, row.tile).cost.device_us / row.sample.us
 
 
 def fit(rows: Sequence[Row]) -> dict[str, float]:

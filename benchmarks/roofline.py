@@ -53,7 +53,7 @@ def main() -> None:
             measured.append((row.precision, row.tile[0], share))
     for precision, shape, *_ in CASES:
         schedule = pricing.searched(target, pricing.form_of(target, precision), Problem(*shape))
-        share = _percent_of_peak(precision, Problem(*shape), 1000, 3, schedule.cost().device_us)
+        share = _percent_of_peak(precision, Problem(*shape), 1000, 3, schedule.cost.device_us)
         predicted.append((precision, schedule.tile.rows, share))
 
     figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")

@@ -108,7 +108,7 @@ def _row(case: Case) -> tuple[list[str], bool]:
         tasks, scratch = npu._machine.counters.tasks, backend_of(npu).scratch_bytes
     if tasks != sum(len(job.tasks) for job in jobs):
         raise SystemExit(f"the emulator ran {tasks} tasks, which are not those that were priced")
-    (device, call), own = price(jobs, a), schedule.cost()
+    (device, call), own = price(jobs, a), schedule.cost
     cells = [
         f"{case.precision.name.lower()} {'x'.join(map(str, case.shape))}",
         f"{'x'.join(map(str, schedule.tile[1:]))}, by {schedule.split}",

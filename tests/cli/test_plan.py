@@ -90,7 +90,7 @@ SIDES = st.tuples(*[st.integers(1, 300) | st.integers(1, 1 << 24)] * 3)
 def test_no_tile_beats_the_chips_peak(shape, tile, driver):
     target = Target(driver, mhz=1000)
     form = pricing.form_of(target, Precision.FLOAT16)
-    cost = pricing.given(target, form, Problem(*shape), tile).cost()
+    cost = pricing.given(target, form, Problem(*shape), tile).cost
     assert cost.device_us > shape[0] * shape[1] * shape[2] / (3 * 512 * 1000)
     assert cost.weight_bytes >= 2 * shape[1] * shape[2]
 

@@ -29,7 +29,7 @@ def schedules(draw):
 
 
 def jobs_of(schedule):
-    return [list(schedule.tile.cut(box)) for wave in schedule.waves() for box in wave if box]
+    return [list(schedule.tile.cut(box)) for wave in schedule.waves for box in wave if box]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -57,7 +57,7 @@ def test_tiles_cover_the_problem_once_and_stay_in_range(case):
         works = Counter(schedule.work(*map(len, tile[1:])) for tile in job)
         assert len(job) <= JOB_TASKS
         assert sum(n * profile.task(work, cores) for work, n in works.items()) <= JOB_US
-    cost = schedule.cost()
+    cost = schedule.cost
     assert (cost.tasks, cost.submits) == (len(tiles), len(jobs))
 
 
@@ -84,6 +84,6 @@ def test_the_search_comes_close_to_trying_every_tile(precision, shape):
         for rows in range(16, min(form.rows, rows_that_fit(precision, depth)) + 1, 16)
         for columns in (256, 1024, 4096)
     ]
-    times = [fixed(target, form, problem, tile).cost().call_us for tile in tiles]
-    chosen = plan(target, form, problem, choose_packing(target, form, problem)).cost().call_us
+    times = [fixed(target, form, problem, tile).cost.call_us for tile in tiles]
+    chosen = plan(target, form, problem, choose_packing(target, form, problem)).cost.call_us
     assert chosen <= 1.1 * min(times) < max(times) / 2

@@ -76,6 +76,6 @@ def test_real_tasks_meet_their_limits_under_a_fixed_model_and_our_own(case):
     assert SCHEDULES.price([job._replace(core=0) for job in jobs], a)[0] > case.device_ms
 
     target = Target("rknpu", mhz=1000)
-    own = pricing.searched(target, pricing.form_of(target, case.precision), Problem(m, k, n)).cost()
+    own = pricing.searched(target, pricing.form_of(target, case.precision), Problem(m, k, n)).cost
     assert own.device_us <= 1000 * case.device_ms and own.call_us <= 1000 * case.call_ms
     assert (own.tasks, own.submits) == (len(tasks), sum(job.submits for job in jobs))

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.models import edit_json, edit_tensors, save_tiny_model
 
+import pumice
 from pumice.errors import ModelError
-from pumice.llm import load
+from pumice.llm import Model, load
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import open_folder
 from pumice.llm.models import read_config
@@ -40,6 +41,17 @@ def test_a_stand_in_for_a_file(name, content, cure, folder):
 def test_a_truncated_file(name, keep, folder):
     (folder / name).write_bytes((folder / name).read_bytes()[:keep])
     assert_refused(folder, name, "Download it again")
+
+
+def test_a_damaged_tokenizer_ends_a_load_that_has_begun(folder):
+    (folder / "tokenizer.json").write_text("{}")
+    opened, steps = open_folder(folder, wait=False), []
+    assert opened.coming_tokenizer.exception()
+    with pumice.open("cpu") as cpu, pytest.raises(ModelError, match="not a valid tokenizer"):
+        Model(opened, None, cpu, lambda *step: steps.append(step))
+    assert not steps
+    with pytest.raises(ModelError, match="not a valid tokenizer"):
+        pumice.llm.load(folder, device="cpu")
 
 
 @pytest.mark.parametrize("name", [*FILES, "generation_config.json"])

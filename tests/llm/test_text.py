@@ -213,3 +213,13 @@ def test_text_is_released_as_soon_as_it_is_certain():
     pieces = [stream.push(token) for token in tokenizer.encode("é!XZ東").ids[1:-1]]
     assert pieces == ["", "é", "!", "", "XZ", "", ""]
     assert stream.finish() == "\N{REPLACEMENT CHARACTER}"
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2], [0, 2, 3], [0, 2, 5], [0, 1, 9], range(8)])
+def test_ids_without_a_token_are_found_among_gaps_and_padding(ids, folder):
+    vocabulary = {f"w{id}": id for id in ids}
+    source = {"version": "1.0", "added_tokens": []}
+    source["model"] = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps(source))
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert open_folder(folder).tokenizer.missing_ids(6) == sorted({*range(6)} - {*ids})

@@ -133,7 +133,7 @@ def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
 
     target = backend_of(npu).target
     note(f"Measuring {case}")
-    on_npu, cost = measure(npu, case), case.schedule(target).cost()
+    on_npu, cost = measure(npu, case), case.schedule(target).cost
     with open_device("cpu") as cpu:
         on_cpu = measure(cpu, case)
     runs[str(case)] = on_npu.events

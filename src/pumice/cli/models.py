@@ -114,7 +114,7 @@ def loaded(
 
     check_quant(quant)
     with open_device(device) as npu:
-        folder = open_folder(name, adapter)
+        folder = open_folder(name, adapter, wait=False)
         with ProgressBar("Loading weights") as progress:
             model = Model(folder, quant, npu, progress)
         folder, cached = origin_of(model)

@@ -125,7 +125,7 @@ def _matmul(
         "split": schedule.split,
         "cores_used": len(schedule.boxes),
         "layouts": [form.input_layout.value, form.output_layout.value],
-        **schedule.cost()._asdict(),
+        **schedule.cost._asdict(),
         "cpu_us": target.profile.on_cpu(work),
         "warnings": warnings,
     }

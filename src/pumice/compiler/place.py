@@ -55,7 +55,7 @@ def _place_matmul(node: Tensor, target: Target) -> Placement:
     precision = schedule.form.precision
     weight_bytes = precision.nbytes(depth * columns) * (node.size // node.shape[-2] // columns)
     cpu_us = profile.on_cpu(Workload(precision, node.size * depth, 0, weight_bytes, 0))
-    cost = schedule.cost()
+    cost = schedule.cost
     if not schedule.resident:
         # Either side lays the operands out and collects the sums, so that part decides nothing.
         return _by_cost(cost.device_us, cpu_us)

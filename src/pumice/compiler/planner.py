@@ -94,7 +94,7 @@ def _candidates(
 
 
 def _score(schedule: Schedule) -> float:
-    cost = schedule.cost()
+    cost = schedule.cost
     host_us = cost.call_us - cost.device_us
     return cost.device_us + _HOST_SHARE * host_us + _CORE_US * len(schedule.boxes)
 

@@ -8,6 +8,7 @@ last while the NPU works.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product, zip_longest
 from typing import NamedTuple
 
@@ -128,14 +129,15 @@ class Schedule:
         elements = sum(len(box.rows) * len(box.depth) for box in self.boxes)
         return self.form.precision.nbytes(elements) <= _KEPT_INPUT_BYTES
 
-    def waves(self) -> list[tuple[Box | None, ...]]:
+    @cached_property
+    def waves(self) -> tuple[tuple[Box | None, ...], ...]:
         """Each wave's box for each core. Rows change fastest, so a block of B is packed once."""
         wave = self.wave()
         by_core = [
             sorted(wave.cut(box), key=lambda b: (b.batch.start, b.columns.start, b.depth.start))
             for box in self.boxes
         ]
-        return list(zip_longest(*by_core))
+        return tuple(zip_longest(*by_core))
 
     def tasks(self, box: Box, wave: Steps) -> Counter[Workload]:
         """The work of one core's tasks."""
@@ -164,6 +166,7 @@ class Schedule:
             elements += sum(len(b.batch) * len(b.depth) * len(b.columns) for b in weights)
         return self.form.precision.nbytes(elements) + partial_bytes
 
+    @cached_property
     def cost(self) -> Cost:
         profile, cores, wave = self.target.profile, len(self.boxes), self.wave()
         everything: Counter[Workload] = Counter()

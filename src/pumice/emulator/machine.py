@@ -139,9 +139,9 @@ class Machine(System):
         self._kernel.next_iova = iova
 
     def glob(self, pattern: str) -> list[str]:
-        leaves = [PurePosixPath(path) for path in (*self.nodes, *self.files)]
-        paths = {path for leaf in leaves for path in (leaf, *leaf.parents)}
-        return sorted(str(path) for path in paths if path.match(pattern))
+        depth = pattern.count("/") + 1
+        paths = {"/".join(leaf.split("/")[:depth]) for leaf in (*self.nodes, *self.files)}
+        return sorted(path for path in paths if PurePosixPath(path).match(pattern))
 
     def read(self, path: str) -> bytes:
         self._check_access(path, path in self.files)

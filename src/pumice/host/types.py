@@ -43,7 +43,7 @@ class Precision(IntEnum):
     @property
     def group(self) -> int:
         """The columns in one group of packed weights."""
-        return {Precision.INT4: 64, Precision.INT8: 32}.get(self, 16)
+        return (32, 16, 16, 16, 16, 16, 64, 16)[self]
 
     def nbytes(self, count: int) -> int:
         return count * self.bits // 8

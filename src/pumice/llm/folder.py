@@ -1,10 +1,12 @@
-"""Everything that a model folder or a pack says, read and checked before any weight is touched."""
+"""Everything that a model folder or a pack says, read and checked without touching a weight."""
 
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from pumice.errors import ModelError
+from pumice.host.background import submit
 from pumice.llm.files.adapter import Adapted
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.files.settings import Settings
@@ -27,10 +29,14 @@ class Folder:
     path: Path
     config: Config
     checkpoint: Checkpoint | Pack
-    tokenizer: Tokenizer
+    coming_tokenizer: Future[Tokenizer]
     template: ChatTemplate | None
     sampling: Sampling
     end_ids: frozenset[int]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.coming_tokenizer.result()
 
     def quant(self, asked: str | None) -> str:
         """The precision that it runs in."""
@@ -38,8 +44,12 @@ class Folder:
 
 
 def open_folder(
-    name_or_folder: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None
+    name_or_folder: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None = None,
+    *,
+    wait: bool = True,
 ) -> Folder:
+    """Without `wait`, the tokenizer may still be loading, and raises its errors when it is used."""
     files: Place
     checkpoint: Checkpoint | Pack
     if path := find_pack(name_or_folder):
@@ -57,18 +67,22 @@ def open_folder(
         config = read_config(files)
         checkpoint = _open_checkpoint(path, config, adapter)
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")
-    tokenizer = Tokenizer(files, tokenizer_settings)
+    reader = ThreadPoolExecutor(1)
+    tokenizer = submit(reader, Tokenizer, files, tokenizer_settings)
+    reader.shutdown(wait=False)
+    if wait:
+        tokenizer.result()
     generation = Settings.read(files / "generation_config.json")
     end_ids = generation.items("eos_token_id", int)
     if not end_ids:
-        end_ids = [*config.end_ids, tokenizer.named_id("eos_token")]
+        end_ids = [*config.end_ids, tokenizer.result().named_id("eos_token")]
     return Folder(
         name=_full_name(name_or_folder),
         adapter=None if adapter is None else _full_name(adapter),
         path=path,
         config=config,
         checkpoint=checkpoint,
-        tokenizer=tokenizer,
+        coming_tokenizer=tokenizer,
         template=read_template(files, tokenizer_settings),
         sampling=Sampling.read(generation),
         end_ids=frozenset(id for id in end_ids if id is not None),

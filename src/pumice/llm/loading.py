@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
+from pumice.host.background import submit
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
@@ -87,18 +87,12 @@ class _Loading(NamedTuple):
     def from_tiles(self, tiles: Callable[[str], Tiles]) -> Loaded:
         """`tiles` runs on one other thread, in the order in which networks ask."""
         coming = iter(matrix_shapes(self.folder.config))
-        started: dict[str, Callable[[], Tiles]] = {}
-
-        def start(name: str) -> Callable[[], Tiles]:
-            try:
-                return reader.submit(tiles, name).result
-            except RuntimeError:  # pools take no work once the main thread has ended
-                return partial(tiles, name)
+        started: dict[str, Future[Tiles]] = {}
 
         def take(name: str) -> Tiles:
             for each in itertools.islice(coming, _AHEAD - len(started)):
-                started[each] = start(each)
-            return (started.pop(name, None) or start(name))()
+                started[each] = submit(reader, tiles, each)
+            return (started.pop(name, None) or submit(reader, tiles, name)).result()
 
         with ThreadPoolExecutor(1) as reader:
             return self._network(lambda names: self.device.pack(joined([*map(take, names)])))
@@ -117,6 +111,8 @@ class _Loading(NamedTuple):
 
         def pack_and_count(names: Sequence[str]) -> Weight:
             nonlocal done, size
+            if self.folder.coming_tokenizer.done():
+                self.folder.coming_tokenizer.result()  # a damaged one ends the load now
             weight = pack(names)
             done += math.prod(weight.shape)
             size += weight.nbytes

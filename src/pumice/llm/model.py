@@ -42,7 +42,7 @@ def load(
     with ExitStack() as resources:
         if not isinstance(device, Device):
             device = resources.enter_context(open_device(device))
-        model = Model(open_folder(name_or_folder, adapter), quant, device, progress)
+        model = Model(open_folder(name_or_folder, adapter, wait=False), quant, device, progress)
         model._resources = resources.pop_all()
     return model
 

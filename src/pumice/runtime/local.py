@@ -12,9 +12,10 @@ from pumice.compiler.compile import Executable, compile_graph
 from pumice.compiler.graph import Tensor
 from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.pages import Pages
+from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident, Source
-from pumice.driver.base import Buffer, Role
+from pumice.driver.base import Buffer, Driver, Role
 from pumice.errors import DeviceError
 from pumice.host.library import INSTRUCTION_SET
 from pumice.host.types import Array
@@ -22,6 +23,11 @@ from pumice.runtime.explain import explain
 from pumice.runtime.site import Runnable, Site, Stats
 
 _T = TypeVar("_T")
+
+
+def backend_for(driver: Driver, target: Target) -> Backend:
+    driver.chained = driver.chained and target.allows("linked")
+    return Backend(target, driver)
 
 
 def stats_of(backend: Backend) -> Stats:

@@ -20,10 +20,10 @@ from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.context import Context
 from pumice.runtime.device import Device
 from pumice.runtime.kv_cache import CacheLayer
-from pumice.runtime.local import LocalSite
+from pumice.runtime.local import LocalSite, backend_for
 from pumice.runtime.recovery import install_recovery
 from pumice.runtime.selftest.record import load
-from pumice.runtime.selftest.run import Session, backend_for
+from pumice.runtime.selftest.run import Session
 from pumice.runtime.weight import Weight
 
 if TYPE_CHECKING:

@@ -79,7 +79,7 @@ class _Lowering:
             self.measured: set[int] = set()
 
     def run(self) -> View:
-        waves = [self._tiles(boxes) for boxes in self.schedule.waves()]
+        waves = [self._tiles(boxes) for boxes in self.schedule.waves]
         for index, tiles in enumerate(waves):
             for tile in tiles:
                 self.a_blocks.expect(tile.a_block, tile.window, index)

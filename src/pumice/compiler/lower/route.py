@@ -52,7 +52,7 @@ def route(node: Tensor, target: Target, features: Features, sums: Sums) -> Route
     rows = _on_rows(node, target, form.precision) if reads or writes else None
     writes = writes and rows is not None and _can_write(node, rows, sums)
     # Wide rows are slow to write, and may cost more than the CPU's pass that they save.
-    if rows and writes and rows.cost().device_us <= usual.cost().call_us:
+    if rows and writes and rows.cost.device_us <= usual.cost.call_us:
         return Route(rows, reads, writes_in_place=True)
     if form.input_layout is Layout.ROWS and target.shares_memory:
         rows = usual

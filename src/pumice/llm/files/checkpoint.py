@@ -92,7 +92,8 @@ class Checkpoint:
     def mapped(self, name: str) -> NDArray[Any]:
         """A read-only view of the file, in the type that the tensor's header gives."""
         entry = self._entries[name]
-        content = np.memmap(entry.path, np.uint8, "r", entry.start, entry.end - entry.start)
+        with entry.path.open("rb", buffering=0) as file:  # given a path, NumPy resolves it too
+            content = np.memmap(file, np.uint8, "r", entry.start, entry.end - entry.start)
         tensor = np.asarray(content).view(_DTYPES[entry.dtype]).reshape(entry.shape)
         if tensor.dtype == np.float64:
             return tensor.astype(np.float32)

@@ -132,7 +132,7 @@ class _Shapes:
 def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
     profile, a = target.profile, node.inputs["a"]
     schedule = route.schedule(node, target if on_npu else CPU)
-    precision, cost = schedule.form.precision, schedule.cost()
+    precision, cost = schedule.form.precision, schedule.cost
     floats = [node.inputs[name] for name in ("a", "gate", "addend") if name in node.inputs]
     read = sum(x.size for x in floats) * _FLOAT.itemsize
     if not on_npu:
@@ -141,7 +141,7 @@ def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
         return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
     # The schedule's own host time has A once, in the NPU's type.
     host_us = cost.call_us - cost.device_us + (read - precision.nbytes(a.size)) / profile.host_rate
-    waits = len(schedule.waves())
+    waits = len(schedule.waves)
     return Work(cost.device_us, host_us, cost.tasks, cost.submits, waits)
 
 

@@ -46,7 +46,11 @@ class Tokenizer:
         """The model's ids that stand for no token: many a vocabulary is padded."""
         if self._backend is None:
             return []
-        return [id for id in range(vocab_size) if self._backend.id_to_token(id) is None]
+        name_of, count = self._backend.id_to_token, self._backend.get_vocab_size()
+        padding = range(count, vocab_size)
+        if count and name_of(count - 1) and not any(map(name_of, [count, *padding])):
+            return list(padding)  # its ids have no gaps, so they needn't each be looked up
+        return [id for id in range(vocab_size) if name_of(id) is None]
 
     def encode(self, text: str) -> list[int]:
         """Encodes a plain prompt, with a start token if the model uses one."""

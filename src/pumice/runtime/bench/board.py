@@ -135,7 +135,7 @@ def calibrate(system: System, device: Device, progress: Callable[[str], None]) -
                 samples.append(_sample(npu, case, measured))
                 if case in (_INTEGER, _FLOAT):
                     own = backend_of(npu).target
-                    cost = case.schedule(own).cost()
+                    cost = case.schedule(own).cost
                     host_bytes = (cost.call_us - cost.device_us) * own.profile.host_rate
                     host_rates.append(host_bytes / measured.host_us)
 

@@ -16,7 +16,7 @@ from pumice.driver.base import Driver
 from pumice.driver.discovery import open_driver
 from pumice.driver.port import System
 from pumice.errors import BusyError, DeviceError, OutOfMemoryError, PlacementError, PumiceError
-from pumice.runtime.local import LocalProgram, LocalSite
+from pumice.runtime.local import LocalProgram, LocalSite, backend_for
 from pumice.runtime.selftest.probes import PROBES, Probe
 from pumice.runtime.selftest.record import (
     FAILED,
@@ -33,11 +33,6 @@ from pumice.runtime.traced import Traced
 
 _CANARY = ("matmul.float16", "matmul.int8", "linked")
 _UNFINISHED = "it started and never ended"
-
-
-def backend_for(driver: Driver, target: Target) -> Backend:
-    driver.chained = driver.chained and target.allows("linked")
-    return Backend(target, driver)
 
 
 def in_order(driver: str) -> list[str]:
