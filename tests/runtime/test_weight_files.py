@@ -178,3 +178,9 @@ def test_more_weights_than_descriptors(cpu, tmp_path):
         assert len(pumice.load_weights(tmp_path / "w", cpu)) == 1100
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_path_that_ends_in_a_slash_is_no_file(tmp_path):
+    with pytest.raises(pumice.PackError, match="names a folder"):
+        pumice.save_weights(f"{tmp_path}/new/", {})
+    assert not list(tmp_path.iterdir())

@@ -12,6 +12,7 @@ import numpy as np
 
 from pumice.compiler import numerics
 from pumice.compiler.tiles import Tiles
+from pumice.errors import PackError
 from pumice.runtime.device import Device
 from pumice.runtime.packs.container import Reader, Spec, Writer
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED
@@ -105,6 +106,8 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Weight]) ->
         if not isinstance(name, str) or not isinstance(weight, Weight):
             raise TypeError(f"{name!r} must be a string that names a result of Device.pack")
         name.encode()  # other readers of JSON refuse a lone surrogate
+    if os.fspath(path).endswith("/"):  # which `Path` would drop
+        raise PackError(f"Can't write {path}: it names a folder. Give a file's name.")
     forms = {name: WeightForm(each.shape, each.dtype, each.quant) for name, each in weights.items()}
     with closing(WeightWriter(Path(os.path.expanduser(path)), forms, {})) as file:
         file.require_room()
