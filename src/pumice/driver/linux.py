@@ -21,12 +21,12 @@ _MAP_FIXED = 0x10
 _MAP_FIXED_NOREPLACE = 0x100000
 _MAP_NORESERVE = 0x4000
 _ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _NO_FILE = -1
 
 
 def _map(address: int, size: int, flags: int, descriptor: int, offset: int) -> int:
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    result: int = _libc.mmap(address, size, protection, flags, descriptor, offset)
+    result: int = _libc.mmap(address, size, _READ_WRITE, flags, descriptor, offset)
     if result == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
@@ -49,9 +49,9 @@ class _Range:
 
     def refill(self) -> None:
         """Puts zeros in the hole that a fork leaves, unless the child's heap has grown into it."""
-        try:
-            _map(self.address, self.size, _ZEROS | _MAP_FIXED_NOREPLACE, _NO_FILE, 0)
-        except OSError:
+        flags = _ZEROS | _MAP_FIXED_NOREPLACE
+        # Where the place is taken this fails, or, if the flag is unknown, maps somewhere else.
+        if _libc.mmap(self.address, self.size, _READ_WRITE, flags, _NO_FILE, 0) != self.address:
             self._unmap.detach()
 
 
