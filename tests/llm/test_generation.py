@@ -12,6 +12,7 @@ from support.models import edit_json, edit_tensors, random_ids, save_tiny_model
 
 from pumice.errors import ContextOverflowError, DeviceError, ModelError
 from pumice.llm import load
+from pumice.llm.packs.cache import finish_writes
 from pumice.llm.runner import chunk_sizes
 
 PROMPT = random_ids(12)
@@ -167,7 +168,16 @@ def test_interleaved_and_concurrent_answers_are_their_solo_selves(tiny):
 
 
 @pytest.mark.parametrize("device", models.EMULATORS)
-def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path):
+def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path, monkeypatch):
+    def submit_and_wait(pool, *call):
+        future = pool.submit(*call)
+        future.result()
+        return future
+
+    # Other threads still read ahead, but no count catches one with a file half mapped.
+    for module in ("folder", "loading"):
+        monkeypatch.setattr(f"pumice.llm.{module}.submit", submit_and_wait)
+
     def most_descriptors(layers):
         folder = save_tiny_model(
             tmp_path / str(layers), shard_size="60KB", num_hidden_layers=layers
@@ -175,6 +185,7 @@ def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path):
         counts = []
 
         def count(*progress):
+            finish_writes()  # the cache's thread holds descriptors until its entry is on the disk
             counts.append(len(os.listdir("/proc/self/fd")))
 
         count()
@@ -182,8 +193,7 @@ def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path):
             answer(model, progress=count)
         return max(counts) - counts[0]
 
-    # A count may or may not catch the thread that reads ahead, which holds two while it maps.
-    assert most_descriptors(12) <= most_descriptors(1) + 2
+    assert most_descriptors(12) <= most_descriptors(1)
 
 
 @pytest.mark.parametrize(
