@@ -19,6 +19,7 @@ import pumice
 from pumice.errors import ModelError
 from pumice.llm import load
 from pumice.llm.files import stamps
+from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.packs import cache
 
 IDS = models.random_ids(8)
@@ -94,21 +95,91 @@ def test_a_source_that_is_only_touched_while_it_is_read_loads(folder, start, lim
     assert not start(folder, progress=lambda *_: (folder / "model.safetensors").touch())
 
 
-def test_a_source_that_changes_once_while_it_is_read_is_read_again(folder, start):
-    def negate(tensors):
-        for tensor in tensors.values():
-            tensor.neg_()
+def negate(tensors):
+    for tensor in tensors.values():
+        tensor.neg_()
+
+
+def test_a_source_that_changes_once_while_it_is_read_is_read_again(folder, start, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    models.edit_tensors(other, negate)
 
     def save_another(*_):
         held.append(cpu.stats.bytes_allocated)
         if len(held) == 3:
-            models.edit_tensors(folder, negate)
+            (other / "model.safetensors").replace(folder / "model.safetensors")
             models.edit_json(folder / "config.json", rms_norm_eps=0.1)
 
     held = []
     with pumice.open("cpu") as cpu:
         assert not start(folder, device=cpu, progress=save_another)
     assert held[:9] == held[9:] and not cache.stored()
+
+
+MIDWAY = {
+    "missing": lambda content: None,
+    "empty": lambda content: b"",
+    "short": lambda content: content[:2000],
+    "nonsense": lambda content: b"\xff" * len(content),
+}
+
+
+@pytest.mark.parametrize("limit", ["0", "1"])
+@pytest.mark.parametrize("state", MIDWAY)
+def test_a_source_that_is_met_in_the_middle_of_a_save(folder, start, state, limit, monkeypatch):
+    """One read finds the file as a save leaves it midway. It is whole for every other read."""
+    path, mapped, one_at_a_time = folder / "model.safetensors", Checkpoint.mapped, threading.Lock()
+    content, met = path.read_bytes(), []
+
+    def become(new):
+        path.unlink(missing_ok=True)
+        if new is not None:
+            path.write_bytes(new)
+
+    def meet(checkpoint, name):
+        with one_at_a_time:
+            if met or name != "layers.1.mlp.up_proj.weight":
+                return mapped(checkpoint, name)
+            met.append(cpu.stats.bytes_allocated)
+            become(MIDWAY[state](content))
+            try:
+                return mapped(checkpoint, name)
+            finally:
+                become(content)
+
+    monkeypatch.setenv("PUMICE_CACHE_GB", limit)
+    monkeypatch.setattr(Checkpoint, "mapped", meet)
+    held = []
+    with pumice.open("cpu") as cpu:
+        assert not start(folder, None, cpu, None, lambda *_: held.append(cpu.stats.bytes_allocated))
+    assert met and held[-9] == held[0] and not cache.stored()
+
+
+def test_a_source_that_is_deleted_while_it_is_read_is_an_error(folder, start):
+    with pytest.raises(ModelError, match=r"no model\.safetensors"):
+        start(folder, progress=lambda *_: (folder / "model.safetensors").unlink(missing_ok=True))
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_running_model_notices_that_its_file_was_copied_over(folder, tmp_path, cut):
+    other = shutil.copytree(folder, tmp_path / "other")
+    models.edit_tensors(other, negate)
+    with load(folder, device="cpu") as model:
+        model.logits(IDS)
+        content = (other / "model.safetensors").read_bytes()
+        (folder / "model.safetensors").write_bytes(b"" if cut else content)
+        with pytest.raises(ModelError, match=r"model\.safetensors was modified while in use"):
+            model.logits(IDS)
+
+
+def test_a_running_model_outlives_the_name_of_its_file(folder):
+    with load(folder, device="cpu") as model:
+        before = model.logits(IDS)
+        (folder / "model.safetensors").chmod(0o400)
+        models.edit_tensors(folder, negate)
+        assert np.array_equal(model.logits(IDS), before)
+        shutil.rmtree(folder)
+        assert np.array_equal(model.logits(IDS), before)
 
 
 def test_a_source_that_keeps_changing_while_it_is_read_is_an_error(folder, start, home):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pumice.compiler.tiles import Tiles
-from pumice.errors import PackError
+from pumice.errors import ModelError, PackError
 from pumice.host.background import submit
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder, open_folder
@@ -40,12 +40,10 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
     loading, source = _Loading(folder, quant, device, progress), folder.checkpoint
     if isinstance(source, Pack):
         return loading.from_tiles(source.file.tiles)
-    loaded = _through_cache(loading, source) if cache_limit() else loading.from_checkpoint(source)
-    if not source.touched():
+    if loaded := _if_untouched(loading, source):
         return loaded
     # The weights may mix two models. But chmod changes a stamp too, and some network file systems
     # do so all the time, so the second try goes by the content.
-    del loaded
     folder = replace(open_folder(folder.path, folder.adapter), name=folder.name)
     source = folder.checkpoint
     assert isinstance(source, Checkpoint)
@@ -53,6 +51,19 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
     loaded = loading._replace(folder=folder).from_checkpoint(source)
     source.require_unchanged(digests)
     return loaded
+
+
+def _if_untouched(loading: "_Loading", source: Checkpoint) -> Loaded | None:
+    """A file that is being replaced may be missing, short or nonsense for a moment."""
+    try:
+        loaded = (
+            _through_cache(loading, source) if cache_limit() else loading.from_checkpoint(source)
+        )
+    except ModelError:
+        if source.touched():
+            return None
+        raise
+    return None if source.touched() else loaded
 
 
 def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pumice.errors import ModelError
 from pumice.host.types import Shape
 from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.files.rows import CheckpointRows
 from pumice.llm.files.settings import Settings
 from pumice.llm.files.small import is_present
 from pumice.llm.files.stamps import stamp
@@ -83,6 +84,10 @@ class Adapted(Checkpoint):
         merged = tensor.astype(np.float32)
         merged += change.T if a.endswith("embedding_A") else change
         return merged
+
+    def table(self, name: str) -> CheckpointRows | NDArray[Any]:
+        is_changed = name in self._whole or name in self._factors
+        return np.array(self.mapped(name)) if is_changed else super().table(name)
 
     def _take(self, name: str, shapes: dict[str, Shape]) -> None:
         factor = _FACTOR.fullmatch(name)

@@ -10,13 +10,14 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.host.types import Shape
+from pumice.llm.files.rows import CheckpointRows
 from pumice.llm.files.small import (
     MAX_FILE_BYTES,
     check_is_not_a_stand_in,
@@ -80,28 +81,34 @@ class Checkpoint:
 
     def touched(self) -> list[Path]:
         """The files that may have changed since they were first read."""
-        stamps = self.stamps.items()
-        return [path for path, before in stamps if not path.exists() or stamp(path) != before]
+        return [path for path, before in self.stamps.items() if _stamp_if_there(path) != before]
 
     def require_unchanged(self, digests: Mapping[str, str]) -> None:
         """What was read since `digests` were taken must not be a mixture of two models."""
         for path in self.touched():
-            if not path.exists() or _digest(path) != digests[path.name]:
-                raise ModelError(f"{path} changed while it was read. Try again once it is whole.")
+            now = _stamp_if_there(path)
+            if now is None or _digest(path) != digests[path.name]:
+                raise _changed(path)
+            self.stamps[path] = now
 
     def mapped(self, name: str) -> NDArray[Any]:
         """A read-only view of the file, in the type that the tensor's header gives."""
         entry = self._entries[name]
-        with entry.path.open("rb", buffering=0) as file:  # given a path, NumPy resolves it too
-            content = np.memmap(file, np.uint8, "r", entry.start, entry.end - entry.start)
+        with _reopen(entry.path) as file:  # given a path, NumPy resolves it too
+            try:
+                content = np.memmap(file, np.uint8, "r", entry.start, entry.end - entry.start)
+            except ValueError:  # it is shorter than when its header was read
+                raise _changed(entry.path) from None
         tensor = np.asarray(content).view(_DTYPES[entry.dtype]).reshape(entry.shape)
         if tensor.dtype == np.float64:
             return tensor.astype(np.float32)
         # Older writers don't pad the header, which leaves tensors at odd addresses.
         return tensor.copy() if entry.start % tensor.itemsize else tensor
 
-    def table(self, name: str) -> NDArray[Any]:
-        return self.mapped(name)
+    def table(self, name: str) -> CheckpointRows | NDArray[Any]:
+        entry = self._entries[name]
+        with _reopen(entry.path) as file:
+            return CheckpointRows(file, entry, self.stamps)
 
     def float32(self, name: str) -> NDArray[np.float32]:
         return self.mapped(name).astype(np.float32)
@@ -162,9 +169,28 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
     return ModelError(f"{model} has no {SINGLE_FILE}; {supported}. Download it again.")
 
 
+def _changed(path: Path) -> ModelError:
+    return ModelError(f"{path} changed while it was read. Try again once it is whole.")
+
+
+def _reopen(path: Path) -> BinaryIO:
+    """A program that saves a model may delete the old file first."""
+    try:
+        return path.open("rb", buffering=0)
+    except FileNotFoundError:
+        raise _changed(path) from None
+
+
+def _stamp_if_there(path: Path) -> Stamp | None:
+    try:
+        return stamp(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with _reopen(path) as file:
         while piece := file.read(1 << 20):
             digest.update(piece)
     return digest.hexdigest()
