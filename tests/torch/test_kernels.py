@@ -1,6 +1,7 @@
 """The kernels' PyTorch side, against PyTorch's and transformers' own arithmetic."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -93,12 +94,29 @@ def test_a_broken_norm_backward_shows(monkeypatch):
 def test_the_cache_carries_the_state():
     model, patched = pair()
     cache = transformers.DynamicCache(config=model.config)
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     with torch.no_grad():
         pieces = IDS.split([2, 1, 40, 1, 3, 30], dim=1)
         # The two take turns, so each must understand what the other leaves.
         turns = zip((patched, patched, patched, model, patched, patched), pieces, strict=True)
-        logits = [runner(ids, cache=cache, use_cache=True).logits for runner, ids in turns]
+        logits = [runner(ids, **{name: cache}, use_cache=True).logits for runner, ids in turns]
         assert error(torch.cat(logits, dim=1), model(IDS).logits) < 1e-5
+
+
+def test_a_cache_as_transformers_5_20_passes_it(monkeypatch):
+    model, patched = pair()
+    x = torch.randn(2, 20, 32)
+    expected = model.model.layers[0].linear_attn(x)
+    for name in ("get_recurrent_state", "is_recording_past"):
+        monkeypatch.delattr(transformers.Cache, name, raising=False)
+    cache, mixer = (
+        transformers.DynamicCache(config=model.config),
+        patched.model.layers[0].linear_attn,
+    )
+    monkeypatch.setattr(type(mixer), "forward", None)
+    with torch.no_grad():
+        parts = [mixer(part, cache_params=cache) for part in x.split([9, 1, 10], dim=1)]
+    assert error(torch.cat(parts, dim=1), expected) < 1e-5
 
 
 def test_bfloat16_is_no_worse_than_transformers_own():

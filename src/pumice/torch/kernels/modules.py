@@ -17,12 +17,7 @@ from pumice.torch.kernels.rowwise import rms_norm, swiglu
 from pumice.torch.operators import result_dtype
 
 _SILU = ("SiLU", "SiLUActivation")
-_CACHE_METHODS = (
-    "is_recording_past",
-    "update_conv_state",
-    "get_recurrent_state",
-    "update_recurrent_state",
-)
+_CACHE_METHODS = ("has_previous_state", "update_conv_state", "update_recurrent_state")
 
 
 def patches(module: nn.Module) -> Callable[..., Any] | None:
@@ -79,15 +74,13 @@ def _mlp(module: Any, x: Tensor) -> Any:
 
 
 def _delta_net(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
-    # Packed sequences restart the state, and a cache by its former name has another interface.
-    foreign = any(
-        kwargs.get(key) is not None for key in ("cache_params", "cu_seq_lens_q", "seq_idx")
-    )
+    # transformers 5.20, the last for Python 3.10, calls the cache `cache_params`.
+    cache, mask = kwargs.get("cache", kwargs.get("cache_params")), kwargs.get("attention_mask")
+    restarts = any(kwargs.get(key) is not None for key in ("cu_seq_lens_q", "seq_idx"))
     simple = type(module.conv1d) is nn.Conv1d and module.conv1d.bias is None
     if (
         args
-        or foreign
+        or restarts
         or not (simple and _plain(hidden_states, module.conv1d.weight))
         or (mask is not None and mask.shape != hidden_states.shape[:2])
         or (cache is not None and not _is_simple_cache(cache, module.layer_idx))
@@ -98,8 +91,18 @@ def _delta_net(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _is_simple_cache(cache: Any, layer: int) -> bool:
-    known = all(hasattr(cache, name) for name in _CACHE_METHODS)
-    return known and not cache.is_recording_past(layer)
+    if not all(hasattr(cache, name) for name in _CACHE_METHODS):
+        return False
+    if hasattr(cache, "get_recurrent_state"):
+        return hasattr(cache, "is_recording_past") and not cache.is_recording_past(layer)
+    return hasattr(cache, "layers") and not getattr(cache.layers[layer], "record_past", True)
+
+
+def _recurrent_state(cache: Any, layer: int) -> Any:
+    if hasattr(cache, "get_recurrent_state"):
+        return cache.get_recurrent_state(layer)
+    has_one = cache.has_previous_state(layer, state_idx=0)
+    return cache.layers[layer].recurrent_states[0] if has_one else None
 
 
 def _mix(module: Any, x: Tensor, cache: Any) -> Any:
@@ -107,7 +110,7 @@ def _mix(module: Any, x: Tensor, cache: Any) -> Any:
     layer, state = module.layer_idx, None
     qkv, gate = module.in_proj_qkv(x), module.in_proj_z(x)
     if cache is not None:
-        state = cache.get_recurrent_state(layer)
+        state = _recurrent_state(cache, layer)
         state = None if state is None else state.clone()  # the cache overwrites its own
         qkv = cache.update_conv_state(qkv.mT, layer, conv_kernel_size=module.conv_kernel_size).mT
     qkv = causal_conv(qkv, module.conv1d.weight[:, 0])
