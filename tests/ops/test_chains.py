@@ -225,3 +225,30 @@ def test_a_wrong_bound_raises(full, dtype, bound, problem):
     qkv = [x.astype(dtype) for x in operands(4, 50, 2, 2, 32)]
     with pytest.raises(pumice.PumiceError, match=problem):
         on_npu(full, lambda *qkv: ops.attention(*qkv, bound=bound), *qkv)
+
+
+@pytest.mark.parametrize("place", ["npu", "auto"])
+def test_hundreds_of_steps_in_a_row(npu, place):
+    def count(x, one):
+        for _ in range(400):
+            x = x + one
+        for _ in range(1000):
+            x = x[:]
+        return x + one
+
+    x = np.arange(-64, 64, dtype=np.float16).reshape(4, 32)
+    assert np.array_equal(npu.compile(count, place=place)(x, np.ones_like(x)), x + 401)
+
+
+def test_hundreds_of_products_in_a_row(npu):
+    turn = np.roll(np.eye(32, dtype=np.float16), 1, axis=1)
+
+    def rotate(x, weight):
+        for _ in range(400):
+            x = (x @ weight).astype(np.float16)
+        return x
+
+    x = np.arange(128, dtype=np.float16).reshape(4, 32)
+    result = npu.compile(rotate, place="npu")(x, npu.pack(turn))
+    assert np.array_equal(result, np.roll(x, 400, axis=1))
+    assert (npu.stats.submits, npu.stats.npu_macs) == (4, 400 * 4 * 32 * 32)

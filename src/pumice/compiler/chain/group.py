@@ -22,6 +22,7 @@ from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.host.types import Precision
 
+_GENERATIONS = 128  # emitting a value recurses into its operands, with up to four frames for each
 _FAINT = 2.0**-17  # below it, fp16 keeps fewer than 8 bits
 _TABLE_REACH = 2**31 - 2**16  # a little below where the index of a table with a slope saturates
 
@@ -90,7 +91,9 @@ class Lowering:
 
 
 def root(x: Tensor) -> Tensor:
-    return root(x.inputs["x"]) if x.op in VIEWS else x
+    while x.op in VIEWS:
+        x = x.inputs["x"]
+    return x
 
 
 def _first_column(view: Tensor) -> int | None:
@@ -108,9 +111,10 @@ def _first_column(view: Tensor) -> int | None:
 
 
 def _ends_chain(node: Tensor, value: Value) -> bool:
-    """Whether a member lies in a form that only the CPU reads."""
+    """Whether a member lies in a form that only the CPU reads, or at the end of a long path."""
     in_rows = isinstance(value, Product) and value.precision is Precision.INT16
-    return in_rows or node.op == "row_max"
+    is_deep = value.generation >= _GENERATIONS and value.precision is not Precision.INT32
+    return in_rows or is_deep or node.op == "row_max"
 
 
 class Grouping:
@@ -195,18 +199,24 @@ class Grouping:
         return x in self._waiting
 
     def _value(self, x: Tensor, chain: Chain, joined: dict[Tensor, Value]) -> Value:
-        if x.op in VIEWS:
-            value = self._value(x.inputs["x"], chain, joined)
-            if x.shape[-1] != value.width:
-                value = columns(chain.forms.narrow(value), _first_column(x) or 0, x.shape[-1])
-        elif x in chain.members:
+        path = [x]
+        while (x := path[-1]).op in VIEWS:
+            path.append(x.inputs["x"])
+        if x in chain.members:
             value = chain.members[x]
         else:
             value = joined[x] = joined.get(x) or Expansion(chain.forms, x, {}, False).value()
-        if len(self._users[x]) + self._outputs[x] > 1:
-            chain.forms.shared.add(value)
+        for x in reversed(path):
+            if x.op in VIEWS and x.shape[-1] != value.width:
+                value = columns(chain.forms.narrow(value), _first_column(x) or 0, x.shape[-1])
+            if len(self._users[x]) + self._outputs[x] > 1:
+                chain.forms.shared.add(value)
         return value
 
     def _is_last(self, node: Tensor) -> bool:
-        passive = ("astype", "reshape")
-        return all(user.op in passive and self._is_last(user) for user in self._users[node])
+        users = list(self._users[node])
+        while users:
+            if (user := users.pop()).op not in ("astype", "reshape"):
+                return False
+            users += self._users[user]
+        return True

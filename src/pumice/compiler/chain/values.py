@@ -6,6 +6,7 @@ zeros that pad every weight keep out of sums.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pumice.compiler.graph import Tensor
@@ -60,6 +61,11 @@ class Value:
     @property
     def operands(self) -> list["Value"]:
         return [field for field in vars(self).values() if isinstance(field, Value)]
+
+    @cached_property
+    def generation(self) -> int:
+        """How many values lie on the longest path to it."""
+        return 1 + max((operand.generation for operand in self.operands), default=0)
 
     @property
     def sources(self) -> list[Source]:
