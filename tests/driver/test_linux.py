@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import environment
+from support.processes import open_files
 
 from pumice.driver import abi
 from pumice.driver.linux import LinuxSystem
@@ -47,9 +48,8 @@ def test_ioctls_reach_the_kernel_and_bring_back_its_errno(node):
 
 def test_mappings_are_shared_and_hold_no_descriptor(node):
     port = LinuxSystem().open(str(node))
-    descriptors = len(os.listdir("/proc/self/fd"))
     mappings = [port.mmap(PAGE, PAGE) for _ in range(2000)]
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert len(open_files(node)) == 1
     mappings[0][0] = ord("c")
     assert mappings[-1][:2].tobytes() == node.read_bytes()[PAGE : PAGE + 2] == b"cb"
     with pytest.raises(OSError):

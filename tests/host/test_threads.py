@@ -3,6 +3,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,12 @@ def shared_job_is_right(rows=256):
 
 
 def workers():
-    tasks = Path("/proc/self/task").iterdir()
-    return [task for task in tasks if (task / "comm").read_text() == "pumice-pool\n"]
+    found = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # another thread has just ended
+            if (task / "comm").read_text() == "pumice-pool\n":
+                found.append(task)
+    return found
 
 
 def test_the_count_is_set_and_restored():

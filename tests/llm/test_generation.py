@@ -1,5 +1,6 @@
 """What happens while a model answers: seeds, stops, reuse, limits and failures."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -188,6 +189,7 @@ def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path, monkey
             finish_writes()  # the cache's thread holds descriptors until its entry is on the disk
             counts.append(len(os.listdir("/proc/self/fd")))
 
+        gc.collect()  # earlier tests' garbage holds descriptors too
         count()
         with load(folder, device=device, progress=count) as model:
             answer(model, progress=count)

@@ -11,6 +11,7 @@ import pytest
 from support import models, packs
 from support.cli import assert_refused
 from support.numbers import random
+from support.processes import open_files
 
 import pumice
 from pumice.compiler.tiles import Tiles
@@ -247,9 +248,13 @@ def test_failed_downloads_of_a_pack_are_named(pack, run):
 def test_descriptors_do_not_grow_with_tensors(tiny, tmp_path, source, monkeypatch):
     monkeypatch.setenv("PUMICE_CACHE_GB", "1")
     name = packed(tiny, tmp_path / "p") if source == "pack" else tiny
+    counts = []
+
+    def count(*_):
+        """Another thread reads the tokenizer's files, sooner or later."""
+        counts.append(sum(path.suffix != ".json" for path in open_files("/")))
+
     for _ in range(2):
-        counts = []
-        load(
-            name, device="cpu", progress=lambda *_, c=counts: c.append(os.listdir("/proc/self/fd"))
-        )
-        assert len(counts) == 9 and len(counts[-1]) <= len(counts[0])
+        counts.clear()
+        load(name, device="cpu", progress=count)
+        assert len(counts) == 9 and counts[-1] <= counts[0]

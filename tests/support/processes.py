@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -11,6 +12,18 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.005)
     return found
+
+
+def open_files(within):
+    """One entry for each descriptor of a file at or below a path.
+
+    Counting them all would take in what other threads and the collector open and close meanwhile.
+    """
+    found = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.append(descriptor.readlink())
+    return [path for path in found if path.is_relative_to(Path(within).resolve())]
 
 
 def resident_bytes(pid="self"):
