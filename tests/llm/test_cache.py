@@ -1,6 +1,7 @@
 """The automatic cache of packed weights: it may be missing, but never wrong or in the way."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -153,6 +155,52 @@ def test_a_source_that_is_met_in_the_middle_of_a_save(folder, start, state, limi
     with pumice.open("cpu") as cpu:
         assert not start(folder, None, cpu, None, lambda *_: held.append(cpu.stats.bytes_allocated))
     assert met and held[-9] == held[0] and not cache.stored()
+
+
+def move_tensors(path):
+    """The same tensors behind a longer header."""
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    path.unlink()
+    path.write_bytes(end.to_bytes(8, "little") + content[8:end] + b" " * 8 + content[end:])
+
+
+@pytest.mark.parametrize("part", ["model", "adapter", "settings"])
+def test_a_source_that_is_saved_again_just_before_the_second_try(
+    folder, tmp_path, part, monkeypatch
+):
+    def save_first(checkpoint):
+        if part == "settings":
+            models.edit_json(lora / "adapter_config.json", lora_alpha=2)
+        else:
+            move_tensors(weights if part == "model" else lora / "adapter_model.safetensors")
+        return digests(checkpoint)
+
+    weights, digests = folder / "model.safetensors", Checkpoint.digests
+    lora = models.save_lora(tmp_path / "lora")
+    monkeypatch.setattr(Checkpoint, "digests", save_first)
+    with pytest.raises(ModelError, match="changed while it was read"):
+        load(folder, device="cpu", adapter=lora, progress=lambda *_: weights.touch())
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_file_that_goes_just_after_it_is_found(folder, name, monkeypatch):
+    def find_and_delete(path, is_file=Path.is_file):
+        found = is_file(path)
+        if path.name == name and next(looks) == look:
+            path.unlink()
+        return found
+
+    content, errors = (folder / name).read_bytes(), []
+    monkeypatch.setattr(Path, "is_file", find_and_delete)
+    for look in range(3):  # noqa: B007
+        looks = itertools.count()
+        (folder / name).write_bytes(content)
+        try:
+            load(folder, device="cpu").close()
+        except ModelError as error:
+            errors.append(str(error))
+    assert any(f"{name} changed while it was read" in error for error in errors)
 
 
 def test_a_source_that_is_deleted_while_it_is_read_is_an_error(folder, start):

@@ -19,7 +19,7 @@ from pumice.host.types import Shape
 from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.files.rows import CheckpointRows
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import is_present
+from pumice.llm.files.small import is_present, reading_found_files
 from pumice.llm.files.stamps import stamp
 
 CONFIG_FILE = "adapter_config.json"
@@ -48,6 +48,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 class Adapted(Checkpoint):
     """`base` as the adapter in `folder` changes it. `tensors` are those that the model reads."""
 
+    @reading_found_files()
     def __init__(
         self,
         base: Checkpoint,
@@ -88,6 +89,11 @@ class Adapted(Checkpoint):
     def table(self, name: str) -> CheckpointRows | NDArray[Any]:
         is_changed = name in self._whole or name in self._factors
         return np.array(self.mapped(name)) if is_changed else super().table(name)
+
+    def _is_laid_out_as_read(self) -> bool:
+        same_settings = Settings.read(self._path / CONFIG_FILE).values == self._settings.values
+        both = super()._is_laid_out_as_read() and self._adapter._is_laid_out_as_read()
+        return same_settings and both
 
     def _take(self, name: str, shapes: dict[str, Shape]) -> None:
         factor = _FACTOR.fullmatch(name)

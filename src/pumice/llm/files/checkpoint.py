@@ -20,10 +20,12 @@ from pumice.host.types import Shape
 from pumice.llm.files.rows import CheckpointRows
 from pumice.llm.files.small import (
     MAX_FILE_BYTES,
+    changed,
     check_is_not_a_stand_in,
     damaged,
     is_present,
     read_json,
+    reading_found_files,
 )
 from pumice.llm.files.stamps import Stamp, stamp
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
@@ -40,11 +42,12 @@ _WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
 class Checkpoint:
     """Tensors by their names within the text model, such as `layers.0.mlp.up_proj.weight`."""
 
+    @reading_found_files()
     def __init__(self, folder: Path, file: str | None = None) -> None:
-        self.folder = folder
+        self.folder, self._file = folder, file
         self.stamps: dict[Path, Stamp] = {}
         """The files that decide its values, each as it was before it was first read."""
-        stored = self._open(folder / file) if file else self._find_tensors()
+        self._stored = stored = self._open(folder / file) if file else self._find_tensors()
         self.full_names = {_WRAPPERS.sub("", name): name for name in stored}
         self._entries = {name: stored[full] for name, full in self.full_names.items()}
 
@@ -77,7 +80,14 @@ class Checkpoint:
 
     def digests(self) -> dict[str, str]:
         """The SHA-256 of each file that decides its values, which is what the Hub lists too."""
-        return {path.name: _digest(path) for path in self.stamps}
+        digests = {path.name: _digest(path) for path in self.stamps}
+        if (touched := self.touched()) and not self._is_laid_out_as_read():
+            raise changed(touched[0])
+        return digests
+
+    def _is_laid_out_as_read(self) -> bool:
+        """A file that was replaced after its header was read may have its tensors elsewhere."""
+        return Checkpoint(self.folder, self._file)._stored == self._stored
 
     def touched(self) -> list[Path]:
         """The files that may have changed since they were first read."""
@@ -88,7 +98,7 @@ class Checkpoint:
         for path in self.touched():
             now = _stamp_if_there(path)
             if now is None or _digest(path) != digests[path.name]:
-                raise _changed(path)
+                raise changed(path)
             self.stamps[path] = now
 
     def mapped(self, name: str) -> NDArray[Any]:
@@ -98,7 +108,7 @@ class Checkpoint:
             try:
                 content = np.memmap(file, np.uint8, "r", entry.start, entry.end - entry.start)
             except ValueError:  # it is shorter than when its header was read
-                raise _changed(entry.path) from None
+                raise changed(entry.path) from None
         tensor = np.asarray(content).view(_DTYPES[entry.dtype]).reshape(entry.shape)
         if tensor.dtype == np.float64:
             return tensor.astype(np.float32)
@@ -169,16 +179,9 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
     return ModelError(f"{model} has no {SINGLE_FILE}; {supported}. Download it again.")
 
 
-def _changed(path: Path) -> ModelError:
-    return ModelError(f"{path} changed while it was read. Try again once it is whole.")
-
-
 def _reopen(path: Path) -> BinaryIO:
-    """A program that saves a model may delete the old file first."""
-    try:
+    with reading_found_files():
         return path.open("rb", buffering=0)
-    except FileNotFoundError:
-        raise _changed(path) from None
 
 
 def _stamp_if_there(path: Path) -> Stamp | None:

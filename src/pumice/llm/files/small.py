@@ -1,7 +1,8 @@
 """Reads the small files of a model folder or a pack, and names what is wrong with a damaged one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,19 @@ def damaged(path: Place, fault: str) -> ModelError:
     return ModelError(f"{path} {fault}. Download it again.")
 
 
+def changed(path: Path | str) -> ModelError:
+    return ModelError(f"{path} changed while it was read. Try again once it is whole.")
+
+
+@contextmanager
+def reading_found_files() -> Iterator[None]:
+    """A program that saves a model may delete an old file first."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise changed(error.filename) from None
+
+
 def check_is_not_a_stand_in(path: Place, start: bytes) -> None:
     """Refuses what a failed download leaves under a file's name, given the file's first bytes."""
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -67,6 +81,7 @@ def is_present(path: Place) -> bool:
     return path.is_file()
 
 
+@reading_found_files()
 def read_bytes(path: Place) -> bytes:
     if isinstance(path, Bundled):
         return path.contents[path.name]
