@@ -181,7 +181,7 @@ def test_eight_clients_of_which_one_is_killed_and_one_sends_junk(daemon):
     assert (after["device"], after["weights"]) == (before["device"], before["weights"])
     # The first count may include the connection that asked for the status.
     wait_until(lambda: (np.array(of_process(daemon)) <= process).all())
-    assert resident_bytes(daemon.process.pid) < memory + (30 << 20)
+    assert resident_bytes(daemon.process.pid) < memory + (10 << 20)
 
 
 BUSY = """

@@ -54,6 +54,7 @@ def command(
     """
     from pumice.daemon.listener import listening
     from pumice.daemon.server import Server
+    from pumice.host import heap
     from pumice.runtime.opening import open_device, resolve
     from pumice.runtime.remote import address
 
@@ -61,6 +62,7 @@ def command(
     if device == "daemon":
         raise ValueError("the daemon can't be its own client: give --device auto, or an emulator")
     name = resolve(device)  # $PUMICE_DEVICE may be daemon, for the sake of the clients
+    heap.share_between_threads()  # so that a client's memory leaves with it
     with (
         listening(path, group) as listener,
         open_device("auto" if name == "daemon" else name, cores, strict) as npu,
