@@ -237,12 +237,16 @@ def test_damaged_greetings_and_headers(capped):
     @settings(seeded, max_examples=EXAMPLES // 3)
     @given(st.data())
     def check(data):
+        greeting = hello if data.draw(st.booleans()) else flipped(data, hello)
+        request = flipped(data, ping)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
             raw.settimeout(30)
             raw.connect(str(capped.path))
-            raw.send(hello if data.draw(st.booleans()) else flipped(data, hello))
-            if (reply := raw.recv(1 << 16))[0] == Kind.DONE:
-                raw.send(flipped(data, ping))
+            raw.send(greeting)
+            reply = raw.recv(1 << 16)
+            assert reply[0] == Kind.DONE or greeting != hello, reply
+            if reply[0] == Kind.DONE:
+                raw.send(request)
                 reply = raw.recv(1 << 16)
             body = json.loads(reply[HEADER.size :] or "{}")
             assert body == {} or body["error"] in ("ValueError", "TypeError", "DeviceError")

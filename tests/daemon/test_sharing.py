@@ -340,3 +340,28 @@ def test_a_client_is_admitted_while_another_holds_the_device():
             daemon.process.wait()
         other.close()
         assert "has gone" in str(future.exception())
+
+
+SLOW_COUNT = """
+import sys, time
+from pumice.daemon.server import Server
+
+def clients(server, listed=Server._clients):
+    found = listed(server)
+    if found and server._admission.locked():
+        print("counting", file=sys.stderr, flush=True)
+        while any(session in server._sessions for session, _ in found):
+            time.sleep(0.005)
+    return found
+
+Server._clients = clients
+"""
+
+
+def test_a_client_is_admitted_just_as_another_leaves():
+    with Daemon(setup=SLOW_COUNT) as daemon, ThreadPoolExecutor(1) as pool:
+        with daemon.open():
+            coming = pool.submit(daemon.open)
+            wait_until(lambda: "counting" in daemon.log)
+        with coming.result() as device:
+            assert np.array_equal(device.matmul(A, B), product(A, B))

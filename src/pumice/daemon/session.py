@@ -111,7 +111,10 @@ class Session:
 
     def has_left(self) -> bool:
         watcher = select.poll()
-        watcher.register(self._socket, select.POLLHUP)
+        try:
+            watcher.register(self._socket, select.POLLHUP)
+        except ValueError:  # its own thread has just closed it
+            return True
         return bool(watcher.poll(0))
 
     def shut(self, how: int) -> None:
