@@ -22,7 +22,7 @@ OWN_PROCESS := -k "not daemon/"
 SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
 	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
 
-.PHONY: demo test test-slow lint format test-arm test-sanitize test-wheel test-install dist wheel-arm lib clean
+.PHONY: demo test test-slow lint format test-arm test-sanitize test-wheel test-install dist wheel-arm lib lib-sanitize clean
 .NOTPARALLEL:
 
 demo: $(RUN_ENV) lib
@@ -61,12 +61,14 @@ endef
 lib: $(if $(shell command -v cmake > /dev/null && command -v ninja),,$(RUN_ENV))
 	$(call build,native,src)
 
+lib-sanitize: $(RUN_ENV)
+	$(call stage,sanitize,-DPUMICE_SANITIZE=ON)
+
 test-sanitize: export PYTHONPATH := $(CURDIR)/build/sanitize/stage
 # Python keeps its memory to the end, and with its own allocator hides overruns of small objects.
 test-sanitize: SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	PYTHONMALLOC=malloc LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" $(PYTHON)
-test-sanitize: $(DEV_ENV)
-	$(call stage,sanitize,-DPUMICE_SANITIZE=ON)
+test-sanitize: $(DEV_ENV) lib-sanitize
 	@$(SANITIZED) -c 'from pumice.host.library import library; library.__asan_init'
 	$(SANITIZED) -m pytest --capture=sys $(SANITIZED_TESTS) $(OWN_PROCESS) $(ARGS)
 
