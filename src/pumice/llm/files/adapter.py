@@ -87,8 +87,9 @@ class Adapted(Checkpoint):
         return merged
 
     def table(self, name: str) -> CheckpointRows | NDArray[Any]:
-        is_changed = name in self._whole or name in self._factors
-        return np.array(self.mapped(name)) if is_changed else super().table(name)
+        if name in self._factors:
+            return self.mapped(name)  # the merged sum, which is in memory
+        return self.mapped(name).copy() if name in self._whole else super().table(name)
 
     def _is_laid_out_as_read(self) -> bool:
         same_settings = Settings.read(self._path / CONFIG_FILE).values == self._settings.values
