@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pumice.llm.server.strict_json import read_json, read_leading_json
+from pumice.llm.text.strict_json import read_json, read_leading_json
 
 # The JSON schema of each tool's arguments, by the tool's name.
 Tools = Mapping[str, Mapping[str, Any]]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from pumice.llm.server.strict_json import read_json
+from pumice.llm.text.strict_json import read_json
 from pumice.llm.text.template import join_parts
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from pumice.llm.server.calls import Call, Tools, json_call, read_call
-from pumice.llm.server.strict_json import read_leading_json
+from pumice.llm.text.strict_json import read_leading_json
 
 THINK, END_THINK = "<think>", "</think>"
 _CALL, _END_CALL = "<tool_call>", "</tool_call>"

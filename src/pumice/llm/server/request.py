@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from pumice.llm.server.conversation import Fields, Message, Tool
 from pumice.llm.server.errors import ApiError, unsupported
-from pumice.llm.server.strict_json import read_json
+from pumice.llm.text.strict_json import read_json
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
