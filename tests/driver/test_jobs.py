@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.cli import environment
 from support.jobs import Chain, boot, from_cube, run
-from support.raw_tasks import standalone, with_lookup, with_table
+from support.raw_tasks import standalone, with_lookup, with_readers, with_table
 
 from pumice.driver import abi
 from pumice.driver.abi import JobFlag, MemFlag
@@ -199,6 +199,13 @@ def test_a_task_of_the_output_stage_alone_ends_prefetch():
     chain = Chain(driver, "ac")
     assert submit_flags(driver, chain.job().calls) == [JobFlag.PC | JobFlag.PINGPONG]
     chain.tasks[1] = standalone(4, 32, a=chain.written["a"].iova, out=chain.output.iova)
+    assert submit_flags(driver, chain.job().calls) == [JobFlag.PC]
+
+
+def test_a_product_that_starts_the_readers_ends_prefetch():
+    _, driver = boot("rknpu")
+    chain = Chain(driver, "ac")
+    chain.tasks[1] = with_readers(chain.tasks[1])
     assert submit_flags(driver, chain.job().calls) == [JobFlag.PC]
 
 

@@ -43,6 +43,7 @@ _LARGEST_ARENA = {
     Role.COMMANDS: 2 * _MIB,
 }
 _DESCRIPTOR = ctypes.sizeof(abi.RknpuTask)
+_PLAIN_PRODUCT = Enable.CNA | Enable.CORE | Enable.DPU
 _DOMAINS = 16
 _DOMAIN_BYTES = 3_900_000_000  # what gregordinary/rknpu-submit could place in a fresh one
 _TIMEOUT_MS = 6000
@@ -283,8 +284,13 @@ def _lines(arena: Arena, offset: int, size: int, direction: SyncFlag) -> abi.Rkn
 
 
 def _may_prefetch(chain: Sequence[Task]) -> bool:
-    """Whether the PC may load a task's registers while the one before it runs."""
-    return all(Enable.CNA in task.enable and not task.table_writes for task in chain)
+    """Whether the job gets the ping-pong flag, with which the NPU loads a task's registers early.
+
+    Boards have run the flag with plain products alone (mtx512/rk3588-npu, oRKLLM/ork-driver).
+    ork-driver clears it for a chain with any other task, and gregordinary/rknpu-submit, whose
+    products start the output stage's readers too, never sets it.
+    """
+    return all(task.enable == _PLAIN_PRODUCT and not task.table_writes for task in chain)
 
 
 def _fp16_weights(reach: Reach, index: int) -> Arena | None:
