@@ -14,12 +14,9 @@ MAX_STOP_CHARACTERS = 1024
 
 _HARMLESS = {
     "model",
-    "user",
     "metadata",
     "store",
     "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
     "prompt_cache_retention",
     "prediction",
     "keep_alive",
@@ -89,6 +86,10 @@ class Request(Fields):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     ignore_eos: bool = False
+    # These say whose cached prompts the request may reuse.
+    user: Any = None
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None
 
     def options(self) -> dict[str, Any]:
         """As `Model.generate` takes them, the stop strings aside."""
