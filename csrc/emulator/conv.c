@@ -15,8 +15,37 @@ static int32_t *sum_rows(const pm_gemm *gemm) {
     return sums;
 }
 
+/* Turns each infinity and NaN of fp16 or bf16 into a number from 1 to 2, by clearing the top bit of
+ * its exponent. A board's junk is unreported; this junk is too small for a later overflow to show. */
+static void make_finite(uint16_t *x, int64_t count, int64_t precision) {
+    const uint16_t exponent = precision == PM_FLOAT16 ? 0x7c00 : 0x7f80;
+    for (int64_t i = 0; i < count; i++) x[i] &= (x[i] & exponent) == exponent ? 0xbfff : 0xffff;
+}
+
+/* Runs a 16-bit float product on finite copies of its operands. */
+static int run_on_finite_copies(pm_gemm gemm) {
+    const int64_t pitch = 2 * gemm.depth, rows = gemm.rows + gemm.columns;
+    char *const features = malloc((size_t)(rows * pitch));
+    if (!features) return -ENOMEM;
+    for (int64_t row = 0; row < gemm.rows; row++) {
+        for (int64_t atom = 0; atom < pitch / ATOM; atom++) {
+            memcpy(features + row * pitch + atom * ATOM, pm_atom(&gemm.features, row, atom), ATOM);
+        }
+    }
+    char *const weights = features + gemm.rows * pitch;
+    memcpy(weights, gemm.weights, (size_t)(gemm.columns * pitch));
+    make_finite((uint16_t *)features, rows * gemm.depth, gemm.precision);
+    gemm.features = (pm_atoms){features, 1, pitch, ATOM};
+    gemm.weights = weights;
+    const int result = PM_NAME(pm_gemm_run)(&gemm);
+    free(features);
+    return result;
+}
+
+/* With `finite`, an infinity or a NaN in an operand gives finite junk, as it does on a board. */
 DPU_KERNEL(npu_convolve, DPU_FIELDS int64_t precision; char *features; int64_t period; int64_t line;
-           int64_t surface; const void *weights; int64_t rows; int64_t depth; int64_t columns;) {
+           int64_t surface; const void *weights; int64_t rows; int64_t depth; int64_t columns;
+           int64_t finite;) {
     dpu d = DPU_FROM(a);
     d.float_sums = is_float(a->precision);
     const pm_gemm gemm = {
@@ -29,6 +58,9 @@ DPU_KERNEL(npu_convolve, DPU_FIELDS int64_t precision; char *features; int64_t p
         .sink = PM_NAME(dpu_sink),
         .context = &d,
     };
+    if (a->finite && (a->precision == PM_FLOAT16 || a->precision == PM_BFLOAT16)) {
+        return run_on_finite_copies(gemm);
+    }
     int32_t *row_sums = NULL;
     if (a->step_count && a->steps[0].op == STEP_ZERO_POINT) {
         if (!(d.row_sums = row_sums = sum_rows(&gemm))) return -ENOMEM;

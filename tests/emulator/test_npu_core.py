@@ -108,6 +108,38 @@ def test_fp16_overflows_as_fp16_does():
     assert constant_product(FP16, FP32, 32, 2048, -1) == {-65536}
 
 
+@pytest.mark.parametrize("precision", [FP16, BF16])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_product_turns_nan_and_infinity_into_finite_junk(precision, value, strict):
+    bench = Bench(strict=strict)
+    product = Product(bench, precision=precision, out=FP32)
+    product.a[2, 40] = product.b[7, 19] = value
+    bench.put(laid_out(product.a), product.at["a"])
+    bench.put(packed(product.b, precision), product.at["b"])
+    bench.run(product.task)
+    result, fed = product.result(), np.zeros((8, 32), bool)
+    fed[2] = fed[:, 19] = True
+    assert (np.isfinite(result[fed]) == strict).all()
+    assert error(result[~fed], product.expected[~fed]) < 1e-6
+
+
+def test_hazards_of_order_reach_across_jobs():
+    bench = Bench()
+    product, copy = Product(bench).task, standalone(8, 16, INT8, a=BASE, out=bench.reserve(128))
+    for task in (copy, copy, product):
+        bench.run(task)
+    bench.run(product, copy)
+    bench.run(copy)
+    assert bench.warnings == []
+    bench.run(product)
+    bench.run(copy)
+    assert ["int8-stage-after-matmul" in line for line in bench.warnings] == [True]
+    bench.run(Product(bench, 4, 32, 8192, INT4, INT16).task)
+    with pytest.raises(Refusal, match="int8-after-widest-int4"):
+        bench.run(product)
+
+
 def test_partial_groups_are_packed_densely():
     bench = Bench()
     a, b = random_matrix((8, 48), INT8), random_matrix((48, 40), INT8, 1)

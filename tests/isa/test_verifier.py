@@ -36,6 +36,7 @@ FUSED = with_fused_operand(HALVES, 0x20000)
 INTEGER = matmul(16, 64, 32, INT8)
 ADD = with_operand(standalone(8, 16), 0x108202C0)
 INT32_ADD = with_operand(standalone(8, 16, INT32), 0x10C203C0)
+INT16_SCALE = with_operand(standalone(8, 16, INT16), 0x108003C4, per_channel=True)
 RAMP = np.arange(1025) * 16 + 1
 LOOKUP = with_table(with_lookup(standalone(8, 16), 0x6400), RAMP)
 SCALED_LOOKUP = changed(LOOKUP, {0x4080: 1, 0x4088: 0xF000})
@@ -64,6 +65,9 @@ SAFE = {
     "fused add": [FUSED],
     "add": [ADD],
     "int32 add": [INT32_ADD],
+    "int8 task linked behind a matmul": [INTEGER, standalone(8, 16, INT8)],
+    "int16 scale that opens a job": [INT16_SCALE, INTEGER],
+    "int8 after 8128 int4 kernels": [matmul(4, 32, 8128, INT4), INTEGER],
     "lookup": [LOOKUP, with_lookup(standalone(8, 16), 0x6400), SCALED_LOOKUP],
     "continued slope": [changed(LOOKUP, {0x4128: 16384 << 16, 0x412C: 15 << 5})],
     "reuse": [PLAIN, reusing(PLAIN, features=1), ADD, reusing(PLAIN, weights=1)],
@@ -112,6 +116,7 @@ ERRORS = {
     "reuse-mismatch": [PLAIN, reusing(banks(PLAIN, 3, 9), weights=1)],
     "reuse-capacity": [WIDE_WEIGHTS, reusing(WIDE_WEIGHTS, weights=1)],
     "int8-after-widest-fp16": [matmul(4, 32, 8192), INTEGER],
+    "int8-after-widest-int4": [matmul(4, 32, 8192, INT4), INTEGER],
     "lut-overrun": [with_table(ADD, np.ones(1026))],
     "image-convolution": [edited(PLAIN, CNA.CONV_CON3, conv_x_stride=2)],
     "unmodelled-field": [edited(PLAIN, CORE.CLIP_TRUNCATE, clip_truncate=1)],
@@ -136,6 +141,8 @@ WARNINGS = {
     "weight-allocation-switch": [PLAIN, changed(PLAIN, {0x1110: 1 << 30})],
     "integer-chain": [INTEGER, changed(INTEGER, {0x3010: 0})],
     "lut-load-with-pingpong": [LOOKUP],
+    "int8-stage-after-matmul": [standalone(8, 16, INT8)],
+    "linked-int16-scale": [INTEGER, INT16_SCALE],
     "lut-not-loaded": [with_lookup(standalone(8, 16), 0x6400)],
     "lut-foreign-slope": [changed(LOOKUP, {0x4128: 0x40320000, 0x412C: 0x1A0})],
     "minus-exp-underflow": [changed(SCALED_LOOKUP, {0x4080: 0})],
@@ -191,6 +198,17 @@ def test_our_programs_may_not_draw_a_warning():
     with pytest.raises(HazardError, match="lut-load-with-pingpong"):
         require_safe([LOOKUP], driver="rknpu")
     require_safe([LOOKUP], driver="rocket")
+
+
+def test_a_waiver_covers_only_the_named_rule_of_its_own_task():
+    task = INT16_SCALE.copy()
+    task.waived = frozenset({"linked-int16-scale"})
+    require_safe([INTEGER, task.copy()], driver="rknpu")
+    with pytest.raises(HazardError, match="task 2: linked-int16-scale"):
+        require_safe([INTEGER, task, INT16_SCALE], driver="rknpu")
+    task.set(DPU.DST_BASE_ADDR, dst_base_addr=8)
+    with pytest.raises(HazardError, match="misaligned-address"):
+        require_safe([INTEGER, task], driver="rknpu")
 
 
 def test_a_task_changed_after_a_check_is_checked_afresh():

@@ -23,10 +23,12 @@ class FlatMemory:
 
 
 class Bench:
-    def __init__(self, *, foreign=False, driver="rknpu", size=1 << 23):
+    def __init__(self, *, foreign=False, strict=False, driver="rknpu", size=1 << 23):
         self.memory = FlatMemory([(BASE, size)])
         self.warnings = []
-        self.core = Core(0, driver=driver, foreign=foreign, warn=self.warnings.append)
+        self.core = Core(
+            0, driver=driver, foreign=foreign, warn=self.warnings.append, strict=strict
+        )
         self._free = BASE
 
     def reserve(self, size):

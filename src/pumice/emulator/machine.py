@@ -62,10 +62,11 @@ def _peak_clock(hertz: int) -> Clock:
 class Machine(System):
     """An RK3588 that runs one of `DRIVERS`.
 
-    `strict` gives the CPU a cache, runs jobs late and interleaves the cores. `foreign` keeps
-    registers and tables across jobs, where pumice's own programs find them poisoned. `faithful`
-    answers as a real kernel does, and only logs what would otherwise be an error. `warn` hears
-    each line of the log. `clock` defaults to the MACs at the peak rate of the driver's clock.
+    `strict` gives the CPU a cache, runs jobs late and interleaves the cores. Its products also
+    turn NaN and infinity into finite junk. `foreign` keeps registers and tables across jobs, where
+    pumice's own programs find them poisoned. `faithful` answers as a real kernel does, and only
+    logs what would otherwise be an error. `warn` hears each line of the log. `clock` defaults to
+    the MACs at the peak rate of the driver's clock.
     `version` and `fences` choose another build of rknpu. With `shared`, another process can map
     the buffers, at the cost of descriptors.
 

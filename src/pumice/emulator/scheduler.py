@@ -24,7 +24,13 @@ class Scheduler:
         settings = kernel.settings
         driver = settings.driver.removesuffix("-patched")
         self._cores = [
-            Core(index, driver=driver, foreign=settings.foreign, warn=kernel.note)
+            Core(
+                index,
+                driver=driver,
+                foreign=settings.foreign,
+                warn=kernel.note,
+                strict=settings.strict,
+            )
             for index in range(settings.cores)
         ]
         self.queues: list[deque[Job]] = [deque() for _ in self._cores]

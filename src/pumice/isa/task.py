@@ -24,12 +24,16 @@ class Task:
 
     `order` may name a register twice, as the vendor's programs do. `table_writes` follow it: they
     are (offset, value) writes to the lookup table's two ports, where every write counts.
+
+    `waived` names verifier rules that this task may break, because the self-test is trying its form
+    or has passed it on this board. It isn't encoded, so the emulator still logs those warnings.
     """
 
     enable: Enable
     order: tuple[int, ...] = ()
     values: dict[int, int] = field(default_factory=dict)
     table_writes: tuple[tuple[int, int], ...] = ()
+    waived: frozenset[str] = frozenset()
 
     @staticmethod
     def blank(enable: Enable, registers: Iterable[Register]) -> "Task":
@@ -55,4 +59,4 @@ class Task:
         return value - (value >> key.bits - 1 << key.bits)
 
     def copy(self) -> "Task":
-        return Task(self.enable, self.order, self.values.copy(), self.table_writes)
+        return Task(self.enable, self.order, self.values.copy(), self.table_writes, self.waived)

@@ -44,7 +44,7 @@ class Verifier:
         if in_scope:
             findings += sequence.rules.check(sequence.Subject(task, seen, history), task, index)
             history.note(task, seen)
-        return findings
+        return [finding for finding in findings if finding.rule not in task.waived]
 
 
 def verify(

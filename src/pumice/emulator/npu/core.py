@@ -16,6 +16,7 @@ from pumice.isa.groups import RegisterFile
 from pumice.isa.layout import Range
 from pumice.isa.registers import PC
 from pumice.isa.rules import fetch, scope
+from pumice.isa.rules.sequence import Past
 from pumice.isa.rules.table import BrokenProgram, Effect, Finding, Severity
 from pumice.isa.task import Task
 from pumice.isa.verifier import Verifier
@@ -71,14 +72,24 @@ class Executed(NamedTuple):
 
 
 class Core:
-    """For a `foreign` program it keeps its state across jobs; for pumice's own it keeps none."""
+    """For a `foreign` program it keeps its state across jobs; for pumice's own it keeps none.
+
+    If `strict`, a NaN or an infinity in a product's operand gives finite junk, as on a board.
+    """
 
     def __init__(
-        self, index: int, *, driver: str, foreign: bool, warn: Callable[[str], None]
+        self,
+        index: int,
+        *,
+        driver: str,
+        foreign: bool,
+        warn: Callable[[str], None],
+        strict: bool = False,
     ) -> None:
         self.index = index
         self._driver = driver
         self._foreign = foreign
+        self._strict = strict
         self._warn = warn
         self._warned: set[str] = set()
         self.reset()
@@ -86,6 +97,7 @@ class Core:
     def reset(self) -> None:
         self._forget()
         self._verifier = Verifier(driver=self._driver, pingpong=True)
+        self._verifier.history.past = Past(ended_with_product=False)
         self._cbuf = Cbuf(always_copies=self._foreign)
 
     def _forget(self) -> None:
@@ -94,9 +106,9 @@ class Core:
 
     def begin_job(self, pingpong: bool) -> None:
         """Another process may run between two jobs, so the CBUF never carries over."""
-        before = self._verifier.history
+        past = self._verifier.history.past
         self._verifier = Verifier(driver=self._driver, pingpong=pingpong)
-        self._verifier.history.after_widest_fp16 = before.after_widest_fp16
+        self._verifier.history.past = past
         self._cbuf = Cbuf(always_copies=self._foreign)
         if not self._foreign:
             self._forget()
@@ -170,6 +182,7 @@ class Core:
         if not seen.conv:
             return [*calls, Call("npu_standalone", **arguments)]
         padding, operands = self._cbuf.operands(seen.conv)
+        operands["finite"] = int(self._strict)
         product = Call("npu_convolve", precision=seen.conv.precision, **operands, **arguments)
         return [*calls, *padding, product]
 

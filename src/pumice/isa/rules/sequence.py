@@ -1,7 +1,7 @@
 """Hazards that depend on a task's addresses, or on the tasks before it in its job."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pumice.host.types import ATOM, Precision
@@ -30,6 +30,13 @@ class Resident(NamedTuple):
     weights: int
 
 
+class Past(NamedTuple):
+    """What a core last did, which outlasts a job. Only the emulator knows it when a job starts."""
+
+    conv: Convolution | None = None
+    ended_with_product: bool = True
+
+
 @dataclass
 class History:
     """What a job has done so far."""
@@ -39,20 +46,18 @@ class History:
     allocation: Allocation | None = None
     resident: Resident | None = None
     table: lut.Table = lut.EMPTY
-    after_widest_fp16: bool = False
+    past: Past = field(default_factory=Past)
+    started: bool = False
 
     def note(self, task: Task, seen: View) -> None:
+        self.started = True
+        self.past = Past(seen.conv or self.past.conv, seen.conv is not None)
         if not (conv := seen.conv):
             return
         before = self.resident
         features = before.features if before and conv.reuses_features else task[FEATURES]
         weights = before.weights if before and conv.reuses_weights else task[WEIGHTS]
         self.resident = Resident(conv, features, weights)
-        self.after_widest_fp16 = (
-            conv.kernels == MOST_KERNELS
-            and conv.precision is Precision.FLOAT16
-            and conv.features.rows.period > 1
-        )
 
 
 class Subject(NamedTuple):
@@ -123,11 +128,46 @@ def reuse_address(s: Subject) -> bool:
     return other_features or (conv.reuses_weights and s.task[WEIGHTS] != resident.weights)
 
 
+def _int8_after_widest(s: Subject, precision: Precision) -> bool:
+    conv, before = s.view.conv, s.history.past.conv
+    if not (conv and before and conv.precision is Precision.INT8):
+        return False
+    is_cube = before.features.rows.period > 1
+    return before.kernels == MOST_KERNELS and before.precision is precision and is_cube
+
+
 @rules.error(Effect.HANG, PRECISION)
 def int8_after_widest_fp16(s: Subject) -> bool:
     """An int8 convolution follows an fp16 cube with 8192 kernels."""
-    conv = s.view.conv
-    return s.history.after_widest_fp16 and conv is not None and conv.precision is Precision.INT8
+    return _int8_after_widest(s, Precision.FLOAT16)
+
+
+@rules.error(Effect.WRONG, PRECISION)
+def int8_after_widest_int4(s: Subject) -> bool:
+    """An int8 convolution follows an int4 cube with 8192 kernels."""
+    return _int8_after_widest(s, Precision.INT4)
+
+
+@rules.warning(DPU.DATA_FORMAT.proc_precision)
+def int8_stage_after_matmul(s: Subject) -> bool:
+    """A job opens with a standalone int8 task, which can hang if the core last ran a matmul.
+
+    ork-driver's three tries with table lookups all hung. It forbids the order for its other int8
+    operations without having tried them.
+    """
+    opens = s.view.flying and not s.history.started
+    return opens and s.view.precision is Precision.INT8 and s.history.past.ended_with_product
+
+
+@rules.warning(DPU.DATA_FORMAT.proc_precision, RDMA.ERDMA_CFG.erdma_data_mode)
+def linked_int16_scale(s: Subject) -> bool:
+    """An int16 multiply by a value for each channel is linked behind another task.
+
+    ork-driver's one such chain timed out, and no source reports one that works.
+    """
+    linked = s.history.started and s.history.driver == "rknpu"
+    scales = s.view.ew.from_memory and not s.task[RDMA.ERDMA_CFG.erdma_data_mode]
+    return linked and scales and s.view.precision is Precision.INT16
 
 
 @rules.warning(WEIGHTS)
