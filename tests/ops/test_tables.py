@@ -141,3 +141,23 @@ def test_a_domain_that_a_table_cannot_resolve_is_refused(npu, domain, reason):
 def test_a_nan_is_not_lost_in_a_table(npu):
     with pytest.raises(pumice.PumiceError, match="NaN"):
         on_npu(npu, ops.exp, np.float16([1, np.nan]))
+
+
+def test_an_eager_table_follows_its_function_as_it_is_now(device):
+    x, gain = device.asarray(np.float32([1])), [1]
+
+    def curve(v):
+        return v * gain[0]
+
+    for gain[0] in (1, 10):
+        assert ops.lut(x, curve, domain=(0, 4)) == pytest.approx(gain[0], rel=1e-3)
+
+
+def test_tables_made_in_a_loop_each_keep_their_own_function(device):
+    def function(x):
+        results = []
+        for gain in (1, 10):
+            results.append(ops.lut(x, lambda v: v * gain, domain=(0, 4)))  # noqa: B023
+        return results
+
+    assert np.allclose(device.compile(function)(np.float32([1])), [[1], [10]], rtol=1e-3)

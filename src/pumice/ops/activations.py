@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.graph import FLOATS, QUANTIZED, Tensor, lift
-from pumice.compiler.tasks.tables import GATES, Function, integer_table
+from pumice.compiler.lower.host import table_points
+from pumice.compiler.tasks.tables import GATES, Function, float_table, integer_table
 from pumice.host.types import Array
 from pumice.ops import checks
 from pumice.ops.eager import op
@@ -74,6 +75,25 @@ def _domain(domain: Any) -> tuple[float, float]:
     return low, high
 
 
+def _points(dtype: np.dtype[Any], low: float, high: float, in_scale: float | None) -> Array:
+    """Every value at which a table, on the CPU or the NPU, may need a `lut`'s function."""
+    points: list[Array] = []
+
+    def note(inputs: Array) -> Array:
+        points.append(inputs)
+        return np.zeros_like(inputs)
+
+    if dtype in FLOATS:
+        note(table_points(low, high))
+        if max(-low, high) <= np.finfo(np.float16).max:  # or else the NPU refuses it
+            float_table(note, low, high)
+    else:
+        assert in_scale is not None
+        integer_table(lambda codes: note(codes * float(in_scale)), dtype)
+    distinct: Array = np.unique(np.clip(np.concatenate(points), low, high))
+    return distinct
+
+
 @op
 def lut(
     x: Any,
@@ -85,7 +105,7 @@ def lut(
 ) -> Any:
     """function(x), with x clamped to `domain`, which only integers can do without.
 
-    `function` maps a NumPy array to one like it, and is called only while compiling.
+    `function` maps a NumPy array to one like it, and is called only before `lut` returns.
     """
     x = lift(x)
     if not callable(function):
@@ -104,4 +124,9 @@ def lut(
             raise ValueError(f"lut: the function gives {where}; give a domain that avoids it")
         return values
 
-    return _node("lut", x, sample, in_scale, out_scale, curve=sample, domain=(low, high))
+    node = _node("lut", x, sample, in_scale, out_scale, domain=(low, high))
+    # The compiler reads these samples, since what the function closes over may change later.
+    points = _points(x.dtype, low, high, in_scale)
+    samples = node.attributes["samples"] = np.stack([points, sample(points)])
+    node.attributes["curve"] = lambda inputs: np.interp(inputs, *samples)
+    return node

@@ -21,6 +21,11 @@ def _setting(value: Any) -> Any:
     return tuple(map(_setting, value)) if type(value) in (list, tuple) else value
 
 
+def _is_fixed(setting: Any) -> bool:
+    """Whether a setting means the same at each call. A user's function may read what changes."""
+    return not callable(setting) or isinstance(setting, type | np.ufunc)
+
+
 def op(build: Callable[P, Any]) -> Callable[P, Any]:
     """Marks a function that checks its operands and adds their node to the graph.
 
@@ -43,7 +48,9 @@ def op(build: Callable[P, Any]) -> Callable[P, Any]:
 
         if is_tracing():
             return function(*values)
-        token = (build, *((name, type(value), value) for name, value in settings.items()))
+        token = None
+        if all(map(_is_fixed, settings.values())):
+            token = (build, *((name, type(value), value) for name, value in settings.items()))
         context = context_for([*values, *settings.values()])
         return Compiled(context, function, "auto", token=token)(*values)
 

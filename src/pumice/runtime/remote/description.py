@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler.graph import FLOATS, Tensor, ordered
-from pumice.compiler.lower.host import table_points
+from pumice.compiler.graph import Tensor, ordered
 from pumice.compiler.lower.hybrid import States
-from pumice.compiler.tasks.tables import float_table, integer_table
 from pumice.compiler.view import View
 from pumice.driver.abi import CACHE_LINE
 from pumice.host.call import Argument
@@ -70,25 +68,6 @@ def _index_part(part: Any) -> Any:
         ends = part.start, part.stop, part.step
         return [end if end is None else int(operator.index(end)) for end in ends]
     return "..." if part is ... else _plain(part)
-
-
-def _curve_points(node: Tensor) -> Array:
-    """Every value at which the compiler may ask for a `lut`'s function."""
-    low, high = node.attributes["domain"]
-    points: list[Array] = []
-
-    def note(inputs: Array) -> Array:
-        points.append(inputs)
-        return np.zeros_like(inputs)
-
-    if node.dtype not in FLOATS:
-        integer_table(lambda codes: note(codes * float(node.settings["in_scale"])), node.dtype)
-    else:
-        note(table_points(low, high))
-        if max(-low, high) <= np.finfo(np.float16).max:  # or else the NPU refuses it
-            float_table(note, low, high)
-    distinct: Array = np.unique(np.clip(np.concatenate(points), low, high))
-    return distinct
 
 
 class Description:
@@ -180,6 +159,5 @@ class Description:
             self.moving[value.pages] = value.pages.handle.number
             return [value.pages.handle.number, value.layer]
         if name == "function":  # its samples, as the bytes of float64s
-            points = _curve_points(node)
-            return self._constant(np.stack([points, node.attributes["curve"](points)]).view("i1"))
+            return self._constant(node.attributes["samples"].view("i1"))
         return _plain(value)
