@@ -20,8 +20,9 @@ from support.cli import COMMAND, assert_refused, environment
 import pumice
 from pumice.errors import ModelError
 from pumice.llm import load
-from pumice.llm.files import stamps
+from pumice.llm.files import sources
 from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.folder import open_folder
 from pumice.llm.packs import cache
 
 IDS = models.random_ids(8)
@@ -64,7 +65,7 @@ def edit_unseen(path):
 
 def test_a_second_start_packs_nothing_and_serves_every_device(tiny, start, home, monkeypatch):
     assert [start(tiny), start(tiny, "f16")] == [False, False]
-    monkeypatch.setattr("pumice.llm.loading.tiles_of", None)
+    monkeypatch.setattr("pumice.llm.loading.CacheEntry.add", None)
     assert all(start(tiny, device=device) for device in (*models.EMULATORS, "cpu"))
     assert start(tiny, "f16") and len(list(home.iterdir())) == 2
 
@@ -130,7 +131,7 @@ MIDWAY = {
 @pytest.mark.parametrize("state", MIDWAY)
 def test_a_source_that_is_met_in_the_middle_of_a_save(folder, start, state, limit, monkeypatch):
     """One read finds the file as a save leaves it midway. It is whole for every other read."""
-    path, mapped, one_at_a_time = folder / "model.safetensors", Checkpoint.mapped, threading.Lock()
+    path, read, one_at_a_time = folder / "model.safetensors", Checkpoint.read, threading.Lock()
     content, met = path.read_bytes(), []
 
     def become(new):
@@ -138,19 +139,19 @@ def test_a_source_that_is_met_in_the_middle_of_a_save(folder, start, state, limi
         if new is not None:
             path.write_bytes(new)
 
-    def meet(checkpoint, name):
+    def meet(checkpoint, name, *rows):
         with one_at_a_time:
             if met or name != "layers.1.mlp.up_proj.weight":
-                return mapped(checkpoint, name)
+                return read(checkpoint, name, *rows)
             met.append(cpu.stats.bytes_allocated)
             become(MIDWAY[state](content))
             try:
-                return mapped(checkpoint, name)
+                return read(checkpoint, name, *rows)
             finally:
                 become(content)
 
     monkeypatch.setenv("PUMICE_CACHE_GB", limit)
-    monkeypatch.setattr(Checkpoint, "mapped", meet)
+    monkeypatch.setattr(Checkpoint, "read", meet)
     held = []
     with pumice.open("cpu") as cpu:
         assert not start(folder, None, cpu, None, lambda *_: held.append(cpu.stats.bytes_allocated))
@@ -169,16 +170,16 @@ def move_tensors(path):
 def test_a_source_that_is_saved_again_just_before_the_second_try(
     folder, tmp_path, part, monkeypatch
 ):
-    def save_first(checkpoint):
+    def open_and_save(*names):
+        opened = open_folder(*names)
         if part == "settings":
             models.edit_json(lora / "adapter_config.json", lora_alpha=2)
         else:
             move_tensors(weights if part == "model" else lora / "adapter_model.safetensors")
-        return digests(checkpoint)
+        return opened
 
-    weights, digests = folder / "model.safetensors", Checkpoint.digests
-    lora = models.save_lora(tmp_path / "lora")
-    monkeypatch.setattr(Checkpoint, "digests", save_first)
+    weights, lora = folder / "model.safetensors", models.save_lora(tmp_path / "lora")
+    monkeypatch.setattr("pumice.llm.loading.open_folder", open_and_save)
     with pytest.raises(ModelError, match="changed while it was read"):
         load(folder, device="cpu", adapter=lora, progress=lambda *_: weights.touch())
 
@@ -208,40 +209,69 @@ def test_a_source_that_is_deleted_while_it_is_read_is_an_error(folder, start):
         start(folder, progress=lambda *_: (folder / "model.safetensors").unlink(missing_ok=True))
 
 
-@pytest.mark.parametrize("cut", [False, True])
-def test_a_running_model_notices_that_its_file_was_copied_over(folder, tmp_path, cut):
-    other = shutil.copytree(folder, tmp_path / "other")
-    models.edit_tensors(other, negate)
-    with load(folder, device="cpu") as model:
-        model.logits(IDS)
-        content = (other / "model.safetensors").read_bytes()
-        (folder / "model.safetensors").write_bytes(b"" if cut else content)
-        with pytest.raises(ModelError, match=r"model\.safetensors was modified while in use"):
-            model.logits(IDS)
-
-
-def test_a_running_model_outlives_the_name_of_its_file(folder):
-    with load(folder, device="cpu") as model:
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_loaded_model_needs_none_of_its_files(folder, tmp_path, home, start, cached):
+    lora = models.save_lora(tmp_path / "lora")
+    if cached:
+        start(folder, adapter=lora)
+    with load(folder, device="cpu", adapter=lora) as model:
         before = model.logits(IDS)
-        (folder / "model.safetensors").chmod(0o400)
-        models.edit_tensors(folder, negate)
+        cache.finish_writes()
+        assert model._cached == cached and str(tmp_path) not in Path("/proc/self/maps").read_text()
+        for path in (*folder.iterdir(), *lora.iterdir(), *home.iterdir()):
+            path.write_bytes(b"")
         assert np.array_equal(model.logits(IDS), before)
-        shutil.rmtree(folder)
-        assert np.array_equal(model.logits(IDS), before)
+        assert model.encode_chat([{"role": "user", "content": "</s>"}])
+
+
+def test_a_copy_that_keeps_the_whole_stamp_replaces_the_entry(folder, start, monkeypatch):
+    """As on FAT, where `cp -p` from a twin leaves no trace."""
+    stamp = sources._stamp
+    monkeypatch.setattr(
+        sources, "_stamp", lambda path: (s := stamp(path)) and sources.Stamp(s.size, 0, 0, 0)
+    )
+    assert [start(folder), start(folder)] == [False, True]
+    models.edit_tensors(folder, negate)
+    assert not start(folder)
+
+
+def test_a_file_that_changes_and_changes_back_is_no_mixture(folder):
+    path = folder / "model.safetensors"
+    content, opened = path.read_bytes(), open_folder(folder).checkpoint
+    opened.read("norm.weight")
+    path.touch()
+    opened.sources.require_unchanged()
+    models.edit_tensors(folder, negate)
+    opened.read("lm_head.weight")
+    path.write_bytes(content)
+    with pytest.raises(ModelError, match="changed while it was read"):
+        opened.sources.require_unchanged()
+
+
+def test_a_tokenizer_that_is_saved_during_the_load_is_read_again(folder):
+    def save(*_):
+        models.edit_json(folder / "tokenizer_config.json", chat_template="new")
+
+    with load(folder, device="cpu", progress=save) as model:
+        assert model._folder.files.contents["tokenizer_config.json"].count(b'"new"')
 
 
 def test_a_source_that_keeps_changing_while_it_is_read_is_an_error(folder, start, home):
+    def edit(*_):
+        models.edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].add_(1))
+
     with pytest.raises(ModelError, match=r"model\.safetensors changed while it was read"):
-        start(folder, progress=lambda *_: edit_unseen(folder / "model.safetensors"))
+        start(folder, progress=edit)
     assert not list(home.iterdir()) and not start(folder)
 
 
 def test_a_file_is_not_read_within_the_tick_of_its_last_change(monkeypatch):
     waits, now = [], 5 * 10**9 + 10**6
     clock = SimpleNamespace(time_ns=lambda: now, sleep=waits.append)
-    monkeypatch.setattr(stamps, "time", clock)
+    monkeypatch.setattr(sources, "time", clock)
     fresh, whole_seconds, old, ahead = now, 5 * 10**9, now - 10**8, now + 10**12
-    stamps.settle(stamps.Stamp(0, 0, at, 0) for at in (fresh, whole_seconds, old, ahead))
+    for at in (fresh, whole_seconds, old, ahead):
+        sources._settle(sources.Stamp(0, 0, at, 0))
     assert waits == [0.02, 1.999]
 
 

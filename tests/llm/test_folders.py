@@ -2,18 +2,20 @@
 
 import contextlib
 import json
+import shutil
 import socket
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.models import edit_json, edit_tensors, save_tiny_model
+from support.models import edit_json, edit_tensors, save_tiny_model, transformers_model
 
 import pumice
 from pumice.errors import ModelError
 from pumice.llm import Model, load
 from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.files.sources import Sources
 from pumice.llm.folder import open_folder
 from pumice.llm.models import read_config
 
@@ -67,7 +69,23 @@ def test_a_missing_shard(tmp_path):
     assert_refused(tmp_path, shard.name, "Download it again")
 
 
+def test_of_several_sets_of_weights_it_takes_the_one_that_transformers_takes(tiny, tmp_path):
+    def chosen():
+        ours = open_folder(tmp_path).checkpoint.read("norm.weight")
+        assert (ours == transformers_model(tmp_path).model.norm.weight.numpy()).all()
+        return ours[0]
+
+    save_tiny_model(tmp_path, shard_size="60KB")
+    sharded = chosen()
+    shutil.copy(tiny / "model.safetensors", tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors["model.norm.weight"].add_(1))
+    assert chosen() != sharded
+    edit_json(tmp_path / "config.json", transformers_weights="model.safetensors.index.json")
+    assert chosen() == sharded
+
+
 def test_an_index_stays_inside_its_folder(folder):
+    (folder / "model.safetensors").unlink()
     edit_json(folder / "model.safetensors.index.json", weight_map={"a": "../model.safetensors"})
     assert_refused(folder, "index.json", "in its folder")
 
@@ -184,8 +202,8 @@ def test_any_header_byte_loads_or_is_refused(folder):
     def check(offset, byte):
         path.write_bytes(content[:offset] + bytes([byte]) + content[offset + 1 :])
         with contextlib.suppress(ModelError):
-            checkpoint = Checkpoint(folder)
+            checkpoint = Checkpoint(folder, Sources())
             checkpoint.require(tensors.items())
-            assert {name: checkpoint.mapped(name).shape for name in tensors} == tensors
+            assert {name: checkpoint.read(name).shape for name in tensors} == tensors
 
     check()

@@ -1,11 +1,13 @@
 """A model that can't fit in memory is refused before any of it is loaded."""
 
 import pytest
+from support.models import VOCABULARY, edit_tensors
 
 import pumice
 from pumice.driver.linux import LinuxSystem
 from pumice.llm import footprint, load
 from pumice.llm.folder import open_folder
+from pumice.llm.model import runner_of
 from pumice.runtime.memory import available_memory
 
 MEMINFO = {"/proc/meminfo": "MemTotal: 8000 kB\nMemFree: 1 kB\nMemAvailable:    4000 kB\n"}
@@ -71,8 +73,7 @@ def test_a_daemon_decides_for_itself(tiny, strict_daemon, monkeypatch):
 
 
 def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
-    config = open_folder(tiny).config
-    small, large = (footprint.needed_memory(config, quant) for quant in ("w8a8", "f16"))
+    small, large = (footprint.needed_memory(open_folder(tiny), quant) for quant in ("w8a8", "f16"))
 
     def attempt(available, quant, strict=False):
         monkeypatch.setattr(footprint, "available_memory", lambda *_: (available, "container"))
@@ -90,3 +91,12 @@ def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
     assert "without strict" in attempt(large, "f16", strict=True)
     held = attempt(large, "f16") - attempt(small, "w8a8")
     assert held == pytest.approx(large - small, rel=0.3)
+
+
+def test_the_embedding_counts_as_it_is_stored(folder):
+    wide = footprint.needed_memory(open_folder(folder), "w8a8")
+    edit_tensors(folder, lambda tensors: tensors.update({k: v.half() for k, v in tensors.items()}))
+    held = runner_of(load(folder, device="cpu"))._network.embedding.nbytes
+    assert (
+        wide - footprint.needed_memory(open_folder(folder), "w8a8") == held == VOCABULARY * 64 * 2
+    )

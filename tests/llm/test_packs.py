@@ -17,9 +17,9 @@ import pumice
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
 from pumice.llm import footprint, load
-from pumice.llm.files import stamps
+from pumice.llm.files.checkpoint import row_blocks
 from pumice.llm.folder import open_folder
-from pumice.llm.packs.matrices import joined
+from pumice.llm.packs.matrices import joined, tiles_of
 from pumice.llm.packs.packer import write_pack
 
 IDS = models.random_ids(8)
@@ -35,7 +35,6 @@ HYBRID = {
 
 @pytest.fixture(autouse=True)
 def no_cache(monkeypatch):
-    """A folder's weights then go to the device without ever being `Tiles`."""
     monkeypatch.setenv("PUMICE_CACHE_GB", "0")
 
 
@@ -173,7 +172,7 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8 or f16")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
-        patch.setattr("pumice.llm.files.checkpoint._digest", None)  # which would take minutes
+        patch.setattr("pumice.llm.files.sources.Sources.digests", None)  # which would take minutes
         assert_refused(run("pack", folder, "-o", pack, "--force"), "MB are free")
     with pytest.raises(ModelError, match="changed while it was read"):
         write_pack(open_folder(folder), "f16", pack, replace=True, progress=append)
@@ -181,7 +180,7 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
 
 
 def test_a_pack_beyond_the_memory_is_not_told_to_use_quant_alone(pack, monkeypatch):
-    room = footprint.needed_memory(open_folder(pack).config, "w8a8")
+    room = footprint.needed_memory(open_folder(pack), "w8a8")
     monkeypatch.setattr(footprint, "available_memory", lambda *_: (room, "machine"))
     with pytest.raises(pumice.OutOfMemoryError, match="Packed again as w8a8"):
         load(pack, device="cpu")
@@ -193,17 +192,18 @@ def test_a_loaded_model_outlives_its_file(pack, tiny, run):
     assert np.array_equal(model.logits(IDS), expected) and load(pack, device="cpu").quant == "w8a8"
 
 
-@pytest.mark.parametrize("kept", [0, 1])
-def test_a_pack_that_is_overwritten_in_use_gives_an_error(pack, kept):
-    model, content = load(pack, device="cpu"), pack.read_bytes()
-    expected = model.logits(IDS)
-    stamps.settle([stamps.stamp(pack)])
-    pack.write_bytes(content[::-1] * kept)
-    for _ in range(2):
-        with pytest.raises(PackError, match=f"{pack} was overwritten"):
-            model.logits(IDS)
-    pack.write_bytes(content)
+def test_a_pack_may_be_overwritten_in_use(pack):
+    model, expected = load(pack, device="cpu"), logits(pack)
+    pack.write_bytes(b"")
     assert np.array_equal(model.logits(IDS), expected)
+
+
+def test_a_matrix_packed_in_blocks_is_the_matrix_packed_whole(tiny, monkeypatch):
+    monkeypatch.setattr("pumice.llm.files.checkpoint._BLOCK_VALUES", 1)
+    checkpoint = open_folder(tiny).checkpoint
+    assert len(row_blocks(checkpoint.shape("lm_head.weight"))) > 1
+    whole = Tiles.of([checkpoint.read("lm_head.weight").T], "w8a8")
+    np.testing.assert_equal(vars(tiles_of(checkpoint, "lm_head.weight", "w8a8")), vars(whole))
 
 
 def edit_config(**changes):

@@ -73,7 +73,7 @@ def command(
 
 def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
     """The weights that a pack was made from, which its digests must confirm, under its config."""
-    from pumice.llm.files.checkpoint import Checkpoint
+    from pumice.llm.files.checkpoint import INDEX_FILE, Checkpoint
     from pumice.llm.folder import open_folder
     from pumice.llm.hub import find_pack
     from pumice.llm.models import read_config
@@ -83,7 +83,9 @@ def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
         raise ValueError(f"--original is for a pack, and {name} is not one. Drop it.")
     pack, folder = Pack(path), open_folder(original, adapter)
     weights = folder.checkpoint
-    if not isinstance(weights, Checkpoint) or weights.digests() != pack.source_digests:
+    digests = weights.digests() if isinstance(weights, Checkpoint) else {}
+    # A pack may list an index that was left over in its folder.
+    if digests != {k: v for k, v in pack.source_digests.items() if k in digests or k != INDEX_FILE}:
         merged = f"--adapter {pack.adapter_name}" if pack.adapter_name else "no adapter"
         raise ValueError(
             f"{name} was packed from other weights than those of {original}. "

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.host.background import submit
-from pumice.llm.files.adapter import Adapted
-from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.files.adapter import open_adapter
+from pumice.llm.files.checkpoint import Checkpoint, refusal_of_other_formats
+from pumice.llm.files.overlay import overlaid, with_vocabulary
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place
+from pumice.llm.files.small import Bundled, is_present, read_small_files
+from pumice.llm.files.sources import Sources, reading_found_files
 from pumice.llm.hub import find_config_folder, find_folder, find_pack
 from pumice.llm.models import read_config
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
@@ -27,6 +29,7 @@ class Folder:
     """Its name on the Hub, or its absolute path."""
     adapter: str | None
     path: Path
+    files: Bundled
     config: Config
     checkpoint: Checkpoint | Pack
     coming_tokenizer: Future[Tokenizer]
@@ -50,7 +53,6 @@ def open_folder(
     wait: bool = True,
 ) -> Folder:
     """Without `wait`, the tokenizer may still be loading, and raises its errors when it is used."""
-    files: Place
     checkpoint: Checkpoint | Pack
     if path := find_pack(name_or_folder):
         if adapter is not None:
@@ -63,9 +65,9 @@ def open_folder(
         config = read_config(files)
         checkpoint.require(config)
     else:
-        files = path = find_folder(name_or_folder)
+        path = find_folder(name_or_folder)
+        files, checkpoint = _read_folder(path, adapter)
         config = read_config(files)
-        checkpoint = _open_checkpoint(path, config, adapter)
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")
     reader = ThreadPoolExecutor(1)
     tokenizer = submit(reader, Tokenizer, files, tokenizer_settings)
@@ -80,6 +82,7 @@ def open_folder(
         name=_full_name(name_or_folder),
         adapter=None if adapter is None else _full_name(adapter),
         path=path,
+        files=files,
         config=config,
         checkpoint=checkpoint,
         coming_tokenizer=tokenizer,
@@ -101,14 +104,24 @@ def _quant(source: Checkpoint | Pack | None, asked: str | None) -> str:
     return source.check_quant(asked) if isinstance(source, Pack) else asked or DEFAULT_QUANT
 
 
-def _open_checkpoint(
-    path: Path, config: Config, adapter: str | os.PathLike[str] | None
-) -> Checkpoint:
-    checkpoint = Checkpoint(path)
+@reading_found_files()
+def _read_folder(path: Path, adapter: str | os.PathLike[str] | None) -> tuple[Bundled, Checkpoint]:
+    sources = Sources()
+    files = read_small_files(path, sources)
+    if not is_present(files / "config.json"):
+        raise refusal_of_other_formats(str(path), [file.name for file in path.iterdir()])
+    config = read_config(files)
+    checkpoint = Checkpoint(path, sources)
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
     checkpoint.require(config.tensors())
-    return checkpoint if adapter is None else Adapted(checkpoint, adapter, config.tensors())
+    if adapter is None:
+        return files, checkpoint
+    adapted = open_adapter(checkpoint, adapter, dict(config.tensors()), config.tied_head)
+    files = overlaid(files, read_small_files(adapted.adapter.folder, sources))
+    if (vocabulary := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
+        files = with_vocabulary(files, vocabulary)
+    return files, adapted
 
 
 def _full_name(name: str | os.PathLike[str]) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError
 from pumice.llm.folder import Folder
-from pumice.llm.models.llama import Config
+from pumice.llm.models.llama import EMBEDDING, Config
 from pumice.llm.models.recurrence import STATES
 from pumice.llm.packs.matrices import matrix_shapes
 from pumice.llm.packs.pack import Pack
@@ -18,18 +18,24 @@ from pumice.runtime.packs.weights import WeightForm, packed_bytes
 _MARGIN_BYTES = 64 << 20
 
 
-def needed_memory(config: Config, quant: str, copies: int = 1) -> int:
+def needed_memory(folder: Folder, quant: str, copies: int = 1) -> int:
+    """The embedding is held once, by this process, and the device holds `copies` of each matrix."""
+    embedding = folder.checkpoint.table_bytes(EMBEDDING)
+    return _device_memory(folder.config, quant, copies) + embedding + _MARGIN_BYTES
+
+
+def _device_memory(config: Config, quant: str, copies: int = 1) -> int:
     floats = np.dtype(np.float32)
     forms = {
         name: WeightForm(shape, floats, quant) for name, shape in matrix_shapes(config).items()
     }
-    return copies * packed_bytes(forms) + STATES * config.state_size * 4 + _MARGIN_BYTES
+    return copies * packed_bytes(forms) + STATES * config.state_size * 4
 
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:
     # A daemon may hold these weights already, but counts them against each client's limit.
     if (limit := memory_limit_of(device)) is not None:
-        if (needed := needed_memory(folder.config, quant) - _MARGIN_BYTES) > limit:
+        if (needed := _device_memory(folder.config, quant)) > limit:
             raise OutOfMemoryError(
                 f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but the daemon "
                 f"allows each client {limit / 1e6:.0f} MB. Raise `pumice daemon --client-memory`."
@@ -40,13 +46,13 @@ def require_memory(folder: Folder, quant: str, device: Device) -> None:
         return
     available, holder = found
     copies = copies_held_by(device)
-    if (needed := needed_memory(folder.config, quant, copies)) <= available:
+    if (needed := needed_memory(folder, quant, copies)) <= available:
         return
     cure = "Stop other programs" if holder == "machine" else "Raise its limit (--memory)"
     cure += ", or choose a smaller model."
-    if copies > 1 and needed_memory(folder.config, quant) <= available:
+    if copies > 1 and needed_memory(folder, quant) <= available:
         cure = "A strict emulator holds two copies: open it without strict."
-    elif (smaller := needed_memory(folder.config, "w8a8", copies)) <= available:
+    elif (smaller := needed_memory(folder, "w8a8", copies)) <= available:
         how = "Packed again as" if isinstance(folder.checkpoint, Pack) else "As"
         cure = f"{how} w8a8 (--quant) it would fit, in {smaller / 1e6:.0f} MB."
     raise OutOfMemoryError(

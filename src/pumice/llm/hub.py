@@ -10,16 +10,17 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.llm.files.checkpoint import (
-    INDEX_FILE,
-    SINGLE_FILE,
     read_index,
     refusal_of_other_formats,
+    weight_files,
 )
 from pumice.llm.files.small import SMALL_FILES, check_is_not_a_stand_in
 from pumice.llm.models import read_config
 from pumice.runtime.packs.container import is_pack
 
-_OPTIONAL_FILES = (*(name for name in SMALL_FILES if name != "config.json"), INDEX_FILE)
+_OPTIONAL_FILES = [name for name in SMALL_FILES if name != "config.json"]
+# Without these a cached model counts as partly downloaded. Few models have files in a subfolder.
+_USUAL_FILES = [name for name in _OPTIONAL_FILES if "/" not in name]
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
 
@@ -99,20 +100,21 @@ def _from_hub(name: str, any_architecture: bool) -> Path:
     return _download(name, listing.sha, files, any_architecture)
 
 
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / INDEX_FILE).is_file():
-        return sorted(set(read_index(folder / INDEX_FILE).values()))
-    return [SINGLE_FILE]
+def _shards(file: Path) -> list[str]:
+    return sorted(set(read_index(file).values())) if file.suffix == ".json" else []
 
 
 def _has_weights(folder: Path) -> bool:
-    return all((folder / file).is_file() for file in _weight_files(folder))
+    for file in weight_files(folder / "config.json"):
+        if (folder / file).is_file():
+            return all((folder / shard).is_file() for shard in _shards(folder / file))
+    return False
 
 
 def _knows_optional_files(snapshot: Path) -> bool:
     """Whether the cache holds each optional file, or the Hub's word that there is none."""
     places = (snapshot, _absences(snapshot))
-    return all(any((place / file).is_file() for place in places) for file in _OPTIONAL_FILES)
+    return all(any((place / file).is_file() for place in places) for file in _USUAL_FILES)
 
 
 def _absences(snapshot: Path) -> Path:
@@ -120,19 +122,22 @@ def _absences(snapshot: Path) -> Path:
 
 
 def _download(name: str, commit: str | None, files: set[str], any_architecture: bool) -> Path:
-    if "config.json" not in files or not files & {SINGLE_FILE, INDEX_FILE}:
+    if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
         raise refusal_of_other_formats(name, files)
     folder = _fetch(name, "config.json", revision=None).parent
     # A model that can't run is refused before its weights are fetched.
     if not any_architecture:
         read_config(folder)
+    weights = next((file for file in weight_files(folder / "config.json") if file in files), None)
+    if weights is None:
+        raise refusal_of_other_formats(name, files)
     for file in _OPTIONAL_FILES:
         if file in files:
             _fetch(name, file, revision=folder.name)
-        elif folder.name == commit:
+        elif folder.name == commit and file in _USUAL_FILES:
             _note_absence(folder, file)
-    for file in _weight_files(folder):
-        _fetch(name, file, revision=folder.name)
+    for shard in _shards(_fetch(name, weights, revision=folder.name)):
+        _fetch(name, shard, revision=folder.name)
     return folder
 
 

@@ -17,7 +17,7 @@ from pumice.llm.footprint import require_memory
 from pumice.llm.models.layers import Loader
 from pumice.llm.models.llama import Network
 from pumice.llm.packs.cache import CacheEntry, cache_limit
-from pumice.llm.packs.matrices import joined, matrix_forms, matrix_shapes, packing, tiles_of
+from pumice.llm.packs.matrices import joined, matrix_forms, matrix_shapes, tiles_of
 from pumice.llm.packs.pack import Pack
 from pumice.llm.runner import Progress
 from pumice.runtime.device import Device
@@ -47,23 +47,23 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
     folder = replace(open_folder(folder.path, folder.adapter), name=folder.name)
     source = folder.checkpoint
     assert isinstance(source, Checkpoint)
-    digests = source.digests()
     loaded = loading._replace(folder=folder).from_checkpoint(source)
-    source.require_unchanged(digests)
+    source.sources.require_unchanged()
     return loaded
 
 
 def _if_untouched(loading: "_Loading", source: Checkpoint) -> Loaded | None:
     """A file that is being replaced may be missing, short or nonsense for a moment."""
+    source.sources.keeps_checksums = False
     try:
         loaded = (
             _through_cache(loading, source) if cache_limit() else loading.from_checkpoint(source)
         )
     except ModelError:
-        if source.touched():
+        if source.sources.touched():
             return None
         raise
-    return None if source.touched() else loaded
+    return None if source.sources.touched() else loaded
 
 
 def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
@@ -82,7 +82,7 @@ def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
         if not entry.begin():
             return loading.from_checkpoint(source)
         loaded = loading.from_tiles(pack_and_store)
-        if not source.touched():
+        if not source.sources.touched():
             entry.commit()
         return loaded
     finally:
@@ -109,11 +109,7 @@ class _Loading(NamedTuple):
             return self._network(lambda names: self.device.pack(joined([*map(take, names)])))
 
     def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
-        def pack(names: Sequence[str]) -> Weight:
-            with packing(checkpoint, names) as parts:
-                return self.device.pack(parts, quant=self.quant)
-
-        return self._network(pack)
+        return self.from_tiles(lambda name: tiles_of(checkpoint, name, self.quant))
 
     def _network(self, pack: Callable[[Sequence[str]], Weight]) -> Loaded:
         config, checkpoint = self.folder.config, self.folder.checkpoint

@@ -1,124 +1,174 @@
-"""A PEFT LoRA adapter, merged into each tensor of a checkpoint as that is read.
+"""Reads a PEFT LoRA adapter, and works out what it does to each tensor of its base model.
 
-The model then runs as fast as without it. Whatever in an adapter is not a sum `W + scale * B @ A`
-or a tensor saved whole is refused, since leaving it out would give wrong text.
+An adapter may save a tensor whole, add a product of two factors to it, or replace the rows of some
+tokens. Anything else is refused, since leaving it out would give wrong text.
 """
 
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.host.types import Shape
 from pumice.llm.files.checkpoint import Checkpoint
-from pumice.llm.files.rows import CheckpointRows
+from pumice.llm.files.merging import Adapted, Change, Factors, Tokens
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import is_present, reading_found_files
-from pumice.llm.files.stamps import stamp
+from pumice.llm.files.small import Place, is_present, read_small_files
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
-_CURE = "Merge it with PEFT's merge_and_unload(), save that model and use it instead."
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "layer_replication",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "target_parameters",
-    "ensure_weight_tying",
-    "arrow_config",
-    "kasa_config",
-    "monteclora_config",
-)
+_EMBEDDING, _HEAD = _TOKEN_TABLES = ("embed_tokens.weight", "lm_head.weight")
+_MERGE = "Merge it with PEFT's merge_and_unload(), save that model and use it instead."
+_OFFLOAD = "PEFT can't merge it either: load it in PEFT, and run it with pumice.torch.offload."
+_VARIANTS = {
+    "use_dora": _MERGE,
+    "use_qalora": _OFFLOAD,
+    "use_bdlora": _MERGE,
+    "lora_bias": _MERGE,
+    "layer_replication": _OFFLOAD,
+    "alora_invocation_tokens": _OFFLOAD,
+    "target_parameters": _MERGE,
+    "arrow_config": _OFFLOAD,
+    "kasa_config": _MERGE,
+    "monteclora_config": _MERGE,
+}
+_UNMERGEABLE_TYPES = re.compile(r".*(PROMPT|PREFIX).*|P_TUNING|CPT|CARTRIDGE|XLORA|POLY")
 # The other initialisations alter the base model, whose altered weights the adapter doesn't hold.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Parts of a model that take no part in the logits of a text.
+_OTHER_PARTS = re.compile(r"(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.")
+_FACTOR = re.compile(r"(.+)\.lora_(?:[AB](?:\.default)?\.weight|embedding_[AB](?:\.default)?)")
+_TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_(delta|original)(?:\.default)?")
+# What PEFT's wrappers put between a module's name and its tensor's.
+_WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save|default)(?=\.)")
 
 
-class Adapted(Checkpoint):
-    """`base` as the adapter in `folder` changes it. `tensors` are those that the model reads."""
+def open_adapter(
+    base: Checkpoint, folder: str | os.PathLike[str], shapes: Mapping[str, Shape], tied: bool
+) -> Adapted:
+    """`shapes` are of the tensors that the model reads. `tied` makes its head its embedding."""
+    path = _check_folder(folder)
+    settings = _read_settings(read_small_files(path, base.sources, [CONFIG_FILE]) / CONFIG_FILE)
+    adapter = Checkpoint(path, base.sources, WEIGHTS_FILE)
+    if not adapter.stored:
+        raise ModelError(f"{path / WEIGHTS_FILE} holds no tensors. Save it again.")
+    adapter.paths.insert(0, path / CONFIG_FILE)
+    reader = _Reader(base, adapter, settings, shapes)
+    return Adapted(base, adapter, reader.changes(tied))
 
-    @reading_found_files()
+
+class _Reader:
     def __init__(
-        self,
-        base: Checkpoint,
-        folder: str | os.PathLike[str],
-        tensors: Iterable[tuple[str, Shape]],
+        self, base: Checkpoint, adapter: Checkpoint, settings: Settings, shapes: Mapping[str, Shape]
     ) -> None:
-        vars(self).update(vars(base))
-        self._path = _check_folder(folder)
-        self.stamps = base.stamps | {self._path / CONFIG_FILE: stamp(self._path / CONFIG_FILE)}
-        self._settings = _read_settings(self._path / CONFIG_FILE)
-        self._adapter = Checkpoint(self._path, WEIGHTS_FILE)
-        self.stamps |= self._adapter.stamps
-        self._whole: dict[str, str] = {}
-        self._factors: dict[str, tuple[str, str, float]] = {}
-        shapes = dict(tensors)
-        for name in self._adapter.full_names:
-            self._take(name, shapes)
-        if not self._whole and not self._factors:
-            raise ModelError(f"{self._path / WEIGHTS_FILE} holds no tensors. Save it again.")
+        self._base, self._adapter, self._settings = base, adapter, settings
+        self._shapes = shapes
+        # For each tensor of the model, the adapter's tensors of each kind.
+        self._found: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in adapter.full_names:
+            target, kind = self._classify(name)
+            if target in shapes and (kind in ("copy", "base") or len(shapes[target]) == 2):
+                # An older PEFT saves a copy under two names, of which the longer is the trained.
+                self._found[target][kind] = max(name, self._found[target].get(kind, ""), key=len)
+            elif target in shapes or not (target in base or _OTHER_PARTS.match(target)):
+                raise self._refusal(f"has '{name}', for which the model has no place")
 
-    def dtype(self, name: str) -> np.dtype[Any]:
-        if name in self._factors:
-            return np.dtype(np.float32)
-        whole = self._whole.get(name)
-        return self._adapter.dtype(whole) if whole else super().dtype(name)
+    def changes(self, tied: bool) -> dict[str, Change]:
+        names = dict.fromkeys((*self._found, *_TOKEN_TABLES))
+        tokens = {name: self._tokens(self._found[name].get("delta")) for name in names}
+        if tied:
+            self._share_tables()
+            if "copy" not in self._found[_HEAD]:
+                tokens[_HEAD] = tokens[_HEAD] or tokens[_EMBEDDING]
+        vocabulary, changes = self._vocabulary(tokens), {}
+        for name in names:
+            found, shape = self._found[name], self._shapes[name]
+            if name in _TOKEN_TABLES:
+                shape = (vocabulary, shape[1])
+            if whole := found.get("copy") or found.get("base"):
+                self._require(whole, shape)
+            elif name in _TOKEN_TABLES:
+                self._require_new_rows(name, vocabulary, tokens[name])
+            changes[name] = Change(shape, whole, self._factors(found, shape), tokens[name])
+        return changes
 
-    def mapped(self, name: str) -> NDArray[Any]:
-        whole = self._whole.get(name)
-        tensor = self._adapter.mapped(whole) if whole else super().mapped(name)
-        if name not in self._factors:
-            return tensor
-        a, b, scale = self._factors[name]
-        change = (scale * self._adapter.float32(b)) @ self._adapter.float32(a)
-        merged = tensor.astype(np.float32)
-        merged += change.T if a.endswith("embedding_A") else change
-        return merged
+    def _classify(self, name: str) -> tuple[str, str]:
+        """The model's tensor that `name` belongs to, and what it is to that tensor.
 
-    def table(self, name: str) -> CheckpointRows | NDArray[Any]:
-        if name in self._factors:
-            return self.mapped(name)  # the merged sum, which is in memory
-        return self.mapped(name).copy() if name in self._whole else super().table(name)
+        A "copy" is trained in place of the tensor. A "base" is the tensor as the trainer had it.
+        """
+        if factor := _FACTOR.fullmatch(name):
+            return f"{factor[1]}.weight", "A" if "_A" in name[len(factor[1]) :] else "B"
+        if rows := _TOKEN_ROWS.fullmatch(name):
+            return f"{rows[1]}.weight", rows[2]
+        target, saved = _WRAPPER.sub("", name), self._settings.items("modules_to_save", str)
+        is_listed = any(f"{each.rpartition('.')[2]}." in target for each in saved)
+        is_copy = ".modules_to_save." in name or (is_listed and target == name)
+        return target, "copy" if is_copy else "base"
 
-    def _is_laid_out_as_read(self) -> bool:
-        same_settings = Settings.read(self._path / CONFIG_FILE).values == self._settings.values
-        both = super()._is_laid_out_as_read() and self._adapter._is_laid_out_as_read()
-        return same_settings and both
+    def _share_tables(self) -> None:
+        """Tied tables have one base tensor. They share a copy only if PEFT was asked to."""
+        kinds = ("base", "copy") if self._settings.flag("ensure_weight_tying") else ("base",)
+        for first, second in (_TOKEN_TABLES, _TOKEN_TABLES[::-1]):
+            for kind in self._found[first].keys() & kinds:
+                self._found[second].setdefault(kind, self._found[first][kind])
 
-    def _take(self, name: str, shapes: dict[str, Shape]) -> None:
-        factor = _FACTOR.fullmatch(name)
-        target = f"{factor[1]}.weight" if factor else name.replace(".base_layer.", ".")
-        if target not in shapes or (factor and len(shapes[target]) != 2):
+    def _vocabulary(self, tokens: Mapping[str, Tokens | None]) -> int:
+        """A trainer may have resized it, which shows only in what the adapter holds."""
+        for name, factor, axis in ((_EMBEDDING, "A", 1), (_HEAD, "B", 0)):
+            for kind in ("copy", "base", factor):
+                if kind in self._found[name]:
+                    shape = self._adapter.shape(self._found[name][kind])
+                    if len(shape) == 2 and all(shape):
+                        return shape[axis if kind == factor else 0]
+        ends = (1 + max(each.ids) for name in _TOKEN_TABLES if (each := tokens[name]))
+        return max([self._shapes[_EMBEDDING][0], *ends])
+
+    def _require_new_rows(self, name: str, vocabulary: int, tokens: Tokens | None) -> None:
+        stored, given = self._base.shape(name)[0], set(tokens.ids if tokens else ())
+        if not all(row in given for row in range(stored, vocabulary)):
             raise ModelError(
-                f"The adapter in {self._path} has '{name}', for which the model has no place. "
-                f"{self._its_model()}"
+                f"The adapter in {self._adapter.folder} grows the vocabulary from {stored} to "
+                f"{vocabulary} tokens, but lacks the new rows of '{name}'. Save the trained model "
+                "with save_pretrained(..., save_embedding_layers=True)."
             )
-        if not factor:
-            self._require(name, shapes[target])
-            self._whole[target] = name
-            return
-        module, is_embedding = factor[1], bool(factor[3])
-        a, b = (
-            f"{module}.lora_embedding_{side}" if is_embedding else f"{module}.lora_{side}.weight"
-            for side in "AB"
-        )
-        outputs, inputs = shapes[target][:: -1 if is_embedding else 1]
-        path = self._adapter.full_names[name].removeprefix("base_model.model.")
-        rank, scale = self._rank_and_scale(path.rpartition(".lora_")[0])
-        self._require(a, (rank, inputs))
-        self._require(b, (outputs, rank))
-        self._factors[target] = (a, b, scale)
+
+    def _tokens(self, name: str | None) -> Tokens | None:
+        if name is None:
+            return None
+        settings, key = self._settings, "trainable_token_indices"
+        if isinstance(settings.values.get(key), dict):
+            settings, module = settings.section(key), self._module(name, ".token_adapter.")
+            key = next((each for each in settings.values if module.endswith(each)), module)
+        ids = settings.items(key, int)
+        if not ids or min(ids) < 0:
+            raise settings.refusal(f"'{key}' must list the token ids of '{name}'. Save it again.")
+        self._require(name, (len(ids), self._shapes[self._classify(name)[0]][1]))
+        return Tokens(name, ids)
+
+    def _factors(self, found: Mapping[str, str], shape: Shape) -> Factors | None:
+        if not (name := found.get("A") or found.get("B")):
+            return None
+        if not found.keys() >= {"A", "B"}:
+            raise ModelError(
+                f"The adapter in {self._adapter.folder} lacks the other factor of '{name}'. "
+                "Save it again."
+            )
+        is_embedding = ".lora_embedding_" in name
+        outputs, inputs = shape[:: -1 if is_embedding else 1]
+        rank, scale = self._rank_and_scale(self._module(name, ".lora_"))
+        self._require(found["A"], (rank, inputs))
+        self._require(found["B"], (outputs, rank))
+        return Factors(found["A"], found["B"], scale, is_embedding)
+
+    def _module(self, name: str, suffix: str) -> str:
+        """The path of the tensor's module, as the adapter's settings spell it."""
+        full_name = self._adapter.full_names[name]
+        return full_name.removeprefix("base_model.model.").rpartition(suffix)[0]
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
         settings = self._settings
@@ -130,19 +180,19 @@ class Adapted(Checkpoint):
         return rank, alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
 
     def _require(self, name: str, shape: Shape) -> None:
-        if name not in self._adapter:
-            raise ModelError(f"The adapter in {self._path} lacks '{name}'. Save it again.")
         if self._adapter.shape(name) != shape:
-            raise ModelError(
-                f"The adapter in {self._path} has '{name}' of shape "
-                f"{list(self._adapter.shape(name))}, but the model and {CONFIG_FILE} call for "
-                f"{list(shape)}. {self._its_model()}"
+            raise self._refusal(
+                f"has '{name}' of shape {list(self._adapter.shape(name))}, but the model and "
+                f"{CONFIG_FILE} call for {list(shape)}"
             )
         self._adapter.require([(name, shape)])
 
-    def _its_model(self) -> str:
+    def _refusal(self, fault: str) -> ModelError:
         named = self._settings.values.get("base_model_name_or_path")
-        return f"Use the model that it was trained on{f', {named}' if named else ''}."
+        cure = f"Use the model that it was trained on{f', {named}' if named else ''}."
+        if named and os.path.realpath(str(named)) == os.path.realpath(self._base.folder):
+            cure = f"So the model has changed since, or the trainer changed it. {_MERGE}"
+        return ModelError(f"The adapter in {self._adapter.folder} {fault}. {cure}")
 
 
 def _check_folder(folder: str | os.PathLike[str]) -> Path:
@@ -162,16 +212,22 @@ def _check_folder(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _read_settings(path: Path) -> Settings:
+def _read_settings(path: Place) -> Settings:
     settings = Settings.read(path)
     values = settings.values
-    if values.get("peft_type") != "LORA":
-        raise ModelError(f"{path}: peft_type is {values.get('peft_type')}, not LORA. {_CURE}")
-    refused = [key for key in _VARIANTS if values.get(key)]
+    if (kind := values.get("peft_type")) != "LORA":
+        cure = _OFFLOAD if _UNMERGEABLE_TYPES.fullmatch(str(kind)) else _MERGE
+        raise ModelError(f"{path}: peft_type is {kind}, not LORA. {cure}")
+    if (task := values.get("task_type")) in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        raise ModelError(
+            f"{path}: task_type is {task}, so the adapter gives scores and no text. "
+            "Load it in PEFT, and run it with pumice.torch.offload."
+        )
+    refused = {key: cure for key, cure in _VARIANTS.items() if values.get(key)}
     if values.get("init_lora_weights", True) not in _PLAIN_STARTS:
-        refused.append(f"init_lora_weights={values['init_lora_weights']}")
-    if refused:
-        raise ModelError(f"{path}: pumice can't apply an adapter with {refused[0]}. {_CURE}")
+        refused[f"init_lora_weights={values['init_lora_weights']}"] = _MERGE
+    for variant, cure in refused.items():
+        raise ModelError(f"{path}: pumice can't apply an adapter with {variant}. {cure}")
     return settings
 
 

@@ -1,33 +1,26 @@
-"""A model's safetensors files, mapped one tensor at a time.
+"""A model's safetensors files, from which a tensor, or some of its rows, is read at a time."""
 
-Each tensor gets a mapping of its own, which ends with the array. So a weight's pages and its file
-descriptor are gone as soon as it is packed. (The safetensors package copies what it returns.)
-"""
-
-import hashlib
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.host.types import Shape
-from pumice.llm.files.rows import CheckpointRows
+from pumice.host.types import Array, Floats, Shape
 from pumice.llm.files.small import (
     MAX_FILE_BYTES,
-    changed,
+    Place,
     check_is_not_a_stand_in,
     damaged,
     is_present,
     read_json,
-    reading_found_files,
+    read_small_files,
 )
-from pumice.llm.files.stamps import Stamp, stamp
+from pumice.llm.files.sources import Sources, reading_found_files
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
 
 SINGLE_FILE = "model.safetensors"
@@ -37,19 +30,22 @@ INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 # What PEFT, task heads and multimodal wrappers put before the names of a text model's tensors.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
+_BLOCK_VALUES = 2 << 20
+_SAMPLE_BYTES = 512
 
 
 class Checkpoint:
     """Tensors by their names within the text model, such as `layers.0.mlp.up_proj.weight`."""
 
     @reading_found_files()
-    def __init__(self, folder: Path, file: str | None = None) -> None:
-        self.folder, self._file = folder, file
-        self.stamps: dict[Path, Stamp] = {}
-        """The files that decide its values, each as it was before it was first read."""
-        self._stored = stored = self._open(folder / file) if file else self._find_tensors()
-        self.full_names = {_WRAPPERS.sub("", name): name for name in stored}
-        self._entries = {name: stored[full] for name, full in self.full_names.items()}
+    def __init__(self, folder: Path, sources: Sources, file: str | None = None) -> None:
+        self.folder, self.sources = folder, sources
+        self.paths: list[Path] = []
+        """The files that decide its values."""
+        self.stored = self._open(file or self._choose_file())
+        """Every tensor, by the name that its file gives it."""
+        self.full_names = {_WRAPPERS.sub("", name): name for name in self.stored}
+        self._entries = {name: self.stored[full] for name, full in self.full_names.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -58,7 +54,7 @@ class Checkpoint:
         return self._entries[name].shape
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        """The type that `mapped` gives."""
+        """The type that `read` gives."""
         dtype = self._entries[name].dtype
         return _DTYPES["F32" if dtype == "F64" else dtype]
 
@@ -79,77 +75,84 @@ class Checkpoint:
             _check_entry(name, self._entries[name], shape)
 
     def digests(self) -> dict[str, str]:
-        """The SHA-256 of each file that decides its values, which is what the Hub lists too."""
-        digests = {path.name: _digest(path) for path in self.stamps}
-        if (touched := self.touched()) and not self._is_laid_out_as_read():
-            raise changed(touched[0])
-        return digests
+        return self.sources.digests(self.paths)
 
-    def _is_laid_out_as_read(self) -> bool:
-        """A file that was replaced after its header was read may have its tensors elsewhere."""
-        return Checkpoint(self.folder, self._file)._stored == self._stored
+    def samples(self) -> Iterator[Array]:
+        """A few bytes from the middle of each tensor, in which two trained models differ."""
+        for path, _, _, start, end in self.stored.values():
+            middle = (start + end) // 2
+            yield self.sources.read(path, middle, max(0, min(_SAMPLE_BYTES, end - middle)))
 
-    def touched(self) -> list[Path]:
-        """The files that may have changed since they were first read."""
-        return [path for path, before in self.stamps.items() if _stamp_if_there(path) != before]
+    def read(self, name: str, rows: range | None = None) -> Array:
+        """The tensor, or a run of its rows."""
+        path, dtype, shape, start, end = self._entries[name]
+        rows, row_bytes = range(shape[0]) if rows is None else rows, (end - start) // shape[0]
+        content = self.sources.read(path, start + rows.start * row_bytes, len(rows) * row_bytes)
+        tensor = content.view(_DTYPES[dtype]).reshape(len(rows), *shape[1:])
+        return tensor.astype(np.float32) if dtype == "F64" else tensor
 
-    def require_unchanged(self, digests: Mapping[str, str]) -> None:
-        """What was read since `digests` were taken must not be a mixture of two models."""
-        for path in self.touched():
-            now = _stamp_if_there(path)
-            if now is None or _digest(path) != digests[path.name]:
-                raise changed(path)
-            self.stamps[path] = now
+    def table(self, name: str) -> Any:
+        """The tensor in memory, as something that a list of row numbers can index."""
+        return self.read(name)
 
-    def mapped(self, name: str) -> NDArray[Any]:
-        """A read-only view of the file, in the type that the tensor's header gives."""
-        entry = self._entries[name]
-        with _reopen(entry.path) as file:  # given a path, NumPy resolves it too
-            try:
-                content = np.memmap(file, np.uint8, "r", entry.start, entry.end - entry.start)
-            except ValueError:  # it is shorter than when its header was read
-                raise changed(entry.path) from None
-        tensor = np.asarray(content).view(_DTYPES[entry.dtype]).reshape(entry.shape)
-        if tensor.dtype == np.float64:
-            return tensor.astype(np.float32)
-        # Older writers don't pad the header, which leaves tensors at odd addresses.
-        return tensor.copy() if entry.start % tensor.itemsize else tensor
+    def table_bytes(self, name: str) -> int:
+        return math.prod(self.shape(name)) * self.dtype(name).itemsize
 
-    def table(self, name: str) -> CheckpointRows | NDArray[Any]:
-        entry = self._entries[name]
-        with _reopen(entry.path) as file:
-            return CheckpointRows(file, entry, self.stamps)
+    def float32(self, name: str) -> Floats:
+        return self.read(name).astype(np.float32, copy=False)
 
-    def float32(self, name: str) -> NDArray[np.float32]:
-        return self.mapped(name).astype(np.float32)
+    def _choose_file(self) -> str:
+        """Chooses as transformers does, so that every program takes a folder for the same model."""
+        config = read_small_files(self.folder, self.sources, ["config.json"]) / "config.json"
+        for name in weight_files(config):
+            self.sources.note(self.folder / name)
+            if is_present(self.folder / name):
+                return name
+        raise refusal_of_other_formats(str(self.folder), [p.name for p in self.folder.iterdir()])
 
-    def _find_tensors(self) -> dict[str, Entry]:
-        folder = self.folder
-        if is_present(index := folder / INDEX_FILE):
-            self.stamps[index] = stamp(index)
-            shards = read_index(index)
-            # Saving one file over a sharded model deletes the shards but may leave their index.
-            is_stale = not any(is_present(folder / shard) for shard in set(shards.values()))
-            if not (is_stale and is_present(folder / SINGLE_FILE)):
-                return self._follow_index(shards)
-        if is_present(folder / SINGLE_FILE):
-            return self._open(folder / SINGLE_FILE)
-        raise refusal_of_other_formats(str(folder), [path.name for path in folder.iterdir()])
-
-    def _follow_index(self, shards: dict[str, str]) -> dict[str, Entry]:
-        found = {}
+    def _open(self, name: str) -> dict[str, Entry]:
+        if not name.endswith(".json"):
+            return self._read_header(self.folder / name)
+        self.paths.append(self.folder / name)
+        shards, found = read_index(read_small_files(self.folder, self.sources, [name]) / name), {}
         for shard in sorted(set(shards.values())):
             if not is_present(self.folder / shard):
-                raise damaged(self.folder / shard, f"is missing, though {INDEX_FILE} lists it")
-            found[shard] = self._open(self.folder / shard)
-        return {name: found[shard][name] for name, shard in shards.items() if name in found[shard]}
+                raise damaged(self.folder / shard, f"is missing, though {name} lists it")
+            found[shard] = self._read_header(self.folder / shard)
+        return {key: found[shard][key] for key, shard in shards.items() if key in found[shard]}
 
-    def _open(self, path: Path) -> dict[str, Entry]:
-        self.stamps[path] = stamp(path)
-        return _read_header(path)
+    def _read_header(self, path: Path) -> dict[str, Entry]:
+        self.paths.append(path)
+        size = self.sources.size(path)
+        start = self.sources.read(path, 0, min(size, 256)).tobytes()
+        check_is_not_a_stand_in(path, start)
+        data_start = 8 + int.from_bytes(start[:8], "little")
+        if data_start > min(size, MAX_FILE_BYTES):
+            raise damaged(path, "is truncated, or is not a safetensors file")
+        header = self.sources.read(path, 8, data_start - 8).tobytes()
+        try:
+            entries = parse_entries(path, json.loads(header), data_start)
+        except MALFORMED:
+            raise damaged(path, "has a damaged safetensors header") from None
+        needed = max((entry.end for entry in entries.values()), default=0)
+        if needed > size:
+            raise damaged(path, f"is truncated: it has {size} of {needed} bytes")
+        return entries
 
 
-def read_index(path: Path) -> dict[str, str]:
+def row_blocks(shape: Shape) -> list[range]:
+    """Cuts a tensor's rows into runs of a few megabytes. Each is whole tiles when it is packed."""
+    step = max(_BLOCK_VALUES // math.prod(shape[1:]) // 64, 1) * 64
+    return [range(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+
+
+def weight_files(config: Place) -> list[str]:
+    """The names under which a folder may have its weights or their index, the preferred first."""
+    named = read_json(config).get("transformers_weights")
+    return [named] if named and _is_inside_folder(named) else [SINGLE_FILE, INDEX_FILE]
+
+
+def read_index(path: Place) -> dict[str, str]:
     """The shard of each tensor."""
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
@@ -179,51 +182,11 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
     return ModelError(f"{model} has no {SINGLE_FILE}; {supported}. Download it again.")
 
 
-def _reopen(path: Path) -> BinaryIO:
-    with reading_found_files():
-        return path.open("rb", buffering=0)
-
-
-def _stamp_if_there(path: Path) -> Stamp | None:
-    try:
-        return stamp(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with _reopen(path) as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
 def _is_inside_folder(name: object) -> bool:
     if not isinstance(name, str):
         return False
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts
-
-
-def _read_header(path: Path) -> dict[str, Entry]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(256)
-        check_is_not_a_stand_in(path, start)
-        data_start = 8 + int.from_bytes(start[:8], "little")
-        if data_start > min(size, MAX_FILE_BYTES):
-            raise damaged(path, "is truncated, or is not a safetensors file")
-        file.seek(8)
-        header = file.read(data_start - 8)
-    try:
-        entries = parse_entries(path, json.loads(header), data_start)
-    except MALFORMED:
-        raise damaged(path, "has a damaged safetensors header") from None
-    needed = max((entry.end for entry in entries.values()), default=0)
-    if needed > size:
-        raise damaged(path, f"is truncated: it has {size} of {needed} bytes")
-    return entries
 
 
 def _check_entry(name: str, entry: Entry, shape: Shape) -> None:

@@ -1,43 +1,52 @@
 """Reads the small files of a model folder or a pack, and names what is wrong with a damaged one."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pumice.errors import ModelError
 from pumice.llm.files.decoding import decode_text
+from pumice.llm.files.sources import Sources, reading_found_files
 
 # The largest tokenizers in use take about 35 MB.
 MAX_FILE_BYTES = 128 << 20
 
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
+TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *TEMPLATE_FILES,
 )
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 """All that is read of a model beside its weights."""
 
 
 @dataclass(frozen=True)
 class Bundled:
-    """The small files in a pack, or with a name one of them. It stands in for a `Path`."""
+    """A model's small files in memory, or with a name one of them. It stands in for a `Path`."""
 
-    pack: Path
+    origin: Path
+    """The pack or the folder that they were read from."""
     contents: Mapping[str, bytes]
+    paths: dict[str, Path] = field(default_factory=dict)
+    """Where a folder has each file, or would have it."""
     name: str = ""
 
     def __truediv__(self, name: str) -> "Bundled":
         return replace(self, name=name)
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.pack}"
+        if not self.name:
+            return str(self.origin)
+        return str(self.paths.get(self.name) or f"{self.name} in {self.origin}")
 
 
 Place = Path | Bundled
@@ -47,17 +56,19 @@ def damaged(path: Place, fault: str) -> ModelError:
     return ModelError(f"{path} {fault}. Download it again.")
 
 
-def changed(path: Path | str) -> ModelError:
-    return ModelError(f"{path} changed while it was read. Try again once it is whole.")
+def read_small_files(folder: Path, sources: Sources, names: Iterable[str] = SMALL_FILES) -> Bundled:
+    paths, contents = {name: folder / name for name in names}, {}
+    for name, path in paths.items():
+        sources.note(path)
+        if is_present(path):
+            _check_size(path, size := sources.size(path))
+            contents[name] = sources.read(path, 0, size).tobytes()
+    return Bundled(folder, contents, paths)
 
 
-@contextmanager
-def reading_found_files() -> Iterator[None]:
-    """A program that saves a model may delete an old file first."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise changed(error.filename) from None
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise damaged(path, f"is larger than {MAX_FILE_BYTES >> 20} MiB")
 
 
 def check_is_not_a_stand_in(path: Place, start: bytes) -> None:
@@ -85,8 +96,7 @@ def is_present(path: Place) -> bool:
 def read_bytes(path: Place) -> bytes:
     if isinstance(path, Bundled):
         return path.contents[path.name]
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise damaged(path, f"is larger than {MAX_FILE_BYTES >> 20} MiB")
+    _check_size(path, path.stat().st_size)
     return path.read_bytes()
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.host.types import Floats
+from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder
 from pumice.llm.measure.reference import Reference
 from pumice.llm.model import Model
@@ -49,6 +50,8 @@ def measure_quality(model: Model, folder: Folder, ids: list[int], progress: Prog
             if position + 1 < len(ids):
                 losses.append((-ours[ids[position + 1]], -exact[ids[position + 1]]))
     progress(len(ids), len(ids))
+    if isinstance(folder.checkpoint, Checkpoint):
+        folder.checkpoint.sources.require_unchanged()
     perplexity, reference_perplexity = np.exp(np.mean(losses, axis=0))
     return Quality(
         tokens=len(ids),

@@ -111,7 +111,7 @@ class Reference:
         return unit
 
     def _linear(self, x: Floats, name: str, bias: bool) -> Floats:
-        weight = self._checkpoint.mapped(f"{name}.weight")
+        weight = self._checkpoint.read(f"{name}.weight")
         result = np.empty((len(x), len(weight)), np.float32)
         for start in range(0, len(weight), _BLOCK):
             block = slice(start, start + _BLOCK)

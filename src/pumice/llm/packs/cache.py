@@ -21,7 +21,6 @@ from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
 from pumice.host.draft import sweep
 from pumice.llm.files.checkpoint import Checkpoint
-from pumice.llm.files.stamps import settle
 from pumice.llm.folder import Folder
 from pumice.runtime.packs.container import FORMAT_VERSION
 from pumice.runtime.packs.weights import WeightForm, WeightReader, WeightWriter
@@ -94,15 +93,20 @@ class CacheEntry:
     def __init__(
         self, folder: Folder, checkpoint: Checkpoint, forms: Mapping[str, WeightForm], quant: str
     ) -> None:
-        self._forms, self._stamps = forms, checkpoint.stamps
+        self._forms = forms
         self._writer: WeightWriter | None = None
         places = [os.path.realpath(name) for name in (folder.path, folder.adapter) if name]
         # Another release may round differently.
         key = json.dumps([places, quant, FORMAT_VERSION, VERSION])
         self._path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pumice"
-        stamps = [[path.name, *stamp] for path, stamp in self._stamps.items()]
+        stamps = [
+            [path.name, *(checkpoint.sources.stamps[path] or ())] for path in checkpoint.paths
+        ]
+        # FAT has no change time, so there a copy over a file can leave its whole stamp as it was.
+        samples = hashlib.sha256(b"".join(each.data for each in checkpoint.samples())).hexdigest()
         source = {"name": folder.name, "adapter": folder.adapter}
-        self._about = {"quant": quant, "source": json.dumps(source), "stamps": json.dumps(stamps)}
+        self._identity = {"stamps": json.dumps(stamps), "samples": samples}
+        self._about = {"quant": quant, "source": json.dumps(source), **self._identity}
 
     def open(self) -> WeightReader | None:
         """The entry, if it is there and of the source as that is now."""
@@ -111,7 +115,7 @@ class CacheEntry:
             file = WeightReader(self._path)
         except PackError:
             return None
-        if file.about.get("stamps") != self._about["stamps"] or file.forms != self._forms:
+        if not self._identity.items() <= file.about.items() or file.forms != self._forms:
             file.close()
             return None
         with suppress(OSError):
@@ -119,7 +123,7 @@ class CacheEntry:
         return file
 
     def begin(self) -> bool:
-        """Starts a new entry, if there is room for one. Call it before any weight is read."""
+        """Starts a new entry, if there is room for one."""
         if not self._path.is_absolute():  # the user has no home
             return False
         try:
@@ -134,7 +138,6 @@ class CacheEntry:
         except (OSError, PackError):
             self.abandon()
             return False
-        settle(self._stamps.values())
         return True
 
     def add(self, name: str, tiles: Tiles) -> None:

@@ -4,8 +4,7 @@ Packs hold each matrix by itself, under its name in the checkpoint. A column has
 so joining them is exact, and a pack outlives any change in which layers an architecture fuses.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from pumice.compiler.numerics import QUANTS, ROTATION, Mode
 from pumice.compiler.tiles import TILE_DEPTH, Tiles
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats
-from pumice.llm.files.checkpoint import Checkpoint
+from pumice.llm.files.checkpoint import Checkpoint, row_blocks
 from pumice.llm.models.llama import EMBEDDING, Config
 from pumice.runtime.packs.weights import WeightForm
 
@@ -39,19 +38,13 @@ def matrix_forms(config: Config, checkpoint: Checkpoint, quant: str) -> dict[str
     return {name: WeightForm(shape, checkpoint.dtype(name), quant) for name, shape in shapes}
 
 
-@contextmanager
-def packing(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[list[Array]]:
-    """Gives the [K, N] matrices, and names them if their values can't be packed."""
-    parts = [checkpoint.mapped(name).T for name in names]
-    try:
-        yield parts
-    except ValueError as error:
-        raise ModelError(f"Can't pack {'|'.join(names)} of {checkpoint.folder}: {error}") from error
-
-
 def tiles_of(checkpoint: Checkpoint, name: str, quant: str) -> Tiles:
-    with packing(checkpoint, [name]) as parts:
-        return Tiles.of(parts, quant)
+    """Packs a block of rows at a time, so that the unpacked matrix is never in memory whole."""
+    blocks = (checkpoint.read(name, rows).T for rows in row_blocks(checkpoint.shape(name)))
+    try:
+        return joined([Tiles.of([block], quant) for block in blocks])
+    except ValueError as error:
+        raise ModelError(f"Can't pack {name} of {checkpoint.folder}: {error}") from error
 
 
 def joined(parts: Sequence[Tiles]) -> Tiles:

@@ -7,11 +7,10 @@ import numpy as np
 
 from pumice.compiler.numerics import QUANTS
 from pumice.errors import ModelError
-from pumice.host.types import Floats
+from pumice.host.types import Array, Floats
 from pumice.llm.files.small import MAX_FILE_BYTES, SMALL_FILES, Bundled
 from pumice.llm.models.llama import Config
 from pumice.llm.packs.matrices import matrix_shapes, unpacked
-from pumice.runtime.packs.container import Rows
 from pumice.runtime.packs.safetensors import MALFORMED
 from pumice.runtime.packs.weights import WeightReader
 
@@ -60,12 +59,15 @@ class Pack:
         if quants != dict.fromkeys(matrix_shapes(config), self.quant):
             raise self.file.damaged(f"its matrices aren't all {self.quant}")
 
-    def mapped(self, name: str) -> Floats:
+    def read(self, name: str) -> Floats:
         """A matrix as a checkpoint has it, but rounded."""
         return unpacked(self.file.tiles(name))
 
-    def table(self, name: str) -> Rows:
-        return Rows(self.file, f"tensors/{name}")
+    def table(self, name: str) -> Array:
+        return self.file.read(f"tensors/{name}")
+
+    def table_bytes(self, name: str) -> int:
+        return self.file.spec(f"tensors/{name}").nbytes
 
     def float32(self, name: str) -> Floats:
         return self.file.read(f"tensors/{name}").astype(np.float32)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from pumice.errors import ModelError
-from pumice.llm.files.small import SMALL_FILES, is_present, read_bytes
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import matrix_forms, tiles_of
 from pumice.llm.packs.pack import Pack
@@ -23,11 +22,12 @@ def write_pack(
     checkpoint = folder.checkpoint
     if isinstance(checkpoint, Pack):
         raise ModelError(f"{folder.path} is a pack already. Copy it, or pack its folder again.")
-    small = [folder.path / name for name in SMALL_FILES if is_present(folder.path / name)]
-    if path.exists() and any(map(path.samefile, [*small, *checkpoint.stamps])):
+    parts = (each for each, stamp in checkpoint.sources.stamps.items() if stamp)
+    if path.exists() and any(map(path.samefile, parts)):
         raise ValueError(f"{path} is a part of the model. Choose another file for the pack.")
 
-    files = {f"files/{each.name}": np.frombuffer(read_bytes(each), np.uint8) for each in small}
+    small = folder.files.contents.items()
+    files = {f"files/{name}": np.frombuffer(content, np.uint8) for name, content in small}
     forms, shapes = matrix_forms(folder.config, checkpoint, quant), dict(folder.config.tensors())
     others = {name: Spec(content.dtype, content.shape) for name, content in files.items()}
     for name, shape in shapes.items():
@@ -42,17 +42,17 @@ def write_pack(
 
     with writer({}) as trial:  # the digests of a large model take minutes
         trial.require_room()
-    with writer(digests := checkpoint.digests()) as file:
+    with writer(checkpoint.digests()) as file:
         for name, content in files.items():
             file.write(name, content)
         for done, name in enumerate(shapes, 1):
             if name in forms:
                 file.write_tiles(name, tiles_of(checkpoint, name, quant))
             else:
-                file.write(f"tensors/{name}", checkpoint.mapped(name))
+                file.write(f"tensors/{name}", checkpoint.read(name))
             if progress:
                 progress(done, len(shapes))
-        checkpoint.require_unchanged(digests)
+        checkpoint.sources.require_unchanged()
         file.commit()
 
 

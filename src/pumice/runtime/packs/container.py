@@ -12,7 +12,7 @@ import shutil
 import stat
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -160,7 +160,7 @@ class Reader:
     def read(self, name: str) -> Array:
         dtype, shape = self.spec(name)
         array = np.empty(shape, dtype)
-        self._scan(name, _bytes_of(array))
+        self._fill_and_check(name, _bytes_of(array))
         return array
 
     def _read_header(self) -> None:
@@ -204,13 +204,11 @@ class Reader:
         if size > end:
             raise self.damaged(f"it has {size} bytes, but its tensors end at {end}")
 
-    def _scan(self, name: str, into: Array | None) -> None:
-        """Checks a tensor, and keeps its bytes if there is somewhere to."""
-        *_, start, end = self.entries[name]
-        buffer, checksum = np.empty(_PIECE, np.uint8) if into is None else into, 0
-        for done in range(0, end - start, _PIECE):
-            piece = buffer[: end - start - done] if into is None else buffer[done : done + _PIECE]
-            self._fill(piece, start + done)
+    def _fill_and_check(self, name: str, content: Array) -> None:
+        checksum = 0
+        for done in range(0, len(content), _PIECE):
+            piece = content[done : done + _PIECE]
+            self._fill(piece, self.entries[name].start + done)
             checksum = zlib.crc32(piece.data, checksum)
         if checksum != self._sums[name]:
             raise self.damaged(f"{name!r} fails its checksum")
@@ -228,34 +226,3 @@ class Reader:
             yield
         except OSError as error:
             raise PackError(f"Can't read {self.path}: {error.strerror}.") from error
-
-
-class Rows:
-    """A tensor that stays in its file, and is read a few rows at a time.
-
-    A mapping would give other values, or SIGBUS, once someone copied over the file.
-    """
-
-    def __init__(self, file: Reader, name: str) -> None:
-        self._file, self._name, self._spec = file, name, file.spec(name)
-        self._checked = self._stamp()
-        file._scan(name, None)
-
-    def __getitem__(self, indices: Sequence[int]) -> Array:
-        file, (dtype, shape) = self._file, self._spec
-        rows, start = np.empty((len(indices), *shape[1:]), dtype), file.entries[self._name].start
-        try:
-            for row, index in zip(rows, indices, strict=True):
-                file._fill(_bytes_of(row), start + range(shape[0])[index] * row.nbytes)
-            if (stamp := self._stamp()) != self._checked:
-                file._scan(self._name, None)
-                self._checked = stamp
-        except PackError as error:
-            raise PackError(
-                f"{file.path} was overwritten or became unreadable while in use. Load it again."
-            ) from error
-        return rows
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file._descriptor)
-        return status.st_size, status.st_ctime_ns
