@@ -1,6 +1,8 @@
 """Thinking and tool calls, from text that arrives split at any point."""
 
 import json
+import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -29,10 +31,21 @@ def tagged(name, **values):
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
-def parse(pieces, tools=TOOLS, thinking=False):
+def in_xml(name, **values):
+    """As MiniCPM5's template writes a call."""
+
+    def written(value):
+        is_markup = isinstance(value, str) and set(value) & set("<&\n")
+        return f"<![CDATA[{value}]]>" if is_markup else value
+
+    body = "".join(f'<param name="{key}">{written(value)}</param>' for key, value in values.items())
+    return f'<function name="{name}">{body}</function>'
+
+
+def parse(pieces, tools=TOOLS, thinking=False, cut_off=False):
     """The reasoning, the content and the calls."""
     parser = Parser(tools, thinking)
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut_off)
     texts = [part for part in parts if isinstance(part, Text)]
     return (
         "".join(part.text for part in texts if part.field == "reasoning_content"),
@@ -77,6 +90,25 @@ def cut_up(text, cuts):
         (f"\n{LLAMA}; {LLAMA}", "", [OSLO, OSLO]),
         (f"<|python_tag|>{LLAMA}", "", [OSLO]),
         (f"Wait. <|python_tag|> {LLAMA};{LLAMA}", "Wait.", [OSLO, OSLO]),
+        (f"So.\n{in_xml('weather', city='Oslo')}\n{in_xml('now')}", "So.", [OSLO, NOW]),
+        (
+            in_xml("weather", city="\n<a>]]> </param b", days=7, hours=["a", True]),
+            "",
+            [Call("weather", {"city": "\n<a>]]> </param b", "days": 7, "hours": ["a", True]})],
+        ),
+        (
+            tagged("weather", city="a </parameter> b\n</function>\n</tool_call>"),
+            "",
+            [Call("weather", {"city": "a </parameter> b\n</function>\n</tool_call>"})],
+        ),
+        # Slips that leave no doubt about the call.
+        (QWEN.replace("}}", "}}}"), "", [OSLO]),
+        (LLAMA + "}", "", [OSLO]),
+        (QWEN.removesuffix("</tool_call>") + QWEN, "", [OSLO, OSLO]),
+        (tagged("weather", city="Oslo").removeprefix("<tool_call>"), "", [OSLO]),
+        (tagged("weather", city="Oslo").replace("=city", '="city" '), "", [OSLO]),
+        (f'<tool_call>[{LLAMA}, {{"name": "now"}}]</tool_call>', "", [OSLO, NOW]),
+        (f"[{LLAMA}]", "", [OSLO]),
     ],
 )
 def test_calls(text, content, calls):
@@ -102,6 +134,23 @@ def test_calls(text, content, calls):
         f"For example {LLAMA}",
         "<|python_tag|>print(1)",
         "Late <think>is text</think>",
+        "[1] and [{2}]",
+        # Each of these could be read as a call with other arguments than the model meant.
+        tagged("weather", city="Oslo", days=3).replace("</parameter>", "", 1),
+        tagged("weather", city="Oslo", days=3).replace("<parameter=days>", ""),
+        tagged("weather", city="Oslo", days=3).partition("<parameter=days>")[0],
+        tagged("weather", hours="[1, 2"),
+        in_xml("weather", hours="['a' 'b']"),
+        in_xml("weather", city="a\n", note="b\n").replace("]]>", "", 1),
+        QWEN.replace('"Oslo"', '"Oslo", "city": "Bergen"'),
+        '{"name": "weather"}, "parameters": {"city": "Oslo"}}',
+        '{"name": "weather", "type": "rain"}',
+        # A call that another one quotes.
+        tagged("weather", city=tagged("now")).partition("</parameter>")[0],
+        tagged("other", city=tagged("now")),
+        QWEN.partition("Oslo")[0] + "</tool_call><function=now></function>",
+        '{"name": "weather", "parameters": {"city": "<function=now></function>',
+        '{"example": "<function=now></function>"}',
     ],
 )
 def test_what_is_no_call_stays_text(text):
@@ -129,10 +178,26 @@ def test_without_tools_nothing_is_a_call(text):
         (f"<think>{QWEN}?</think>\n\n{QWEN}", False, (f"{QWEN}?", "", [OSLO])),
         (f"Hm</think>\n{LLAMA}", True, ("Hm", "", [OSLO])),
         ("<thin", False, ("", "<thin", [])),
+        (f"Hm.\n\n{QWEN}\n{tagged('now')}\n", True, ("Hm.", "", [OSLO, NOW])),
+        (f"Say {QWEN}, or\n{in_xml('now')}", True, (f"Say {QWEN}, or", "", [NOW])),
+        (f"Say {QWEN}\n</think>No.", True, (f"Say {QWEN}", "No.", [])),
+        (f"Say {QWEN}? No.", True, (f"Say {QWEN}? No.", "", [])),
+        (f"Say {QWEN[:40]}</think>No.", True, (f"Say {QWEN[:40]}", "No.", [])),
+        (f"Say {tagged('other')}", True, (f"Say {tagged('other')}", "", [])),
     ],
 )
 def test_thinking(text, thinking, expected):
     assert_parsed(text, expected, thinking=thinking)
+
+
+def test_a_draft_stays_thinking_if_the_answer_was_cut_off_behind_it():
+    assert_parsed(f"Say {QWEN}", (f"Say {QWEN}", "", []), thinking=True, cut_off=True)
+
+
+def test_an_id_is_passed_over_unless_it_may_be_an_argument():
+    text = '{"name": "now", "id": "7"}'
+    assert parse([text]) == ("", "", [NOW])
+    assert parse([text], {"now": {"properties": {"id": {"type": "string"}}}}) == ("", text, [])
 
 
 def test_text_and_calls_are_released_as_soon_as_they_are_certain():
@@ -149,6 +214,7 @@ SCRAPS = st.sampled_from(
         *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<function=now>"),
         *("</function>", "<parameter=a>", "</parameter>", "<", "<tool", "{", "}", '"', ";", " "),
         *("\n", "word", "é", '{"name": "now"}', QWEN, LLAMA, tagged("now")),
+        *("[", "]", ",", '<function name="now">', '<param name="a">', "</param>", in_xml("now")),
     ]
 )
 
@@ -172,6 +238,7 @@ FORMS = st.sampled_from(
     [
         lambda a: f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': a})}\n</tool_call>",
         lambda a: tagged("weather", **a),
+        lambda a: in_xml("weather", **a),
         lambda a: f"<|python_tag|>{json.dumps({'name': 'weather', 'parameters': a})}",
     ]
 )
@@ -183,3 +250,46 @@ def test_written_calls_are_read_back(thought, words, form, arguments, cuts):
     text = f"<think>\n{thought}\n</think>\n\n{words}\n" + "\n".join(map(form, arguments))
     calls = [Call("weather", each) for each in arguments]
     assert parse(cut_up(text, cuts)) == (thought.strip(), words.strip(), calls)
+
+
+SYNTAX = re.compile(r"<!\[CDATA\[|\]\]>|</?[a-z_]+[^<>]*>|[{}\[\],:\"]")
+
+
+def slipped(text, rng):
+    """The text after one slip in its syntax. No name or value is changed, unless by a cut."""
+    start, end = rng.choice([mark.span() for mark in SYNTAX.finditer(text)])
+    piece, other = text[start:end], rng.choice(SYNTAX.findall(text))
+    letter = rng.choice([0, min(2, len(piece) - 1), len(piece) - 1])
+    slips = ["", piece * 2, piece[:letter] + piece[letter + 1 :]]
+    if len(other) > 3:
+        slips.append(f"{piece}{other}" if piece.startswith("</") else "")
+    if rng.random() < 0.2:
+        return text[: rng.randrange(len(text))]
+    return text[:start] + rng.choice(slips) + text[end:]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda a: f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': a})}\n</tool_call>",
+        lambda a: json.dumps({"name": "weather", "parameters": a}),
+        lambda a: tagged("weather", **a),
+        lambda a: tagged("weather", **a)[len("<tool_call>") : -len("</tool_call>")],
+        lambda a: in_xml("weather", **a),
+    ],
+    ids=["Qwen", "Llama", "Qwen3.5", "Qwen3.5 unwrapped", "MiniCPM5"],
+)
+def test_a_slip_is_mended_or_stays_text_and_never_gives_another_call(form):
+    rng, outcomes = random.Random(13), set()
+    values = {"city": "Oslo\nand Bergen", "days": 3, "metric": True, "note": "a & b"}
+    for _ in range(400):
+        meant = [dict(rng.sample(list(values.items()), rng.randint(1, 4))) for _ in range(2)]
+        text = slipped(form(meant[0]), rng)
+        text += "\n" + form(meant[1]) if rng.random() < 0.3 else ""
+        thinking = rng.random() < 0.2
+        expected = reasoning, content, calls = parse([text], thinking=thinking)
+        assert all(call.name == "weather" and call.arguments in meant for call in calls), text
+        assert calls or (reasoning + content).strip() == text.strip()
+        assert parse(cut_up(text, rng.sample(range(500), 8)), thinking=thinking) == expected, text
+        outcomes.add(bool(calls))
+    assert outcomes == {False, True}

@@ -1,21 +1,38 @@
-"""Reads one tool call, in the forms that Qwen and Llama models write."""
+"""Reads the tool calls at the start of a model's text, as Qwen, Llama and MiniCPM write them.
+
+A client runs whatever call it gets, so nothing is guessed. Text that can be read as two different
+calls is no call, and neither is anything that lies inside a broken one.
+"""
 
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pumice.llm.text.strict_json import read_json, read_leading_json
+from pumice.llm.server.argument_types import Schema, has_parameter, leading_json, typed_argument
 
-# The JSON schema of each tool's arguments, by the tool's name.
-Tools = Mapping[str, Mapping[str, Any]]
+# The JSON Schema of each tool's arguments, by the tool's name.
+Tools = Mapping[str, Schema]
 
-_FUNCTION = re.compile(r"<function=([^>\n]+)>\s*(.*)</function>", re.DOTALL)
-# A value may itself spell the closing tag, so that counts only before another parameter or the end.
-_PARAMETER = re.compile(
-    r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL
+_CALL, _END_CALL, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+_FUNCTIONS, _END_FUNCTION = ("<function=", "<function name="), "</function>"
+OPENERS = (_CALL, _PYTHON_TAG, *_FUNCTIONS)
+# The pieces of calls that a tokenizer may have as control tokens.
+MARKERS = (
+    *(*OPENERS, _END_CALL, "<function", _END_FUNCTION, "<parameter", "<parameter="),
+    *("</parameter>", "<param", "</param>", "<![CDATA[", "]]>"),
 )
-# Qwen3.5's template spells earlier calls' scalars as Python does, and the model follows it.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+_NAME = r"""\s*(?P<quote>["']?)(?P<name>[^<>"'\s](?:[^<>"'\n]*[^<>"'\s])?)(?P=quote)\s*>"""
+_FUNCTION = re.compile(rf"<function(?: name)?={_NAME}")
+_PARAMETER = re.compile(rf"<(?P<tag>parameter|param)(?: name)?={_NAME}")
+# A value may itself spell its closing tag, so that counts only before the call's next tag.
+_END_OF_VALUE = r"</{0}>(?=\s*(?:<{0}[= ]|</function>))"
+_CDATA = re.compile(r"\s*<!\[CDATA\[(.*?)\]\]>\s*</param>", re.DOTALL)
+_STRAY_CDATA = re.compile(r"(\A|<param [^<>]*>\s*)<!\[CDATA\[|\]\]>\Z|</param>\s*</function>")
+_PARAMETER_TAG = r"</?param(?:eter)?(?:>|(?: name)?=[^<>\n]*>?)"
+_TAG_ON_EDGE_OF_LINE = re.compile(rf"^ *{_PARAMETER_TAG}|{_PARAMETER_TAG} *$", re.MULTILINE)
+_JSON_CALL = re.compile(r"""[\s\[]*\{\s*["']?(name|type|arguments|parameters)\b""")
+_SPACE, _SPARE_BRACES = re.compile(r"\s*"), re.compile(r"[\s}]*")
 
 
 class Call(NamedTuple):
@@ -23,72 +40,192 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_call(text: str, tools: Tools) -> Call | None:
-    """The call that all of `text` is, if it is one of an offered tool."""
-    text = text.strip()
-    if match := _FUNCTION.fullmatch(text):
-        return _tagged_call(match[1], match[2], tools)
+class Found(NamedTuple):
+    """What a text holds up to `end`. If it has no calls, that much of it is plain text."""
+
+    calls: list[Call]
+    end: int
+
+
+def read_calls(text: str, tools: Tools, ended: bool) -> Found | None:
+    """Reads from the start of `text`. Gives None while the answer depends on what follows.
+
+    `ended` says that nothing follows. A call starts with one of `OPENERS`, or is bare JSON.
+    """
+    opener = next((each for each in (_CALL, _PYTHON_TAG) if text.startswith(each)), "")
+    body = text[len(opener) :].lstrip()
+    is_tagged = body.startswith(_FUNCTIONS)
+    if not (is_tagged or re.match(r"(\[\s*)?\{", body)):
+        may_start = body.rstrip() == "[" or any(each.startswith(body) for each in _FUNCTIONS)
+        return None if may_start and not ended else Found([], len(opener))
+    reader = _Reader(text, len(text) - len(body), tools, ended)
     try:
-        value, end = read_leading_json(text)
+        if opener == _CALL:
+            calls = reader.wrapped()
+        else:
+            calls = reader.lone_function() if is_tagged else reader.lone_json()
     except ValueError:
-        return None
-    return json_call(value, tools) if end == len(text) else None
+        return Found([], _end_of_broken(text, opener, is_tagged)) if ended else None
+    offered = [call for call in calls if call and call.name in tools]
+    return Found(offered if len(offered) == len(calls) else [], reader.at)
 
 
-def json_call(value: Any, tools: Tools) -> Call | None:
-    """Of `{"name": ..., "arguments": ...}`. Llama says "parameters"."""
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return None
-    key = "arguments" if "arguments" in value else "parameters"
-    if value["name"] not in tools or value.keys() - {"name", key, "type", "id"}:
-        return None
-    arguments = value.get(key, {})
-    if isinstance(arguments, str):
-        arguments = _json_or_text(arguments)
-    return Call(value["name"], arguments) if isinstance(arguments, dict) else None
+def _end_of_broken(text: str, opener: str, is_tagged: bool) -> int:
+    """Where a malformed call ends. A call that it quotes in an argument lies before that."""
+    if opener == _CALL:
+        strings = "" if is_tagged else r'|"(?:[^"\\\n]|\\.)*"?'
+        pattern = f"(?P<opens>{_CALL})|(?P<closes>{_END_CALL}){strings}"
+    elif is_tagged:
+        pattern = f"(?P<opens><function[= ])|(?P<closes>{_END_FUNCTION})"
+    else:
+        # A bare call has no end that could be trusted. Other text in braces is read as usual.
+        return len(text) if _JSON_CALL.match(text, len(opener)) else len(opener)
+    depth = 0
+    for mark in re.finditer(pattern, text):
+        depth += bool(mark["opens"]) - bool(mark["closes"])
+        if mark["closes"] and depth == 0:
+            return mark.end()
+    return len(text)
 
 
-def _tagged_call(name: str, body: str, tools: Tools) -> Call | None:
-    if name not in tools:
-        return None
-    if body.startswith("{"):
-        return json_call({"name": name, "arguments": body}, tools)
-    schemas = tools[name].get("properties")
-    arguments, at = {}, 0
-    while at < len(body):
-        match = _PARAMETER.match(body, at)
-        if match is None or match[1] in arguments:
+class _Reader:
+    """Its methods read on from `at`, and raise ValueError if the text is malformed or unfinished.
+
+    They give None in place of a call for JSON that is well-formed, but is something else.
+    """
+
+    def __init__(self, text: str, at: int, tools: Tools, ended: bool) -> None:
+        self.at = at
+        self._text = text
+        self._tools = tools
+        self._ended = ended
+
+    def wrapped(self) -> list[Call | None]:
+        """The calls after `<tool_call>`. Models are apt to leave out the tag that closes it."""
+        calls: list[Call | None] = []
+        while not self._takes(_END_CALL):
+            if calls and (self._sees(_CALL) or (self._ended and not self._rest())):
+                break
+            if self._sees(*_FUNCTIONS):
+                calls.append(self._function())
+            else:
+                calls += self._json_calls()
+                self.at = self._after(_SPARE_BRACES)
+                self._takes(",")
+        return calls
+
+    def lone_function(self) -> list[Call | None]:
+        call = self._function()
+        self._refuse_sequel("<param", "</param", may_follow=_END_CALL)
+        self._takes(_END_CALL)
+        return [call]
+
+    def lone_json(self) -> list[Call | None]:
+        calls = self._json_calls()
+        if all(call and call.name in self._tools for call in calls):
+            end, self.at = self.at, self._after(_SPARE_BRACES)
+            self._refuse_sequel(*',:"]', may_follow=_END_CALL)
+            if not self._takes(_END_CALL):
+                self.at = max(end, len(self._text[: self.at].rstrip()))
+        return calls
+
+    def _refuse_sequel(self, *sequels: str, may_follow: str) -> None:
+        """A call has no marker here to end it, and may have been closed too early."""
+        rest = self._rest()
+        is_open = any(each.startswith(rest) and each != rest for each in (*sequels, may_follow))
+        if rest.startswith(sequels) or (is_open and not self._ended):
+            raise ValueError("More of the call follows, or may.")
+
+    def _json_calls(self) -> list[Call | None]:
+        value = self._json()
+        values = value if isinstance(value, list) and value else [value]
+        return [self._json_call(each) for each in values]
+
+    def _json_call(self, value: Any) -> Call | None:
+        """Of `{"name": ..., "arguments": ...}`. Llama says "parameters"."""
+        if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
             return None
-        schema = schemas.get(match[1]) if isinstance(schemas, dict) else None
-        arguments[match[1]] = _typed(match[2], _types(schema))
-        at = match.end()
-    return Call(name, arguments)
+        key = "arguments" if "arguments" in value else "parameters"
+        arguments = value.get(key) if value.get(key) not in (None, "") else {}
+        if isinstance(arguments, str):
+            arguments = _whole_json(arguments)
+        if not isinstance(arguments, dict) or value.get("type", "function") != "function":
+            return None
+        # Any other key may be an argument that has slipped out of its braces.
+        harmless = {"name", key, "type"}
+        if "id" in arguments or not has_parameter("id", self._tools.get(name, {})):
+            harmless.add("id")
+        return Call(name, arguments) if value.keys() <= harmless else None
 
+    def _function(self) -> Call | None:
+        name = self._match(_FUNCTION)["name"]
+        if self._sees("{"):
+            call = self._json_call({"name": name, "arguments": self._json()})
+            if not self._takes(_END_FUNCTION):
+                raise ValueError("The function isn't closed.")
+            return call
+        arguments: dict[str, Any] = {}
+        while not self._takes(_END_FUNCTION):
+            parameter = self._match(_PARAMETER)
+            key, text = parameter["name"], self._value(parameter["tag"])
+            value = typed_argument(key, text, self._tools.get(name, {}))
+            if arguments.setdefault(key, value) != value:
+                raise ValueError("A parameter has two values.")
+        return Call(name, arguments)
 
-def _typed(text: str, types: list[Any]) -> Any:
-    """A parameter is bare text, so only its schema tells the string "7" from the number."""
-    value = _json_or_text(_PYTHON_WORDS.get(text.strip(), text))
-    is_null = value is None and "null" in types
-    return text if "string" in types and not is_null else value
-
-
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    types = list(_listed(schema.get("type")))
-    if any(isinstance(choice, str) for choice in _listed(schema.get("enum"))):
-        types.append("string")
-    for option in _listed(schema.get("anyOf")) + _listed(schema.get("oneOf")):
-        types += _types(option)
-    return types
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return read_json(text)
-    except ValueError:
+    def _value(self, tag: str) -> str:
+        """The text of a parameter. If one of its tags was lost, it has run into a neighbour's."""
+        if tag == "param" and self._sees("<![CDATA["):
+            text = self._match(_CDATA)[1]
+            is_mixed = bool(_STRAY_CDATA.search(text))
+            text = text.replace("]]><![CDATA[", "")  # XML splits a section in two to spell its end
+        else:
+            end = re.compile(_END_OF_VALUE.format(tag)).search(self._text, self.at)
+            if end is None:
+                raise ValueError("The parameter isn't closed.")
+            text, self.at = self._text[self.at : end.start()], end.end()
+            if tag == "param":
+                is_mixed = bool(re.search(r"</?param\b|CDATA\[|\]\]>\s*\Z", text))
+            else:
+                # Where tags have their own lines, one in the middle of a line belongs to the value.
+                has_own_lines = text.startswith("\n") and text.endswith("\n")
+                stray = _TAG_ON_EDGE_OF_LINE if has_own_lines else _PARAMETER_TAG
+                is_mixed = bool(re.search(stray, text))
+                text = text.removeprefix("\n").removesuffix("\n")
+        if is_mixed:
+            raise ValueError("The value holds a part of another parameter.")
         return text
+
+    def _json(self) -> Any:
+        value, self.at = leading_json(self._text, self._after(_SPACE))
+        return value
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        if not (match := pattern.match(self._text, self._after(_SPACE))):
+            raise ValueError("A tag is missing or malformed.")
+        self.at = match.end()
+        return match
+
+    def _takes(self, word: str) -> bool:
+        if found := self._sees(word):
+            self.at = self._after(_SPACE) + len(word)
+        return found
+
+    def _sees(self, *words: str) -> bool:
+        return self._text.startswith(words, self._after(_SPACE))
+
+    def _rest(self) -> str:
+        return self._text[self.at :].lstrip()
+
+    def _after(self, skipped: re.Pattern[str]) -> int:
+        match = skipped.match(self._text, self.at)
+        return match.end() if match else self.at
+
+
+def _whole_json(text: str) -> Any:
+    """The value that all of `text` is, or None."""
+    try:
+        value, end = leading_json(text := text.strip())
+    except ValueError:
+        return None
+    return value if end == len(text) else None

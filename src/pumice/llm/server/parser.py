@@ -5,19 +5,12 @@ text was split. Only markers, and the white space next to them, are dropped: wha
 be no call is content.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from pumice.llm.server.calls import Call, Tools, json_call, read_call
-from pumice.llm.text.strict_json import read_leading_json
+from pumice.llm.server.calls import MARKERS, OPENERS, Call, Tools, read_calls
 
 THINK, END_THINK = "<think>", "</think>"
-_CALL, _END_CALL = "<tool_call>", "</tool_call>"
-_FUNCTION, _END_FUNCTION = "<function=", "</function>"
-_PYTHON_TAG = "<|python_tag|>"
-_OPENERS = (_CALL, _FUNCTION, _PYTHON_TAG)
-
 
 Field = Literal["content", "reasoning_content"]
 
@@ -36,7 +29,7 @@ def joined(parts: list[Part], field: Field) -> str:
 
 def markers(tools: Tools) -> tuple[str, ...]:
     """What the parser must see, even where the tokenizer has it as a control token."""
-    return (THINK, END_THINK, *((_CALL, _END_CALL, _PYTHON_TAG) if tools else ()))
+    return (THINK, END_THINK, *(MARKERS if tools else ()))
 
 
 class Parser:
@@ -48,10 +41,12 @@ class Parser:
 
     def __init__(self, tools: Tools, thinking: bool = False) -> None:
         self._tools = tools
+        self._openers = OPENERS if tools else ()
         self._state: Callable[[], bool] = self._start
         self._thinking = thinking
         self._held = ""
         self._ended = False
+        self._cut_off = False
         self._parts: list[Part] = []
         self._after_marker = False
         self._after_call = False
@@ -65,9 +60,9 @@ class Parser:
         parts, self._parts = self._parts, []
         return parts
 
-    def finish(self) -> list[Part]:
-        """Returns what was held back, now that nothing follows."""
-        self._ended = True
+    def finish(self, cut_off: bool = False) -> list[Part]:
+        """Returns what was held back. `cut_off` says that the model had not ended its answer."""
+        self._ended, self._cut_off = True, cut_off
         return self.feed("")
 
     def _start(self) -> bool:
@@ -80,62 +75,67 @@ class Parser:
         return self._enter(self._reasoning if self._thinking else self._bare_call)
 
     def _reasoning(self) -> bool:
-        if not self._release_until([END_THINK], "reasoning_content"):
+        if not self._release_until([END_THINK, *self._openers], "reasoning_content"):
             return False
-        self._held, self._after_marker = self._held.lstrip().removeprefix(END_THINK), True
+        text = self._held.lstrip()
+        if not text.startswith(END_THINK):
+            return self._enter(self._call_in_thinking)
+        self._held, self._after_marker = text.removeprefix(END_THINK), True
         return self._enter(self._bare_call)
 
+    def _call_in_thinking(self) -> bool:
+        """A model may forget to close its thinking. Calls that end its answer count all the same.
+
+        A call that anything else follows was only a draft, and stays thinking.
+        """
+        thought, closed, _ = self._held.partition(END_THINK)
+        calls, rest = [], thought
+        while not closed and (rest := rest.lstrip()).startswith(OPENERS):
+            found = read_calls(rest, self._tools, self._ended)
+            if found is None:
+                return False
+            calls, rest = [*calls, *found.calls] if found.calls else [], rest[found.end :]
+            if not calls:
+                break
+        if calls and self._may_become(rest, *OPENERS):
+            return False
+        if calls and not rest and not self._cut_off:
+            return self._called(calls, "")
+        draft = thought if closed else thought[: len(thought) - len(rest)]
+        self._release(len(draft.rstrip()), "reasoning_content")
+        return self._enter(self._reasoning)
+
     def _content(self) -> bool:
-        found = self._release_until(_OPENERS if self._tools else (), "content")
-        return found and self._enter(self._marked_call)
+        return self._release_until(self._openers, "content") and self._enter(self._marked_call)
 
     def _bare_call(self) -> bool:
         """Llama's call has no marker. It starts the answer, or follows another and a semicolon."""
-        if not self._tools:
-            return self._enter(self._content)
         text = self._held.lstrip()
         if self._after_call:
             text = text.removeprefix(";").lstrip()
-        return self._json_call(text, lambda: self._enter(self._content))
+        if self._tools and (not text or text.startswith(("{", "["))):
+            return self._call(text)
+        return self._enter(self._content)
 
     def _marked_call(self) -> bool:
-        text = self._held.lstrip()
-        if text.startswith(_PYTHON_TAG):
-            return self._json_call(text.removeprefix(_PYTHON_TAG).lstrip(), self._no_call)
-        if text.startswith(_FUNCTION):
-            for end in re.finditer(_END_FUNCTION, text):
-                if call := read_call(text[: end.end()], self._tools):
-                    return self._called(call, text[end.end() :])
-            return self._ended and self._no_call()
-        body = text.removeprefix(_CALL).lstrip()
-        if not body.startswith(("{", _FUNCTION)):
-            return not self._may_become(body, _FUNCTION) and self._no_call()
-        # An argument may spell the closing tag, and a model may end its turn without one.
-        for end in re.finditer(_END_CALL + (r"|\Z" if self._ended else ""), body):
-            if call := read_call(body[: end.start()], self._tools):
-                return self._called(call, body[end.end() :])
-        return self._ended and self._no_call()
+        return self._call(self._held.lstrip())
 
-    def _json_call(self, text: str, otherwise: Callable[[], bool]) -> bool:
-        if text and not text.startswith("{"):
-            return otherwise()
-        try:
-            value, end = read_leading_json(text)
-        except ValueError:
-            return self._ended and otherwise()
-        call = json_call(value, self._tools)
-        return self._called(call, text[end:]) if call else otherwise()
+    def _call(self, text: str) -> bool:
+        """`text` is the held text, from where a call may start."""
+        found = read_calls(text, self._tools, self._ended)
+        if found is None:
+            return False
+        if found.calls:
+            return self._called(found.calls, text[found.end :])
+        if found.end:
+            self._release(len(self._held) - len(text) + found.end, "content")
+        return self._enter(self._content)
 
-    def _called(self, call: Call, rest: str) -> bool:
-        self._parts.append(call)
+    def _called(self, calls: list[Call], rest: str) -> bool:
+        self._parts += calls
         # Content that goes on after a call keeps its white space, or two words would become one.
         self._held, self._after_call, self._after_marker = rest, True, not self._has_content
         return self._enter(self._bare_call)
-
-    def _no_call(self) -> bool:
-        """The opener was text after all. Without its first character it isn't found again."""
-        self._release(self._held.index("<") + 1, "content")
-        return self._enter(self._content)
 
     def _release_until(self, ends: Sequence[str], field: Field) -> bool:
         """Releases what can't belong to one of `ends`, and says whether one of them is next."""
