@@ -281,14 +281,9 @@ def test_freeing_or_closing_under_a_non_blocking_job_is_caught():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize(("driver", "inherited"), [("rknpu", False), ("rocket", True)])
-def test_a_child_inherits_only_rockets_mappings(driver, inherited):
-    bo = client(driver, strict=True).create(4096)
+def test_a_forked_child_can_read_a_mapping():
+    bo = client(strict=True).create(4096)
+    bo.data[0] = 7
     if (child := os.fork()) == 0:
-        writer = os.pipe()[1]
-        try:
-            os.write(writer, bo.data)  # an absent page gives EFAULT here, and no crash
-        except OSError:
-            os._exit(1)
-        os._exit(0)
-    assert (os.waitpid(child, 0)[1] == 0) == inherited
+        os._exit(int(bo.data[0]))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

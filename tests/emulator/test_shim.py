@@ -54,7 +54,7 @@ with tempfile.NamedTemporaryFile() as file:
     mapping = port.mmap(0, 4096)
     mapping[:] = 1
     port._ranges[mapping.ctypes.data].refill()  # as in a child whose heap has taken the hole
-    assert mapping.all()
+    assert mapping.all() and linux.is_lost(mapping.ctypes.data) and not linux.is_lost(0)
     port.close()
     assert not mapping.any()
 with pumice.open(sys.argv[1]) as npu:

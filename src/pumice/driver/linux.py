@@ -33,6 +33,19 @@ def _map(address: int, size: int, flags: int, descriptor: int, offset: int) -> i
     return result
 
 
+def map_zeros(address: int, size: int) -> None:
+    """Replaces whatever is mapped at an address with private zero pages."""
+    _map(address, size, _ZEROS | _MAP_FIXED, _NO_FILE, 0)
+
+
+_LOST: list[range] = []
+
+
+def is_lost(address: int) -> bool:
+    """Whether a buffer lay at this address before a fork, and other memory lies there now."""
+    return any(address in addresses for addresses in _LOST)
+
+
 class _Range:
     """Addresses that stay reserved for as long as any array looks at them."""
 
@@ -45,7 +58,7 @@ class _Range:
 
     def detach(self) -> None:
         """Puts private zero pages in the buffer's place, which drops the kernel's reference."""
-        _map(self.address, self.size, _ZEROS | _MAP_FIXED, _NO_FILE, 0)
+        map_zeros(self.address, self.size)
 
     def refill(self) -> None:
         """Puts zeros in the hole that a fork leaves, unless the child's heap has grown into it."""
@@ -53,6 +66,7 @@ class _Range:
         # Where the place is taken this fails, or, if the flag is unknown, maps somewhere else.
         if _libc.mmap(self.address, self.size, _READ_WRITE, flags, _NO_FILE, 0) != self.address:
             self._unmap.detach()
+            _LOST.append(range(self.address, self.address + self.size))
 
 
 class LinuxPort(Port):

@@ -1,7 +1,6 @@
 """The ioctls of the vendor's `rknpu` driver, in its DRM build."""
 
 import errno
-import mmap
 import os
 import weakref
 from typing import ClassVar
@@ -143,8 +142,6 @@ class RknpuFile(File):
         cached = bool(create.flags & MemFlag.CACHEABLE)
         buffer = self.kernel.create(window, iova, size, cached=cached, dirty=tight)
         buffer.flags = create.flags
-        if self.kernel.settings.strict:
-            buffer.pages.map.madvise(mmap.MADV_DONTFORK)
         window.insert(buffer)
         self._driver.objects[_object_address(buffer)] = buffer
         return buffer
