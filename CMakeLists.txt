@@ -47,9 +47,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 # The shim is preloaded into other people's programs, which carry no sanitizer. It takes the null
-# paths that the C library's headers rule out, as the kernel does.
+# paths that the C library's headers rule out, as the kernel does. Its dlopen needs -O2 to end in a
+# tail call.
 add_library(pumice_shim SHARED csrc/shim/device.c csrc/shim/paths.c)
-target_compile_options(pumice_shim PRIVATE -fno-sanitize=all -fno-delete-null-pointer-checks)
+target_compile_options(pumice_shim PRIVATE -O2 -fno-sanitize=all -fno-delete-null-pointer-checks)
 target_link_options(pumice_shim PRIVATE -fno-sanitize=all LINKER:-Bsymbolic-functions)
 target_link_libraries(pumice_shim PRIVATE ${CMAKE_DL_LIBS})
 

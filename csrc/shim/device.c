@@ -144,6 +144,14 @@ PM_EXPORT void *mmap64(void *address, size_t size, int protection, int flags, in
     return mmap(address, size, protection, flags, descriptor, offset);
 }
 
+/* A symbol that is looked up in a handle on the C library would bypass this library. So such a
+ * handle is one on this library, in which the search goes on to the C library for all other names.
+ * The call must stay a tail call: dlopen searches the run path of whoever it returns to. */
+PM_EXPORT void *dlopen(const char *path, int flags) {
+    bool is_libc = path && !strcmp(basename(path), "libc.so.6");
+    return NEXT(dlopen)(is_libc ? "libpumice_shim.so" : path, flags);
+}
+
 /* Each open device is a socket of its own, so only the server can tell who shares a node. */
 PM_EXPORT int flock(int descriptor, int operation) {
     struct sockaddr_un peer;

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -82,6 +83,36 @@ print(mapping[:2].decode(), open("/sys/module/rocket/parameters/rocket_batch_sub
 """
     result = run("--driver", "rocket-patched", *python(program))
     assert result.stdout.split() == ["ok", "1"], result.stderr
+
+
+def test_functions_from_a_handle_on_the_c_library_reach_the_device(run):
+    program = """
+import ctypes, mmap, os, struct, sys
+libc = ctypes.CDLL(sys.argv[1])
+libc.mmap.restype = ctypes.c_ssize_t
+device = libc.open(b"/dev/accel/accel0", os.O_RDWR)
+create = ctypes.create_string_buffer(struct.pack("IIQQ", 4096, 0, 0, 0))
+assert libc.ioctl(device, ctypes.c_ulong(0xC0186440), create) == 0
+offset = struct.unpack_from("IIQQ", create)[3]
+address = libc.mmap(None, 4096, 3, mmap.MAP_SHARED, device, ctypes.c_int64(offset))
+ctypes.memmove(address, b"ok", 2)
+print(mmap.mmap(device, 4096, offset=offset)[:2].decode(), libc.strlen(b"other"))
+"""
+    path = re.search(r"/\S+/libc\.so\.6", Path("/proc/self/maps").read_text())[0]
+    for name in ("libc.so.6", path):
+        result = run("--driver", "rocket", *python(program, name))
+        assert result.stdout.split() == ["ok", "5"], result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_a_program_still_finds_libraries_on_its_own_run_path(run, tmp_path):
+    def build(source, *options):
+        subprocess.run(["cc", "-xc", "-", *options], input=source, text=True, check=True)
+
+    build("int seven = 7;", "-shared", "-fPIC", "-o", tmp_path / "libseven.so")
+    source = '#include <dlfcn.h>\nint main() { return dlopen("libseven.so", RTLD_NOW) ? 7 : 1; }'
+    build(source, f"-Wl,--enable-new-dtags,-rpath,{tmp_path}", "-ldl", "-o", tmp_path / "main")
+    assert run("--", tmp_path / "main").returncode == 7
 
 
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])

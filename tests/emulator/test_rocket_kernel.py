@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+from contextlib import nullcontext
 
 import pytest
 from support.ioctls import client, connect, fails_with
@@ -83,6 +84,26 @@ def test_submits_that_the_kernel_itself_refuses(fields, number):
 def test_jobs_that_crash_a_real_kernel_are_caught(fields):
     with pytest.raises(EmulatorError, match="crashes a real kernel"):
         product("rocket").submit(job=fields)
+
+
+def test_the_patched_driver_checks_a_tasks_size_before_the_handles():
+    job = product("rocket-patched")
+    job.user.free(job.weights)
+    with fails_with(errno.EINVAL):
+        job.submit(job={"task_struct_size": 4})
+
+
+@pytest.mark.parametrize("driver", ["rocket", "rocket-patched"])
+def test_only_the_patched_driver_refuses_an_unknown_field_that_is_set(driver):
+    job = product(driver)
+    submit = job.user.request(job.listed, job.inputs, [job.output])
+    longer = ctypes.create_string_buffer(ctypes.string_at(submit.jobs, 48), 80)
+    submit.jobs, submit.job_struct_size = ctypes.addressof(longer), len(longer)
+    job.user.port.ioctl(abi.ROCKET_SUBMIT, submit)
+    assert job.right() == [True]
+    longer[79] = 1
+    with fails_with(errno.E2BIG) if driver == "rocket-patched" else nullcontext():
+        job.user.port.ioctl(abi.ROCKET_SUBMIT, submit)
 
 
 def test_a_freed_handle_or_an_empty_task_crashes_a_real_kernel_too():

@@ -67,12 +67,17 @@ class DrmGemClose(Structure):
     _fields_ = _fields(handle=u32, pad=u32)
 
 
+class DrmGemFlink(Structure):
+    _fields_ = _fields(handle=u32, name=u32)
+
+
 class DrmPrimeHandle(Structure):
     _fields_ = _fields(handle=u32, flags=u32, fd=s32)
 
 
 DRM_VERSION = request(WRITE | READ, 0x00, DrmVersion)
 DRM_GEM_CLOSE = request(WRITE, 0x09, DrmGemClose)
+DRM_GEM_FLINK = request(WRITE | READ, 0x0A, DrmGemFlink)
 DRM_PRIME_HANDLE_TO_FD = request(WRITE | READ, 0x2D, DrmPrimeHandle)
 DRM_PRIME_FD_TO_HANDLE = request(WRITE | READ, 0x2E, DrmPrimeHandle)
 

@@ -70,6 +70,8 @@ class File(Port):
         self.unwaited: list[Job] = []
         """Jobs that SUBMIT did not wait for, until their outcome is reported."""
         self.closed = False
+        self.primary = False
+        """Whether it was opened at a `card` node, which allows more than the others do."""
         self._mappings: dict[int, tuple[BufferObject, Array]] = {}
         self._handles = itertools.count(1)
         self._diagnosis: BaseException | None = None
@@ -145,9 +147,18 @@ class File(Port):
     def _gem_close(self, argument: abi.DrmGemClose) -> None:
         self.drop_handle(argument.handle)
 
+    def _gem_flink(self, argument: abi.DrmGemFlink) -> None:
+        """Gives a buffer a name that is unique on the machine."""
+        if not self.primary:
+            raise IoctlError(errno.EACCES)
+        if argument.handle not in self.buffers:
+            raise IoctlError(errno.ENOENT)
+        argument.name = self.buffers[argument.handle].number
+
     HANDLERS: ClassVar[Handlers] = handlers(
         (abi.DRM_VERSION, abi.DrmVersion, _version),
         (abi.DRM_GEM_CLOSE, abi.DrmGemClose, _gem_close),
+        (abi.DRM_GEM_FLINK, abi.DrmGemFlink, _gem_flink),
     )
 
     def add_handle(self, buffer: BufferObject) -> int:

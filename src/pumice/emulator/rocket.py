@@ -178,11 +178,8 @@ class RocketFile(File):
         stride = submit.job_struct_size
         if submit.reserved or (submit.job_count and stride < ctypes.sizeof(abi.RocketJob)):
             raise IoctlError(errno.EINVAL)
-        kind = abi.RocketJobExtended
-        size = min(stride, ctypes.sizeof(kind if self._patched else abi.RocketJob))
-        raw = (user_bytes(submit.jobs + i * stride, size) for i in range(submit.job_count))
-        padded = (each.ljust(ctypes.sizeof(kind), b"\0") for each in raw)
-        parsed = [self._parse(kind.from_buffer_copy(each)) for each in padded]
+        copied = (self._copy_job(submit.jobs + i * stride, stride) for i in range(submit.job_count))
+        parsed = [self._parse(job) for job in copied]
         jobs: list[Job] = [job for job in parsed if job]
         self.kernel.counts["submits"] += 1
         for job in jobs:
@@ -206,9 +203,19 @@ class RocketFile(File):
         self.unwaited.append(job)
         self.scheduler.enqueue(job)
 
+    def _copy_job(self, address: int, size: int) -> abi.RocketJobExtended:
+        """The stock kernel skips the fields that it doesn't know. The patched one wants zeros."""
+        known = ctypes.sizeof(abi.RocketJobExtended)
+        raw = user_bytes(address, size if self._patched else ctypes.sizeof(abi.RocketJob))
+        if any(raw[known:]):
+            raise IoctlError(errno.E2BIG)
+        return abi.RocketJobExtended.from_buffer_copy(raw.ljust(known, b"\0"))
+
     def _parse(self, job: abi.RocketJobExtended) -> RocketJob | None:
         """Returns None for a job that the kernel accepts and drops."""
         if job.flags & ~abi.RocketJobFlag.BATCHED.value or job.reserved:
+            raise IoctlError(errno.EINVAL)
+        if self._patched and job.task_struct_size < ctypes.sizeof(abi.RocketTask):
             raise IoctlError(errno.EINVAL)
         if not job.task_count:
             self.kernel.flag("a job without tasks runs nothing, yet rocket reports success")

@@ -106,5 +106,5 @@ class Board(Backend):
     def passes(self, request: int) -> bool:
         """The DRM core's other requests hold pointers and descriptors that nobody translates."""
         number = abi.number_of(request)
-        common = (abi.number_of(abi.DRM_VERSION), abi.number_of(abi.DRM_GEM_CLOSE))
+        common = map(abi.number_of, (abi.DRM_VERSION, abi.DRM_GEM_CLOSE, abi.DRM_GEM_FLINK))
         return number in common or abi.DRM_COMMAND_BASE <= number <= abi.DRM_COMMAND_BASE + 5
