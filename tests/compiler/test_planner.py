@@ -1,16 +1,20 @@
 """Schedules cover their problem once, stay in bounds, and cost what their tasks cost."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pumice.compiler.planner import Problem, choose_packing, fixed, plan
+from pumice.compiler.planner import Packing, Problem, choose_packing, fixed, plan
+from pumice.compiler.pricing import objections
 from pumice.compiler.schedule import JOB_TASKS, JOB_US, Steps
 from pumice.compiler.target import Target
-from pumice.compiler.tasks.matmul import rows_that_fit
+from pumice.compiler.tasks.matmul import matmul_task, rows_that_fit
 from pumice.host.types import Precision
+from pumice.isa.registers import CNA
+from pumice.isa.verifier import verify
 
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 5000))
 precisions = [Precision.INT4, Precision.INT8, Precision.FLOAT16, Precision.BFLOAT16]
@@ -29,7 +33,12 @@ def schedules(draw):
 
 
 def jobs_of(schedule):
-    return [list(schedule.tile.cut(box)) for wave in schedule.waves for box in wave if box]
+    return [list(schedule.tiles(box)) for wave in schedule.waves for box in wave if box]
+
+
+def covers(parts, size):
+    parts = sorted(parts, key=lambda part: part.start)
+    return [part.start for part in parts] + [size] == [0] + [part.stop for part in parts]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -39,13 +48,16 @@ def test_tiles_cover_the_problem_once_and_stay_in_range(case):
     form, padded = schedule.form, problem.padded(schedule.form)
     jobs = jobs_of(schedule)
     tiles = [tile for job in jobs for tile in job]
-    whole = (padded.batch, padded.rows, padded.depth, padded.columns)
-    combinations = 1
-    for side, size in enumerate(whole):
-        parts = sorted({tile[side] for tile in tiles}, key=lambda part: part.start)
-        assert [part.start for part in parts] + [size] == [0] + [part.stop for part in parts]
-        combinations *= len(parts)
-    assert len(set(tiles)) == len(tiles) == combinations
+    depth = schedule.boxes[-1].depth.stop
+    assert padded.depth <= depth <= 1.15 * padded.depth
+    assert all(tile.depth.start < problem.depth for tile in tiles)
+    columns_by_input = defaultdict(list)
+    for tile in tiles:
+        columns_by_input[tile[:3]].append(tile.columns)
+    assert all(covers(parts, padded.columns) for parts in columns_by_input.values())
+    sides = [set(parts) for parts in zip(*columns_by_input, strict=True)]
+    assert all(map(covers, sides, (padded.batch, padded.rows, depth)))
+    assert len(columns_by_input) == math.prod(map(len, sides))
 
     for tile in tiles:
         a, c = schedule.matrices(*map(len, tile[1:]))
@@ -61,12 +73,52 @@ def test_tiles_cover_the_problem_once_and_stay_in_range(case):
     assert (cost.tasks, cost.submits) == (len(tiles), len(jobs))
 
 
+STREAMED = {Precision.FLOAT16: (384, 768, 1280), Precision.INT8: (544, 1792)}
+
+
+def findings(schedule):
+    """Of one task of each shape, from its registers."""
+    found = []
+    for shape in {tuple(map(len, tile[1:])) for job in jobs_of(schedule) for tile in job}:
+        a, c = schedule.matrices(*shape)
+        task = matmul_task(a, c, schedule.target.driver, features=0, weights=0, output=0)
+        found += [finding.rule for finding in verify([task], driver=schedule.target.driver)]
+        streams = task[CNA.WEIGHT_SIZE0.weight_bytes] > 32768 * task[CNA.CBUF_CON0.weight_bank]
+        if streams and a.columns % 512 and a.columns not in STREAMED.get(a.precision, ()):
+            found.append("streams")
+    return found
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(schedules())
+def test_weights_stream_only_at_depths_that_boards_have_streamed(case):
+    assert findings(case[1]) == []
+
+
+def test_the_reported_hang_is_found_in_a_given_tile():
+    target = Target("rknpu", (0,))
+    form = target.forms(Precision.FLOAT16)[0]
+    schedule = fixed(target, form, Problem(64, 2016, 64), Steps(1, 64, 2016, 64))
+    assert set(findings(schedule)) == {"streams", "streamed-depth"}
+    assert "K = 2016, where only 32 columns fit" in objections(schedule)[0]
+
+
+def test_a_narrowed_tail_keeps_a_job_within_its_limits():
+    target = Target("rknpu", (0,))
+    form, problem = target.forms(Precision.FLOAT16)[0], Problem(1, 4064, 500_000)
+    schedule = plan(target, form, problem, Packing(2048, "N", ((range(4064), range(500_000)),)))
+    assert schedule.tail_columns < schedule.tile.columns / 40
+    assert max(map(len, jobs_of(schedule))) <= JOB_TASKS
+    assert findings(schedule) == []
+
+
 @pytest.mark.parametrize("shape", [(576, 576), (2048, 12288), (6144, 2048), (1000, 3000)])
 def test_under_rocket_each_weight_byte_is_in_one_share(shape):
     target = Target("rocket")
     form, problem = target.forms(Precision.INT8)[0], Problem(1, *shape)
     packing, padded = choose_packing(target, form, problem), problem.padded(form)
-    assert sum(len(k) * len(n) for k, n in packing.shares) == padded.depth * padded.columns
+    depth = packing.shares[-1][0].stop
+    assert sum(len(k) * len(n) for k, n in packing.shares) == depth * padded.columns
     schedule = plan(target, form, problem._replace(rows=300), packing)
     assert [(box.depth, box.columns) for box in schedule.boxes] == list(packing.shares)
 

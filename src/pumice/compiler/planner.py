@@ -8,11 +8,15 @@ from typing import NamedTuple
 from pumice.compiler.families import Form
 from pumice.compiler.numerics import Encoding
 from pumice.compiler.schedule import Box, Schedule, Steps
+from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import CPU, Target
-from pumice.compiler.tasks.matmul import rows_that_fit
+from pumice.compiler.tasks.matmul import Layout, Matrix, rows_that_fit
 from pumice.host.sizes import ceil_div, deal, even_step, round_up
+from pumice.isa.rules.streaming import has_streamed
 
 _DEPTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072)
+_MOST_PADDING = 0.15  # of K, since a resident weight's padding takes memory
+_FEW_ROWS = 16  # which take so little room that halving them frees none worth having
 _SERVED_ROWS = (1, 256)  # a resident weight is packed for decode and prefill alike
 _CORE_US = 2.0  # the caller's cost of one more job, which settles ties for fewer cores
 _HOST_SHARE = 0.7  # of the CPU's time that counts, since some of it overlaps the NPU's
@@ -53,28 +57,73 @@ def _boxes(problem: Problem, form: Form, split: str, cores: int, depth: int) -> 
     return tuple(whole._replace(**{side: part}) for part in parts)
 
 
-def _tiled(
+def _width(form: Form, rows: int, depth: int, columns: int) -> int:
+    """The columns of each tile, when NPU tasks with this input share out `columns`."""
+    most = most_columns(Matrix(form.precision, rows, depth, form.input_layout), form.columns)
+    return even_step(columns, most, form.precision.group)
+
+
+def _tilings(
     target: Target, form: Form, boxes: tuple[Box, ...], depth: int, split: str, resident: bool
-) -> Schedule:
-    """The schedule with the largest tiles, since each tile streams its weights again."""
-    rows = form.rows
-    if target.driver != "cpu":
-        rows = min(rows, rows_that_fit(form.precision, depth))
-    rows = even_step(len(boxes[0].rows), rows, form.row_unit)
-    columns = form.columns
+) -> Iterator[Schedule]:
+    """The schedule with the largest tiles, since each tile streams its weights again.
+
+    At a depth where weights may not stream, fewer rows leave room for more columns. So there a
+    schedule with half the rows follows.
+    """
+    all_rows, all_columns = len(boxes[0].rows), len(boxes[0].columns)
     if target.driver == "cpu":  # no field limits the columns here, but scratch does
-        columns = min(columns, max(1024, (1 << 20) // rows))
-    columns = even_step(len(boxes[0].columns), columns, form.precision.group)
-    return Schedule(target, form, boxes, Steps(1, rows, depth, columns), split, resident)
+        rows = even_step(all_rows, form.rows)
+        columns = min(form.columns, max(1024, (1 << 20) // rows))
+        tile = Steps(1, rows, depth, even_step(all_columns, columns, form.precision.group))
+        yield Schedule(target, form, boxes, tile, split, resident)
+        return
+    rows = even_step(all_rows, min(form.rows, rows_that_fit(form.precision, depth)), form.row_unit)
+    heights = [rows]
+    widest = even_step(all_columns, form.columns, form.precision.group)
+    if rows > _FEW_ROWS and _width(form, rows, depth, all_columns) < widest:
+        heights.append(even_step(all_rows, round_up(rows // 2, form.row_unit), form.row_unit))
+    tail = boxes[-1].depth.stop % depth
+    for rows in heights:
+        tile = Steps(1, rows, depth, _width(form, rows, depth, all_columns))
+        narrowed = tail and _width(form, rows, tail, tile.columns)
+        tail_columns = narrowed if narrowed < tile.columns else 0
+        yield Schedule(target, form, boxes, tile, split, resident, tail_columns)
 
 
-def _depths(target: Target, form: Form, problem: Problem) -> list[int]:
-    """K slices worth trying, deepest first. Some give each core the same number of slices."""
-    counts = {ceil_div(problem.depth, min(depth, form.depth)) for depth in (*_DEPTHS, form.depth)}
+@lru_cache
+def _streaming_depths(form: Form, unit: int) -> list[int]:
+    return [k for k in range(unit, form.depth + 1, unit) if has_streamed(form.precision, k)]
+
+
+def _slicings(target: Target, form: Form, problem: Problem) -> list[tuple[Problem, int]]:
+    """The K slices worth trying, each with the problem that it cuts, whose K may be padded.
+
+    Even slices come first. Some give each core the same number of slices. Beside each stand the
+    nearest depths at which weights may stream. The last of those slices is tried as it falls, and
+    also padded with zeros to such a depth.
+    """
+    whole, unit = problem.depth, problem.depth_unit
+    counts = {ceil_div(whole, min(depth, form.depth)) for depth in (*_DEPTHS, form.depth)}
     shared_out = {round_up(count, len(target.cores)) for count in counts}
-    counts |= {count for count in shared_out if problem.depth >= 128 * count}
-    depths = {round_up(ceil_div(problem.depth, count), problem.depth_unit) for count in counts}
-    return [max(depths)] if target.driver == "cpu" else sorted(depths, reverse=True)
+    counts |= {count for count in shared_out if whole >= 128 * count}
+    depths = {round_up(ceil_div(whole, count), unit) for count in counts}
+    if target.driver == "cpu":
+        return [(problem, max(depths))]
+
+    streaming = _streaming_depths(form, unit)
+    for even in list(depths):
+        depths.update([k for k in streaming if k <= even][-1:])
+        depths.update([k for k in streaming if k >= even][:1])
+    slicings = {(whole, min(depth, whole)) for depth in depths}
+    # Tasks that write rows are for operands that stay where they lie, and so can't be padded.
+    for depth in depths.intersection(streaming) if form.output_layout is not Layout.ROWS else ():
+        tail = whole % depth or depth
+        padded = whole - tail + min(k for k in streaming if k >= tail)
+        if padded <= whole * (1 + _MOST_PADDING):
+            slicings.add((padded, min(depth, padded)))
+    in_order = sorted(slicings, key=lambda slicing: (slicing[0], -slicing[1]))
+    return [(problem._replace(depth=padded), depth) for padded, depth in in_order]
 
 
 def _splits(target: Target, form: Form, problem: Problem, depth: int) -> dict[tuple[Box, ...], str]:
@@ -90,7 +139,7 @@ def _candidates(
     target: Target, form: Form, problem: Problem, depth: int, resident: bool
 ) -> Iterator[Schedule]:
     for boxes, split in _splits(target, form, problem, depth).items():
-        yield _tiled(target, form, boxes, depth, split, resident)
+        yield from _tilings(target, form, boxes, depth, split, resident)
 
 
 def _score(schedule: Schedule) -> float:
@@ -104,15 +153,15 @@ def plan(target: Target, form: Form, problem: Problem, packing: Packing | None =
     """The best schedule for a resident weight's packing, or for a B that each call packs."""
     problem = problem.padded(form)
     if packing is None:
-        depths = _depths(target, form, problem)
-        found = [s for depth in depths for s in _candidates(target, form, problem, depth, False)]
+        slicings = _slicings(target, form, problem)
+        found = [s for slicing in slicings for s in _candidates(target, form, *slicing, False)]
     elif target.driver == "rknpu":
         depth, columns = packing.shares[0]
         problem = problem._replace(depth=len(depth), columns=len(columns))
         found = list(_candidates(target, form, problem, packing.slice, True))
     else:
         boxes = tuple(Box(range(1), range(problem.rows), *share) for share in packing.shares)
-        found = [_tiled(target, form, boxes, packing.slice, packing.split, True)]
+        found = list(_tilings(target, form, boxes, packing.slice, packing.split, True))
     return min(found, key=_score)
 
 
@@ -128,9 +177,9 @@ def choose_packing(target: Target, form: Form, problem: Problem) -> Packing:
     problem = problem.padded(form)
     windows = 1 if target.shares_memory else len(target.cores)
     packings = []
-    for depth in _depths(target, form, problem):
+    for padded, depth in _slicings(target, form, problem):
         for split in ("N", "K") if windows > 1 else ("N",):
-            boxes = _boxes(problem, form, split, windows, depth)
+            boxes = _boxes(padded, form, split, windows, depth)
             packings.append(Packing(depth, split, tuple((b.depth, b.columns) for b in boxes)))
 
     def score(packing: Packing) -> float:

@@ -4,6 +4,7 @@ from pumice.compiler import planner
 from pumice.compiler.families import FORMS, Form
 from pumice.compiler.planner import Problem
 from pumice.compiler.schedule import Schedule, Steps
+from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout, rows_that_fit
 from pumice.host.sizes import round_up
@@ -44,4 +45,12 @@ def objections(schedule: Schedule) -> list[str]:
         found.append(
             f"only {room} rows of K = {depth} leave the weights a safe share of the buffer"
         )
+    else:
+        for k in sorted({depth, schedule.boxes[-1].depth.stop % depth} - {0}):
+            a, _ = schedule.matrices(rows, k, columns)
+            wanted = min(columns, schedule.columns(k))
+            if (most := most_columns(a, wanted)) < wanted:
+                found.append(
+                    f"no board is known to stream weights at K = {k}, where only {most} columns fit"
+                )
     return [text for text in found if text]

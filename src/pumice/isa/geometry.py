@@ -74,6 +74,11 @@ class Convolution:
         return Layout(CNA.FEATURE_DATA_ADDR.feature_base_addr, self.precision, rows, surfaces)
 
     @property
+    def streams(self) -> bool:
+        """Whether the weights outgrow their banks, so that later ones replace earlier ones."""
+        return self.weights.nbytes > self.weight_banks * BANK_BYTES
+
+    @property
     def ragged(self) -> bool:
         """Whether the last block of depth or group of kernels is partly filled."""
         partial = self.depth % self.depth_step or self.kernels % self.precision.group

@@ -12,7 +12,7 @@ import numpy as np
 from pumice.host.call import Call
 from pumice.host.sizes import ceil_div
 from pumice.host.types import Array
-from pumice.isa.geometry import BANK_BYTES, Convolution
+from pumice.isa.geometry import Convolution
 from pumice.isa.layout import Layout, Range
 from pumice.isa.task import Task
 
@@ -37,8 +37,8 @@ class Cbuf:
             self._held["features"] = _Held(conv.features, span, resolve(span))
         if not conv.reuses_weights:
             span = conv.weights.span(task)
-            stays = span.size <= conv.weight_banks * BANK_BYTES
-            self._held["weights"] = _Held(conv.weights, span if stays else None, resolve(span))
+            kept = None if conv.streams else span
+            self._held["weights"] = _Held(conv.weights, kept, resolve(span))
 
     def protect(self, written: Range) -> list[Call]:
         """The copies that keep the buffer's contents from changing when `written` does."""

@@ -7,6 +7,7 @@ from pumice.host.types import ATOM, Precision
 from pumice.isa.fields import Field
 from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES, Convolution
 from pumice.isa.registers import CNA, CORE
+from pumice.isa.rules.streaming import HANGING_DEPTHS
 from pumice.isa.rules.table import Effect, Rules
 from pumice.isa.task import Task
 
@@ -45,6 +46,17 @@ def no_weight_bank(s: Subject) -> bool:
 def weight_capacity(s: Subject) -> bool:
     """One group of kernels doesn't fit the weight banks."""
     return 0 < s.conv.weight_banks * BANK_BYTES < s.conv.row_bytes * s.conv.precision.group
+
+
+def _hangs_streaming(conv: Convolution) -> bool:
+    reported = conv.depth in HANGING_DEPTHS and conv.kernels == 64
+    return conv.streams and reported and conv.precision is Precision.FLOAT16
+
+
+@rules.error(Effect.HANG, DEPTH, KERNELS, WEIGHT_BANK)
+def streamed_depth(s: Subject) -> bool:
+    """The weights outgrow their banks, in a shape that is reported to hang then."""
+    return _hangs_streaming(s.conv)
 
 
 def _fails_with_one_bank(conv: Convolution) -> bool:

@@ -172,12 +172,6 @@ def unequal_shifts(v: View) -> list[Field]:
     return wrong
 
 
-@rules.warning(EW.ew_lut_bypass, EW.ew_op_bypass)
-def lut_with_operation(v: View) -> bool:
-    """The element-wise operation is not bypassed beside the lookup table."""
-    return v.ew.looks_up and v.ew.operates
-
-
 @rules.error(Effect.WRONG, DPU.OUT_CVT_SCALE.out_cvt_scale)
 def negative_scale(v: View) -> bool:
     """An integer scale above 32767 is read as negative."""

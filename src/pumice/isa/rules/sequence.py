@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pumice.host.types import ATOM, Precision
 from pumice.isa import lut
 from pumice.isa.fields import Field
-from pumice.isa.geometry import BANK_BYTES, Convolution, View
+from pumice.isa.geometry import Convolution, View
 from pumice.isa.registers import CNA, CORE, DPU, RDMA
 from pumice.isa.rules.convolution import DATA_BANK, DEPTH, KERNELS, MOST_KERNELS, PRECISION
 from pumice.isa.rules.table import Effect, Rules
@@ -37,6 +37,11 @@ class Past(NamedTuple):
     ended_with_product: bool = True
 
 
+def _only_loads(task: Task, seen: View) -> bool:
+    """Whether a task is just a copy that carries a table's entries."""
+    return bool(task.table_writes) and seen.flying and not seen.ew.live
+
+
 @dataclass
 class History:
     """What a job has done so far."""
@@ -48,9 +53,14 @@ class History:
     table: lut.Table = lut.EMPTY
     past: Past = field(default_factory=Past)
     started: bool = False
+    computed: bool = False
+    """Whether a task has done more than load a table."""
 
     def note(self, task: Task, seen: View) -> None:
         self.started = True
+        if _only_loads(task, seen):
+            return
+        self.computed = True
         self.past = Past(seen.conv or self.past.conv, seen.conv is not None)
         if not (conv := seen.conv):
             return
@@ -113,9 +123,7 @@ def reuse_mismatch(s: Subject) -> bool:
 def reuse_capacity(s: Subject) -> bool:
     """The reused weights don't all fit their banks, so only the last of them remain."""
     conv = s.view.conv
-    if not conv or not conv.reuses_weights:
-        return False
-    return conv.weights.nbytes > conv.weight_banks * BANK_BYTES
+    return conv is not None and conv.reuses_weights and conv.streams
 
 
 @rules.warning(*REUSE, FEATURES, WEIGHTS)
@@ -153,9 +161,10 @@ def int8_stage_after_matmul(s: Subject) -> bool:
     """A job opens with a standalone int8 task, which can hang if the core last ran a matmul.
 
     ork-driver's three tries with table lookups all hung. It forbids the order for its other int8
-    operations without having tried them.
+    operations without having tried them. A task that only loads a table is safe there, but doesn't
+    make the next one safe.
     """
-    opens = s.view.flying and not s.history.started
+    opens = s.view.flying and not s.history.computed and not _only_loads(s.task, s.view)
     return opens and s.view.precision is Precision.INT8 and s.history.past.ended_with_product
 
 
