@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,8 @@ from support.ranks import run_ranks
 from support.torch_models import SIZES, error
 
 from pumice.cli import main
+from pumice.errors import ModelError
+from pumice.torch.finetune.base import Base
 from pumice.torch.finetune.output import Output
 
 WEIGHTS = "adapter_model.safetensors"
@@ -106,6 +109,81 @@ def test_a_result_is_replaced_only_when_asked(inputs, finished, tmp_path, capsys
     assert capsys.readouterr().out == "the island\n"
 
 
+def test_files_that_no_run_wrote_are_never_deleted(inputs, finished, tmp_path, capsys):
+    folder = shutil.copytree(finished, tmp_path / "out")
+    again = words(inputs, folder, "--overwrite", "--steps", 1, "--device", "cpu")
+    theirs = [f"{WEIGHTS}.bak", "config.json", "model.safetensors", "README.md"]
+    theirs.append("pumice-unfinished/checkpoint-4.bak")
+    (folder / "pumice-unfinished").mkdir()
+    for name in theirs:
+        (folder / name).write_text("mine")
+    refused(capsys, [*again, "--full"], "model.safetensors, config.json", "move that away")
+    assert main(again) == 0 and summary(folder)["steps"] == 1
+    assert all((folder / name).read_text() == "mine" for name in theirs)
+    for name in ("tokenizer.json", WEIGHTS):  # one would be read with the adapter, one is changed
+        (folder / name).write_text("mine")
+        refused(capsys, again, name, "move that away")
+        assert (folder / name).read_text() == "mine"
+        (folder / name).unlink()
+
+
+def test_a_file_that_appears_during_the_run_stays(inputs, tmp_path, capsys, monkeypatch):
+    def appear_and_publish(output, settings, publish=Output.publish):
+        (tmp_path / "loss.svg").write_text("mine")
+        publish(output, settings)
+
+    monkeypatch.setattr(Output, "publish", appear_and_publish)
+    refused(capsys, words(inputs, tmp_path, "--steps", 1, "--device", "cpu"), "loss.svg")
+    assert (tmp_path / "loss.svg").read_text() == "mine"
+
+
+def test_a_result_that_lists_no_files_is_replaced(inputs, finished, tmp_path, capsys):
+    folder = shutil.copytree(finished, tmp_path / "out")
+    models.edit_json(folder / "finetune.json", drop=["files"])
+    (folder / f"{WEIGHTS}.bak").write_text("mine")
+    again = words(inputs, folder, "--steps", 1, "--device", "cpu")
+    refused(capsys, again, "already holds", "--overwrite")
+    assert main([*again, "--overwrite", "--full"]) == 0 and WEIGHTS not in contents(folder)
+    models.edit_json(folder / "finetune.json", drop=["files"])
+    assert main([*again, "--overwrite"]) == 0
+    assert contents(folder).keys() == {*contents(finished), f"{WEIGHTS}.bak"}
+    # That was one step, and it has trained every layer.
+    assert all(tensor.any() for tensor in load_file(folder / WEIGHTS).values())
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "bin"])
+def test_the_base_model_is_transformers_own_and_needs_no_file(tmp_path, kind):
+    folder = models.save_tiny_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True)
+    models.edit_json(folder / "generation_config.json", eos_token_id=[1, 9])
+    theirs, ids = models.transformers_model(folder), models.random_ids(4)
+    expected = models.logits_of(theirs, ids)
+    if kind == "bin":
+        torch.save(theirs.state_dict(), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+    base, late = Base(folder), Base(folder)
+    late.digest()
+    model = base.load()
+    base.weights[0].write_bytes(bytes(base.weights[0].stat().st_size))
+    assert (models.logits_of(model, ids) == expected).all()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generation_config.eos_token_id == [1, 9]
+    with pytest.raises(ModelError, match="changed while it was read"):
+        late.load()
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(20_000, 1), (20_000, 5), (100_000, 5), (100, 1)])
+def test_a_full_disk_gives_one_line(inputs, tmp_path, capsys, limit, steps):
+    """The limits stop the result, a checkpoint's weights, its optimiser and the run's record."""
+    command = words(inputs, tmp_path, "--steps", steps, "--device", "cpu")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        refused(capsys, command, f"Can't write {tmp_path}", "Make room")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(tmp_path.glob("*/checkpoint-*"))
+
+
 def test_bad_requests(inputs, tmp_path, capsys):
     out, good = tmp_path / "out", words(inputs, tmp_path / "out")
     (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"txt": "no"}\n')
@@ -118,7 +196,7 @@ def test_bad_requests(inputs, tmp_path, capsys):
     refused(capsys, words(inputs, inputs / "model", "--overwrite"), "model's own folder")
     refused(capsys, words(inputs, tmp_path / "bad.jsonl"), "is a file")
     other = Output(out)
-    other.claim({}, overwrite=False)
+    other.claim({"full": False}, overwrite=False)
     refused(capsys, good, "Another run")
     other.release()
     refused(capsys, [*good, "--learning-rate", "1e30"], "not finite", "--learning-rate")
@@ -165,6 +243,28 @@ def test_a_stopped_run_resumes_to_the_same_result(
     assert main(words(inputs, tmp_path)) == 0
     assert (f"Resuming after step {resumed}" in capsys.readouterr().err) == bool(resumed)
     assert_same_result(tmp_path, finished)
+
+
+@pytest.mark.parametrize("has_digest", [True, False])
+def test_a_run_resumes_only_on_its_own_base(inputs, tmp_path, capsys, monkeypatch, has_digest):
+    def kill(*_):
+        raise Killed
+
+    own, out = shutil.copytree(inputs, tmp_path / "inputs"), tmp_path / "out"
+    command = words(own, out, "--steps", 5, "--device", "cpu")
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Output, "new_staging", kill)
+        main(command)
+    if not has_digest:
+        record = out / "pumice-unfinished" / "run.json"
+        settings = json.loads(record.read_text())["settings"]
+        del settings["base"]
+        models.edit_json(record, drop=["files"], settings=settings)
+    time.sleep(0.02)  # a tick of the files' clock
+    models.edit_tensors(own / "model", lambda tensors: tensors["model.norm.weight"].add_(1))
+    refused(capsys, command, "has changed since it began", "Put its files back")
+    shutil.copy2(inputs / "model" / "model.safetensors", own / "model")
+    assert main(command) == 0 and "Resuming after step 4" in capsys.readouterr().err
 
 
 @pytest.mark.slow

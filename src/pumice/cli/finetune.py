@@ -46,7 +46,7 @@ def command(
     ] = False,
     save_every: Annotated[int, _count("--save-every", "Steps between checkpoints.")] = 25,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a result or another run in DIR.")
+        bool, typer.Option("--overwrite", help="Replace an earlier run's files in DIR.")
     ] = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -88,7 +88,7 @@ def command(
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    from pumice.torch.finetune.output import PLOT
+    from pumice.torch.finetune.ownership import PLOT
 
     model, output, settings = summary["model"], summary["output"], summary["settings"]
     print(f"steps          {summary['steps']}")

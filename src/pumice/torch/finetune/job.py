@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,15 @@ from typing import Any
 import torch
 
 from pumice.host import threads
-from pumice.llm.files.checkpoint import refusal_of_other_formats
-from pumice.llm.files.small import read_json
+from pumice.llm.files.small import TOKENIZER_FILES, Bundled, read_json
 from pumice.llm.hub import find_folder
 from pumice.runtime.opening import open_device
 from pumice.torch.finetune import output as files
+from pumice.torch.finetune import ownership
+from pumice.torch.finetune.base import Base
 from pumice.torch.finetune.data import read_data
 from pumice.torch.finetune.examples import Encoder, Examples
-from pumice.torch.finetune.output import Output
+from pumice.torch.finetune.output import Output, writing
 from pumice.torch.finetune.plot import loss_plot
 from pumice.torch.finetune.recipe import Recipe
 from pumice.torch.finetune.team import Team
@@ -42,16 +42,16 @@ def finetune(job: Job, note: Callable[[str], None]) -> dict[str, Any] | None:
         resources.callback(output.release)
         note = note if team.rank == 0 else lambda _: None
         device = resources.enter_context(team.together(lambda: open_device(job.device)))
-        folder, recipe, examples, settings = team.together(lambda: _prepare(job, team))
+        base, recipe, examples, settings = team.together(lambda: _prepare(job, team))
         _check_agreement(team.gather(settings))
-        settings["model"] = str(folder.resolve())
-        team.on_each_board(lambda: output.claim(settings, job.overwrite))
+        settings["model"] = str(base.folder.resolve())
+        team.on_each_board(lambda: output.claim(settings, job.overwrite, base.weights))
         _describe(job, recipe, examples, note)
 
         from pumice.torch.finetune import training  # transformers takes seconds to import
 
         torch.set_num_threads(min(torch.get_num_threads(), threads.count()))
-        model = offload(team.together(lambda: training.load_model(folder, recipe)), device)
+        model = offload(team.together(lambda: training.load_model(base, recipe)), device)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         note(f"Training {trained:,} parameters of {job.model} on {device.describe()}")
         curves = training.train(model, recipe, examples, output, team, note)
@@ -72,23 +72,23 @@ def finetune(job: Job, note: Callable[[str], None]) -> dict[str, Any] | None:
         }
 
         def save() -> None:
-            staging = output.new_staging()
-            training.save_model(model, job.model, staging)
-            _write_the_rest(staging, folder if recipe.full else None, summary)
+            with writing(output.staging):
+                staging = output.new_staging()
+                training.save_model(model, job.model, staging)
+                _write_the_rest(staging, base.files if recipe.full else None, summary)
+                output.publish(settings)
 
         team.on_each_board(save)
-        team.on_each_board(output.publish)
     return summary if team.rank == 0 else None
 
 
-def _prepare(job: Job, team: Team) -> tuple[Path, Recipe, Examples, dict[str, Any]]:
+def _prepare(job: Job, team: Team) -> tuple[Base, Recipe, Examples, dict[str, Any]]:
     data = read_data(job.data)
     folder = find_folder(job.model, any_architecture=True)
     if folder.resolve() == job.output.resolve():
         raise ValueError(f"{job.output} is the model's own folder. Choose another for the output.")
-    if not (folder / "config.json").exists():
-        raise refusal_of_other_formats(job.model, [path.name for path in folder.iterdir()])
-    config = read_json(folder / "config.json")
+    base = Base(folder)
+    config = read_json(base.files / "config.json")
     context = config.get("max_position_embeddings") or config.get("n_positions")
     recipe = job.recipe
     if isinstance(context, int) and 2 <= context < recipe.max_length:
@@ -96,7 +96,7 @@ def _prepare(job: Job, team: Team) -> tuple[Path, Recipe, Examples, dict[str, An
     encoder = Encoder(folder, recipe.max_length, recipe.raw)
     examples = encoder.examples(data, recipe.held_out, recipe.seed)
     settings = recipe.decisive() | {"data": data.digest[:16], "processes": team.size}
-    return folder, recipe, examples, settings
+    return base, recipe, examples, settings | {"base": base.digest()[:16]}
 
 
 def _check_agreement(everyones: list[dict[str, Any]]) -> None:
@@ -104,7 +104,7 @@ def _check_agreement(everyones: list[dict[str, Any]]) -> None:
         if settings != everyones[0]:
             raise ValueError(
                 f"Rank {rank} differs from rank 0 in {files.differences(settings, everyones[0])}. "
-                "Give every board the same data and options."
+                "Give every board the same model, data and options."
             )
 
 
@@ -121,9 +121,12 @@ def _describe(job: Job, recipe: Recipe, examples: Examples, note: Callable[[str]
         )
 
 
-def _write_the_rest(staging: Path, tokenizer: Path | None, summary: dict[str, Any]) -> None:
-    for name in files.TOKENIZER_FILES:
-        if tokenizer and (tokenizer / name).exists():
-            shutil.copyfile(tokenizer / name, staging / name)
-    (staging / files.PLOT).write_text(loss_plot(summary["loss"], summary["held_out_loss"]), "utf-8")
-    (staging / files.SUMMARY).write_text(json.dumps(summary) + "\n", "utf-8")
+def _write_the_rest(staging: Path, tokenizer: Bundled | None, summary: dict[str, Any]) -> None:
+    for name in TOKENIZER_FILES:
+        if tokenizer and name in tokenizer.contents:
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(tokenizer.contents[name])
+    plot = loss_plot(summary["loss"], summary["held_out_loss"])
+    (staging / ownership.PLOT).write_text(plot, "utf-8")
+    summary["files"] = ownership.digests(staging, ownership.files_in(staging))
+    (staging / ownership.SUMMARY).write_text(json.dumps(summary) + "\n", "utf-8")

@@ -1,38 +1,28 @@
 """The output folder, kept so that a kill or a power cut at any moment loses only recent steps.
 
 A run works in a subfolder. A checkpoint there counts once it is marked as whole, and an earlier
-result stays until the new one is complete. The folder is locked while a run uses it.
+result stays until the new one is complete. Only files that a run wrote are ever deleted. The folder
+is locked while a run uses it.
 """
 
 import fcntl
 import json
 import os
+import re
 import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-SUMMARY = "finetune.json"
-PLOT = "loss.svg"
+from pumice.errors import PumiceError
+from pumice.host.draft import replacing
+from pumice.torch.finetune import ownership
+from pumice.torch.finetune.ownership import SUMMARY
+
 FORMAT = 1
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-_RESULT_FILES = (
-    SUMMARY,
-    PLOT,
-    "adapter_config.json",
-    "adapter_model.*",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors*",
-    "model-*-of-*.safetensors",
-    *TOKENIZER_FILES,
-)
 _WHOLE = "whole"
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 
 
 class Output:
@@ -43,8 +33,10 @@ class Output:
         self._run = self.work / "run.json"
         self._lock: int | None = None
 
-    def claim(self, settings: dict[str, Any], overwrite: bool) -> None:
-        """Takes the folder for a run with these settings, new or resumed."""
+    def claim(
+        self, settings: dict[str, Any], overwrite: bool, weights: Iterable[Path] = ()
+    ) -> None:
+        """Takes the folder for a run, new or resumed, with these settings and base weights."""
         if self.folder.exists() and not self.folder.is_dir():
             raise ValueError(f"{self.folder} is a file. Give a folder for the output.")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,15 +47,15 @@ class Output:
             raise ValueError(
                 f"Another run is writing to {self.folder}. Wait for it, or choose another folder."
             ) from None
-        earlier = self._earlier_settings()
-        if earlier == settings:
-            return
-        if not overwrite:
-            self._check_nothing_is_lost(earlier, settings)
-        self._clear_work()
-        self.work.mkdir()
-        self._run.write_text(json.dumps({"format": FORMAT, "settings": settings}), "utf-8")
-        _sync(self._run, self.work, self.folder)
+        earlier, own = self._earlier_settings(settings, weights), self._own_files()
+        ownership.require_own(self.folder, ownership.names_in_the_way(settings["full"]), own)
+        if earlier != settings:
+            if not overwrite:
+                self._check_nothing_is_lost(earlier, settings, own)
+            self.keep_only(None)
+        with writing(self.work):
+            self.work.mkdir(exist_ok=True)
+            self._record(settings, own)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -75,8 +67,7 @@ class Output:
         return self.work / f"checkpoint-{step}"
 
     def whole_steps(self) -> set[int]:
-        marks = self.work.glob(f"checkpoint-*/{_WHOLE}")
-        return {int(mark.parent.name.rpartition("-")[2]) for mark in marks}
+        return {step for step in self._steps() if (self.checkpoint(step) / _WHOLE).exists()}
 
     def mark_whole(self, step: int) -> None:
         folder = self.checkpoint(step)
@@ -85,10 +76,10 @@ class Output:
         _sync(folder, self.work)
 
     def keep_only(self, step: int | None) -> None:
-        for folder in self.work.glob("checkpoint-*"):
-            if step is None or folder != self.checkpoint(step):
-                (folder / _WHOLE).unlink(missing_ok=True)
-                shutil.rmtree(folder)
+        for folder in map(self.checkpoint, self._steps() - {step}):
+            (folder / _WHOLE).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+            _sync(self.work)
 
     def new_staging(self) -> Path:
         """An empty folder in which to write the result."""
@@ -96,49 +87,113 @@ class Output:
         self.staging.mkdir()
         return self.staging
 
-    def publish(self) -> None:
+    def publish(self, settings: dict[str, Any]) -> None:
         """Moves the result into place. Its summary comes last, and so vouches for the rest."""
-        files = sorted(_result_files(self.staging), key=lambda path: path.name == SUMMARY)
-        _sync(*files)
-        for path in _result_files(self.folder):
-            path.unlink()
-        for path in files:
-            path.replace(self.folder / path.name)
+        names, old = ownership.files_in(self.staging), self._own_files()
+        ownership.require_own(
+            self.folder, [*names, *ownership.names_in_the_way(settings["full"])], old
+        )
+        _sync(*(self.staging / name for name in names))
+        # The record always names what is in the folder, so a run that is killed here can go on.
+        self._record(settings, old)
+        for name in sorted(old, key=lambda name: name != SUMMARY):
+            (self.folder / name).unlink()
         _sync(self.folder)
-        self._clear_work()
+        self._record(settings, json.loads((self.staging / SUMMARY).read_bytes())["files"])
+        for name in sorted(names, key=lambda name: name == SUMMARY):
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            (self.staging / name).replace(self.folder / name)
+        _sync(self.folder)
+        self._run.unlink()  # first, so that nothing resumes from what is half gone
+        self.keep_only(None)
+        shutil.rmtree(self.staging)
+        with suppress(OSError):  # the user may have put something there
+            self.work.rmdir()
 
-    def _earlier_settings(self) -> dict[str, Any] | None:
-        try:
-            settings: dict[str, Any] = json.loads(self._run.read_bytes())["settings"]
-        except (FileNotFoundError, ValueError):  # a kill came before or while it was written
+    def _steps(self) -> set[int]:
+        matches = (_CHECKPOINT.fullmatch(path.name) for path in self.work.glob("*"))
+        return {int(match[1]) for match in matches if match}
+
+    def _record(self, settings: dict[str, Any], files: dict[str, str]) -> None:
+        with replacing(self._run) as file:
+            file.write(
+                json.dumps({"format": FORMAT, "settings": settings, "files": files}).encode()
+            )
+        _sync(self.folder)
+
+    def _own_files(self) -> dict[str, str]:
+        own = {}
+        if summary := ownership.read_record(self.folder / SUMMARY):
+            own = ownership.recorded_files(self.folder, summary)
+            own |= ownership.digests(self.folder, [SUMMARY])
+        run = ownership.read_record(self._run)
+        # A record that lists no files has moved some into place only if its result was complete.
+        if run and ("files" in run or (not summary and (self.staging / SUMMARY).exists())):
+            own |= ownership.recorded_files(self.folder, run)
+        return own
+
+    def _earlier_settings(
+        self, now: dict[str, Any], weights: Iterable[Path]
+    ) -> dict[str, Any] | None:
+        if not (run := ownership.read_record(self._run)):
             return None
+        settings: dict[str, Any] = run["settings"]
+        if "base" not in settings:  # a record without the digest: its time tells instead
+            started = self._run.stat().st_mtime_ns
+            is_same = all(path.stat().st_mtime_ns <= started for path in weights)
+            settings["base"] = now.get("base") if is_same else "older files"
         return settings
 
-    def _check_nothing_is_lost(self, earlier: dict[str, Any] | None, now: dict[str, Any]) -> None:
+    def _check_nothing_is_lost(
+        self, earlier: dict[str, Any] | None, now: dict[str, Any], own: dict[str, str]
+    ) -> None:
+        if earlier and self.whole_steps() and earlier | {"base": now.get("base")} == now:
+            raise ValueError(
+                f"{self.folder} holds an unfinished run, but the model in {now['model']} has "
+                "changed since it began. Put its files back to resume the run, or add --overwrite "
+                "to start afresh."
+            )
         if earlier and self.whole_steps():
             raise ValueError(
                 f"{self.folder} holds an unfinished run that differs in {differences(earlier, now)}"
                 ". Repeat its command to resume it, or add --overwrite to start afresh."
             )
-        if found := _result_files(self.folder):
+        if own:
             raise ValueError(
-                f"{self.folder} already holds a result ({found[0].name}). "
+                f"{self.folder} already holds a result ({min(own)}). "
                 "Choose another folder, or add --overwrite to replace it."
             )
 
-    def _clear_work(self) -> None:
-        self._run.unlink(missing_ok=True)  # first, so that nothing resumes from what is half gone
-        if self.work.exists():
-            shutil.rmtree(self.work)
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write at `path` into one line."""
+    try:
+        yield
+    except Exception as error:  # safetensors and PyTorch raise errors of their own
+        if (failure := write_failure(path, error)) is None:
+            raise
+        raise failure from error
+
+
+def write_failure(path: Path, error: Exception) -> PumiceError | None:
+    """None unless the error says that a write failed."""
+    if isinstance(error, OSError):
+        cause = error.strerror
+    elif code := re.search(r"os error (\d+)", str(error)):  # safetensors
+        cause = os.strerror(int(code[1]))
+    elif "inline_container" in str(error) or "iostream error" in str(error):  # torch.save
+        cause = "the disk is full, or takes no more"
+    else:
+        return None
+    return PumiceError(
+        f"Can't write {path}: {cause}. Make room there, then repeat the command to resume the run."
+    )
 
 
 def differences(first: dict[str, Any], second: dict[str, Any]) -> str:
     changed = [key for key in first | second if first.get(key) != second.get(key)]
     return ", ".join(f"{key} ({first.get(key)}, not {second.get(key)})" for key in changed)
-
-
-def _result_files(folder: Path) -> list[Path]:
-    return [path for pattern in _RESULT_FILES for path in sorted(folder.glob(pattern))]
 
 
 def _sync(*paths: Path) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +14,9 @@ import torch
 import transformers
 
 from pumice.errors import ModelError
+from pumice.torch.finetune.base import Base
 from pumice.torch.finetune.examples import Example, Examples, collate
-from pumice.torch.finetune.output import Output
+from pumice.torch.finetune.output import Output, write_failure, writing
 from pumice.torch.finetune.recipe import Recipe
 from pumice.torch.finetune.team import Team
 
@@ -30,28 +32,11 @@ class Curves(NamedTuple):
     held_out: list[tuple[int, float]]
 
 
-def load_model(folder: Path, recipe: Recipe) -> Any:
+def load_model(base: Base, recipe: Recipe) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(recipe.seed)
-    # The loaders of the many formats share no base for their errors.
-    try:
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"transformers can't load {folder} as a causal language model: {reason} "
-            "Check that it is one, and whole."
-        ) from error
-    if found["missing_keys"]:
-        raise ModelError(
-            f"The weights in {folder} lack '{min(found['missing_keys'])}'. "
-            "Use the config and the weights of one and the same causal language model."
-        )
-    if _sees_ahead(model):
-        raise ModelError(f"{folder} holds an encoder. Give a causal language model.")
+    model = base.load()
     if recipe.full:
         return model
     config = peft.LoraConfig(
@@ -64,20 +49,16 @@ def load_model(folder: Path, recipe: Recipe) -> Any:
     return peft.get_peft_model(model, config)
 
 
-@torch.no_grad()
-def _sees_ahead(model: Any) -> bool:
-    """transformers loads BERT as a causal model too, which would learn to copy the next token."""
-    first, second = model(torch.tensor([[5, 6], [5, 7]]), use_cache=False).logits[:, 0]
-    return bool((first - second).abs().max() > 1e-4 * first.abs().max())
-
-
 def save_model(model: Any, base: str, folder: Path) -> None:
     if not isinstance(model, peft.PeftModel):
         model.save_pretrained(folder)
         return
     name = os.path.abspath(base) if os.path.isdir(base) else base
-    model.active_peft_config.base_model_name_or_path = name
+    config = model.active_peft_config
+    config.base_model_name_or_path = name
+    config.target_modules = sorted(config.target_modules)  # so that every run writes the same bytes
     model.save_pretrained(str(folder), save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty form for a model card
 
 
 def train(
@@ -95,18 +76,38 @@ def train(
         note(f"Resuming after step {step}")
     batch = partial(collate, longest=recipe.max_length)
     held_out = partial(_held_out_loss, model, examples.held_out, batch, recipe.batch_size, team)
-    trainer = transformers.Trainer(
+    keep = _Keep(output, team)
+    trainer = _Trainer(
         model,
         _arguments(recipe, output),
         data_collator=batch,
         train_dataset=examples.training,
-        callbacks=[_Watch(held_out if examples.held_out else None, note), _Keep(output, team)],
+        callbacks=[_Watch(held_out if examples.held_out else None, note), keep],
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train(resume_from_checkpoint=str(output.checkpoint(step)) if step else None)
+    try:
+        trainer.train(resume_from_checkpoint=str(output.checkpoint(step)) if step else None)
+    except Exception as error:
+        if keep.saving and (failure := write_failure(keep.saving, error)):
+            shutil.rmtree(keep.saving, ignore_errors=True)  # which gives its room back
+            team.gather(str(failure))  # the others wait for it in `on_save`
+            raise failure from error
+        raise
     history = trainer.state.log_history
     keys = ("loss", "held_out_loss")
     return Curves(*([(row["step"], row[key]) for row in history if key in row] for key in keys))
+
+
+class _Trainer(transformers.Trainer):  # type: ignore[misc]
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """transformers' own warm-up starts at a rate of 0, with which a step changes nothing."""
+        steps = num_training_steps
+        warm_up = min(math.ceil(_WARMUP * steps), steps - 1)
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer or self.optimizer,
+            lambda done: min((done + 1) / (warm_up + 1), (steps - done) / (steps - warm_up)),
+        )
+        return self.lr_scheduler
 
 
 def _arguments(recipe: Recipe, output: Output) -> transformers.TrainingArguments:
@@ -123,7 +124,6 @@ def _arguments(recipe: Recipe, output: Output) -> transformers.TrainingArguments
         gradient_accumulation_steps=recipe.accumulate,
         optim="adamw_torch_fused",
         learning_rate=recipe.learning_rate,
-        warmup_steps=_WARMUP,
         seed=recipe.seed,
         logging_steps=1,
         logging_nan_inf_filter=False,
@@ -200,12 +200,18 @@ class _Keep(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, output: Output, team: Team) -> None:
         self._output = output
         self._team = team
+        self.saving: Path | None = None
+        """The checkpoint that the Trainer is writing."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:  # the result itself is saved next
             control.should_save = False
+        if control.should_save:
+            self.saving = self._output.checkpoint(state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._team.gather(None)  # each process writes its own random state
-        self._team.on_each_board(lambda: self._output.mark_whole(state.global_step))
-        self._team.on_each_board(lambda: self._output.keep_only(state.global_step))
+        self.saving, step = None, state.global_step
+        self._team.together(lambda: None)  # each process writes its own random state
+        with writing(self._output.checkpoint(step)):
+            self._team.on_each_board(lambda: self._output.mark_whole(step))
+        self._team.on_each_board(lambda: self._output.keep_only(step))
