@@ -1,17 +1,19 @@
 """Waiting, cancelling, and failures in mid-answer."""
 
+import tempfile
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
+import numpy as np
 import openai
 import pytest
+from support.daemons import Daemon
 from support.processes import wait_until
-from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_thread
+from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process, in_thread
 
-from pumice.errors import DeviceError
+from pumice.errors import DeviceError, ModelError
 from pumice.llm import load
-from pumice.llm.server import worker
-from pumice.llm.server.engine import Engine
+from pumice.llm.runner import Runner
 from pumice.llm.server.worker import Worker
 
 
@@ -137,14 +139,44 @@ def test_health_reports_a_device_that_has_stopped(tiny_llama, npu):
         assert (status, body["status"]) == (503, "stopped") and body["error"]["message"]
 
 
-def test_health_notices_a_device_that_comes_back(client, script, monkeypatch):
+def test_health_fails_while_the_model_does_though_the_device_works(client, script):
     def fail(kind):
-        raise DeviceError("busy")
+        raise ModelError("non-finite logits")
 
-    monkeypatch.setattr(worker, "_EXAMINE_SECONDS", 0.01)
     script.step = fail
-    with monkeypatch.context() as patch:
-        patch.setattr(Engine, "examine_device", lambda self: "busy")
-        assert client.send(CHAT, {"messages": HELLO})[0] == 503
-        assert client.health()["status"] == "stopped"
+    assert client.send(CHAT, {"messages": HELLO})[0] == 503
+    assert client.health()["error"]["message"] == "non-finite logits"
+    script.step = lambda kind: None
     wait_until(lambda: client.health()["status"] == "ok")
+
+
+def test_health_knows_of_damaged_weights_before_any_request(tiny_llama, monkeypatch):
+    monkeypatch.setattr(Runner, "_run", lambda *given, run=Runner._run: run(*given) * np.nan)
+    with load(tiny_llama, device="cpu") as model, in_thread(model, api_key="key") as client:
+        status, body = client.send("/health", method="GET", headers={"Authorization": "Bearer key"})
+        assert status == 503 and "non-finite" in body["error"]["message"]
+        assert "non-finite" not in client.health()["error"]["message"]
+
+
+def test_it_outlives_its_daemon(tiny_llama):
+    def answer():
+        status, body = client.send(CHAT, {"messages": HELLO, "max_tokens": 3})
+        return body["choices"] if status == 200 else status
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        path = f"{folder}/socket"
+        with Daemon(path=path):
+            server = in_process(tiny_llama, "--device", "daemon", env={"PUMICE_SOCKET": path})
+            client = stack.enter_context(server)
+            expected = answer()
+            assert expected[0]["message"]
+        wait_until(lambda: client.send("/health", method="GET")[0] == 503)
+        assert answer() == 503
+        with Daemon(path=path):
+            wait_until(lambda: client.health()["status"] == "ok")
+            assert answer() == expected
+            wait_until(lambda: client.health()["status"] == "ok")
+        # This time nobody asks while it is away.
+        with Daemon(path=path):
+            assert answer() == expected
+        assert "Traceback" not in client.log()

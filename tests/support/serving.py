@@ -8,14 +8,16 @@ import sys
 import tempfile
 import threading
 import warnings
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import numpy as np
 import openai
 
 from pumice.llm.server.engine import Engine
+from pumice.llm.server.keeper import Keeper
 from pumice.llm.server.lifetime import Server
 from pumice.llm.server.listener import listen
+from pumice.llm.server.origins import Origins
 from support import models
 from support.cli import environment
 
@@ -89,11 +91,12 @@ def whole(answer):
 
 
 @contextmanager
-def in_thread(model, api_key=None, max_queue=32):
+def in_thread(model, api_key=None, max_queue=32, allowed=()):
     ready = threading.Event()
-    engine = Engine(model, model._folder)
-    server = Server(engine, "org/tiny", api_key=api_key, max_queue=max_queue, ready=ready.set)
-    with listen("127.0.0.1", 0) as listener:
+    keeper = Keeper(lambda: nullcontext(Engine(model, model._folder)))
+    settings = {"api_key": api_key, "origins": Origins(allowed), "max_queue": max_queue}
+    with keeper, listen("127.0.0.1", 0) as listener:
+        server = Server(keeper, "org/tiny", ready=ready.set, **settings)
         client = Client(listener.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -158,6 +161,9 @@ class Script:
 
     def make_repeatable(self):
         pass
+
+    def check(self):
+        self.step("check")
 
     def read_ahead(self, ids, progress):
         pass

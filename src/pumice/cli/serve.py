@@ -2,6 +2,8 @@
 
 import logging
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -26,6 +28,14 @@ def command(
             "--api-key", metavar="KEY", envvar="PUMICE_API_KEY", help="What clients must send."
         ),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow-origin",
+            metavar="ORIGIN",
+            help="Let web pages from here in, such as http://localhost:3000. May repeat.",
+        ),
+    ] = None,
     max_queue: Annotated[
         int,
         typer.Option("--max-queue", metavar="N", min=0, help="Requests that may wait their turn."),
@@ -47,9 +57,17 @@ def command(
     if api_key is not None and not (api_key and all("!" <= each <= "~" for each in api_key)):
         raise ValueError("--api-key must be printable ASCII, with no spaces, and not empty.")
     from pumice.llm.server.engine import Engine
+    from pumice.llm.server.keeper import Keeper
     from pumice.llm.server.lifetime import Server
     from pumice.llm.server.listener import base_url, is_loopback, listen
+    from pumice.llm.server.origins import Origins
 
+    @contextmanager
+    def load() -> Iterator[Engine]:
+        with models.loaded(name, quant, device, adapter) as (model, folder):
+            yield Engine(model, folder)
+
+    origins = Origins(allow_origin or (), host)
     with listen(host, port) as listener:
         url, (address, port, *_) = base_url(listener), listener.getsockname()
         if api_key is None and not is_loopback(address):
@@ -61,11 +79,12 @@ def command(
             else:
                 print(f"Serving {name} at {url}", flush=True)
 
-        with models.loaded(name, quant, device, adapter) as (model, folder):
+        with Keeper(load) as keeper:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("pumice.serve").setLevel(logging.INFO)
-            engine = Engine(model, folder)
-            server = Server(engine, name, api_key=api_key, max_queue=max_queue, ready=ready)
+            server = Server(
+                keeper, name, api_key=api_key, origins=origins, max_queue=max_queue, ready=ready
+            )
             # The server takes Ctrl-C while it runs. Pressing again must not cut the cleanup short.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             server.run([listener])

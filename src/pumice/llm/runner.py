@@ -71,6 +71,9 @@ class Runner:
         self._repeatable = False
         self._grain = 1
         self._prefilled = 0
+        self.owner: object = None
+        """Whose prompts come next. A prompt reuses nothing that was computed for another owner."""
+        self._cached_for: object = None
 
     @property
     def is_recurrent(self) -> bool:
@@ -94,6 +97,7 @@ class Runner:
         `lasting` says how many of `ids` the next prompt will likely start with, if not all.
         """
         with self._lock:
+            self._forget_others()
             usable = self._ids[: self._prefilled] if self._repeatable else self._ids
             shared, lasting = (
                 min(count, len(ids) - 1) // self._grain * self._grain
@@ -120,6 +124,7 @@ class Runner:
         """Computes as much of `ids` as a later prompt that starts with them could reuse."""
         count = len(ids) // self._grain * self._grain
         with self._lock:
+            self._forget_others()
             if count > shared_length(self._ids[: self._prefilled], ids):
                 # A prompt's last token is never reused, so any will do.
                 self.prefill([*ids[:count], 0], progress)
@@ -127,6 +132,7 @@ class Runner:
     def decode(self, ids: list[int]) -> Floats:
         """The logits of the token after `ids`, of which usually only the last is new."""
         with self._lock:
+            self._forget_others()
             if self._ids != ids[:-1] or self._keep(len(ids) - 1) < len(ids) - 1:
                 return self.prefill(ids)[0]
             logits: Floats = self._checked(self._run(self._step, ids[-1:], 1))[0]
@@ -137,6 +143,13 @@ class Runner:
         with self._lock:
             self._keep(0)
             self._run(self._step, [0], 1)
+            self._keep(0)
+
+    def check(self) -> None:
+        """Raises if even the shortest answer would fail. It leaves the cache empty."""
+        with self._lock:
+            self.prefill([0])
+            self.decode([0, 0])
             self._keep(0)
 
     def all_logits(self, ids: list[int]) -> Floats:
@@ -159,13 +172,19 @@ class Runner:
             return chunk_sizes(start, stop - start)
         return [min(self._grain, stop - at) for at in range(start, stop, self._grain)]
 
+    def _forget_others(self) -> None:
+        """Empties the cache, and with it the recurrent snapshots, if the owner has changed."""
+        if self._cached_for != self.owner:
+            self._keep(0)
+            self._cached_for = self.owner
+
     def _keep(self, count: int) -> int:
         """Keeps as many of the first `count` tokens as it can, and returns how many."""
         if self._network.recurrence:
             count = self._network.recurrence.rewind(count)
         del self._ids[count:]
         self._prefilled = min(self._prefilled, count)
-        self._cache.truncate(count)
+        self._cache.truncate(min(count, self._cache.length))
         return count
 
     def _run(self, function: Callable[..., Floats], ids: Sequence[int], rows: int) -> Floats:

@@ -2,32 +2,52 @@
 
 import asyncio
 import time
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from pumice.llm.model import Model
 from pumice.llm.server.errors import ApiError
 from pumice.llm.server.gate import Gate
+from pumice.llm.server.origins import Origins
+from pumice.llm.server.owner import owner_of
 from pumice.llm.server.request import ChatRequest, CompletionRequest, read_request
 from pumice.llm.server.responses import AnswerResponse, JsonResponse, error_response
 from pumice.llm.server.worker import Worker
 
 _ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
 
+R = TypeVar("R", ChatRequest, CompletionRequest)
 
-def make_app(worker: Worker, model: Model, name: str, api_key: str | None) -> FastAPI:
+
+def make_app(worker: Worker, name: str, api_key: str | None, origins: Origins) -> FastAPI:
     # Without a schema there are no pages of documentation, which would load from the internet.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Gate, api_key=api_key)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pumice"}
-    card["max_model_len"] = model.context_length
-    device = {"device": model.device.name, "emulated": model.device.emulated}
+    app.add_middleware(Gate, api_key=api_key, origins=origins)
+    if origins.allowed:
+        # It goes outside the gate: a preflight carries no key, and a page must see its errors.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins.allowed,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    head = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pumice"}
 
-    async def answer(kind: type[ChatRequest | CompletionRequest], http: Request) -> Response:
+    def card() -> dict[str, object]:
+        return head | {"max_model_len": worker.keeper.facts.context_length}
+
+    def read(kind: type[R], http: Request) -> tuple[R, bytes]:
+        request = read_request(kind, bytes(http.scope["upload"].body))
+        return request, owner_of(http, request)
+
+    async def answer(kind: type[R], http: Request) -> Response:
         # Checking a large body takes long enough to hold up the streams.
-        request = await asyncio.to_thread(read_request, kind, http.scope["body"])
-        return AnswerResponse(worker, request, name)
+        request, owner = await asyncio.to_thread(read, kind, http)
+        http.scope["upload"].release()
+        return AnswerResponse(worker, request, owner, name)
 
     @app.post("/v1/chat/completions")
     async def chat(http: Request) -> Response:
@@ -39,23 +59,27 @@ def make_app(worker: Worker, model: Model, name: str, api_key: str | None) -> Fa
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [card]})
+        return JsonResponse({"object": "list", "data": [card()]})
 
     @app.get("/v1/models/{wanted:path}")
     async def one_model(wanted: str) -> Response:
         if wanted != name:
             message = f"This server has only the model {name}."
             raise ApiError(404, message, param="model", code="model_not_found")
-        return JsonResponse(card)
+        return JsonResponse(card())
 
     @app.get("/health")
     @app.head("/health")
-    async def health() -> Response:
-        load, failure = worker.load, worker.failure
+    async def health(http: Request) -> Response:
+        await worker.check_up()
+        load, failure, facts = worker.load, worker.failure, worker.keeper.facts
+        device = {"device": facts.device, "emulated": facts.emulated}
         queue = {"busy": load > 0, "waiting": max(load - 1, 0), "max_queue": worker.bound}
         if failure is None:
             return JsonResponse({"status": "ok"} | device | queue)
-        error = ApiError(503, failure, code="device_error").body()
+        # The reason may name the model's files.
+        reason = failure if http.scope["admitted"] else "Send the API key to see the reason."
+        error = ApiError(503, reason, code="device_error").body()
         return JsonResponse({"status": "stopped"} | device | queue | error, 503)
 
     @app.exception_handler(ApiError)

@@ -5,8 +5,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.folder import Folder
 from pumice.llm.generation import Generation
@@ -66,15 +64,6 @@ class Engine:
         ids = next_start(request, answer, self.model, self._folder)
         runner_of(self.model).read_ahead(ids, lambda *_: check())
 
-    def examine_device(self) -> str | None:
-        """Why the device can't do even a small product, if it can't."""
-        ones = np.ones((32, 32), np.int8)
-        try:
-            self.model.device.matmul(ones, ones)
-        except Exception as error:
-            return str(error) or type(error).__name__
-        return None
-
     def _check_length(self, text: str) -> None:
         """Tokenising megabytes at once takes seconds with the GIL, and hundreds of MB."""
         starts, count = range(0, len(text), _SLICE_CHARACTERS), 0
@@ -126,7 +115,9 @@ def _reply(generation: Generation, stream: TextStream, parser: Parser, one_call:
             yield parser.feed(stream.push(token.id))
             if stream.stopped:
                 break
-        yield parser.feed(stream.finish()) + parser.finish()
+        yield parser.feed(stream.finish()) + parser.finish(
+            cut_off=generation.finish_reason != "stop"
+        )
 
     with closing(generation):
         for parts in batches():

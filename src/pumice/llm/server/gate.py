@@ -1,4 +1,4 @@
-"""What a request passes before any route sees it: the API key, and the limit on its body."""
+"""What a request passes before any route sees it: the key or its origin, and its upload."""
 
 import asyncio
 import hashlib
@@ -9,60 +9,57 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pumice.llm.server.errors import ApiError
+from pumice.llm.server.origins import Origins
 from pumice.llm.server.responses import error_response
+from pumice.llm.server.uploads import Upload
 
-MAX_BODY_BYTES = 4 << 20
 _LINGER_SECONDS = 2.0
 
 
 class Gate:
-    """Leaves the body in `scope["body"]`. /health needs no key."""
+    """Leaves an `Upload` in `scope["upload"]`, and says in `scope["admitted"]` if the key fits.
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    Only /health is reached without the key. A web page can't know the key, so origins matter only
+    to a server that has none.
+    """
+
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Origins) -> None:
         self._app = app
         self._key = None if api_key is None else _digest(api_key.encode())
+        self._origins = origins
+        self._uploads: set[Upload] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, upload = Request(scope), Upload(self._uploads)
         try:
-            if scope["path"] != "/health":
-                self._check_key(request)
-            body = await _read_body(request)
+            admitted = self._admits(request)
+            await upload.read(receive, int(request.headers.get("content-length", 0)))
         except ApiError as error:
+            upload.release()
             await _refuse(error, receive, send)
         except ClientDisconnect:
             pass
         else:
-            await self._app({**scope, "body": body}, receive, send)
+            await self._app({**scope, "upload": upload, "admitted": admitted}, receive, send)
+        finally:
+            upload.release()
 
-    def _check_key(self, request: Request) -> None:
+    def _admits(self, request: Request) -> bool:
         if self._key is None:
-            return
+            self._origins.check(request)
+            return True
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         matches = hmac.compare_digest(_digest(key.strip(" ").encode("latin-1")), self._key)
-        if scheme.lower() != "bearer" or not matches:
+        admitted = matches and scheme.lower() == "bearer"
+        if not admitted and request.scope["path"] != "/health":
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
+        return admitted
 
 
 def _digest(key: bytes) -> bytes:
     """Digests have one length, so comparing them doesn't give away the key's."""
     return hashlib.sha256(key).digest()
-
-
-async def _read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
-    return bytes(body)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less."
-        raise ApiError(413, message, code="request_too_large")
 
 
 async def _refuse(error: ApiError, receive: Receive, send: Send) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import uvicorn
 
 from pumice.llm.server.app import make_app
-from pumice.llm.server.engine import Engine
+from pumice.llm.server.connections import BACKLOG, IDLE_SECONDS, Connection
+from pumice.llm.server.keeper import Keeper
+from pumice.llm.server.origins import Origins
 from pumice.llm.server.worker import Worker
 
 # How long a client that neither sends nor reads may hold up the end.
 _GRACE_SECONDS = 2
-# Longer than clients keep an idle connection, so that none is closed just as it is used again.
-_IDLE_SECONDS = 120
 
 
 class Server(uvicorn.Server):
@@ -21,24 +21,27 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        engine: Engine,
+        keeper: Keeper,
         name: str,
         *,
         api_key: str | None,
+        origins: Origins,
         max_queue: int,
         ready: Callable[[], None],
     ) -> None:
-        self._worker = Worker(engine, max_queue)
+        self._worker = Worker(keeper, max_queue)
         self._ready = ready
         config = uvicorn.Config(
-            make_app(self._worker, engine.model, name, api_key),
+            make_app(self._worker, name, api_key, origins),
             log_config=None,
             access_log=False,
             lifespan="off",
-            # httptools, if installed, drops the body of a request that offers HTTP/2, as Java's do.
-            http="h11",
+            http=Connection,
             ws="none",
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
+            backlog=BACKLOG,
+            # Otherwise a client on this machine could claim another's address in a header.
+            proxy_headers=False,
         )
         super().__init__(config)
 

@@ -35,14 +35,15 @@ def error_response(error: ApiError) -> Response:
 class AnswerResponse(Response):
     """Its status waits for the first token, so that an error until then has its own."""
 
-    def __init__(self, worker: Worker, request: Request, model: str) -> None:
+    def __init__(self, worker: Worker, request: Request, owner: bytes, model: str) -> None:
         super().__init__()
         self._worker = worker
         self._request = request
+        self._owner = owner
         self._shapes = Shapes(request, model)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._worker.submit(self._request)
+        job = self._worker.submit(self._request, self._owner)
         respond = self._stream if self._request.stream else self._whole
         sending = asyncio.create_task(respond(job, scope, receive, send))
         watching = asyncio.create_task(_until_disconnect(receive))

@@ -5,18 +5,24 @@ import logging
 import threading
 import time
 from collections import deque
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
 
 from pumice.errors import DeviceError, PumiceError
-from pumice.llm.server.engine import Engine, Event, Finish
+from pumice.llm.model import runner_of
+from pumice.llm.server.engine import Event, Finish
 from pumice.llm.server.errors import ApiError
+from pumice.llm.server.keeper import Keeper
 from pumice.llm.server.parser import Part
 from pumice.llm.server.request import ChatRequest, Request
 
 _log = logging.getLogger("pumice.serve")
 
-# A device that another program held up comes back, and /health should say so with no request.
+# A device that was held up, or a daemon that was stopped, may come back while nobody asks.
 _EXAMINE_SECONDS = 5.0
+# How long /health waits for a fresh look at the device, before it goes by the last one.
+_CHECK_UP_SECONDS = 1.0
 # A program that asks something else at once must not find the model reading ahead.
 _QUIET_SECONDS = 0.25
 
@@ -28,9 +34,12 @@ class _Cancelled(Exception):
 class Job:
     """A request, and the events of its answer on their way to the event loop."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, owner: bytes) -> None:
         self.request = request
+        self.owner = owner
         self.cancelled = False
+        self.has_begun = False
+        """Whether the client may have seen a part of the answer."""
         self.answer: list[Part] = []
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[Event | ApiError]()
@@ -50,17 +59,20 @@ class Job:
 class Worker:
     """Inside its block it answers jobs one at a time, in order, while `bound` more may wait."""
 
-    def __init__(self, engine: Engine, bound: int) -> None:
+    def __init__(self, keeper: Keeper, bound: int) -> None:
+        self.keeper = keeper
         self.bound = bound
         self.failure: str | None = None
-        """Why no request can succeed, if the device has stopped."""
-        self._engine = engine
+        """Why no request can succeed, if none can."""
+        self._checked_up = asyncio.Event()
+        self._report_check_up: Callable[[], object] | None = None  # set while one is wanted
         self._jobs: deque[Job] = deque()  # the first is being answered
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="pumice-serve")
 
     def __enter__(self) -> "Worker":
+        self._examine(thorough=True)
         self._thread.start()
         return self
 
@@ -73,14 +85,14 @@ class Worker:
         """The jobs that run or wait."""
         return len(self._jobs)
 
-    def submit(self, request: Request) -> Job:
+    def submit(self, request: Request, owner: bytes) -> Job:
         with self._changed:
             if self._stopping:
                 raise _shutting_down()
             if len(self._jobs) > self.bound:
                 message = f"The model is busy and its queue of {self.bound} is full. Try again."
                 raise ApiError(429, message, code="queue_full")
-            self._jobs.append(job := Job(request))
+            self._jobs.append(job := Job(request, owner))
             self._changed.notify()
         return job
 
@@ -90,6 +102,19 @@ class Worker:
             job.cancelled = True
             if job in self._jobs and job is not self._jobs[0]:
                 self._jobs.remove(job)
+
+    async def check_up(self) -> None:
+        """Brings `failure` up to date. While there are jobs, they show whether the model works."""
+        with self._changed:
+            if self._is_wanted():
+                return
+            if self._report_check_up is None:
+                self._checked_up = asyncio.Event()
+                tell = asyncio.get_running_loop().call_soon_threadsafe
+                self._report_check_up = partial(tell, self._checked_up.set)
+                self._changed.notify()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._checked_up.wait(), _CHECK_UP_SECONDS)
 
     def stop(self) -> None:
         """Ends every job with an error, and takes no more."""
@@ -104,15 +129,24 @@ class Worker:
         while self._jobs or not self._stopping:
             with self._changed:
                 patience = None if self.failure is None else _EXAMINE_SECONDS
-                self._changed.wait_for(self._is_wanted, patience)
-            if self.failure is not None and not self._stopping:
-                self.failure = self._engine.examine_device()
+                self._changed.wait_for(lambda: self._is_wanted() or self._report_check_up, patience)
+            if (self.failure is not None or self._report_check_up) and not self._stopping:
+                self._examine(thorough=self.failure is not None)
+            with self._changed:
+                report, self._report_check_up = self._report_check_up, None
+            if report:
+                report()
             if self._jobs:
                 self._serve(self._jobs[0])
 
+    def _examine(self, thorough: bool) -> None:
+        before, self.failure = self.failure, self.keeper.examine(thorough)
+        if self.failure != before:
+            _log.info("%s", f"Can't answer: {self.failure}" if self.failure else "Answering again")
+
     def _serve(self, job: Job) -> None:
         started = time.monotonic()
-        last = self._answer(job)
+        last = self._answer_or_examine(job)
         _log.info("%s (%.1f s)", _outcome(last), time.monotonic() - started)
         # A client that asks again as soon as it has its answer must find its place free.
         with self._changed:
@@ -133,17 +167,30 @@ class Worker:
             if self._changed.wait_for(self._is_wanted, _QUIET_SECONDS):
                 return
         try:
-            self._engine.read_ahead(request, answer, check)
+            self.keeper.engine.read_ahead(request, answer, check)
+            return
         except _Cancelled:
-            pass
+            return
         except (PumiceError, MemoryError) as error:
             _log.info("Failed to read ahead: %s", error)
-            self.failure = self._engine.examine_device()
         except Exception:
             _log.exception("Reading ahead met a bug in pumice")
+        self._examine(thorough=True)
 
     def _is_wanted(self) -> bool:
         return bool(self._jobs) or self._stopping
+
+    def _answer_or_examine(self, job: Job) -> Finish | ApiError | None:
+        """After a failure, finds out whether the next request would fail too."""
+        loads, last = self.keeper.loads, self._answer(job)
+        if isinstance(last, ApiError) and last.status == 500:
+            self._examine(thorough=True)
+            if self.failure is not None:
+                return ApiError(503, str(last), code="device_error")
+            # The daemon was restarted since the last request, which is no reason to fail this one.
+            if self.keeper.loads > loads and not job.has_begun:
+                return self._answer(job)
+        return last
 
     def _answer(self, job: Job) -> Finish | ApiError | None:
         """Passes on all events but the last, which it returns. A cancelled job has none."""
@@ -151,9 +198,12 @@ class Worker:
             job.check()
             if self.failure is not None:
                 return ApiError(503, self.failure, code="device_error")
-            with closing(self._engine.answer(job.request, job.check)) as events:
+            engine = self.keeper.engine
+            runner_of(engine.model).owner = job.owner
+            with closing(engine.answer(job.request, job.check)) as events:
                 while not isinstance(event := next(events), Finish):
                     job.check()
+                    job.has_begun = True
                     job.answer += event
                     job.put(event)
             return event
@@ -162,8 +212,7 @@ class Worker:
         except ApiError as error:
             return error.with_traceback(None)
         except DeviceError as error:
-            self.failure = self._engine.examine_device()
-            return ApiError(500 if self.failure is None else 503, str(error), code="device_error")
+            return ApiError(500, str(error), code="device_error")
         except (PumiceError, MemoryError) as error:
             return ApiError(500, str(error) or "Out of memory.")
         except Exception as error:
