@@ -129,3 +129,40 @@ def test_wrong_uses(npu):
         npu.compile(ops.attention)(q[:, :3], k, v)
     with pytest.raises(ValueError, match="can't keep"):
         cache.truncate(1)
+
+
+def test_a_second_append_to_a_layer_is_refused(device):
+    (cache, f), (q, k, v) = cached(device), operands(4, 4, 4, 2, 32)
+    twice = device.compile(lambda q, k, v: f(q, k, v) + f(q, v, k))
+    for wrong in (lambda: [f(q, k, v), f(q, v, k)], lambda: twice(q, k, v)):
+        with pytest.raises(ValueError, match="layer 1"), cache.appending(4):
+            wrong()
+        assert cache.length == 0
+    with cache.appending(4):  # two sets of queries may share their keys and values
+        result = device.compile(lambda q, k, v: f(q, k, v) + f(q * 2, k, v))(q, k, v)
+    assert error(result, reference(q, k, v) + reference(q * 2, k, v)) < 2e-3
+
+
+def test_tokens_that_were_never_written_are_never_read(device):
+    (cache, f), (q, k, v) = cached(device), operands(8, 8, 4, 2, 32)
+    with cache.appending(3):
+        pass
+    assert cache.length == 0
+    through(cache, f, q, k, v, 0, 4, 4)
+    with pytest.raises(ValueError, match="layer 0 of the cache lacks token 0"), cache.appending(4):
+        ops.attention(q[4:], k[4:], v[4:], cache=cache[0])
+    assert error(through(cache, f, q, k, v, 4, 4, 4), reference(q, k, v)[4:]) < 2e-3
+    cache.truncate(0)
+    with cache.appending(8):
+        results = [ops.attention(q, k, v, cache=cache[layer]) for layer in (0, 1)]
+    assert all(error(result, reference(q, k, v)) < 2e-3 for result in results)
+
+
+def test_a_cache_stays_put_inside_appending(device):
+    (cache, f), (q, k, v) = cached(device), operands(8, 8, 4, 2, 32)
+    through(cache, f, q, k, v, 0, 4, 4)
+    with cache.appending(4):
+        for wrong in (lambda: cache.truncate(1), cache.appending(1).__enter__):
+            with pytest.raises(ValueError, match="inside its own"):
+                wrong()
+        assert error(f(q[4:], k[4:], v[4:]), reference(q, k, v)[4:]) < 2e-3

@@ -93,7 +93,7 @@ def test_a_closed_device_says_so(device):
     w, x = device.pack(B), device.asarray(A)
     device.close()
     device.close()
-    for use in (lambda: device.matmul(A, w), lambda: w.update(B), x.numpy):
+    for use in (lambda: device.matmul(A, w), lambda: w.update(B), lambda: x @ B):
         with pytest.raises(pumice.DeviceError, match="closed"):
             use()
 

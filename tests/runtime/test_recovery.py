@@ -265,13 +265,19 @@ def test_appends_to_a_cache(npu):
     assert assert_right_after_a_fault_at_each_job(npu, call) == 16
 
 
-def test_an_append_may_be_made_again_with_other_data(npu):
+def test_a_failed_append_may_be_made_again_with_other_data(npu, monkeypatch):
+    def run_and_then_fail(attempt, guard=npu._context.backend.guard):
+        guard(attempt)
+        raise KeyboardInterrupt
+
     (cache, f), (x, y) = appending(npu), random((2, 12, 1, 32))
     with cache.appending(12):
         expected = f(y)
     cache.truncate(250)
     with cache.appending(12):
-        f(x)
+        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+            patch.setattr(npu._context.backend, "guard", run_and_then_fail)
+            f(x)
         assert np.array_equal(f(y), expected)
 
 

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pumice.compiler import numerics
-from pumice.host.types import Precision
+from pumice.host.types import Array, Precision
 
 LEAVES = ("input", "constant", "array", "weight")
 VIEWS = ("reshape", "transpose", "index")
@@ -18,6 +18,9 @@ VIEWS = ("reshape", "transpose", "index")
 FLOATS = (Precision.FLOAT16.dtype, Precision.BFLOAT16.dtype, Precision.FLOAT32.dtype)
 QUANTIZED = (Precision.INT8.dtype, Precision.INT16.dtype)
 INTEGERS = (*QUANTIZED, Precision.INT32.dtype)
+
+COMPARING_FUNCTIONS = (np.array_equal, np.array_equiv)
+"""These swallow the error of an operand that can't become an array, and answer False."""
 
 _serials = itertools.count()
 _tracing = ContextVar("tracing", default=False)
@@ -72,7 +75,8 @@ class Tensor:
 
     def astype(self, dtype: Any) -> "Tensor":
         """Rounds to another float type."""
-        if np.dtype(dtype) == self.dtype:
+        # A float32 tensor may stand for float64 values, which this node then rounds.
+        if np.dtype(dtype) == self.dtype and (self.dtype != np.float32 or self.op == "weight"):
             return self
         if self.dtype not in FLOATS or np.dtype(dtype) not in FLOATS:
             raise TypeError(
@@ -103,8 +107,34 @@ class Tensor:
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise TypeError("a traced tensor has no data: use pumice.ops and + * @ on it, not NumPy")
 
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        if function in COMPARING_FUNCTIONS:
+            self._refuse_comparison()
+        return without_dispatch(function, args, kwargs)
+
     def __bool__(self) -> bool:
         raise TypeError("a traced tensor has no data, so a compiled function can't branch on it")
+
+    def __len__(self) -> int:
+        return len(self._stand_in())
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _refuse_comparison(self, _other: object = None) -> NoReturn:
+        raise TypeError(
+            "a compiled function can't compare tensors: compute the mask with NumPy outside it, "
+            "and pass it as an argument"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        """Once the user's function has returned, a tensor is a node, which equals only itself."""
+        if is_tracing():
+            self._refuse_comparison()
+        return self is other
+
+    __hash__ = object.__hash__
+    __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse_comparison
 
     def __repr__(self) -> str:
         return f"{self.op} {self.dtype}{list(self.shape)}"
@@ -112,6 +142,11 @@ class Tensor:
     def _stand_in(self) -> Any:
         """An array of this shape that takes no memory, on which NumPy checks a view."""
         return np.broadcast_to(np.int8(0), self.shape)
+
+
+def without_dispatch(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls a NumPy function as if no argument had an `__array_function__`."""
+    return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
 
 
 def basic_index(key: Any) -> tuple[Any, ...]:
@@ -137,15 +172,27 @@ def is_tracing() -> bool:
     return _tracing.get()
 
 
+def as_array(value: Any) -> Array:
+    """`numpy.asarray`, which would drop a mask and so use the values that it hides."""
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError("a masked array has no values under its mask: pass x.filled(0) or the like")
+    return np.asarray(value)
+
+
 def lift(value: Any) -> Tensor:
-    """A tensor for anything that an op accepts. A NumPy array is copied, as a constant."""
+    """A tensor for anything that an op accepts. A NumPy array is copied, as a constant.
+
+    A float64 constant becomes float32, and keeps its own values as the attribute "exact".
+    """
     if isinstance(value, Tensor):
         return value
     if hasattr(value, "_as_tensor"):  # weights and device arrays
         leaf: Tensor = value._as_tensor()
         return leaf
-    array = np.array(numerics.native(value), order="C")
-    return Tensor("constant", array.shape, array.dtype, value=array)
+    given = as_array(value)
+    array = np.array(numerics.native(given), order="C")
+    exact = {"exact": np.array(given, np.float64)} if given.itemsize > array.itemsize else {}
+    return Tensor("constant", array.shape, array.dtype, None, value=array, **exact)
 
 
 def ordered(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -210,16 +257,37 @@ def _operand(op: str, value: Any, other: Any) -> Tensor:
     if not isinstance(value, int | float | np.number):
         return lift(value)
     dtype = np.dtype(np.float32) if isinstance(other, int | float) else lift(other).dtype
-    with np.errstate(all="ignore"):
-        number = np.array(value, np.float64).astype(dtype)
-    lost = np.isinf(number) != math.isinf(value) if dtype in FLOATS else number != value
+    try:
+        with np.errstate(all="ignore"):
+            number = np.array(value, np.float64).astype(dtype)
+    except OverflowError:
+        raise ValueError(f"{op}: {dtype} can't hold an integer of that size") from None
+    if dtype in FLOATS:
+        # A term that rounds to zero changes no sum, but such a factor would wipe out a product.
+        lost = np.isinf(number) != math.isinf(value) or (op != "add" and value and not number)
+    else:
+        lost = number != value
     if lost:
         raise ValueError(f"{op}: {dtype} can't hold {value}")
-    return lift(number)
+    return lift(float(value) if dtype == np.float32 and isinstance(value, int | float) else number)
+
+
+def _is_tiny_factor(number: Any, x: Any) -> bool:
+    """Whether x is float16, and the number so small that float16 would drop its digits."""
+    if not isinstance(number, float | np.floating) or isinstance(x, int | float):
+        return False
+    return (
+        0 < abs(float(number)) < 2.0**-14
+        and lift(x).dtype == np.float16
+        and (float(np.float16(number)) != float(number))
+    )
 
 
 def elementwise(op: str, a: Any, b: Any) -> Tensor:
     """add, mul or scale."""
+    for x, number in ((a, b), (b, a)):
+        if op == "mul" and _is_tiny_factor(number, x):
+            return elementwise(op, lift(x).astype(np.float32), number).astype(np.float16)
     a = _operand(op, a, b)
     b = _operand(op, b, a)
     require_arithmetic(op, a)

@@ -1,17 +1,21 @@
 """What a device and everything on it share: the site, its lock and the cache of programs."""
 
+import atexit
 import os
 import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pumice.compiler.backend import Backend
+from pumice.driver import kernel  # noqa: F401  (see `_close_at_exit`)
 from pumice.errors import DeviceError
+from pumice.runtime.graphs import Graphs
+from pumice.runtime.keeper import Keeper
 from pumice.runtime.site import Site, Stats
 from pumice.runtime.traced import Traced
 
@@ -31,15 +35,18 @@ class Context:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.closed = False
+        self.arrays = Keeper(site)
         self._process = os.getpid()
         self._lock: Any = threading.RLock()
         self._programs: OrderedDict[Hashable, Traced] = OrderedDict()
+        self._graphs = weakref.WeakValueDictionary[int, Graphs]()
         self._handles = 0
         self._dropped: deque[int] = deque()
         self._background = ThreadPoolExecutor(1, thread_name_prefix="pumice")
         self._submitted: set[Future[Any]] = set()
         self._worker: int | None = None
         site.on_move(partial(_forget, weakref.ref(self)))
+        _CONTEXTS.add(self)
 
     @property
     def backend(self) -> Backend:
@@ -73,6 +80,12 @@ class Context:
     else:
         # The lock's own method is C, so Ctrl-C can't land between the block's end and the release.
         __exit__ = property(lambda self: self._lock.__exit__)
+
+    def holding_arrays(self) -> AbstractContextManager[Any]:
+        """Enter this to read or write device arrays, which is allowed after `close` too."""
+        self._check_process()
+        lock: AbstractContextManager[Any] = self._lock
+        return lock if self.closed else self
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -112,6 +125,15 @@ class Context:
         self._handles += 1
         weakref.finalize(handle, self._dropped.append, id(resource))
 
+    def watch(self, graphs: Graphs) -> None:
+        """Makes a function's graphs let go of each resource whose handle is dropped."""
+        self._graphs[id(graphs)] = graphs
+
+    def _drop_graphs(self, resource: int | None) -> None:
+        for reference in self._graphs.valuerefs():  # a copy, since any thread may add to them
+            if graphs := reference():
+                graphs.drop(resource)
+
     def collect(self) -> None:
         """Finalizers fire at any moment, so they only leave a note, which is acted on here."""
         if not self._dropped:
@@ -119,7 +141,9 @@ class Context:
         with self._lock:
             while self._dropped:
                 self._handles -= 1
-                self.drop_programs(self._dropped.popleft())
+                resource = self._dropped.popleft()
+                self.drop_programs(resource)
+                self._drop_graphs(resource)
 
     def drop_programs(self, resource: int | None) -> None:
         """Drops those that hold the resource with this id, or with None all."""
@@ -152,6 +176,22 @@ class Context:
         self._background.shutdown(self._may_wait())
         with self._lock:
             if not self.closed:
-                self.closed = True
                 self._programs.clear()
-                self.site.close()
+                self._drop_graphs(None)
+                with self.arrays.keeping_values():
+                    self.closed = True
+                    self.site.close()
+
+
+_CONTEXTS: weakref.WeakSet[Context] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Lets later exit handlers read arrays.
+
+    Handlers run last first, so this one runs before that of `kernel`, which closes every driver.
+    """
+    for context in list(_CONTEXTS):
+        if isinstance(context.site.owner, Backend) and context.arrays.has_any():
+            context.close()

@@ -61,6 +61,7 @@ class LocalSite(Site):
         self.owner = self._backend = backend
         self.cores = backend.driver.cores if backend.driver else ()
         self.emulated = emulated
+        self.maps_arrays = backend.driver is not None
 
     @property
     def backend(self) -> Backend:
@@ -114,6 +115,9 @@ class LocalSite(Site):
         if not self._backend.driver:
             raise DeviceError("the CPU runs no register programs: record on the emulator")
         return self._backend.driver.record(path)
+
+    def unshare(self) -> None:
+        """The driver's ports do that themselves."""
 
     def close(self) -> None:
         self._backend.executor.close()

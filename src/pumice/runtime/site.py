@@ -85,6 +85,9 @@ class Site(ABC):
     counts_freely: bool
     """Whether `stats` may be read while another thread is in a call."""
 
+    maps_arrays: bool
+    """Whether device arrays lie in memory that goes with the site, rather than on the heap."""
+
     memory_limit: int | None = None
     """The daemon's, for each client."""
 
@@ -141,6 +144,10 @@ class Site(ABC):
     @abstractmethod
     def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """As `Driver.record`."""
+
+    @abstractmethod
+    def unshare(self) -> None:
+        """After `close`, or in a forked child, makes the memory of arrays this process's own."""
 
     @abstractmethod
     def close(self) -> None: ...

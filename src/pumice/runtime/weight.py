@@ -1,14 +1,16 @@
 """The user's handle on a resident weight."""
 
-from typing import Any
+import numbers
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pumice.compiler import numerics
-from pumice.compiler.graph import Tensor
+from pumice.compiler.graph import COMPARING_FUNCTIONS, Tensor, as_array, without_dispatch
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.weights import Source, shape_of
 from pumice.host.types import Array
+from pumice.runtime import dispatch
 from pumice.runtime.context import Context
 
 
@@ -17,7 +19,7 @@ def _source(b: Any, quant: str | None) -> tuple[Source, np.dtype[Any], numerics.
     if isinstance(b, Tiles):
         return b, b.dtype, b.encoding
     joined = isinstance(b, list | tuple) and b and all(getattr(x, "ndim", 0) == 2 for x in b)
-    parts = [numerics.native(part) for part in (b if joined else [b])]
+    parts = [numerics.native(as_array(part)) for part in (b if joined else [b])]
     if parts[0].ndim != 2:
         raise ValueError(f"a weight is a [K, N] matrix, but the shape is {parts[0].shape}")
     if len({part.shape[0] for part in parts}) > 1:
@@ -30,8 +32,6 @@ def _source(b: Any, quant: str | None) -> tuple[Source, np.dtype[Any], numerics.
 
 class Weight:
     """A [K, N] matrix that `Device.pack` made resident. Dropping it frees its memory."""
-
-    __array_ufunc__ = None  # so that `array @ weight` comes to __rmatmul__
 
     def __init__(self, context: Context, b: Any, quant: str | None, spread: bool = True) -> None:
         source, self.dtype, _ = _source(b, quant)
@@ -71,14 +71,40 @@ class Weight:
         return tiles
 
     def __rmatmul__(self, a: Any) -> Any:
-        from pumice.runtime.compiled import matmul_on  # which imports this module
+        return dispatch.call_ufunc(self._context, np.matmul, "__call__", (a, self), {})
 
-        return matmul_on(self._context, a, self)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if ufunc is not np.matmul:
+            self._values()
+        return dispatch.call_ufunc(self._context, ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        if function in COMPARING_FUNCTIONS:
+            self._values()
+        return without_dispatch(function, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """A weight is a handle, which equals only itself. Its values can't be compared."""
+        is_data = isinstance(other, numbers.Number | list | tuple) or hasattr(other, "__array__")
+        if is_data and not isinstance(other, Weight):
+            self._values()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a packed weight can't be copied or pickled: pack the matrix again, "
+            "or use pumice.save_weights"
+        )
 
     def __repr__(self) -> str:
         return f"<pumice.Weight {self.quant or self.dtype}{list(self.shape)}>"
 
     def __array__(self, *_: Any, **__: Any) -> Array:
+        self._values()
+
+    def _values(self) -> NoReturn:
         raise TypeError("a packed weight can only be the right operand of a matmul")
 
     def _as_tensor(self) -> Tensor:

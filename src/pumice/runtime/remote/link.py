@@ -15,6 +15,7 @@ import numpy as np
 
 from pumice.compiler.backend import HOST
 from pumice.driver.base import Buffer
+from pumice.driver.linux import map_zeros
 from pumice.driver.port import borrow
 from pumice.host.sizes import round_up
 from pumice.runtime.remote.connection import Connection
@@ -87,4 +88,10 @@ class Link:
 
     def close(self) -> None:
         self.connection.close()
-        self._mailbox, self._region = None, np.zeros(0, np.uint8)
+        self._mailbox = None
+
+    def unshare(self) -> None:
+        """Puts zeros of this process's own in the place of the shared memory."""
+        if self._region.size:
+            map_zeros(self._region.ctypes.data, self._region.size)
+        self._region = np.zeros(0, np.uint8)

@@ -83,6 +83,7 @@ class _Program:
 
 class RemoteSite(Site):
     counts_freely = False
+    maps_arrays = True
     scratch_bytes = 0
 
     def __init__(self) -> None:
@@ -151,6 +152,9 @@ class RemoteSite(Site):
 
     def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         raise self._refusal("a recording, which would hold other clients' jobs,")
+
+    def unshare(self) -> None:
+        self._link.unshare()
 
     def close(self) -> None:
         self._final = Stats(0, 0, 0, 0, 0, 0)
