@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pumice.cli.output import guard_output
 from pumice.errors import PumiceError
 
 DeviceOption = Annotated[
@@ -68,6 +69,7 @@ def replace_closed_streams() -> None:
 
 def run_reporting_errors(command: Callable[[], int], usage_hint: str = "") -> int:
     """Runs a command, and turns the ways in which it may end into an exit status."""
+    guard_output()
     try:
         status = _raising_broken_pipe(command)
         sys.stdout.flush()

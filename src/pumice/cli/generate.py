@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from pumice.cli import models
-from pumice.cli.common import DeviceOption, JsonOption, print_json
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+from pumice.cli.piped import PipedText
 from pumice.cli.progress import ProgressBar
 
 
@@ -51,8 +52,8 @@ def command(
 ) -> None:
     """Answer a prompt with a language model.
 
-    The prompt goes through the model's chat template, if it has one. A prompt that starts with -
-    goes last, after --.
+    The prompt goes through the model's chat template, if it has one. Text that is piped in goes
+    before it. A prompt that starts with - goes last, after --.
     """
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw turns off. Drop one.")
@@ -67,10 +68,14 @@ def command(
         ignore_eos=ignore_eos,
     )
     text = _read_prompt(prompt)
+    piped = None if prompt == "-" else PipedText()
     with (
         models.loaded(name, quant, device, adapter, warm=False) as (model, folder),
         ProgressBar("Reading the prompt") as progress,
     ):
+        if piped and (before := piped.text().rstrip("\n")).strip():
+            note(f"The prompt starts with {len(before)} characters from stdin.")
+            text = f"{before}\n\n{text}"
         if raw or (folder.template is None and system is None):
             generation = model.generate(text, progress=progress, **options)
         else:

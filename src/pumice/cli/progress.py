@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from pumice.cli.common import note
+from pumice.cli.output import unguarded
 
 _SECONDS_BETWEEN_LINES = 3.0
 
@@ -37,8 +38,11 @@ class ProgressBar:
         from rich.progress import Progress
 
         if self._bar is None:
-            console = Console(stderr=True)
-            self._bar = Progress(console=console, transient=True, redirect_stdout=False)
+            console = Console(file=unguarded(sys.stderr))
+            # Text that rich redirects would go around the guard of `output.py`.
+            self._bar = Progress(
+                console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
             self._bar.add_task(self._label, total=total)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=done)
