@@ -33,7 +33,7 @@ class RMSNorm:
 
 
 class Table(Protocol):
-    """A tensor of which only the rows that are asked for take memory."""
+    """A tensor whose rows are looked up by number."""
 
     def __getitem__(self, rows: Sequence[int], /) -> NDArray[Any]: ...
 
@@ -41,7 +41,7 @@ class Table(Protocol):
 class Tensors(Protocol):
     """A checkpoint or a pack."""
 
-    def mapped(self, name: str) -> NDArray[Any]: ...
+    def read(self, name: str) -> NDArray[Any]: ...
 
     def table(self, name: str) -> Table: ...
 

@@ -188,7 +188,7 @@ class Network:
     def __init__(self, config: Config, load: Loader) -> None:
         self.config = config
         self.embedding = load.checkpoint.table(EMBEDDING)
-        # The largest tensor is packed first, while its mapped pages can't add to a full model.
+        # The largest matrix is packed first, while its temporary copies can't add to a full model.
         self.lm_head = load.linear("lm_head")
         self.norm = config.norm(load, "norm")
         self.recurrence = Recurrence(config.state_size) if config.state_size else None
