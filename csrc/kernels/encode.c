@@ -3,7 +3,7 @@
 
 #include <float.h>
 
-enum { INFINITY_BITS = 0x7f800000, BLOCK_VECTORS = ROTATION / LANES };
+enum { BLOCK_VECTORS = ROTATION / LANES };
 
 bool can_encode(int64_t mode, int64_t type, int64_t out_type) {
     if (mode == SCALE) return is_float(type) && out_type == PM_FLOAT16;
@@ -75,19 +75,18 @@ void rotate(const void *x, int64_t type, int64_t count, float *out) {
     rotate(last, PM_FLOAT32, ROTATION, out + whole);
 }
 
-/* As integers, magnitudes keep their order, and NaN is above infinity. */
-INLINE vi magnitude_bits(bool finite_only, vf v) {
-    const vi bits = (vi)vabs(v);
+INLINE vi counted_bits(bool finite_only, vf v) {
+    const vi bits = magnitude_bits(v);
     return finite_only ? bits & (bits < INFINITY_BITS) : bits;
 }
 
 INLINE float largest_of(bool finite_only, const float *x, int64_t count) {
     vi even = {0}, odd = {0};
     for (; count >= 2 * LANES; count -= 2 * LANES, x += 2 * LANES) {
-        even = vmax_int(even, magnitude_bits(finite_only, vload(x)));
-        odd = vmax_int(odd, magnitude_bits(finite_only, vload(x + LANES)));
+        even = vmax_int(even, counted_bits(finite_only, vload(x)));
+        odd = vmax_int(odd, counted_bits(finite_only, vload(x + LANES)));
     }
-    EACH_VECTOR(count, odd = vmax_int(odd, magnitude_bits(finite_only, vget(x + i, n))));
+    EACH_VECTOR(count, odd = vmax_int(odd, counted_bits(finite_only, vget(x + i, n))));
     const vi bits = vmax_int(even, odd);
     return vlargest(vselect(bits < INFINITY_BITS, (vf)bits, vsplat(INFINITY)));
 }
@@ -95,6 +94,58 @@ INLINE float largest_of(bool finite_only, const float *x, int64_t count) {
 float magnitude(int64_t mode, const float *x, int64_t count) {
     const float largest = largest_of(false, x, count);
     return mode == SCALE && isinf(largest) ? largest_of(true, x, count) : largest;
+}
+
+INLINE int32_t highest(vi v) {
+    unrolled_for (int distance = LANES / 2; distance; distance /= 2)
+        v = vmax_int(v, (vi)vswap((vf)v, distance));
+    return v[0];
+}
+
+extent extent_of(const float *x, int64_t count) {
+    vi top = {0}, bottom = reversed(top);
+    const int64_t whole = count & -(4 * LANES);
+    for (const float *at = x; at < x + whole; at += 4 * LANES) {
+        vi v[4];
+        unrolled_for (int i = 0; i < 4; i++) v[i] = magnitude_bits(vload(at + i * LANES));
+        top = vmax_int(top, highest_of_four(v));
+        unrolled_for (int i = 0; i < 4; i++) v[i] = reversed(v[i]);
+        bottom = vmax_int(bottom, highest_of_four(v));
+    }
+    EACH_VECTOR(count - whole, {
+        const vi bits = magnitude_bits(vget(x + whole + i, n));
+        top = vmax_int(top, bits);
+        bottom = vmax_int(bottom, reversed(bits));
+    });
+    const vi ends = {highest(top), highest(bottom)};
+    const bool finite = ends[0] < INFINITY_BITS;
+    const float largest = finite ? ((vf)ends)[0] : largest_of(true, x, count);
+    return (extent){largest, ((vf)reversed(ends))[1], finite};
+}
+
+void raise_peak(const void *x, int64_t type, int64_t rows, int64_t stride, int64_t count,
+                float *peak) {
+    const int64_t bytes = 2 * count, whole = bytes & -(4 * (int64_t)sizeof(vf));
+    vi top = {0};
+    for (int64_t row = 0; row < rows; row++) {
+        const char *start = row_at(x, row, stride), *at = start;
+        for (; at < start + whole; at += 4 * sizeof(vf))
+            unrolled_for (int i = 0; i < 4; i++)
+                top = vmax_int16(top, (vi)vload(at + i * sizeof(vf)) & 0x7fff7fff);
+        for (; at + sizeof(vf) <= start + bytes; at += sizeof(vf))
+            top = vmax_int16(top, (vi)vload(at) & 0x7fff7fff);
+        if (at == start + bytes) continue;
+        vi tail = {0};
+        memcpy(&tail, at, start + bytes - at);
+        top = vmax_int16(top, tail & 0x7fff7fff);
+    }
+    const uint16_t halves[LANES] = {highest(vmax_int(top >> 16, top & 0xffff))};
+    const vf value = type == PM_FLOAT16 ? vload_f16(halves) : vload_bf16(halves);
+    float found = isfinite(value[0]) ? value[0] : INFINITY, known;
+    __atomic_load(peak, &known, __ATOMIC_RELAXED);
+    while (known < found && !__atomic_compare_exchange(peak, &known, &found, true, __ATOMIC_RELAXED,
+                                                       __ATOMIC_RELAXED)) {
+    }
 }
 
 float scale_for(int64_t mode, float largest) {
@@ -127,6 +178,9 @@ void encode(int64_t mode, const float *x, int64_t count, float scale, void *out)
         quantize(x, count, scale, out);
     } else if (scale >= FLT_MIN) {
         const float inverse = 1 / scale;
+        for (; count >= 4 * LANES; count -= 4 * LANES, x += 4 * LANES, out += 8 * LANES)
+            unrolled_for (int i = 0; i < 4 * LANES; i += LANES)
+                vstore_f16(row_at(out, i, 2), vload(x + i) * inverse);
         EACH_VECTOR(count, store_halves(row_at(out, i, 2), n, vget(x + i, n) * inverse));
     } else { /* The inverse of a subnormal scale is no float. */
         EACH_VECTOR(count, store_halves(row_at(out, i, 2), n, vget(x + i, n) / scale));

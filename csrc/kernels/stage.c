@@ -1,6 +1,7 @@
 /* Writes the rows of a matrix as NPU features: normalised or gated, encoded and tiled in one pass.
  *
  * Rows are encoded one by one into a dense block, which then goes to each piece in whole lines.
+ * If they are given, `marks` gets a byte for each scaled row, and `peak` follows copied floats.
  */
 #include "kernels/encode.h"
 #include "kernels/moves.h"
@@ -13,11 +14,12 @@ static int stage_all(const void *arguments);
 PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t column_stride;
           int64_t rows; int64_t width; const float *norm_weight; double eps; const float *gate;
           int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
-          const pm_piece *pieces; int64_t piece_count;) {
+          const pm_piece *pieces; int64_t piece_count; uint8_t *marks; float *peak;) {
     if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
     if (a->gate && (a->x_type != PM_FLOAT32 || a->norm_weight)) return -EINVAL;
     if (a->norm_weight && !is_float(a->x_type)) return -EINVAL;
     if (a->mode != COPY && a->rows && !a->scales) return -EINVAL;
+    if ((a->marks && a->mode != SCALE) || (a->peak && size_of(a->out_type) != 2)) return -EINVAL;
     return stage_all(a);
 }
 
@@ -56,7 +58,13 @@ static int64_t encode_row(const plan *p, int64_t row, const void *x, const float
         return count;
     }
     const float *values = prepared(a->mode, x, type, p->read_count, floats);
-    if (a->measure) a->scales[row] = scale_for(a->mode, magnitude(a->mode, values, ready));
+    if (a->measure && a->marks) {
+        const extent found = extent_of(values, ready);
+        a->scales[row] = scale_for(SCALE, found.largest);
+        a->marks[row] = marks_for(found, a->scales[row]);
+    } else if (a->measure) {
+        a->scales[row] = scale_for(a->mode, magnitude(a->mode, values, ready));
+    }
     encode(a->mode, values + skipped, count, a->scales[row], out);
     return count;
 }
@@ -97,6 +105,7 @@ static int stage_rows(const void *context, int64_t first, int64_t end) {
                                    row_at(gate.base, i, gate.row_stride), floats, out);
             memset(out + device_bytes(p, count), 0, p->encoded_pitch - device_bytes(p, count));
         }
+        if (a->peak) raise_peak(encoded, a->out_type, live, p->encoded_pitch, p->count, a->peak);
         write_pieces(p, row, rows, encoded);
     }
     return 0;

@@ -1,6 +1,7 @@
 /* Packs B[depth, columns] as NPU weights, and measures its columns for that.
  *
  * Both work on blocks of B's transpose, in which a column is a row like those of `stage`.
+ * `marks` and `peak` are optional, and mean what they do there.
  */
 #include "kernels/encode.h"
 #include "kernels/moves.h"
@@ -16,35 +17,26 @@ static int measure_columns(const void *context, int64_t first, int64_t end);
 static int tile_all(const void *arguments);
 
 PM_KERNEL(measure, const void *x; int64_t x_type; int64_t k_stride; int64_t n_stride; int64_t depth;
-          int64_t columns; int64_t mode; float *scales;) {
+          int64_t columns; int64_t mode; float *scales; uint8_t *marks;) {
     if (!is_float(a->x_type) || (a->mode != SCALE && a->mode != QUANTIZE)) return -EINVAL;
     const int64_t step = a->k_stride == size_of(a->x_type) ? 16 : 2 * BLOCK_COLUMNS;
     return share(a->columns, step, 4 * a->depth, measure_columns, a);
 }
 
-/* Without a rotation, rows that lie densely need no transposing. */
-static void measure_across(const measure_args *a, int64_t column, int64_t columns) {
-    _Alignas(CACHE_LINE) float floats[4 * BLOCK_DEPTH];
-    float *largest = memset(a->scales + column, 0, columns * sizeof(float));
-    const char *x = row_at(a->x, column, a->n_stride);
-    for (int64_t k = 0; k < a->depth; k++, x += a->k_stride) {
-        prefetch(x + 4 * a->k_stride, least(columns * a->n_stride, 8 * CACHE_LINE));
-        const float *values = prepared(SCALE, x, a->x_type, columns, floats);
-        EACH_VECTOR(columns, {
-            const vf v = vabs(vget(values + i, n));
-            vput(largest + i, n, vmax(vget(largest + i, n), vselect(v < INFINITY, v, (vf){0})));
-        });
-    }
-    for (int64_t i = 0; i < columns; i++) largest[i] = scale_for(SCALE, largest[i]);
+static void conclude(const measure_args *a, int64_t column, extent found) {
+    a->scales[column] = scale_for(a->mode, found.largest);
+    if (a->marks) a->marks[column] = a->mode == SCALE ? marks_for(found, a->scales[column]) : 0;
 }
 
-static int measure_columns(const void *context, int64_t first, int64_t end) {
-    const measure_args *a = context;
-    if (a->mode == SCALE && a->n_stride == size_of(a->x_type) && a->columns >= LANES) {
-        for (; first < end; first += 4 * BLOCK_DEPTH)
-            measure_across(a, first, least(4 * BLOCK_DEPTH, end - first));
-        return 0;
-    }
+static void widen(extent *e, int64_t mode, const float *x, int64_t count) {
+    const extent part =
+        mode == SCALE ? extent_of(x, count) : (extent){magnitude(mode, x, count), 0, true};
+    if (part.largest > e->largest) e->largest = part.largest;
+    if (part.smallest > 0 && part.smallest < e->smallest) e->smallest = part.smallest;
+    e->finite &= part.finite;
+}
+
+static void measure_down(const measure_args *a, int64_t first, int64_t end) {
     const strided b = {a->x, a->x_type, a->n_stride, a->k_stride};
     _Alignas(CACHE_LINE) char spare[BLOCK_COLUMNS * BLOCK_PITCH];
     _Alignas(CACHE_LINE) float floats[4 * BLOCK_DEPTH];
@@ -53,7 +45,8 @@ static int measure_columns(const void *context, int64_t first, int64_t end) {
     const int64_t down = has_dense_rows(b) ? 4 * BLOCK_DEPTH : BLOCK_DEPTH;
     for (int64_t column = first; column < end; column += across) {
         const int64_t columns = least(across, end - column);
-        float *largest = memset(a->scales + column, 0, columns * sizeof(float));
+        extent found[BLOCK_COLUMNS];
+        for (int64_t i = 0; i < columns; i++) found[i] = (extent){0, INFINITY, true};
         for (int64_t k = 0; k < a->depth; k += down) {
             const int64_t depth = least(down, a->depth - k);
             const strided x =
@@ -61,23 +54,62 @@ static int measure_columns(const void *context, int64_t first, int64_t end) {
             for (int64_t i = 0; i < columns; i++) {
                 const float *values =
                     prepared(a->mode, offset_by(x, i, 0).base, x.type, depth, floats);
-                const float found = magnitude(a->mode, values, prepared_count(a->mode, depth));
-                if (found > largest[i]) largest[i] = found;
+                widen(&found[i], a->mode, values, prepared_count(a->mode, depth));
             }
         }
-        for (int64_t i = 0; i < columns; i++) largest[i] = scale_for(a->mode, largest[i]);
+        for (int64_t i = 0; i < columns; i++) conclude(a, column + i, found[i]);
     }
+}
+
+/* Without a rotation, rows that lie densely need no transposing. They are read four at a time. */
+static void measure_across(const measure_args *a, int64_t column, int64_t columns) {
+    _Alignas(CACHE_LINE) float floats[4][4 * BLOCK_DEPTH];
+    vi top[4 * BLOCK_DEPTH / LANES], bottom[4 * BLOCK_DEPTH / LANES];
+    EACH_VECTOR(columns, top[i / LANES] = (vi){0}, bottom[i / LANES] = reversed((vi){0}));
+    for (int64_t k = 0; k < a->depth; k += 4) {
+        const float *rows[4];
+        unrolled_for (int j = 0; j < 4; j++) {
+            const char *x = row_at(a->x, least(k + j, a->depth - 1), a->k_stride);
+            x += column * a->n_stride;
+            prefetch(x + 4 * a->k_stride, least(columns * a->n_stride, 8 * CACHE_LINE));
+            rows[j] = prepared(SCALE, x, a->x_type, columns, floats[j]);
+        }
+        EACH_VECTOR(columns, {
+            vi v[4];
+            unrolled_for (int j = 0; j < 4; j++) v[j] = magnitude_bits(vget(rows[j] + i, n));
+            top[i / LANES] = vmax_int(top[i / LANES], highest_of_four(v));
+            unrolled_for (int j = 0; j < 4; j++) v[j] = reversed(v[j]);
+            bottom[i / LANES] = vmax_int(bottom[i / LANES], highest_of_four(v));
+        });
+    }
+    for (int64_t i = 0; i < columns; i++) {
+        const vf largest = (vf)top[i / LANES], smallest = (vf)reversed(bottom[i / LANES]);
+        if (isfinite(largest[i % LANES]))
+            conclude(a, column + i, (extent){largest[i % LANES], smallest[i % LANES], true});
+        else
+            measure_down(a, column + i, column + i + 1);
+    }
+}
+
+static int measure_columns(const void *context, int64_t first, int64_t end) {
+    const measure_args *a = context;
+    if (a->mode != SCALE || a->n_stride != size_of(a->x_type) || a->columns < LANES)
+        measure_down(a, first, end);
+    else
+        for (; first < end; first += 4 * BLOCK_DEPTH)
+            measure_across(a, first, least(4 * BLOCK_DEPTH, end - first));
     return 0;
 }
 
 PM_KERNEL(tile, const void *x; int64_t x_type; int64_t k_stride; int64_t n_stride; int64_t depth;
           int64_t columns; int64_t mode; const float *scales; int64_t out_type;
-          int64_t padded_depth; int64_t padded_columns; void *out;) {
+          int64_t padded_depth; int64_t padded_columns; void *out; float *peak;) {
     if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
     if (a->padded_depth % run_of(a->out_type) || a->padded_columns % group_of(a->out_type))
         return -EINVAL;
     if (a->padded_depth < prepared_count(a->mode, a->depth) || a->padded_columns < a->columns)
         return -EINVAL;
+    if (a->peak && size_of(a->out_type) != 2) return -EINVAL;
     return tile_all(a);
 }
 
@@ -237,8 +269,12 @@ static int tile_blocks(const void *context, int64_t first, int64_t end) {
         const int64_t column =
             (has_dense_rows(p->x) ? index / down : index % across) * p->block_columns;
         const int64_t k = (has_dense_rows(p->x) ? index % down : index / across) * p->block_depth;
-        tile_block(p, column, k, least(p->block_columns, columns - column),
-                   least(p->block_depth, depth - k));
+        const int64_t wide = least(p->block_columns, columns - column);
+        const int64_t deep = least(p->block_depth, depth - k), group = group_of(p->a->out_type);
+        tile_block(p, column, k, wide, deep);
+        if (p->a->peak) /* while the block is still in the cache */
+            raise_peak(packed_at(p->a, column, k), p->a->out_type, wide / group, 2 * group * depth,
+                       group * deep, p->a->peak);
     }
     return 0;
 }

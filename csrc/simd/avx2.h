@@ -11,6 +11,8 @@ INLINE vf vfma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf vaccumulate(vf a, vf b, vf sums) { return vfma(a, b, sums); }
 INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vi vmax_int(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE vi vmax_int16(vi a, vi b) { return (vi)_mm256_max_epi16((__m256i)a, (__m256i)b); }
+INLINE bool vany(vi mask) { return _mm256_movemask_ps((vf)mask); }
 INLINE vi vround(vf v) { return (vi)_mm256_cvtps_epi32(v); }
 
 INLINE vf vload_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }

@@ -10,6 +10,8 @@ typedef int8x16_t vdot_values;
 INLINE vf vfma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vmax(vf a, vf b) { return vmaxq_f32(a, b); }
 INLINE vi vmax_int(vi a, vi b) { return vmaxq_s32(a, b); }
+INLINE vi vmax_int16(vi a, vi b) { return (vi)vmaxq_s16((int16x8_t)a, (int16x8_t)b); }
+INLINE bool vany(vi mask) { return vmaxvq_u32((uint32x4_t)mask); }
 INLINE vi vround(vf v) { return vcvtnq_s32_f32(v); }
 
 INLINE vf vload_f16(const void *p) { return vcvt_f32_f16((float16x4_t)vld1_u8(p)); }

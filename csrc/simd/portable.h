@@ -9,6 +9,13 @@ INLINE vf vaccumulate(vf a, vf b, vf sums) { return vfma(a, b, sums); }
 INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
 INLINE vi vmax_int(vi a, vi b) { return (vi)vselect(a > b, (vf)a, (vf)b); }
 
+INLINE vi vmax_int16(vi a, vi b) {
+    typedef int16_t halves __attribute__((vector_size(sizeof(vi))));
+    return (vi)vselect((vi)((halves)a > (halves)b), (vf)a, (vf)b);
+}
+
+INLINE bool vany(vi mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
 /* Adding 1.5 * 2^23 leaves no bits for a fraction. This serves magnitudes below 2^22. */
 INLINE vi vround(vf v) { return (vi)((vu)(v + 0x1.8p23f) - (vu)vsplat(0x1.8p23f)); }
 

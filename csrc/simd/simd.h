@@ -6,6 +6,8 @@
  *
  *   vfma(a, b, c)            a * b + c, fused where the CPU can
  *   vmax(a, b), vmax_int     unspecified if either is NaN
+ *   vmax_int16(a, b)         of the two int16 in each lane
+ *   vany(mask)               whether a comparison holds in any lane
  *   vround(v)                to the nearest integer, ties to even
  *   vload_f16, vstore_f16, vload_u16      LANES narrow elements
  *   vstore_i8(p, v)          four vectors of values that fit an int8

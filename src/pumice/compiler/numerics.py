@@ -1,6 +1,6 @@
 """How operands of each type become the NPU's."""
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,14 @@ class Mode(IntEnum):
     QUANTIZE = 2  # rotate, which spreads outliers over their block, then round to int8
 
 
+class Mark(IntFlag):
+    """What scaling notes about a row of A or a column of B, as `csrc/kernels/encode.h` has it."""
+
+    FAINT = 1  # a value is so far below the largest that it loses bits in fp16
+    EMPTY = 2  # every value is zero
+    NOT_FINITE = 4
+
+
 class Encoding(NamedTuple):
     """An operand as the NPU holds it."""
 
@@ -35,6 +43,10 @@ class Encoding(NamedTuple):
     @property
     def depth_unit(self) -> int:
         return ROTATION if self.mode is Mode.QUANTIZE else 32
+
+    @property
+    def copies_floats(self) -> bool:
+        return self.mode is Mode.COPY and self.precision.is_float
 
 
 SCALED = Encoding(Precision.FLOAT16, Mode.SCALE)

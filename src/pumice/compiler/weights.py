@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.numerics import Encoding, Mode
+from pumice.compiler.numerics import SCALED, Encoding, Mark, Mode
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.tiles import (
+    NO_FAINT,
     TILE_DEPTH,
     Tiles,
+    faint_values,
     grid,
     measure_call,
     on_groups,
@@ -54,10 +56,19 @@ class Packed:
             backend.allocate(size, backend.window(hand, zone), Role.WEIGHT)
             for hand, size in enumerate(sizes)
         ]
+        # The rest is what the check after a float product reads.
+        self.marks = np.zeros(shape[1] if encoding == SCALED else 0, np.uint8)
+        self.peak = np.zeros(1, np.float32)
+        """The largest magnitude that was copied in, or infinity if any value was not finite."""
+        self.faint = NO_FAINT
+        slices = [(d.ctypes.data, k.start, len(k), n.start, len(n)) for k, n, d in self._slices()]
+        self._slice_table = np.array(slices, np.int64)
+        self.description = np.array([self._slice_table.ctypes.data, len(slices), 0, 0], np.int64)
+        """A `packed_matrix` of `csrc/kernels/check.c`."""
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.size for buffer in self.buffers) + self.scales.nbytes
+        return sum(buffer.size for buffer in self.buffers) + self.scales.nbytes + self.faint.nbytes
 
     def locate(self, depth: range, column: int) -> tuple[Buffer, int]:
         """The buffer and offset where a K slice's columns start, from `column` on."""
@@ -69,19 +80,53 @@ class Packed:
 
     def write(self, source: Source) -> None:
         calls: list[Call] = []
+        self.peak[:] = 0
         if isinstance(source, Tiles):
             self.scales[:] = source.scales
             for own, theirs in self._overlaps(source):
                 own[...] = theirs
+            calls += self._survey(source) if self.encoding.precision.is_float else []
         else:
             for part, start in side_by_side(on_groups(source, self.encoding.precision)):
                 calls += self._packing_calls(part, start) if part.size else []
         self.backend.run(calls + self._flushes())
+        if isinstance(source, Tiles):
+            self._keep_faint(source.faint.copy())
+        elif self.encoding == SCALED:
+            self._keep_faint(faint_values(source, self.scales, self.marks))
+
+    def _keep_faint(self, faint: Array) -> None:
+        # In one statement, so that Ctrl-C can't leave programs reading a freed list.
+        self.description[2:], self.faint = (faint.ctypes.data, len(faint)), faint
+
+    def _survey(self, tiles: Tiles) -> list[Call]:
+        """Finds what packing would have noted about float tiles that came ready-made."""
+        precision = self.encoding.precision
+        if self.encoding == SCALED:
+            self.marks[:] = 0
+            self.marks[tiles.faint[:, 0]] = Mark.FAINT
+            columns = np.flatnonzero(self.scales == 1)  # the scale that a column of zeros gets
+            runs = tiles.data.reshape(*tiles.data.shape[:2], precision.group, 2 * TILE_DEPTH)
+            used = runs[columns // precision.group, :, columns % precision.group].any(axis=(1, 2))
+            self.marks[columns[~used]] = Mark.EMPTY
+        return [
+            Call(
+                "find_peak",
+                x=data,
+                type=precision,
+                rows=len(data),
+                stride=data.strides[0],
+                width=data.strides[0] // 2,
+                peak=self.peak,
+            )
+            for _, _, data in self._slices()
+        ]
 
     def moved(self, zone: int) -> "Packed":
         """A copy in another zone."""
         copy = Packed(self.backend, self.shape, self.encoding, self.packing, zone)
-        copy.scales[:] = self.scales
+        copy.scales[:], copy.marks[:], copy.peak[:] = self.scales, self.marks, self.peak
+        copy._keep_faint(self.faint)
         for new, old in zip(copy.buffers, self.buffers, strict=True):
             new.data[:] = old.data
         self.backend.run(copy._flushes())
@@ -104,7 +149,12 @@ class Packed:
             block = tiles.transpose(1, 3, 0, 2).reshape(len(depth), len(n))
             into = whole[depth.start : depth.stop, n.start : n.stop]
             into[...] = block[: into.shape[0], : into.shape[1]]
-        return whole.astype(np.float32) * self.scales if self.encoding.mode else whole
+        if not self.encoding.mode:
+            return whole
+        whole = whole.astype(np.float32) * self.scales
+        columns, rows, bits = self.faint.T
+        whole[rows, columns] = bits.view(np.float32)
+        return whole
 
     def _flushes(self) -> list[Call]:
         return [call for buffer in self.buffers for call in self.backend.flush(buffer.span())]
@@ -131,12 +181,16 @@ class Packed:
         b, scales = View.of(part), self.scales.ctypes.data + 4 * start
         stop = start + round_up(part.shape[1], self.encoding.precision.group)
         if self.encoding.mode:
-            yield measure_call(b, self.encoding.mode, scales)
+            marks = self.marks.ctypes.data + start if self.marks.size else None
+            yield measure_call(b, self.encoding.mode, scales, marks)
+        peak = self.peak.ctypes.data if self.encoding.copies_floats else None
         for k, n in self.packing.shares:
             columns = range(max(n.start, start) - start, min(n.stop, stop) - start)
             for depth in cut(k, self.packing.slice) if columns else ():
                 buffer, offset = self.locate(depth, start + columns.start)
-                yield tile_call(b, self.encoding, scales, depth, columns, buffer.address + offset)
+                yield tile_call(
+                    b, self.encoding, scales, depth, columns, buffer.address + offset, peak
+                )
 
 
 class Resident:
@@ -186,6 +240,11 @@ class Resident:
 
     def move(self, zone: int) -> None:
         self._packed, self.zone = [self._packed[0].moved(zone)], zone
+
+    @property
+    def faint(self) -> Array:
+        """As `Tiles.faint`, which `copy_to` can't fill in."""
+        return self._packed[0].faint
 
     def read(self) -> Array:
         self._require_whole()

@@ -1,7 +1,7 @@
 """Programs: lists of steps in the form that the C executor replays."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +51,33 @@ class Loop:
     @property
     def address(self) -> int:
         return _address(self._header)
+
+
+class Repeat(Loop):
+    """Runs one body as many times as the stop cell says, which is usually none.
+
+    The body may raise that number while it runs. It is built only when a run first needs it.
+    """
+
+    def fill(self, body: "Program", most: int) -> None:
+        table = array("q", (body.address,)) * most
+        self._header[0], self._table, self.bodies = _address(table), table, [body]
+
+
+class MissingStepsError(Exception):
+    """A run has stopped because it needs steps that were not built yet."""
+
+    def __init__(self, build: Callable[[], None]) -> None:
+        self.build = build
+
+
+def complete(run: Callable[[], None]) -> None:
+    """Calls `run`, which starts a program from its first step, until it lacks no steps."""
+    while True:
+        try:
+            return run()
+        except MissingStepsError as missing:
+            missing.build()
 
 
 Step = Call | Post | Wait | Loop

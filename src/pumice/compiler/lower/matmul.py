@@ -1,18 +1,20 @@
 """Turns a matmul's schedule into steps: lay out a wave's operands, run its tiles, sum them.
 
 The CPU runs the same waves on the same packed weights, with a kernel call in place of each task.
+A float product ends in a check, which `csrc/kernels/check.c` explains.
 """
 
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.graph import Tensor
-from pumice.compiler.lower.operands import Blocks, Features, Sums, in_place, matrices
+from pumice.compiler.lower.operands import Blocks, Features, Sums, Survey, in_place, matrices
+from pumice.compiler.lower.passes import Passes
 from pumice.compiler.lower.route import Route, route, schedule, zone_of
+from pumice.compiler.numerics import SCALED
 from pumice.compiler.schedule import Box
 from pumice.compiler.target import CPU
 from pumice.compiler.tasks.matmul import Matrix, matmul_task
@@ -35,7 +37,13 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
         out = builder.result(node)
         builder.call("fill_bytes", out=out.address, size=node.size * node.dtype.itemsize)
         return out
-    return _Lowering(builder, node, on_npu).run()
+    encodings = node.attributes["encodings"]
+    checked = SCALED in encodings or (on_npu and encodings[0].copies_floats)
+    return _Lowering(builder, node, on_npu, checked).run()
+
+
+def _lower_pass(builder: Builder, node: Tensor, on_npu: bool) -> View:
+    return _Lowering(builder, node, on_npu, checked=False).run()
 
 
 class _Tile(NamedTuple):
@@ -51,10 +59,11 @@ class _Tile(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, builder: Builder, node: Tensor, on_npu: bool) -> None:
+    def __init__(self, builder: Builder, node: Tensor, on_npu: bool, checked: bool) -> None:
         self.builder = builder
         self.on_npu = on_npu
-        self.features = Features(builder, node)
+        self.checked = checked
+        self.features = Features(builder, node, checked)
         self.sums = Sums(builder, node)
         self.encoding = node.attributes["encodings"][1]
         self.depth, self.columns = node.inputs["b"].shape[-2:]
@@ -75,7 +84,7 @@ class _Lowering:
             self.packed = weight.packed(self.encoding, weight.packing(self.encoding))
         else:
             self.b = matrices(builder.views[b], node.shape[:-2])
-            self.b_scales = builder.temporary((len(self.b), self.columns), np.float32)
+            self.b_survey = Survey(builder, self.encoding, (len(self.b), self.columns), checked)
             self.measured: set[int] = set()
 
     def run(self) -> View:
@@ -90,6 +99,8 @@ class _Lowering:
         ):
             if used:
                 self._flush_all(views)
+        if self.reads_in_place:
+            self.features.survey_in_place()
 
         lead = int(self.on_npu)  # the NPU has the next wave in hand while the CPU sums the last
         for index in range(len(waves) + lead):
@@ -98,8 +109,34 @@ class _Lowering:
                 self._start(index, waves[index])
             if index >= lead:
                 self._finish(index - lead, waves[index - lead])
+        if self.checked:
+            self._check()
         self._remark()
         return self.sums.view
+
+    def _check(self) -> None:
+        rows, passes = self.sums.view.shape[-2], None
+        if SCALED in (self.features.encoding, self.encoding):
+            lower_pass = partial(_lower_pass, on_npu=self.on_npu)
+            passes = Passes(self.builder.backend, (rows, self.depth, self.columns), lower_pass)
+        for batch in range(len(self.sums.matrices)):
+            fields = self.features.describe(batch) | self._describe_b(batch)
+            fields |= self.sums.describe(batch) | {"passes": passes and passes.state}
+            shape = {"rows": rows, "depth": self.depth, "columns": self.columns}
+            self.builder.call("check_product", **shape, **fields)
+            if passes:
+                passes.follow(self.builder.steps)
+
+    def _describe_b(self, batch: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {"column_scales": self._column_scales(batch)}
+        if packed := self.packed:
+            fields |= {"packed": packed.description, "b_type": self.encoding.precision}
+            marks = packed.marks if packed.marks.size else None
+            return fields | {"column_marks": marks, "b_peak": packed.peak}
+        b = self.b[batch]
+        fields |= {"b": b.address, "b_type": b.precision}
+        fields |= {"k_stride": b.strides[0], "n_stride": b.strides[1]}
+        return fields | {"column_marks": self.b_survey.marks(batch), "b_peak": self.b_survey.peak}
 
     def _flush_all(self, views: list[View]) -> None:
         spans = [view.span() for view in views]
@@ -129,7 +166,7 @@ class _Lowering:
             window = self.builder.backend.window(hand, self.zone) if self.on_npu else HOST
             own = self.schedule.boxes[hand]
             epoch = 0 if keeps_inputs else wave.columns.start - own.columns.start
-            for box in self.schedule.tile.cut(wave):
+            for box in self.schedule.tiles(wave):
                 a, c = self.schedule.matrices(len(box.rows), len(box.depth), len(box.columns))
                 a_block = (box.batch.start, box.rows, box.depth, epoch)
                 b_block = (box.batch.start, box.depth, box.columns)
@@ -156,13 +193,12 @@ class _Lowering:
     def _pack(self, keys: list[tuple[Any, int]]) -> None:
         for key in keys:
             (batch, depth, columns), (buffer, offset) = key[0], self.b_blocks.places[key]
-            b, scales, steps = self.b[batch], self.b_scales.at(batch), self.builder.steps
+            b, survey, steps = self.b[batch], self.b_survey, self.builder.steps
+            scales, out = survey.scales(batch) or 0, buffer.address + offset
             if self.encoding.mode and batch not in self.measured:
                 self.measured.add(batch)
-                steps.append(measure_call(b, self.encoding.mode, scales))
-            steps.append(
-                tile_call(b, self.encoding, scales, depth, columns, buffer.address + offset)
-            )
+                steps.append(measure_call(b, self.encoding.mode, scales, survey.marks(batch)))
+            steps.append(tile_call(b, self.encoding, scales, depth, columns, out, survey.peak))
 
     def _input(self, tile: _Tile) -> tuple[Matrix, Buffer, int]:
         if self.reads_in_place:
@@ -250,7 +286,7 @@ class _Lowering:
     def _column_scales(self, batch: int) -> Address | None:
         if not self.encoding.mode:
             return None
-        return self.packed.scales.ctypes.data if self.packed else self.b_scales.at(batch)
+        return self.packed.scales.ctypes.data if self.packed else self.b_survey.scales(batch)
 
     def _finish(self, wave: int, tiles: list[_Tile]) -> None:
         for hand in dict.fromkeys(tile.hand for tile in tiles) if self.on_npu else ():
@@ -261,7 +297,7 @@ class _Lowering:
                 rows,
                 pieces,
                 self.schedule.form.output,
-                row_scales=self.features.scales(batch, rows),
+                row_scales=self.features.survey.scales(batch, rows.start),
                 column_scales=self._column_scales(batch),
             )
         for buffer in self.outputs.pop(wave):

@@ -11,7 +11,7 @@ import numpy as np
 
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.graph import Tensor
-from pumice.compiler.numerics import Encoding, Mode
+from pumice.compiler.numerics import SCALED, Encoding, Mode
 from pumice.compiler.tasks.matmul import Matrix
 from pumice.compiler.view import Address, View, shifted
 from pumice.driver.abi import CACHE_LINE
@@ -94,10 +94,34 @@ def stage(
     )
 
 
+class Survey:
+    """What the CPU notes about an operand's matrices while it lays them out.
+
+    Scaled or quantised lines, which are A's rows or B's columns, get a scale each. If the product
+    will be `checked`, scaled lines also get a `Mark`, and copied floats share one peak.
+    """
+
+    def __init__(
+        self, builder: Builder, encoding: Encoding, shape: tuple[int, int], checked: bool
+    ) -> None:
+        self._scales = builder.temporary(shape, np.float32) if encoding.mode else None
+        self._marks = builder.temporary(shape, np.uint8) if checked and encoding == SCALED else None
+        self.peak: Address | None = None
+        if checked and encoding.copies_floats:
+            self.peak = builder.temporary((1,), np.float32).address
+            builder.call("fill_bytes", out=self.peak, size=4)
+
+    def scales(self, batch: int, line: int = 0) -> Address | None:
+        return self._scales and self._scales.at(batch, line)
+
+    def marks(self, batch: int, line: int = 0) -> Address | None:
+        return self._marks and self._marks.at(batch, line)
+
+
 class Features:
     """A, with the norm or the gate that was fused into its staging."""
 
-    def __init__(self, builder: Builder, node: Tensor) -> None:
+    def __init__(self, builder: Builder, node: Tensor, checked: bool) -> None:
         self._builder = builder
         self.encoding: Encoding = node.attributes["encodings"][0]
         a = builder.views[node.inputs["a"]]
@@ -113,11 +137,31 @@ class Features:
         self.matrices = matrices(a, node.shape[:-2])
         self.is_plain = self.encoding.mode is Mode.COPY and not self._gate and not self._norm
         self._measured: set[tuple[int, range]] = set()
-        shape = (len(self.matrices), a.shape[-2])
-        self._scales = builder.temporary(shape, np.float32) if self.encoding.mode else None
+        self.survey = Survey(builder, self.encoding, (len(self.matrices), a.shape[-2]), checked)
 
-    def scales(self, batch: int, rows: range) -> Address | None:
-        return self._scales and self._scales.at(batch, rows.start)
+    def survey_in_place(self) -> None:
+        """Finds the peak of matrices that the NPU reads where they lie."""
+        for a in dict.fromkeys(self.matrices) if self.survey.peak else ():
+            rows, width = a.shape
+            shape = {"rows": rows, "stride": a.strides[0], "width": width}
+            self._builder.call(
+                "find_peak", x=a.address, type=a.precision, **shape, peak=self.survey.peak
+            )
+
+    def describe(self, batch: int) -> dict[str, Any]:
+        """The fields of `check_product` for one matrix."""
+        a = self.matrices[batch]
+        return {
+            "a": a.address,
+            "a_type": a.precision,
+            "a_row_stride": a.strides[0],
+            "a_column_stride": a.strides[1],
+            "gate": self._gate and self._gate.address,
+            **self._norm,
+            "row_scales": self.survey.scales(batch),
+            "row_marks": self.survey.marks(batch),
+            "a_peak": self.survey.peak,
+        }
 
     def stage(self, batch: int, rows: range, padded_rows: int, pieces: list[Piece]) -> None:
         a = self.matrices[batch]
@@ -128,8 +172,10 @@ class Features:
             pieces,
             padded_rows,
             gate=self._gate and self._gate.at(rows.start),
-            scales=self.scales(batch, rows),
-            measure=bool(self._scales) and (batch, rows) not in self._measured,
+            scales=self.survey.scales(batch, rows.start),
+            marks=self.survey.marks(batch, rows.start),
+            peak=self.survey.peak,
+            measure=bool(self.encoding.mode) and (batch, rows) not in self._measured,
             **self._norm,
         )
         self._measured.add((batch, rows))
@@ -149,6 +195,17 @@ class Sums:
         if "addend" in node.inputs:
             self._addend = builder.rows(builder.views[node.inputs["addend"]], node.shape[-1])
         self.is_plain = self._bias is None and self._addend is None
+
+    def describe(self, batch: int) -> dict[str, Any]:
+        """The fields of `check_product` for one matrix."""
+        out, addend = self.matrices[batch], self._addend
+        return {
+            "out": out.address,
+            "out_stride": out.strides[0],
+            "bias": self._bias,
+            "addend": addend and addend.address,
+            "addend_stride": addend and addend.strides[0],
+        }
 
     def gather(
         self, batch: int, rows: range, pieces: list[Piece], precision: Precision, **scales: Any
