@@ -116,6 +116,7 @@ def check_files(wheel):
     package = {name.removeprefix("src/") for name in tracked("src")}
     libraries = {"pumice/host/libpumice.so", "pumice/host/libpumice_shim.so"}
     about = ("METADATA", "RECORD", "WHEEL", "entry_points.txt", "licenses/LICENSE")
+    about += ("licenses/NOTICE",)
     assert files == package | libraries | {f"{NAME}.dist-info/{name}" for name in about}
 
 
