@@ -8,7 +8,8 @@ It ends with `raise typer.Exit(status)` to fail without a message, and raises `P
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Annotated
 
@@ -38,6 +39,17 @@ _COMMANDS: list[str] = [
     "diff",
     "run",
 ]
+
+# These compute for long in a process of their own. A library leaves its caller's threads alone.
+_ON_BIG_CORES = {"generate", "chat", "serve", "verify", "finetune", "daemon", "bench"}
+
+
+@contextmanager
+def _on_big_cores() -> Iterator[None]:
+    from pumice.host import threads  # it loads the C library, which `--help` doesn't need
+
+    with threads.on_big_cores():
+        yield
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,7 +84,8 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     for name in named or _COMMANDS:
         module = importlib.import_module(f"pumice.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
-        application.command(name, context_settings=settings)(module.command)
+        command = _on_big_cores()(module.command) if name in _ON_BIG_CORES else module.command
+        application.command(name, context_settings=settings)(command)
     return application
 
 
