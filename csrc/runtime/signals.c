@@ -18,7 +18,10 @@ static _Atomic int holds, pending;
 /* The emulated kernel runs Python, whose finalizers can make a step inside a step. */
 static _Thread_local int depth;
 
+/* rocket lets go of a job only some time after it has ended: see SETTLE_SECONDS in rocket.py. */
 static void end_process(void) {
+    struct timespec left = {.tv_nsec = 20000000};
+    while (nanosleep(&left, &left) && errno == EINTR) continue;
     sigaction(pending, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
     kill(getpid(), pending);
 }

@@ -223,6 +223,13 @@ def test_without_an_iommu_memory_is_contiguous_and_zeroed(monkeypatch):
     assert {(MemFlag.ZEROING in f, MemFlag.NON_CONTIGUOUS in f) for f in asked} == {(True, False)}
 
 
+def test_every_core_reaches_the_buffers_on_a_kernel_that_heeds_their_core_mask():
+    machine, driver = boot("rknpu", core_masks=True)
+    for core in driver.cores:
+        Chain(driver, "ac", core).check()
+    assert not machine.log
+
+
 def test_only_live_lines_are_synced():
     _, driver = boot("rknpu")
     buffer = driver.allocate(1 << 20, 0, Role.INPUT)
@@ -317,6 +324,34 @@ def test_the_patched_module_works_alike():
     machine, driver = boot("rocket-patched")
     Chain(driver, "ac").check()
     assert driver.mhz == 600 and not machine.log
+
+
+def test_files_stay_open_for_a_while_after_the_last_job(monkeypatch):
+    machine, driver = boot("rocket")
+    Chain(driver).check()
+    held, pauses = machine.counters.bytes_allocated, []
+
+    def sleep(seconds):
+        pauses.append((seconds, machine.counters.bytes_allocated))
+
+    monkeypatch.setattr("time.sleep", sleep)
+    driver.close()
+    assert pauses == [(0.02, held)] and machine.counters.bytes_allocated == 0
+
+
+def test_a_signal_that_ends_the_process_leaves_the_kernel_as_long():
+    script = """
+import os, signal, time
+from pumice.host.library import library
+library.pm_defer_signals()
+if not (child := os.fork()):
+    time.sleep(30)
+start = time.monotonic()
+os.kill(child, signal.SIGTERM)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), time.monotonic() - start >= 0.02)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True)
+    assert output == f"{-signal.SIGTERM} True\n"
 
 
 def test_files_are_drained_before_anything_is_freed_at_exit():

@@ -3,6 +3,7 @@
 import errno
 import os
 import select
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -107,6 +108,48 @@ def test_a_mapping_keeps_its_buffer_alive():
     job.user.port.munmap(job.weights.data)
     with pytest.raises(EmulatorError, match="nothing is mapped"):
         job.run()
+
+
+def test_only_0_9_8_lets_jobs_end_before_it_switches_domains():
+    job = product(strict=True)
+    job.submit(flags=NONBLOCK)
+    job.user.create(4096, iommu_domain_id=1)
+    assert job.right() == [True]
+    job = product(strict=True, version=(0, 9, 6))
+    job.submit(flags=NONBLOCK)
+    with pytest.raises(EmulatorError, match="at once, under a job of domain 0"):
+        job.user.create(4096, iommu_domain_id=1)
+    job = product(strict=True, version=(0, 9, 6), faithful=True)
+    job.submit(flags=NONBLOCK)
+    other = job.user.create(4096, iommu_domain_id=1)
+    job.user.invalidate(other)  # which lets the job run
+    assert job.right() == [False] and "nothing is mapped" in job.machine.log[-1]
+
+
+def test_a_patched_build_maps_a_buffer_only_for_the_cores_in_its_mask():
+    with pytest.raises(EmulatorError, match="core mask is 0"):
+        product(core_masks=True).run()
+    user = client(core_masks=True, faithful=True)
+    user.create = partial(user.create, core_mask=0b011)
+    job = Product(user)
+    assert job.run(core_mask=1) and job.run(core_mask=2)
+    with fails_with(errno.ETIMEDOUT):
+        job.run(core_mask=4)
+
+
+def test_only_a_card_node_gives_buffers_global_names():
+    def name_of(port, handle):
+        port.ioctl(abi.DRM_GEM_FLINK, flink := abi.DrmGemFlink(handle=handle))
+        return flink.name
+
+    user = client()
+    first, second = (user.create(1).handle for _ in range(2))
+    assert 0 < name_of(user.port, first) == name_of(user.port, first) != name_of(user.port, second)
+    with fails_with(errno.ENOENT):
+        name_of(user.port, 99)
+    user.port = user.machine.open("/dev/dri/renderD129")
+    with fails_with(errno.EACCES):
+        name_of(user.port, user.create(1).handle)
 
 
 def test_a_job_sees_its_own_domain_only():

@@ -38,7 +38,7 @@ print(sorted(missed), flush=True)
 
 system = linux.LinuxSystem()
 path = discovery.find_node(system).path
-assert stat.S_ISCHR(os.stat(path).st_mode)
+assert stat.S_ISCHR(os.stat(path).st_mode) and system.ownership(path).mode == 0o666
 port = system.open(path)
 try:
     port.mmap(4096, 4096)

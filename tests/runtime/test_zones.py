@@ -235,9 +235,12 @@ def test_weights_that_may_not_spread_leave_making_room_to_their_owner():
         assert npu.stats.bytes_allocated == before  # its program is still there
 
 
-def test_an_old_kernel_has_one_window():
-    with shrunk("rknpu", 6, version=(0, 9, 2)) as npu, pytest.raises(pumice.OutOfMemoryError):
-        [npu.pack(b) for b in matrices(7)]
+@pytest.mark.parametrize("version", [(0, 9, 2), (0, 9, 6), (0, 9, 7)])
+def test_an_old_kernel_has_one_window_and_the_error_names_the_upgrade(version):
+    with shrunk("rknpu", 6, version=version) as npu:
+        with pytest.raises(pumice.OutOfMemoryError, match=r"upgrade .* rknpu 0\.9\.8"):
+            [npu.pack(b) for b in matrices(7)]
+        assert npu._machine.counters.domain_switches == 0
 
 
 @pytest.mark.parametrize("build", ["ignores", "refuses"])

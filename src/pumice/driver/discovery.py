@@ -10,8 +10,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
-from pumice.driver import abi, board
+from pumice.driver import abi, board, permissions
 from pumice.driver.base import Driver
+from pumice.driver.lock import wait_for_turn
 from pumice.driver.port import Port, System
 from pumice.driver.rknpu import Rknpu, query
 from pumice.driver.rocket import Rocket
@@ -72,7 +73,7 @@ def find_node(system: System, name: str | None = None) -> Node:
         raise _unsupported(soc)
     node, barred = survey(system)
     if node is None:
-        raise _barred(*barred[0]) if barred else _absent(system, soc)
+        raise _barred(system, *barred[0]) if barred else _absent(system, soc)
     if name not in (None, node.driver):
         raise NoDeviceError(f"the NPU runs under {node}, not {name}: use the device {node.driver}")
     if node.driver == "rknpu" and not soc:
@@ -98,7 +99,9 @@ def open_driver(
 
         driver: Driver
         if node.driver == "rknpu":
-            driver = Rknpu(open_file(), node.version, cores, str(node))
+            port = open_file()
+            wait_for_turn(port)  # even a new buffer would switch ork-driver's IOMMU domain away
+            driver = Rknpu(port, node.version, cores, str(node))
         else:
             files = {core: open_file() for core in cores}
             driver = Rocket(
@@ -138,7 +141,7 @@ def _open(system: System, path: str) -> Port:
     try:
         return system.open(path)
     except OSError as error:
-        raise _barred(path, error) from error
+        raise _barred(system, path, error) from error
 
 
 def _chosen(cores: tuple[int, ...] | None, count: int) -> tuple[int, ...]:
@@ -156,17 +159,8 @@ def _unsupported(soc: str) -> DeviceError:
     )
 
 
-def _barred(path: str, error: OSError) -> DeviceError:
-    if error.errno == errno.EACCES:
-        group = "video" if "/card" in path else "render"
-        cure = (
-            f"run `sudo usermod -aG {group} $USER` and log in again; "
-            f"start a container with `--group-add $(stat -c %g {path})`"
-        )
-    elif error.errno == errno.EPERM:
-        cure = f"start the container with `--device {path}`"
-    else:
-        cure = "see `sudo dmesg` for the driver's reason"
+def _barred(system: System, path: str, error: OSError) -> DeviceError:
+    cure = permissions.cure(system, path, error)
     return DeviceError(f"can't open {path} ({error.strerror}): {cure}")
 
 

@@ -101,6 +101,9 @@ class KernelDriver(Driver):
     def _drain(self, port: Port) -> None:
         """Waits for a file's jobs. Raises `FaultError` if it can't."""
 
+    def _settle(self) -> None:
+        """Called between the end of the last job and the closing of the files."""
+
     def describe(self) -> str:
         return self._description
 
@@ -171,6 +174,7 @@ class KernelDriver(Driver):
                     with suppress(FaultError):
                         self._drain(port)
                         busy.discard(port)
+                self._settle()
                 # Last zone first, so that the kernel ends in its default domain.
                 for arena in sorted(self._arenas, key=lambda arena: -arena.window):
                     if arena.port not in busy:

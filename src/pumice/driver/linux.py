@@ -2,11 +2,15 @@
 
 import ctypes
 import glob
+import grp
 import mmap
 import os
+import stat
 import weakref
+from contextlib import suppress
 
-from pumice.driver.port import Entry, LockStep, Port, System, borrow
+from pumice.driver.ork_lock import OrkLock
+from pumice.driver.port import Entry, LockStep, Ownership, Port, System, borrow
 from pumice.host.library import library, quick_library
 from pumice.host.types import Array
 
@@ -77,6 +81,7 @@ class LinuxPort(Port):
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDWR)
         self._ranges: dict[int, _Range] = {}
+        self._ork_lock = OrkLock()
         function = ctypes.cast(library.pm_system_ioctl, ctypes.c_void_p)
         self.entry = Entry(function, self._descriptor)
         _OPEN.add(self)
@@ -93,6 +98,9 @@ class LinuxPort(Port):
     def lock(self, step: LockStep) -> bool:
         return bool(quick_library.pm_system_lock(self._descriptor, step))
 
+    def take_turn(self) -> bool:
+        return self._descriptor == _NO_FILE or self._ork_lock.take()
+
     def close(self) -> None:
         if self._descriptor == _NO_FILE:
             return
@@ -101,6 +109,7 @@ class LinuxPort(Port):
         while self._ranges:
             self._ranges.popitem()[1].detach()
         os.close(descriptor)
+        self._ork_lock.close()  # last, since whoever waits for it wants the node closed
 
     def close_in_child(self) -> None:
         while self._ranges:
@@ -129,6 +138,12 @@ class LinuxSystem(System):
 
     def open(self, path: str) -> Port:
         return LinuxPort(path)
+
+    def ownership(self, path: str) -> Ownership:
+        status, group = os.stat(path), None
+        with suppress(KeyError):
+            group = grp.getgrgid(status.st_gid).gr_name
+        return Ownership(status.st_gid, group, stat.S_IMODE(status.st_mode))
 
 
 _OPEN: weakref.WeakSet[LinuxPort] = weakref.WeakSet()

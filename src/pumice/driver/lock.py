@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from pumice.driver import ork_lock
 from pumice.driver.port import LockStep, Port
 from pumice.errors import BusyError
 from pumice.host.library import quick_library
@@ -19,12 +20,14 @@ PATIENCE_SECONDS = 60.0
 """Longer than a job that hangs keeps the lock."""
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 2e-3
+_TURN_PAUSE = 0.05  # a turn of ork-driver's lasts for a whole program
 _SHARE, _OWN, _RELEASE = LockStep.SHARE, LockStep.OWN, LockStep.RELEASE
 
 
 def run_locked(port: Port, action: Callable[[], T], alone: bool) -> T:
     """Calls `action` with the lock, and with SIGTERM waiting for its jobs. It doesn't nest."""
     step = _OWN if alone else _SHARE
+    wait_for_turn(port)
     quick_library.pm_defer_signals()
     # Ctrl-C can land at the start of a `finally`, so each way out has a release of its own.
     try:
@@ -37,6 +40,19 @@ def run_locked(port: Port, action: Callable[[], T], alone: bool) -> T:
         port.lock(LockStep.STAND_BACK)
         raise
     return result
+
+
+def wait_for_turn(port: Port) -> None:
+    """Waits while a program of ork-driver's has the NPU."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not port.take_turn():
+        if time.monotonic() > deadline:
+            raise BusyError(
+                f"a program under ork-driver's npu_guard.sh has kept {ork_lock.PATH} for "
+                f"{PATIENCE_SECONDS:g} s. Try again when it has ended: `sudo fuser -v "
+                f"{ork_lock.PATH}` names it"
+            )
+        time.sleep(_TURN_PAUSE)
 
 
 def _wait(port: Port, step: LockStep) -> None:

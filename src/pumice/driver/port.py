@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from enum import IntEnum
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,6 +65,10 @@ class Port(ABC):
     def lock(self, step: LockStep) -> bool:
         """Returns at once whether the step succeeded. Closing the file gives everything up."""
 
+    def take_turn(self) -> bool:
+        """Returns at once whether ork-driver leaves the NPU to this file: see ork_lock.py."""
+        return True
+
     def diagnosis(self) -> BaseException | None:
         """Takes what is known of the last failed ioctl beyond its errno."""
         return None
@@ -83,6 +88,14 @@ class Port(ABC):
         return result
 
 
+class Ownership(NamedTuple):
+    """A device node's group and permission bits. In a container the group may have no name."""
+
+    gid: int
+    group: str | None
+    mode: int
+
+
 class System(ABC):
     """A machine's device nodes and system files."""
 
@@ -97,3 +110,7 @@ class System(ABC):
     @abstractmethod
     def open(self, path: str) -> Port:
         """Opens a device node for reading and writing. Raises `OSError`."""
+
+    @abstractmethod
+    def ownership(self, path: str) -> Ownership:
+        """Who may open a device node. Raises `OSError`."""

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pumice.driver import abi
 from pumice.driver.abi import Action, JobFlag, MemFlag, SyncFlag
 from pumice.driver.arena import Arena, Pool
-from pumice.driver.base import Buffer, Job, Role, Span
+from pumice.driver.base import Buffer, Job, Role, Span, WindowFullError
 from pumice.driver.kernel import KernelDriver, Placed, sync_failure
 from pumice.driver.lock import run_locked
 from pumice.driver.port import Port
@@ -32,6 +32,10 @@ from pumice.isa.verifier import require_safe
 LONGEST_CHAIN = 512
 """The most tasks that oRKLLM/ork-driver reports in one chain."""
 
+SAFE_DOMAINS_VERSION = (0, 9, 8)
+"""The first that lets running jobs end before it switches IOMMU domains. 0.9.6 switches at once,
+whenever any program uses another domain, and the jobs then reach that program's buffers."""
+
 _KIB, _MIB = 1 << 10, 1 << 20
 _SMALLEST_ARENA = 256 * _KIB
 # A sync walks its object's pages from the first, so what is synced at each run lies in small ones.
@@ -44,6 +48,7 @@ _LARGEST_ARENA = {
 }
 _DESCRIPTOR = ctypes.sizeof(abi.RknpuTask)
 _PLAIN_PRODUCT = Enable.CNA | Enable.CORE | Enable.DPU
+_ALL_CORES = 0b111
 _DOMAINS = 16
 _DOMAIN_BYTES = 3_900_000_000  # what gregordinary/rknpu-submit could place in a fresh one
 _TIMEOUT_MS = 6000
@@ -71,6 +76,17 @@ def memory_flags(port: Port, version: tuple[int, ...]) -> MemFlag:
     return flags
 
 
+def create_request(
+    version: tuple[int, ...], flags: int, size: int, domain: int = 0
+) -> tuple[int, ctypes.Structure]:
+    """The request that creates a buffer under a version of the driver, and its argument."""
+    if version < (0, 9, 6):
+        return abi.RKNPU_MEM_CREATE_OLD, abi.RknpuMemCreateOld(flags=flags, size=size)
+    # One patched 0.9.8 maps a buffer only for the cores in its mask (kenedii/rk3588-pytorch).
+    made = abi.RknpuMemCreate(flags=flags, size=size, iommu_domain_id=domain, core_mask=_ALL_CORES)
+    return abi.RKNPU_MEM_CREATE, made
+
+
 def timeout_ms(tasks: int) -> int:
     """How long a submit may take before the kernel resets the NPU."""
     return _TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * tasks
@@ -88,7 +104,8 @@ class Rknpu(KernelDriver):
         self._port = port
         self._version = version
         flags = memory_flags(port, version)
-        self.zones = _DOMAINS if version >= (0, 9, 6) and MemFlag.NON_CONTIGUOUS in flags else 1
+        has_iommu = MemFlag.NON_CONTIGUOUS in flags
+        self.zones = _DOMAINS if has_iommu and version >= SAFE_DOMAINS_VERSION else 1
         self._pools: dict[tuple[int, Role], Pool] = {}
         self._descriptors: list[Pool] = []
         for domain in range(self.zones):
@@ -223,11 +240,7 @@ class Rknpu(KernelDriver):
         held = sum(arena.size for arena in self._arenas if arena.window == domain)
         if held and held + size > _DOMAIN_BYTES:
             raise self._window_full(size, domain, "a job addresses 4 GiB")
-        new = self._version >= (0, 9, 6)
-        made: ctypes.Structure = abi.RknpuMemCreateOld(flags=flags, size=size)
-        if new:
-            made = abi.RknpuMemCreate(flags=flags, size=size, iommu_domain_id=domain)
-        request = abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD
+        request, made = create_request(self._version, flags, size, domain)
         try:
             self._switching(request, made, domain)
             place = abi.RknpuMemMap(handle=made.handle)
@@ -252,6 +265,11 @@ class Rknpu(KernelDriver):
             self._sync_now(arena, 0, size, SyncFlag.TO_DEVICE | SyncFlag.FROM_DEVICE)
         self.spans_domains |= domain > 0
         return arena
+
+    def _window_full(self, size: int, window: int, cause: str) -> WindowFullError:
+        if self._version < SAFE_DOMAINS_VERSION:
+            cause += "; for weights past 4 GiB, upgrade to a kernel with rknpu 0.9.8 or later"
+        return super()._window_full(size, window, cause)
 
     def _switching(self, request: int, argument: ctypes.Structure, domain: int) -> None:
         """An ioctl that makes a domain live, which fails after 6 s of other processes' jobs."""

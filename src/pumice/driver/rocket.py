@@ -10,6 +10,7 @@ import errno
 import mmap
 import os
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -34,6 +35,10 @@ _LARGEST_OBJECT = (1 << 31) - mmap.PAGESIZE  # the kernel holds a mapped length 
 _COMMAND_ARENA = 128 << 10  # each new job cleans its whole arena
 PATIENCE_NS = 20 * 10**9  # other programs' jobs may be ahead, each for up to 500 ms
 
+SETTLE_SECONDS = 0.02
+"""How long a file stays open after its last job; signals.c waits as long. A kernel thread drops a
+job's buffers some time after its fence signals, and uses freed memory if their file has closed."""
+
 
 class Rocket(KernelDriver):
     name = "rocket"
@@ -44,6 +49,7 @@ class Rocket(KernelDriver):
     ) -> None:
         """`ports` has the first file of each core, whose number is also that of its window."""
         self._fences: dict[int, Arena] = {}
+        self._has_jobs = False
         super().__init__(list(ports.values()), tuple(ports), description)
         self.chained = False
         self.mhz = mhz
@@ -101,6 +107,7 @@ class Rocket(KernelDriver):
         visible += [self._checked(span) for span in results if span.size]
         buffers = [*reads, *writes, commands]
         calls = []
+        self._has_jobs = True
         for (part, atom), encoded in zip(runs, stored, strict=True):
             submit = self._submit(window, part, encoded.addresses, [*inputs, commands], outputs)
             call = self._run(submit, len(part), reach.holder(atom), atom, visible, buffers)
@@ -227,6 +234,10 @@ class Rocket(KernelDriver):
                 )
                 wait.explain = lambda result: port.diagnosis() or FaultError(_job_failure(result))
                 wait.run()
+
+    def _settle(self) -> None:
+        if self._has_jobs and self.sleeps:
+            time.sleep(SETTLE_SECONDS)
 
 
 def _handles(arenas: Iterable[Arena]) -> "ctypes.Array[ctypes.c_uint32]":

@@ -52,6 +52,7 @@ class BufferObject:
     number: int
     """Never reused on a machine. The mmap offset and rknpu's `obj_addr` derive from it."""
     flags: int = 0
+    core_mask: int = 0
     references: int = 1
 
     def __post_init__(self) -> None:

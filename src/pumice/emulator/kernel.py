@@ -45,6 +45,7 @@ class Settings:
     cores: int
     version: tuple[int, int, int]
     fences: bool
+    core_masks: bool
     shared: bool
     hertz: int
     warn: Callable[[str], None] | None

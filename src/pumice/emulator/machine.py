@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from pumice.driver import abi
-from pumice.driver.port import System
+from pumice.driver.port import Ownership, System
 from pumice.emulator import sysfs
 from pumice.emulator.drm import File, Identity
 from pumice.emulator.kernel import Clock, Kernel, Settings
@@ -30,6 +30,7 @@ DRIVERS = {
 }
 
 _MAC_BITS_PER_CYCLE = 8192  # for each core: 1024 int8 MACs, or 512 of fp16
+_VIDEO, _RENDER = Ownership(44, "video", 0o660), Ownership(105, "render", 0o660)
 
 
 class Counters(NamedTuple):
@@ -67,10 +68,12 @@ class Machine(System):
     pumice's own programs find them poisoned. `faithful` answers as a real kernel does, and only
     logs what would otherwise be an error. `warn` hears each line of the log. `clock` defaults to
     the MACs at the peak rate of the driver's clock.
-    `version` and `fences` choose another build of rknpu. With `shared`, another process can map
-    the buffers, at the cost of descriptors.
+    `version`, `fences` and `core_masks` choose another build of rknpu: the last is one that maps a
+    buffer only for the cores in its mask. With `shared`, another process can map the buffers, at
+    the cost of descriptors.
 
-    Tests may change `files`, `nodes`, `denied` (paths that give EACCES) and `faults`.
+    Tests may change `files`, `nodes`, `denied` (paths that give EACCES), `owners` (the group and
+    mode of each node) and `faults`.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class Machine(System):
         cores: int = 3,
         version: tuple[int, int, int] | None = None,
         fences: bool = False,
+        core_masks: bool = False,
         shared: bool = False,
         warn: Callable[[str], None] | None = None,
     ) -> None:
@@ -105,6 +109,7 @@ class Machine(System):
             cores=cores,
             version=version or build.version,
             fences=fences,
+            core_masks=core_masks,
             shared=shared,
             hertz=build.hertz,
             warn=warn,
@@ -117,6 +122,7 @@ class Machine(System):
         self.nodes = sysfs.nodes(driver)
         self.files = sysfs.files(driver, build.hertz, cores)
         self.denied: set[str] = set()
+        self.owners = {path: _VIDEO if "/card" in path else _RENDER for path in self.nodes}
 
     @property
     def npu_node(self) -> str:
@@ -153,10 +159,17 @@ class Machine(System):
         name = self.nodes[path]
         with self._kernel.lock:
             if name in DRIVERS:
-                return self._driver.open()
-            return File(
-                self._kernel, self._scheduler, Identity(name, f"{name} DRM", "0", (1, 0, 0))
-            )
+                file = self._driver.open()
+            else:
+                identity = Identity(name, f"{name} DRM", "0", (1, 0, 0))
+                file = File(self._kernel, self._scheduler, identity)
+        file.primary = "/card" in path
+        return file
+
+    def ownership(self, path: str) -> Ownership:
+        if path not in self.owners:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return self.owners[path]
 
     def _check_access(self, path: str, exists: bool) -> None:
         if not exists or path in self.denied:

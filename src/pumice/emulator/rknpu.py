@@ -18,6 +18,7 @@ from pumice.emulator.scheduler import Scheduler
 
 _DOMAINS = 16
 _TIGHT_VERSION = (0, 9, 7)
+_WAITING_VERSION = (0, 9, 8)
 _KERNEL_HEAP = 0xFFFF_FF80_0000_0000
 _MICROVOLTS = 850_000
 
@@ -41,19 +42,31 @@ class Rknpu:
         return RknpuFile(self)
 
     def switch(self, domain: int) -> Window:
-        """Makes a domain live, once the work in the current one has ended."""
+        """Makes a domain live, from 0.9.8 on only once the work in the current one has ended."""
         if self.kernel.settings.version < DOMAINS_VERSION:
             domain = 0
         if not 0 <= domain < _DOMAINS:
             raise IoctlError(errno.EINVAL)
         if domain != self.live:
-            self.scheduler.wait(list(self.scheduler.in_flight()))
-            if self.scheduler.stuck:
-                raise self.kernel.refusal(errno.EINVAL, "switch iommu domain time out")
+            if self.kernel.settings.version < _WAITING_VERSION:
+                self._strand_jobs(domain)
+            else:
+                self.scheduler.wait(list(self.scheduler.in_flight()))
+                if self.scheduler.stuck:
+                    raise self.kernel.refusal(errno.EINVAL, "switch iommu domain time out")
             self.live = domain
             self.kernel.fast_path.table.domain = domain
             self.kernel.counts["domain_switches"] += 1
         return self.domains[domain]
+
+    def _strand_jobs(self, domain: int) -> None:
+        """The jobs in flight go on, and find another domain's buffers at their addresses."""
+        for job in self.scheduler.in_flight():
+            self.kernel.flag(
+                f"this old driver switches to IOMMU domain {domain} at once, under a job of "
+                f"domain {self.live}"
+            )
+            job.window = self.domains[domain]
 
     def lookup(self, address: int) -> BufferObject:
         if not address:
@@ -141,7 +154,7 @@ class RknpuFile(File):
             raise IoctlError(errno.EFAULT)
         cached = bool(create.flags & MemFlag.CACHEABLE)
         buffer = self.kernel.create(window, iova, size, cached=cached, dirty=tight)
-        buffer.flags = create.flags
+        buffer.flags, buffer.core_mask = create.flags, create.core_mask
         window.insert(buffer)
         self._driver.objects[_object_address(buffer)] = buffer
         return buffer

@@ -54,6 +54,14 @@ class RknpuJob(Job):
     def uses(self, buffer: BufferObject) -> bool:
         return buffer is self.descriptors or super().uses(buffer)
 
+    def resolve(self, iova: int, size: int, *, write: bool) -> int:
+        address = super().resolve(iova, size, write=write)
+        buffer = self.accesses[-1].buffer
+        if self.kernel.settings.core_masks and not buffer.core_mask >> self.core & 1:
+            cause = f"core {self.core} hangs on {buffer}, whose core mask is {buffer.core_mask}"
+            raise self.kernel.refusal(errno.ETIMEDOUT, cause)
+        return address
+
     def _read(self, index: int) -> abi.RknpuTask:
         """The kernel maps the descriptors cached, so it sees the CPU's copy."""
         offset = index * DESCRIPTOR_SIZE

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -10,9 +11,10 @@ from dataclasses import dataclass
 from pumice.driver import abi
 from pumice.driver.abi import JobFlag, MemFlag, SyncFlag
 from pumice.driver.kernel import Gate
+from pumice.driver.lock import wait_for_turn
 from pumice.driver.port import Port
-from pumice.driver.rknpu import memory_flags, timeout_ms
-from pumice.driver.rocket import PATIENCE_NS
+from pumice.driver.rknpu import create_request, memory_flags, timeout_ms
+from pumice.driver.rocket import PATIENCE_NS, SETTLE_SECONDS
 from pumice.host.call import Call
 from pumice.host.sizes import round_up
 from pumice.host.types import Array
@@ -37,6 +39,7 @@ class Submitter(ABC):
         self._version = version
         self._cleanup = cleanup
         self._gate = Gate()
+        wait_for_turn(port)
 
     @abstractmethod
     def allocate(self, size: int) -> Mapped:
@@ -69,9 +72,8 @@ class RknpuSubmitter(Submitter):
 
     def allocate(self, size: int, flags: int = 0) -> Mapped:
         flags |= memory_flags(self._port, self._version)
-        new = self._version >= (0, 9, 6)
-        made = (abi.RknpuMemCreate if new else abi.RknpuMemCreateOld)(flags=flags, size=size)
-        self._port.ioctl(abi.RKNPU_MEM_CREATE if new else abi.RKNPU_MEM_CREATE_OLD, made)
+        request, made = create_request(self._version, flags, size)
+        self._port.ioctl(request, made)
         destroy = abi.RknpuMemDestroy(handle=made.handle, obj_addr=made.obj_addr)
         self._cleanup.callback(self._port.ioctl, abi.RKNPU_MEM_DESTROY, destroy)
         place = abi.RknpuMemMap(handle=made.handle)
@@ -129,6 +131,11 @@ class RknpuSubmitter(Submitter):
 
 class RocketSubmitter(Submitter):
     """One file serves a trace of several, as their addresses never overlap."""
+
+    def __init__(self, port: Port, version: tuple[int, ...], cleanup: ExitStack) -> None:
+        super().__init__(port, version, cleanup)
+        if port.sleeps:
+            cleanup.callback(time.sleep, SETTLE_SECONDS)  # just before the file closes
 
     def allocate(self, size: int) -> Mapped:
         made = abi.RocketCreateBo(size=size)
