@@ -75,9 +75,11 @@ def cross_entropy(clock: Clock) -> Case:
     def ours() -> tuple[float, list[Tensor]]:
         head = StoredHead(logits, clock)
         start = clock()
-        loss = kernels.head_cross_entropy(x, weight, labels, head)
-        torch.autograd.grad(loss, (x, weight))
-        return clock() - start - head.seconds, [loss.detach(), torch.cat(head.first_rows)]
+        with torch.no_grad():
+            total, kept = kernels.head_cross_entropy(x, weight, labels, head, -100, True)
+            kernels.head_gradients(x, weight, head, kept, 1 / TOKENS)
+        loss = (total / TOKENS).float()
+        return clock() - start - head.seconds, [loss, torch.cat(head.first_rows)]
 
     def theirs() -> tuple[float, list[Tensor]]:
         start = clock()

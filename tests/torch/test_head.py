@@ -23,6 +23,7 @@ SOME = IDS.masked_fill(IDS % 3 == 0, -100)
 LABELS = {
     "ignored": {"labels": SOME},
     "accumulated": {"labels": SOME, "num_items_in_batch": torch.tensor(99)},
+    "counted by an int": {"labels": SOME, "num_items_in_batch": 7},
     "shifted": {"labels": IDS, "shift_labels": SOME},
 }
 
@@ -34,6 +35,14 @@ def test_the_loss_needs_no_logits(pair, options):
     assert ours.logits.shape == expected.logits.shape and not ours.logits.is_read
     assert error(ours.loss, expected.loss) < 1e-5
     assert_same_gradients(*pair)
+
+
+def test_without_labels_the_loss_is_as_pytorch_has_it(pair):
+    model, none = pair[0], torch.full_like(IDS, -100)
+    loss = model(IDS, labels=none).loss
+    loss.backward()
+    assert loss.isnan() and not any(parameter.grad.any() for parameter in model.parameters())
+    assert model(IDS, labels=none, num_items_in_batch=5).loss == 0
 
 
 class Double(torch.autograd.Function):

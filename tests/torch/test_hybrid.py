@@ -120,7 +120,7 @@ def test_the_operands_rounding_is_the_only_error(emulator, remembers):
 @pytest.mark.slow
 @pytest.mark.parametrize("remembers", [False, True])
 def test_twenty_seeds(emulator, remembers):
-    """With `-s` it prints the table of docs/training.md."""
+    """With `-s` it prints each comparison's median and worst errors, and its seeds on target."""
     rows = {}
     for seed in range(20):
         plain, exact = (run(hybrid(seed, remembers), seed) for run in (step, exact_step))

@@ -198,23 +198,20 @@ def operands(monkeypatch):
     torch.manual_seed(0)
     labels = IDS.clone()
     labels[:, :27] = -100
-    return torch.randn(2, 77, 16), torch.randn(101, 16), labels
+    return torch.randn(154, 16), torch.randn(101, 16), labels.flatten()
 
 
-def differentiate(loss, x, weight, scale=1.0):
-    x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
-    value = loss(x, weight)
-    return value, *torch.autograd.grad(value * scale, (x, weight))
+def plain_loss(x, weight, labels, scale=1.0):
+    """The summed loss, and the gradients of `scale` times that."""
+    x, weight = x.double().requires_grad_(), weight.double().requires_grad_()
+    loss = functional.cross_entropy(x @ weight.T, labels, reduction="sum")
+    return loss, *torch.autograd.grad(loss * scale, (x, weight))
 
 
-def plain_loss(labels, **options):
-    return lambda x, w: functional.cross_entropy(
-        (x @ w.T).flatten(0, 1), labels.flatten(), **options
-    )
-
-
-def fused_loss(labels, **options):
-    return lambda x, w: kernels.head_cross_entropy(x, w, labels, Head(), **options)
+def fused_loss(x, weight, labels, scale=1.0, head=None, trains=True):
+    head = head or Head()
+    loss, kept = kernels.head_cross_entropy(x, weight, labels, head, -100, True)
+    return loss, *kernels.head_gradients(x if trains else None, weight, head, kept, scale)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-8, 1e6])
@@ -222,44 +219,26 @@ def fused_loss(labels, **options):
 def test_cross_entropy(operands, scale, dtype, limit):
     x, weight, labels = operands
     x, weight = x.to(dtype), weight.to(dtype)
-    expected = differentiate(plain_loss(labels), x.double(), weight.double(), scale)
-    assert max(map(error, differentiate(fused_loss(labels), x, weight, scale), expected)) < limit
-    shifted = differentiate(fused_loss(labels.roll(1)), x, weight, scale)
-    assert min(map(error, shifted, expected)) > limit
-
-
-@pytest.mark.parametrize("items", [7, torch.tensor(7)])
-def test_cross_entropy_over_a_given_count(operands, items):
-    x, weight, labels = operands
-    summed = differentiate(plain_loss(labels, reduction="sum"), x, weight)
-    results = differentiate(fused_loss(labels, items=items), x, weight)
-    assert max(error(7 * a, b) for a, b in zip(results, summed, strict=True)) < 3e-6
+    expected = plain_loss(x, weight, labels, scale)
+    assert max(map(error, fused_loss(x, weight, labels, scale), expected)) < limit
+    assert min(map(error, fused_loss(x, weight, labels.roll(1), scale), expected)) > limit
 
 
 def test_cross_entropy_keeps_its_digits_when_sure():
-    x, weight, labels = 25 * torch.eye(4)[None], torch.eye(4), torch.arange(4)[None]
-    expected = differentiate(plain_loss(labels), x.double(), weight.double())
-    assert max(map(error, differentiate(fused_loss(labels), x, weight), expected)) < 1e-4
+    operands = 25 * torch.eye(4), torch.eye(4), torch.arange(4)
+    assert max(map(error, fused_loss(*operands), plain_loss(*operands))) < 1e-4
 
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_only_chunks_of_counted_rows_are_multiplied(operands, trains):
-    (x, weight, labels), head = operands, Head()
-    x, weight = x.requires_grad_(), weight.requires_grad_(trains)
-    kernels.head_cross_entropy(x, weight, labels, head).backward()
+    head = Head()
+    fused_loss(*operands, head=head, trains=trains)
     assert head.chunks == [(100, 40), (100, 40), (100, 21)] * (1 + trains)
-
-
-def test_cross_entropy_without_labels_is_as_pytorch_has_it(operands):
-    x, weight, labels = operands
-    loss, *zeros = differentiate(fused_loss(labels.fill_(-100)), x, weight)
-    assert loss.isnan() and not any(gradient.any() for gradient in zeros)
-    assert fused_loss(labels, items=5)(x, weight) == 0
 
 
 @pytest.mark.parametrize("label", [101, -1])
 def test_a_label_outside_the_vocabulary_is_named(operands, label):
     x, weight, labels = operands
-    labels[1, 50] = label
+    labels[127] = label
     with pytest.raises(IndexError, match=f"label {label} is outside"):
-        fused_loss(labels)(x, weight)
+        fused_loss(x, weight, labels)

@@ -2,21 +2,29 @@
 
 It then returns `Logits` that are not computed yet. If they reach the loss unread, as they do unless
 the model scales or caps them, the loss takes the head's input and weight in their place.
+
+Autograd still sees the usual graph, from the head through the logits to the loss. The gradient of
+the logits is put off in the same way. If it reaches the head unread, the kernel finds the head's
+gradients without it. If a hook, a second loss or the caller reads it, it is computed in full.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pumice.errors import PumiceError
 from pumice.torch import operators
 from pumice.torch.deferred import Deferred
 from pumice.torch.engine import Fingerprint, Packing, fingerprint, padded
-from pumice.torch.kernels import head_cross_entropy
+from pumice.torch.fallback import suits_a_kernel, twin_gradients
+from pumice.torch.kernels.cross_entropy import Kept, head_cross_entropy, head_gradients
 from pumice.torch.linear import LinearPatch
 
 # Smaller logits cost little to keep, and can then be read at any time.
@@ -26,10 +34,13 @@ _LEAST_BYTES = 16 << 20
 class Logits(Deferred):
     product: "Product"
 
-    @property
-    def is_needed(self) -> bool:
-        """Whether something has read them, or waits for their gradient."""
-        return self.is_read or self.retains_grad or bool(self._backward_hooks)
+
+class _Gradient(Deferred):
+    """The gradient of `scale` times the fused loss, with respect to the logits of `product`."""
+
+    product: "Product"
+    kept: Kept
+    scale: float
 
 
 _made: ContextVar[list[Logits] | None] = ContextVar("made", default=None)
@@ -72,11 +83,6 @@ class Product:
         self.parts: dict[int, Fingerprint] = {}
         """What the loss found in each part of the weight, by the part's first row."""
 
-    def loss(self, labels: Tensor, ignore_index: int, items: Any) -> Tensor:
-        return head_cross_entropy(
-            self.x, self.weight, labels, self, ignore_index=ignore_index, items=items
-        )
-
     def logits(self, x: Tensor, part: Tensor, first: int) -> Tensor:
         state = fingerprint(part)
         self.parts.setdefault(first, state)
@@ -107,7 +113,7 @@ class Product:
 
 
 class _Defer(torch.autograd.Function):
-    """Gives the logits the gradients of a linear layer, for a loss of the user's own."""
+    """The head's place in the graph."""
 
     @staticmethod
     def forward(
@@ -121,8 +127,74 @@ class _Defer(torch.autograd.Function):
         logits: Logits = Logits(shape, dtype, product.compute)
         logits.product = product
         operators.keep_for_linear(ctx, (x, weight, True, product.patch.handle), logits)
+        ctx.product = weakref.ref(product)  # which holds x for longer than autograd should
         return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if isinstance(grad, _Gradient) and not grad.is_read and grad.product is ctx.product():
+            x, weight = ctx.saved_tensors
+            return *head_gradients(x, weight, grad.product, grad.kept, grad.scale), None, None, None
         return *operators.linear_gradients(ctx, grad.reshape(-1, grad.shape[-1])), None
+
+
+def fused_loss(logits: Logits, labels: Tensor, ignore_index: int, items: Any) -> Tensor:
+    """The sum of the losses of the labels that count, divided by `items` or by their number."""
+    wants_d_x = torch.is_grad_enabled() and logits.product.x.requires_grad
+    anchor = _Anchor.apply(logits)  # type: ignore[no-untyped-call]
+    total: Tensor = _Loss.apply(anchor, logits.product, labels, ignore_index, wants_d_x)  # type: ignore[no-untyped-call]
+    return (total / ((labels != ignore_index).sum() if items is None else items)).float()
+
+
+class _Anchor(torch.autograd.Function):
+    """Zeros that take no memory, and whose gradient goes to the logits.
+
+    The loss holds these in place of the logits, which the caller is free to change afterwards.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        return torch.zeros((), dtype=logits.dtype, device="cpu").expand(logits.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, product: Product, labels: Tensor, ignored: int, wants_d_x: bool
+    ) -> Tensor:
+        x, weight = product.x, product.weight
+        total, kept = head_cross_entropy(x, weight, labels, product, ignored, wants_d_x)
+        ctx.anchor, ctx.product = anchor, product
+        ctx.save_for_backward(*kept)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        anchor, product, kept = ctx.anchor, ctx.product, Kept(*ctx.saved_tensors)
+        d_loss = d_loss.float()
+        in_full = partial(_full_gradient, anchor, product, kept, d_loss)
+        if not suits_a_kernel(d_loss):
+            return in_full(), None, None, None, None
+        gradient: _Gradient = _Gradient(anchor.shape, anchor.dtype, in_full)
+        gradient.product, gradient.kept, gradient.scale = product, kept, float(d_loss)
+        after_the_pass = torch.autograd.Variable._execution_engine.queue_callback
+        after_the_pass(partial(_read_if_held, weakref.ref(gradient)))
+        return gradient, None, None, None, None
+
+
+def _full_gradient(anchor: Tensor, product: Product, kept: Kept, d_loss: Tensor) -> Any:
+    def twin(zeros: Tensor) -> Tensor:
+        logits = product.compute() + zeros.reshape(len(kept.counted), -1)
+        return functional.cross_entropy(logits[kept.counted], kept.labels, reduction="sum")
+
+    return twin_gradients(twin, [anchor], d_loss)[0]
+
+
+def _read_if_held(gradient: weakref.ref[_Gradient]) -> None:
+    """Whoever still holds the gradient may read it after the weight has changed."""
+    if (held := gradient()) is not None:
+        _ = held.contents

@@ -1,6 +1,7 @@
 """What is particular to transformers: its attention interface, its loss and its own modules."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +16,13 @@ from transformers.pytorch_utils import Conv1D
 from pumice.torch import kernels
 from pumice.torch.attention import AttentionPatch, Redirection
 from pumice.torch.engine import reading_weights_once
-from pumice.torch.head import HeadPatch, Logits, deferring
+from pumice.torch.fallback import hooks
+from pumice.torch.head import HeadPatch, Logits, deferring, fused_loss
 from pumice.torch.linear import Conv1DPatch
 from pumice.torch.patch import Patch, forward_mentions, patch_of
 
 _NAME = "pumice"
+_LIBRARIES = ("builtins", "tokenizers", "torch", "transformers", "peft", "pumice")
 
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -68,8 +71,20 @@ class GeneratePatch(Patch):
     method = "generate"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with reading_weights_once():
+        # A hook, a callback or a module of the user's might write to a weight through `.data`.
+        parts = [*args, *kwargs.values()]
+        for module in self.module.modules():
+            parts += [module, vars(module).get("forward"), *hooks(module)]
+        with reading_weights_once() if all(map(_is_library_code, parts)) else nullcontext():
             return self.__wrapped__(*args, **kwargs)
+
+
+def _is_library_code(part: object) -> bool:
+    """Whether it is plain data, or comes from a package that changes no weight in `generate`."""
+    if isinstance(part, list | tuple) and not all(map(_is_library_code, part)):
+        return False
+    origin = getattr(part, "__module__", None) or type(part).__module__
+    return origin.partition(".")[0] in _LIBRARIES
 
 
 class KernelPatch(Patch):
@@ -118,13 +133,13 @@ def _causal_loss(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    if not isinstance(logits, Logits) or logits.is_needed:
+    if not isinstance(logits, Logits) or logits.is_read:
         return ForCausalLMLoss(
             logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
         )
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    return logits.product.loss(shift_labels.flatten(), ignore_index, num_items_in_batch)
+    return fused_loss(logits, shift_labels.flatten(), ignore_index, num_items_in_batch)
 
 
 def _has_causal_loss(model: Any) -> bool:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from pumice.torch import operators
 from pumice.torch.engine import Engine, Fingerprint, Packing, fingerprint, padded
+from pumice.torch.fallback import has_old_backward_hook
 from pumice.torch.patch import Patch
 
 
@@ -24,18 +26,20 @@ class LinearPatch(Patch):
         if len(args) + len(kwargs) != 1:
             return self.__wrapped__(*args, **kwargs)
         (x,) = (*args, *kwargs.values())
-        weight, bias = self.parameters()
+        module: Any = self.module
+        # Each is read once, since a parametrization such as spectral_norm runs at every read.
+        weight, bias = module.weight, module.bias
         dtype = operators.result_dtype(x, weight)
-        if dtype is None or x.shape[-1:] != (weight.shape[int(self.transposed)],):
-            result = self.__wrapped__(x)  # which raises PyTorch's own error, if it is one
+        fits = dtype is not None and x.shape[-1:] == (weight.shape[int(self.transposed)],)
+        if dtype is None or not fits or has_old_backward_hook(module):
+            result = self.in_pytorch(x, weight, bias)  # which raises PyTorch's error, if any
             self.cpu_macs += result.numel() * weight.shape[int(self.transposed)]
             return result
         self.npu_macs += math.prod(x.shape[:-1]) * weight.numel()
         return self.project(x, weight, bias, dtype)
 
-    def parameters(self) -> tuple[Tensor, Tensor | None]:
-        module: Any = self.module
-        return module.weight, module.bias
+    def in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return nn.functional.linear(x, weight if self.transposed else weight.T, bias)
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         y: Tensor = operators.linear(
@@ -43,7 +47,9 @@ class LinearPatch(Patch):
         )
         if bias is not None:
             y += bias
-        return y.to(dtype).view(*x.shape[:-1], -1)
+        # Not a view: an in-place op on a view, such as a ReLU, makes autograd skip its hooks.
+        y = torch.ops.aten._unsafe_view(y.to(dtype), (*x.shape[:-1], y.shape[1]))
+        return y
 
     def multiply(
         self,
@@ -62,14 +68,20 @@ class LinearPatch(Patch):
         return y.resize_(len(x), y.shape[1])
 
     def placement(self) -> tuple[bool, str]:
-        weight, _ = self.parameters()
-        if operators.result_dtype(weight) is None:
-            return False, f"the NPU takes no {weight.dtype} weight on {weight.device}"
+        module: Any = self.module
+        is_computed = parametrize.is_parametrized(module, "weight")  # reading it could change it
+        weight = next(module.parameters(), None) if is_computed else module.weight
+        if weight is not None and operators.result_dtype(weight) is None:
+            kind = f"{weight.dtype} {type(weight).__name__}"
+            return False, f"the NPU takes no {kind} on {weight.device} as a weight"
+        if self.cpu_macs and not self.npu_macs:
+            return False, "every call so far needed PyTorch's own code"
+        others = "; some calls needed PyTorch's own code" if self.cpu_macs else ""
         if any(packing.streamed for packing in self.packings.values()):
-            return True, "weight streamed, as the device is full"
+            return True, "weight streamed, as the device is full" + others
         if not any(packing.weight for packing in self.packings.values()):
             return True, "not called yet"
-        return True, "weight resident"
+        return True, "weight resident" + others
 
 
 class Conv1DPatch(LinearPatch):

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from pumice.torch import heap
 from pumice.torch.engine import padded
+from pumice.torch.fallback import is_plain, is_plain_gradient, refuse_forward_mode
 from pumice.torch.patch import find_patch
 
 
 @torch.library.custom_op("pumice::linear", mutates_args=(), device_types="cpu")
 def linear(x: Tensor, weight: Tensor, transposed: bool, handle: int) -> Tensor:
     """`x @ weight`, or `x @ weight.T`, in float32, with the weight resident."""
+    refuse_forward_mode()
     result: Tensor = find_patch(handle).multiply(x, weight, transposed)
     return result
 
@@ -32,8 +34,10 @@ def keep_for_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     grad_x = grad_weight = None
-    if ctx.needs_input_grad[0]:
+    if ctx.needs_input_grad[0] and is_plain_gradient(grad):
         grad_x = linear(grad, weight, not ctx.transposed, ctx.handle)
+    elif ctx.needs_input_grad[0]:
+        grad_x = grad.float() @ (weight if ctx.transposed else weight.T).float()
     if ctx.needs_input_grad[1]:
         grad_weight = weight_gradient(x, grad, ctx.transposed, ctx.handle)
         if not torch.compiler.is_compiling():
@@ -43,6 +47,8 @@ def linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def weight_gradient(x: Tensor, grad: Tensor, transposed: bool, handle: int) -> Tensor:
     left, right = (grad, x) if transposed else (x, grad)
+    if not is_plain_gradient(grad):
+        return left.float().T @ right.float()
     result: Tensor = matmul(padded(left).T, padded(right), handle)
     return result
 
@@ -53,6 +59,7 @@ linear.register_autograd(linear_gradients, setup_context=keep_for_linear)
 @torch.library.custom_op("pumice::matmul", mutates_args=(), device_types="cpu")
 def matmul(a: Tensor, b: Tensor, handle: int) -> Tensor:
     """`a @ b` in float32, for matrices or equal batches of them."""
+    refuse_forward_mode()
     result: Tensor = find_patch(handle).engine.product(a, b)
     return result
 
@@ -70,9 +77,13 @@ def _keep_for_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _matmul_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
-    grad = grad.contiguous()
-    grad_a = matmul(grad, b.mT, ctx.handle) if ctx.needs_input_grad[0] else None
-    grad_b = matmul(a.mT, grad, ctx.handle) if ctx.needs_input_grad[1] else None
+    is_ours, grad = is_plain_gradient(grad), grad.contiguous()
+
+    def product(left: Tensor, right: Tensor) -> Any:
+        return matmul(left, right, ctx.handle) if is_ours else left.float() @ right.float()
+
+    grad_a = product(grad, b.mT) if ctx.needs_input_grad[0] else None
+    grad_b = product(a.mT, grad) if ctx.needs_input_grad[1] else None
     return grad_a, grad_b, None
 
 
@@ -81,14 +92,9 @@ matmul.register_autograd(_matmul_gradients, setup_context=_keep_for_matmul)
 
 def result_dtype(*operands: Tensor) -> torch.dtype | None:
     """The type that PyTorch gives a product of these, or None if the device can't take them."""
-    if not all(_is_plain(operand) for operand in operands):
+    if not all(is_plain(operand) for operand in operands):
         return None
     if torch.is_autocast_enabled("cpu"):
         return torch.get_autocast_dtype("cpu")
     dtypes = {operand.dtype for operand in operands}
     return dtypes.pop() if len(dtypes) == 1 else None
-
-
-def _is_plain(x: Tensor) -> bool:
-    dense = x.layout == torch.strided and not x.is_nested and x.numel() > 0
-    return dense and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16, torch.float16)

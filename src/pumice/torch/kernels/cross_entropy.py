@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pumice.torch.kernels.tensors import check_shape, dense, floats, run
 
@@ -31,32 +30,61 @@ class Head(Protocol):
         """Stores `d_logits.T @ x` in `out`, which is dense."""
 
 
-def head_cross_entropy(
-    x: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    head: Head,
-    *,
-    ignore_index: int = -100,
-    items: Tensor | float | None = None,
-) -> Tensor:
-    """The loss of the logits `x @ weight.T` against `labels`, one for each row of x, in float32.
+class Kept(NamedTuple):
+    """What the loss leaves for its gradients. All but `counted` are of the counted rows only."""
 
-    It is the sum over the labels that aren't ignored, divided by `items` or else by their number.
+    counted: Tensor
+    """For each row of x, whether its label counts."""
+    labels: Tensor
+    log_total: Tensor
+    miss: Tensor
+    """The probability of all tokens but the label."""
+    d_x: Tensor | None
+
+
+def head_cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, head: Head, ignore_index: int, wants_d_x: bool
+) -> tuple[Tensor, Kept]:
+    """The loss of the logits `x @ weight.T` against `labels`, one for each row of x.
+
+    It is the sum, in double, over the labels that aren't ignored. Call it with autograd off.
     """
     vocabulary, width = weight.shape
-    check_shape("x", x, *labels.shape, width)
+    check_shape("x", x, len(labels), width)
     if not (x.is_cpu and weight.is_cpu and labels.is_cpu) or labels.is_floating_point():
         raise TypeError("cross-entropy takes CPU tensors, and integer labels")
-    x, labels = x.reshape(-1, width), labels.reshape(-1).long().contiguous()
     counted = labels != ignore_index
-    if not counted.all():
-        x, labels = x[counted], labels[counted]
+    labels = labels[counted].long()
     if len(wrong := labels[(labels < 0) | (labels >= vocabulary)]):
         raise IndexError(f"the label {int(wrong[0])} is outside the vocabulary of {vocabulary}")
-    wants_d_x = torch.is_grad_enabled() and x.requires_grad
-    total: Tensor = _Loss.apply(x, weight, labels, head, wants_d_x)  # type: ignore[no-untyped-call]
-    return (total / (len(labels) if items is None else items)).float()
+
+    scan = _scan(_counted_rows(x, counted), weight, labels, head, wants_d_x)
+    log_odds = scan.total.log() + scan.top - scan.picked  # of the others against the label
+    losses = torch.logaddexp(log_odds, torch.zeros_like(log_odds))
+    miss, d_x = log_odds.sigmoid().float(), None
+    if wants_d_x:
+        # A total is at least 1 unless the label has no rival, and then nothing is weighted.
+        d_x = scan.weighted.div_(scan.total.clamp(min=1).float()[:, None])
+        d_x.sub_(weight[labels]).mul_(miss[:, None])
+    total = losses.cumsum(0)[-1:].sum()  # in order, where `sum` would split it among threads
+    return total, Kept(counted, labels, (scan.picked + losses).float(), miss, d_x)
+
+
+def head_gradients(
+    x: Tensor | None, weight: Tensor, head: Head, kept: Kept, scale: float
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of x and of the weight, for `scale` times that loss. The second needs x."""
+    d_x = None if kept.d_x is None else kept.d_x * scale
+    if d_x is not None and len(d_x) < len(kept.counted):
+        d_x = d_x.new_zeros(len(kept.counted), d_x.shape[1]).index_put_((kept.counted,), d_x)
+    if x is None:
+        return d_x, None
+    rows = {"labels": kept.labels, "log_total": kept.log_total, "miss": kept.miss}
+    return d_x, _weight_gradient(_counted_rows(x, kept.counted), weight, head, scale, rows)
+
+
+def _counted_rows(x: Tensor, counted: Tensor) -> Tensor:
+    return dense(x if counted.all() else x[counted])
 
 
 class _Scan(NamedTuple):
@@ -96,38 +124,6 @@ def _scan(x: Tensor, weight: Tensor, labels: Tensor, head: Head, weighs: bool) -
             run("cross_entropy_carry", sums=weighted, shrink=shrink, x=more, rows=rows, width=width)
         del powers
     return _Scan(picked, top, total, weighted)
-
-
-class _Loss(torch.autograd.Function):
-    """The sum of the losses, in double. It is no operator, as those can't take a `Head`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, head: Head, wants_d_x: bool
-    ) -> Tensor:
-        scan = _scan(dense(x), weight, labels, head, wants_d_x)
-        log_odds = scan.total.log() + scan.top - scan.picked  # of the others against the label
-        losses = torch.logaddexp(log_odds, torch.zeros_like(log_odds))
-        miss, d_x = log_odds.sigmoid().float(), None
-        if wants_d_x:
-            # A total is at least 1 unless the label has no rival, and then nothing is weighted.
-            d_x = scan.weighted.div_(scan.total.clamp(min=1).float()[:, None])
-            d_x.sub_(weight[labels]).mul_(miss[:, None])
-        ctx.head = head
-        log_total = (scan.picked + losses).float()
-        kept = x if weight.requires_grad else None
-        ctx.save_for_backward(d_x, kept, weight, labels, log_total, miss)
-        return losses.cumsum(0)[-1:].sum()  # in order, where `sum` would split it among threads
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        d_x, x, weight, labels, log_total, miss = ctx.saved_tensors
-        scale, d_weight = float(d_loss), None
-        if ctx.needs_input_grad[1]:
-            rows = {"labels": labels, "log_total": log_total, "miss": miss}
-            d_weight = _weight_gradient(dense(x), weight, ctx.head, scale, rows)
-        return None if d_x is None else d_x * scale, d_weight, None, None, None
 
 
 def _weight_gradient(

@@ -1,11 +1,14 @@
 """Gated DeltaNet's recurrence and its convolution. csrc/kernels/delta.h has the mathematics."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pumice.compiler.lower.hybrid import MOST_TAPS
+from pumice.torch.fallback import suits_a_kernel, twin_gradients
 from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
 
 
@@ -51,9 +54,21 @@ def _conv_backward(d_out: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Te
     return d_x, d_weight
 
 
+def _conv_twin(x: Tensor, weight: Tensor) -> Tensor:
+    taps, channels = weight.shape
+    earlier = functional.pad(x.mT, (taps - 1, 0))
+    return functional.silu(functional.conv1d(earlier, weight.T[:, None], groups=channels)).mT
+
+
+def _differentiate_conv(ctx: Any, d_out: Tensor) -> Any:
+    if suits_a_kernel(d_out):
+        return _conv_backward(d_out, *ctx.saved_tensors)
+    return twin_gradients(_conv_twin, ctx.saved_tensors, d_out)
+
+
 _conv.register_fake(lambda x, weight: floats(*x.shape))
 _conv.register_autograd(
-    lambda ctx, d_out: _conv_backward(d_out, *ctx.saved_tensors),
+    _differentiate_conv,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 _conv_backward.register_fake(lambda d_out, x, weight: (floats(*x.shape), floats(*weight.shape)))
@@ -125,13 +140,32 @@ def _rule_gradients(
     return floats(*qkv.shape), floats(*g.shape), floats(*g.shape), floats(*d_final.shape)
 
 
+def _rule_twin(
+    qkv: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, key_heads: int, key_dim: int
+) -> Any:
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    (batch, tokens, heads), width = g.shape, key_heads * key_dim
+    q, k = (
+        part.reshape(batch, tokens, key_heads, -1).repeat_interleave(heads // key_heads, dim=2)
+        for part in (qkv[..., :width], qkv[..., width : 2 * width])
+    )
+    v = qkv[..., 2 * width :].reshape(batch, tokens, heads, -1)
+    return torch_chunk_gated_delta_rule(
+        q, k, v, g, beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+    )
+
+
 def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    *tensors, ctx.key_heads, _ = inputs
+    *tensors, ctx.key_heads, ctx.key_dim = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _differentiate_rule(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-    qkv, g, beta, state = ctx.saved_tensors
+    qkv, g, beta, state = inputs = ctx.saved_tensors
+    if not suits_a_kernel(d_out, d_final):
+        twin = partial(_rule_twin, key_heads=ctx.key_heads, key_dim=ctx.key_dim)
+        return *twin_gradients(twin, inputs, d_out, d_final), None, None
     *gradients, d_state = _rule_backward(d_out, d_final, qkv, g, beta, state, ctx.key_heads)
     return *gradients, None if state is None else d_state, None, None
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from pumice.compiler.lower.hybrid import MOST_TAPS
+from pumice.torch.fallback import has_old_backward_hook, hooks, is_plain
 from pumice.torch.kernels.delta import causal_conv, delta_rule
 from pumice.torch.kernels.rowwise import rms_norm, swiglu
-from pumice.torch.operators import result_dtype
 
 _SILU = ("SiLU", "SiLUActivation")
 _CACHE_METHODS = ("has_previous_state", "update_conv_state", "update_recurrent_state")
@@ -24,7 +25,14 @@ def patches(module: nn.Module) -> Callable[..., Any] | None:
     """What to call in place of `module.forward`, with the same arguments, if there is a kernel."""
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     known = owner.__module__.startswith("transformers.models.") and owner.__name__ in _FORWARDS
-    return partial(_FORWARDS[owner.__name__], module) if known and _fits(module) else None
+    return partial(_call, _FORWARDS[owner.__name__], module) if known and _fits(module) else None
+
+
+def _call(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    # A parametrization runs at each read of its weight, and the forwards below read more often.
+    if parametrize.is_parametrized(module) or has_old_backward_hook(module):
+        forward = type(module).forward
+    return forward(module, *args, **kwargs)
 
 
 def _fits(module: Any) -> bool:
@@ -36,13 +44,12 @@ def _fits(module: Any) -> bool:
 
 
 def _plain(*tensors: Tensor) -> bool:
-    return all(result_dtype(x) is not None for x in tensors)
+    return all(is_plain(x) for x in tensors)
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    """They would not run if a kernel did the work of the module."""
-    forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+def _can_skip(child: nn.Module) -> bool:
+    """Whether a kernel may do the child's work: no hook or replaced `forward` expects its call."""
+    return not hooks(child) and "forward" not in vars(child)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Any:
@@ -67,10 +74,12 @@ def _gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Any:
 
 
 def _mlp(module: Any, x: Tensor) -> Any:
-    if not _plain(x) or not _fits(module) or _has_hooks(module.act_fn):
+    if not _plain(x) or not _fits(module) or not _can_skip(module.act_fn):
         return type(module).forward(module, x)
-    gate = module.gate_proj(x)
-    return module.down_proj(swiglu(gate, module.up_proj(x)).to(gate.dtype))
+    gate, up = module.gate_proj(x), module.up_proj(x)
+    if not _plain(gate, up) or gate.shape != up.shape:  # a hook has replaced one of them
+        return module.down_proj(module.act_fn(gate) * up)
+    return module.down_proj(swiglu(gate, up).to(torch.promote_types(gate.dtype, up.dtype)))
 
 
 def _delta_net(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +90,7 @@ def _delta_net(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) ->
     if (
         args
         or restarts
-        or not (simple and _plain(hidden_states, module.conv1d.weight))
+        or not (simple and _can_skip(module.conv1d) and _plain(hidden_states, module.conv1d.weight))
         or (mask is not None and mask.shape != hidden_states.shape[:2])
         or (cache is not None and not _is_simple_cache(cache, module.layer_idx))
     ):
@@ -108,7 +117,9 @@ def _recurrent_state(cache: Any, layer: int) -> Any:
 def _mix(module: Any, x: Tensor, cache: Any) -> Any:
     batch, tokens, _ = x.shape
     layer, state = module.layer_idx, None
+    # In transformers' order, so that an adapter's dropout draws the same random numbers.
     qkv, gate = module.in_proj_qkv(x), module.in_proj_z(x)
+    b, a = module.in_proj_b(x), module.in_proj_a(x)
     if cache is not None:
         state = _recurrent_state(cache, layer)
         state = None if state is None else state.clone()  # the cache overwrites its own
@@ -116,8 +127,8 @@ def _mix(module: Any, x: Tensor, cache: Any) -> Any:
     qkv = causal_conv(qkv, module.conv1d.weight[:, 0])
     if qkv.shape[1] > tokens:
         qkv = qkv[:, -tokens:]
-    step = nn.functional.softplus(module.in_proj_a(x).float() + module.dt_bias)
-    g, beta = -module.A_log.float().exp() * step, module.in_proj_b(x).float().sigmoid()
+    step = nn.functional.softplus(a.float() + module.dt_bias)
+    g, beta = -module.A_log.float().exp() * step, b.float().sigmoid()
     out, state = delta_rule(qkv, g, beta, module.num_k_heads, module.head_k_dim, state)
     if cache is not None:
         cache.update_recurrent_state(state, layer)

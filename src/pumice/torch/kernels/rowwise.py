@@ -1,18 +1,20 @@
 """RMSNorm and SwiGLU. Each keeps only its inputs for the backward pass."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
+from pumice.torch.fallback import suits_a_kernel, twin_gradients
 from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
     """`x / rms(x) * weight` along the last axis, times `silu(gate)` if given. In float32."""
-    result: Tensor = _Norm.apply(x, weight, gate, eps)  # type: ignore[no-untyped-call]
+    result: Tensor = (_norm_operator if _is_traced(x) else _Norm.apply)(x, weight, gate, eps)
     return result
 
 
@@ -71,25 +73,42 @@ _backward_operator.register_fake(_rms_norm_gradients)
 
 
 def _is_traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(x) is not Tensor
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def _norm_twin(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Tensor:
+    out = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+    return out if gate is None else _swiglu_twin(gate, out)
+
+
+def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
+    *tensors, ctx.eps = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate_norm(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, gate = inputs = ctx.saved_tensors
+    if not suits_a_kernel(d_out):
+        return *twin_gradients(partial(_norm_twin, eps=ctx.eps), inputs, d_out), None
+    differentiate = _backward_operator if _is_traced(d_out) else rms_norm_backward
+    d_x, d_weight, d_gate = differentiate(d_out, x, weight, gate, ctx.eps)
+    return d_x, d_weight, None if gate is None else d_gate, None
+
+
+_norm_operator.register_autograd(_differentiate_norm, setup_context=_keep_for_norm)
 
 
 class _Norm(torch.autograd.Function):
     """Only a trace goes through the operators, whose dispatch takes a quarter of a norm's time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Any:
-        ctx.save_for_backward(x, weight, gate)
-        ctx.eps = eps
-        return (_norm_operator if _is_traced(x) else _rms_norm)(x, weight, gate, eps)
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        _keep_for_norm(ctx, inputs)
+        return _rms_norm(*inputs)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, gate = ctx.saved_tensors
-        differentiate = _backward_operator if _is_traced(d_out) else rms_norm_backward
-        d_x, d_weight, d_gate = differentiate(d_out, x, weight, gate, ctx.eps)
-        return d_x, d_weight, None if gate is None else d_gate, None
+    backward = staticmethod(_differentiate_norm)  # type: ignore[assignment]
 
 
 @torch.library.custom_op("pumice::swiglu", mutates_args=(), device_types="cpu")
@@ -108,9 +127,19 @@ def _swiglu_backward(d_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, T
     return d_gate, d_up
 
 
+def _swiglu_twin(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def _differentiate_swiglu(ctx: Any, d_out: Tensor) -> Any:
+    if suits_a_kernel(d_out):
+        return _swiglu_backward(d_out, *ctx.saved_tensors)
+    return twin_gradients(_swiglu_twin, ctx.saved_tensors, d_out)
+
+
 _swiglu.register_fake(lambda gate, up: floats(*gate.shape))
 _swiglu.register_autograd(
-    lambda ctx, d_out: _swiglu_backward(d_out, *ctx.saved_tensors),
+    _differentiate_swiglu,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 _swiglu_backward.register_fake(lambda d_out, gate, up: (floats(*gate.shape), floats(*up.shape)))

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from pumice.host.call import Call
+from pumice.torch.fallback import refuse_forward_mode
 
 
 def run(name: str, /, **fields: Tensor | float | None) -> None:
     """A tensor passes its address."""
+    refuse_forward_mode()
     plain = {key: x.data_ptr() if isinstance(x, Tensor) else x for key, x in fields.items()}
     Call(name, **plain).run()
 
