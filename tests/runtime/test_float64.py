@@ -22,7 +22,7 @@ def test_float64_is_rounded_only_where_another_op_takes_it(device):
     weight = np.float64([[1, 2], [3, 4]])
 
     def function(x, y):
-        centred = x + -LARGE[0, :1] + 1
+        centred = x + -LARGE[0, :1] + np.float32(1)
         return centred @ weight.T + y, centred.T, (x + 1).astype(np.float32), y * LARGE
 
     product, centred, rounded, mixed = device.compile(function)(LARGE, np.float32([10, 20]))

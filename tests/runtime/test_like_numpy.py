@@ -93,6 +93,7 @@ def test_matmul_in_place(plain):
     "multiply",
     [
         np.matmul,
+        getattr(np.linalg, "matmul", np.matmul),
         np.dot,
         lambda a, b: np.inner(a, b.T),
         lambda a, b: np.tensordot(a, b, 1),
@@ -135,6 +136,21 @@ def test_a_tensor_has_rows(plain):
     assert np.array_equal(plain.compile(lambda x: sum(x) * len(x))(VALUES), sum(VALUES) * 2)
     with pytest.raises(TypeError, match="unsized"):
         plain.compile(lambda x: x + sum(x[0, 0]))(VALUES)
+
+
+def test_an_optional_argument_may_be_compared_with_none(plain):
+    f = plain.compile(lambda x, bias: x if bias in (None, "none") else x + bias)
+    assert np.array_equal(f(VALUES, None), VALUES) and np.array_equal(f(VALUES, VALUES), 2 * VALUES)
+
+
+def test_a_list_of_axes_may_change_after_its_use(plain):
+    def function(x):
+        axes = [1, 0]
+        turned = x.transpose(axes)
+        axes.reverse()
+        return turned
+
+    assert np.array_equal(plain.compile(function)(VALUES[:, :2]), VALUES[:, :2].T)
 
 
 def test_handles_are_not_copied_by_halves(plain):

@@ -1,5 +1,6 @@
 """The graph that tracing a function leaves behind. Each tensor is the node that computes it."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -66,6 +67,7 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> "Tensor":
         shape = self._stand_in().transpose(*axes).shape
+        axes = copy.deepcopy(axes)  # they may be in a list, which the caller goes on to change
         return Tensor("transpose", shape, self.dtype, {"x": self}, axes=axes)
 
     def swapaxes(self, first: int, second: int) -> "Tensor":
@@ -129,7 +131,7 @@ class Tensor:
 
     def __eq__(self, other: object) -> bool:
         """Once the user's function has returned, a tensor is a node, which equals only itself."""
-        if is_tracing():
+        if is_tracing() and not isinstance(other, str | None):
             self._refuse_comparison()
         return self is other
 
@@ -269,7 +271,8 @@ def _operand(op: str, value: Any, other: Any) -> Tensor:
         lost = number != value
     if lost:
         raise ValueError(f"{op}: {dtype} can't hold {value}")
-    return lift(float(value) if dtype == np.float32 and isinstance(value, int | float) else number)
+    may_meet_float64 = dtype == np.float32 and not isinstance(other, np.float32)
+    return lift(float(value) if may_meet_float64 else number)
 
 
 def _is_tiny_factor(number: Any, x: Any) -> bool:

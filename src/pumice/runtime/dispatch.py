@@ -15,7 +15,7 @@ from pumice.runtime.context import Context
 # NumPy would sum these products in the operands' type, where int8 wraps and float16 overflows.
 _PRODUCTS = (
     *("dot", "vdot", "inner", "tensordot", "einsum", "multi_dot", "matrix_power"),
-    *("vecdot", "matvec", "vecmat"),
+    *("vecdot", "matvec", "vecmat", "convolve", "correlate"),
 )
 _SUMS = {
     Precision.INT4.dtype: np.int32,
@@ -92,6 +92,8 @@ def call_ufunc(
 
 def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`__array_function__`."""
+    if function.__name__ == "matmul":  # that of numpy.linalg
+        return np.matmul(*args, **kwargs)
     if function in _OF_SHAPES:
         return graph.without_dispatch(function, args, kwargs)
     operands = _on_host(args, widened=function.__name__ in _PRODUCTS)

@@ -42,8 +42,9 @@ class Keeper:
 
     def lend(self, buffer: Buffer) -> None:
         """Takes note that NumPy arrays look at the buffer. A forked child can read only those."""
-        if id(buffer.data) in self._all:
+        if id(buffer.data) in self._all and id(buffer.data) not in self._lent:
             self._lent[id(buffer.data)] = buffer.data
+            weakref.finalize(buffer.data, id, self)  # holds this, even if the device is dropped
 
     @contextmanager
     def keeping_values(self) -> Iterator[None]:
