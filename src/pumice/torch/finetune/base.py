@@ -82,6 +82,8 @@ class Base:
         # The auto class takes no tensors, but knows the class and the part of the config that do.
         with torch.device("meta"), torch.random.fork_rng():
             empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if getattr(config, "tie_word_embeddings", False):  # a multimodal wrapper decides this
+            empty.config.tie_word_embeddings = True
         name = "generation_config.json"
         if is_present(self.files / name):
             generation = transformers.GenerationConfig.from_dict(read_json(self.files / name))
