@@ -10,7 +10,10 @@
 #include <math.h>
 
 enum { TILE = 1024, TILE_COLUMNS = 64, SURFACES_AT_ONCE = 8 };
-enum { LUT_ENTRIES = 513, LUT_STEP = 32, LUT_REACH = (LUT_ENTRIES - 1) * LUT_STEP };
+enum { LUT_SEGMENTS = 512 };
+
+/* allbilly/tinygrad's test for equality shows that the DPU writes a NaN as these fp16 bits. */
+enum { DPU_NAN = 0x7c01 };
 
 typedef struct {
     int64_t row, rows, column, columns;
@@ -120,8 +123,10 @@ static void narrow(const dpu *d, const double *restrict x, elements *raw, int64_
     default:
         EACH singles[i] = (float)x[i];
         for (int64_t i = 0; i < count; i += LANES) vstore_f16(raw->u16 + i, vload(singles + i));
-        /* The exponent wraps, so that a zero comes out as a power of two. */
-        if (lowered) EACH raw->u16[i] = (raw->u16[i] & 0x8000) | ((raw->u16[i] - lowered) & 0x7fff);
+        if (!lowered) break;
+        /* The exponent wraps, so that a zero comes out as a power of two, and a NaN as a number. */
+        EACH raw->u16[i] = x[i] == x[i] ? raw->u16[i] : DPU_NAN;
+        EACH raw->u16[i] = (raw->u16[i] & 0x8000) | ((raw->u16[i] - lowered) & 0x7fff);
     }
 }
 
@@ -134,25 +139,31 @@ INLINE double clamp(double x, double low, double high) {
 }
 
 /* Three loops, so that only the one that reads the table is scalar. */
-static void look_up(const int16_t *table, double below, double above, double *x, int64_t count) {
+static void look_up(const dpu *d, double below, double above, double *x, int64_t count) {
     int32_t found[TILE];
+    const int16_t *const table = d->table;
+    const int shift = (int)d->index_select, step = 1 << shift, reach = LUT_SEGMENTS << shift;
+    const double le_start = (double)d->le_start, lo_start = (double)d->lo_start;
     /* Both this limit and rounding down are needed to give the errors that rocket-userspace
      * reports from boards: the slope takes no gate's lower tail under zero. */
     const double deepest = table[0] < 0 ? -INFINITY : -table[0];
     EACH {
         const double index = x[i] == x[i] ? x[i] : 0;
-        const double inside = clamp(index, -LUT_REACH, LUT_REACH), past = index - inside;
-        found[i] = (int32_t)inside + LUT_REACH;
+        /* From LE's first entry, as if LO followed it without a gap. */
+        const double place = index < lo_start ? index - le_start : index - lo_start + reach;
+        const double inside = clamp(place, 0, 2 * reach), past = place - inside;
+        found[i] = (int32_t)inside;
         x[i] = nearest(past < 0 ? clamp(past * below, deepest, INFINITY) : past * above);
     }
     EACH {
-        const uint32_t place = (uint32_t)found[i];
+        const int32_t place = found[i];
         /* LO follows LE in memory, and its last entry is only ever a segment's far end. */
-        const uint32_t segment = place / LUT_STEP - place / (2 * LUT_REACH);
-        const int16_t *entry = table + segment + (place >= LUT_REACH);
-        found[i] = entry[0] * LUT_STEP + (entry[1] - entry[0]) * (int)(place - segment * LUT_STEP);
+        const int32_t segment = (place >> shift) - (place == 2 * reach);
+        const int16_t *entry = table + segment + (place >= reach);
+        found[i] = entry[0] * step + (entry[1] - entry[0]) * (place - segment * step);
     }
-    EACH x[i] += floor(found[i] * (1.0 / LUT_STEP));
+    const double fraction = 1.0 / step;
+    EACH x[i] += floor(found[i] * fraction);
 }
 
 static void add_row_sums(const int32_t *sums, double weight, tile t, double *x) {
@@ -179,7 +190,7 @@ static void run_step(const dpu *d, const dpu_step *step, tile t, double *restric
     case STEP_MAX: EACH x[i] = b[i] > x[i] ? b[i] : x[i]; break;
     case STEP_MIN: EACH x[i] = b[i] < x[i] ? b[i] : x[i]; break;
     case STEP_ZERO_POINT: add_row_sums(d->row_sums, p, t, x); break;
-    case STEP_LOOK_UP: look_up(d->table, p, q, x, count); break;
+    case STEP_LOOK_UP: look_up(d, p, q, x, count); break;
     }
 }
 

@@ -51,6 +51,9 @@ typedef struct {
     int64_t step_count;
     int64_t minus_exp;       /* taken from the exponent bits of an fp16 result */
     const int16_t *table;    /* LE, then LO */
+    int64_t index_select;    /* entries are 2 to this power apart */
+    int64_t le_start;        /* the index of LE's first entry */
+    int64_t lo_start;        /* and of LO's */
     const int32_t *row_sums; /* of a convolution's features, for the weight zero point */
     int64_t float_sums;      /* whether a convolution's sums are floats */
 } dpu;
@@ -62,6 +65,9 @@ typedef struct {
     int64_t step_count;                                                                            \
     int64_t minus_exp;                                                                             \
     const int16_t *table;                                                                          \
+    int64_t index_select;                                                                          \
+    int64_t le_start;                                                                              \
+    int64_t lo_start;                                                                              \
     char *output;                                                                                  \
     char *source;                                                                                  \
     char *operand;                                                                                 \
@@ -75,7 +81,8 @@ typedef struct {
 #define DPU_FROM(a)                                                                                \
     (dpu) {                                                                                        \
         .layouts = a->layouts, .steps = a->steps, .step_count = a->step_count,                     \
-        .minus_exp = a->minus_exp, .table = a->table,                                              \
+        .minus_exp = a->minus_exp, .table = a->table, .index_select = a->index_select,             \
+        .le_start = a->le_start, .lo_start = a->lo_start,                                          \
         .bases = {a->output, a->source, a->operand, a->odd_operand, a->bs, a->bn},                 \
     }
 

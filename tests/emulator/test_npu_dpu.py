@@ -5,6 +5,7 @@ import pytest
 from support.bench import Bench
 from support.layouts import packed, random_matrix
 from support.raw_tasks import (
+    BF16,
     FP16,
     FP32,
     INT8,
@@ -22,11 +23,13 @@ from support.raw_tasks import (
     with_operand,
     with_readers,
     with_table,
+    without,
 )
 
 from pumice.emulator.npu.core import Refusal
 from pumice.host import library
 from pumice.host.types import Precision
+from pumice.isa.registers import DPU, RDMA
 
 GRID = 32 * (np.arange(1025) - 512)
 """The index at each point of the tables."""
@@ -236,21 +239,73 @@ def test_minus_exp_turns_zero_into_the_reported_spikes(minus_exp, spike):
     assert result[0, :4].tolist() == [spike, unit, -unit, 2 * unit]
 
 
-def test_a_table_lasts_through_a_job_and_for_foreign_programs_beyond():
-    for foreign in (True, False):
-        bench = Bench(foreign=foreign)
+def test_a_table_outlasts_its_job_under_rknpu_and_for_foreign_programs():
+    for foreign, driver in ((True, "rocket"), (False, "rknpu"), (False, "rocket")):
+        bench = Bench(foreign=foreign, driver=driver)
         x, scratch, out = np.arange(16, dtype=np.int8)[None], bench.reserve(16), bench.reserve(16)
         load = with_table(standalone(1, 16, INT8, a=scratch, out=scratch), -GRID // 32)
         use = with_lookup(standalone(1, 16, INT8, a=bench.put(x), out=out), 32)
         bench.run(load, use)
         assert (bench.get(out, np.int8, 16) == -x).all()
-        if foreign:
+        if foreign or driver == "rknpu":
             bench.run(changed(use, {0x4020: scratch}))
             assert (bench.get(scratch, np.int8, 16) == -x).all()
-            assert "lut-not-loaded" in bench.warnings[0]
+            assert ["lut-not-loaded" in line for line in bench.warnings] == [True] * foreign
             bench.core.reset()
         with pytest.raises(Refusal, match="lut-not-loaded"):
             bench.run(use)
+
+
+def test_a_repeated_lookup_reads_the_table_that_was_loaded_last():
+    bench, x = Bench(), np.arange(16, dtype=np.int8)[None]
+    scratch, out = bench.reserve(16), bench.reserve(16)
+    copy = standalone(1, 16, INT8, a=scratch, out=scratch)
+    loads = {sign: bench.run(with_table(copy, sign * GRID // 32))[0] for sign in (1, -1)}
+    (use,) = bench.run(with_lookup(standalone(1, 16, INT8, a=bench.put(x), out=out), 32))
+    for sign in (1, -1, 1):
+        for call in [*loads[sign].calls, *use.calls]:
+            call.run()
+        assert (bench.get(out, np.int8, 16) == sign * x).all()
+
+
+# The next three are forms of allbilly/tinygrad, which leaves ERDMA on in all of them.
+DRAINED = {0x5034: 0x40000008}
+
+
+def test_a_comparison_multiplies_by_infinity():
+    x = np.array([[-2, -1e-3, 0, 1e-3, 1, 60000, -60000, 0]], np.float16)
+    words = {0x4040: 0x40040, 0x4044: 0x33800000, 0x4048: 0x4000 << 16, 0x4070: 0x108002C1}
+    words |= {0x4060: 0x40082, 0x4068: 0x7C00 << 16, 0x406C: single_bits(1)}
+    assert (apply(x, words | DRAINED, warns=["idle-operand-reader"]) == (x > 0)).all()
+
+
+def test_minus_exp_turns_nan_into_32800():
+    x = np.array([[0, 1, -1, -0.0] * 2], np.float16)
+    words = {0x4040: 0x20040, 0x4048: 0x7C00 << 16, 0x4070: 0x108002C1, 0x4088: 1 << 12}
+    result = apply(x, words | DRAINED, warns=["idle-operand-reader"])
+    assert result[0, :4].tolist() == [32800, 32768, -32768, 32800]
+
+
+def test_a_table_with_wide_segments_rounds_to_integers():
+    x = np.array([[0, 0.4995, 0.5005, 1.6, 5.5, 2999, 16384, 20000]], np.float16)
+    words = {0x410C: 0xE0E00, 0x4110: 0, 0x4114: 0x44000000, 0x4118: 0x44000000, 0x411C: 0x44800000}
+    points = np.arange(1025) % 2 * 16384
+    result = look_up(x, points, half_bits(1), words=words | DRAINED, warns=["idle-operand-reader"])
+    assert result.tolist() == [[0, 0, 1, 2, 6, 3000, 16384, 12768]]
+
+
+def test_short_programs_find_the_registers_that_they_need_after_a_reset():
+    a, b = operands(FP16, (4, 8))
+    bench = Bench(foreign=True)
+    out = bench.reserve(a.nbytes)
+    task = standalone(4, 8, a=bench.put(a), out=out)
+    divide = changed(with_operand(task, 0x108303C0, bench.put(b)), {0x4084: 1})
+    bench.run(without(divide, RDMA.FEATURE_MODE_CFG))
+    assert (read_back(bench, out, 4, 8, FP16) == a / b).all()
+    bench.core.reset()
+    lookup = with_table(with_lookup(task, half_bits(1)), np.full(1025, 7))
+    bench.run(without(lookup, DPU.OUT_CVT_SCALE))
+    assert (read_back(bench, out, 4, 8, FP16) == 7).all()
 
 
 def fuse(a, b, out, build):
@@ -276,6 +331,21 @@ def test_requantisation_with_bias_and_weight_zero_point(out, shift):
     x, w = wide(a, b)
     expected = saturated(rs((x @ (w - 3) + bias) * 30000, shift) + 12, out)
     assert (fuse(a, b, out, build) == expected).all()
+
+
+def test_a_bf16_product_can_be_rectified_but_not_scaled():
+    a, b = random_matrix((8, 64), BF16), random_matrix((64, 32), BF16, 1)
+    plain = fuse(a, b, FP32, lambda _, task: task)
+    rectified = fuse(a, b, FP32, lambda _, task: changed(task, {0x4040: 0x12}))
+    assert plain.min() < 0 and (rectified == np.maximum(plain, 0)).all()
+    with pytest.raises(Refusal, match="unmodelled-precision"):
+        fuse(a, b, FP32, lambda _, task: changed(task, {0x4040: 0x02}))
+
+
+def test_an_int16_product_is_exact_in_int32():
+    a, b = random_matrix((9, 64), INT16) >> 3, random_matrix((64, 32), INT16, 1) >> 3
+    result = fuse(a, b, INT32, lambda _, task: changed(task, {0x104C: 1}))
+    assert (result == np.matmul(*wide(a, b))).all()
 
 
 def test_integer_sums_written_as_fp32_lose_their_fraction():

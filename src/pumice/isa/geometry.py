@@ -35,6 +35,7 @@ ADDRESSES = (
 )
 """Every field that holds an IOVA, the PC's link aside. Each fills its register."""
 
+_WRITER_SIZE = (DPU.WDMA_SIZE_1.width_wdma, DPU.WDMA_SIZE_1.height_wdma)
 _ADDRESS_OFFSETS = tuple(field.offset for field in ADDRESSES)
 
 
@@ -74,6 +75,17 @@ class Convolution:
         return Layout(CNA.FEATURE_DATA_ADDR.feature_base_addr, self.precision, rows, surfaces)
 
     @property
+    def lines_used(self) -> int:
+        """The lines up to the last that holds a row of its own.
+
+        ork-driver's int4 product has a row in every fourth line only. The three lines after it are
+        the same bytes again, each one atom further on.
+        """
+        rows, surfaces = self.features.rows, self.features.surfaces
+        is_spaced = self.width == 1 and rows.period == 4 and surfaces.step == ATOM
+        return self.height - (self.height - 1) % 4 if is_spaced else self.height
+
+    @property
     def streams(self) -> bool:
         """Whether the weights outgrow their banks, so that later ones replace earlier ones."""
         return self.weights.nbytes > self.weight_banks * BANK_BYTES
@@ -107,6 +119,10 @@ class View:
         self.pass_channels = self.conv.precision.group if self.conv else per_atom
         self.pass_atoms = self.out_precision.nbytes(self.pass_channels) // ATOM
 
+        # The writer counts pixels by its own size, which is the DPU's in all but one known form.
+        self.writes_by_pixel = (
+            bool(self.conv) and self.rows > 1 and not any(task[f] for f in _WRITER_SIZE)
+        )
         self.output = self._output()
         self.source = self._source() if self.flying else None
         self.operand = self._operand() if self.ew.from_memory else ()
@@ -128,8 +144,12 @@ class View:
         if self.channels <= self.pass_channels:
             count = min(count, group)  # a pass writes no more than SIZE_E + 1 atoms
         stride = ATOM * task[DPU.DST_SURF_STRIDE.dst_surf_stride]
-        surfaces = Axis(count, group, stride, ATOM * task[DPU.SURFACE_ADD.surf_add])
-        rows = self._pixels(task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0])
+        advance = ATOM * task[DPU.SURFACE_ADD.surf_add]  # each time that the writer's cube is full
+        if self.writes_by_pixel:
+            rows, advance = Axis.even(self.rows, advance), self.rows * advance
+        else:
+            rows = self._pixels(task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0])
+        surfaces = Axis(count, group, stride, advance)
         return Layout(DPU.DST_BASE_ADDR.dst_base_addr, self.out_precision, rows, surfaces)
 
     def _main_reader(self, precision: Precision, count: int) -> Layout:

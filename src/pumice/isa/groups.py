@@ -3,13 +3,23 @@
 A task that skips a register therefore gets the value of its block's task two back.
 """
 
+from pumice.host.types import Precision
 from pumice.isa.fields import Block, Register
 from pumice.isa.registers import CNA, CORE, DPU, RDMA
 from pumice.isa.task import Enable, Task
 
-_BYPASSED_STAGES = {
+# Other projects' short programs run after a reset without writing these, and need these values.
+_DPU_AT_RESET = {
     DPU.BS_CFG.offset: DPU.BS_CFG.bs_bypass.mask,
     DPU.BN_CFG.offset: DPU.BN_CFG.bn_bypass.mask,
+    DPU.OUT_CVT_SCALE.offset: DPU.OUT_CVT_SCALE.out_cvt_scale.insert(0, 1),
+}
+_FEED = RDMA.FEATURE_MODE_CFG
+_RDMA_AT_RESET = {
+    _FEED.offset: _FEED.flying_mode.mask
+    | _FEED.burst_len.mask
+    | _FEED.in_precision.insert(0, Precision.FLOAT16)
+    | _FEED.proc_precision.insert(0, Precision.FLOAT16)
 }
 _POINTER = DPU.S_POINTER  # every block's has the same fields
 
@@ -32,14 +42,14 @@ class _Groups:
 
 
 class RegisterFile:
-    """Starts with no register known, or with BS and BN bypassed as other drivers expect."""
+    """Starts with no register known, or, if `bypassed`, as other drivers expect after a reset."""
 
     def __init__(self, *, bypassed: bool) -> None:
         self._blocks: dict[type[Block], _Groups] = {
             CNA: _Groups(Enable.CNA, CNA.S_POINTER, {}),
             CORE: _Groups(Enable.CORE, CORE.S_POINTER, {}),
-            DPU: _Groups(Enable.DPU, DPU.S_POINTER, _BYPASSED_STAGES if bypassed else {}),
-            RDMA: _Groups(Enable.RDMA, RDMA.S_POINTER, {}),
+            DPU: _Groups(Enable.DPU, DPU.S_POINTER, _DPU_AT_RESET if bypassed else {}),
+            RDMA: _Groups(Enable.RDMA, RDMA.S_POINTER, _RDMA_AT_RESET if bypassed else {}),
         }
         self.start()
 

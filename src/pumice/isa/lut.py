@@ -11,7 +11,7 @@ from pumice.isa.task import Task
 
 ENTRIES = 513
 INDEX_SELECT = 5
-"""Entries are 2**5 apart in every program that is known to run."""
+"""Entries are 2**5 apart in all programs but one that are known to run."""
 REACH = (ENTRIES - 1) << INDEX_SELECT
 """The tables span the indices -REACH to REACH."""
 

@@ -72,7 +72,8 @@ class Executed(NamedTuple):
 
 
 class Core:
-    """For a `foreign` program it keeps its state across jobs; for pumice's own it keeps none.
+    """For a `foreign` program it keeps its state across jobs; for pumice's own it keeps none,
+    except a whole lookup table under rknpu.
 
     If `strict`, a NaN or an infinity in a product's operand gives finite junk, as on a board.
     """
@@ -92,10 +93,14 @@ class Core:
         self._strict = strict
         self._warn = warn
         self._warned: set[str] = set()
+        # Calls write and read this array, so that a job that C repeats sees the latest table.
+        self._entries = lut.EMPTY.entries.copy()
         self.reset()
 
     def reset(self) -> None:
         self._forget()
+        self._entries.fill(0)
+        self._has_table = False
         self._verifier = Verifier(driver=self._driver, pingpong=True)
         self._verifier.history.past = Past(ended_with_product=False)
         self._cbuf = Cbuf(always_copies=self._foreign)
@@ -112,6 +117,7 @@ class Core:
         self._cbuf = Cbuf(always_copies=self._foreign)
         if not self._foreign:
             self._forget()
+            self._has_table &= self._driver == "rknpu"
 
     def start(self, memory: Memory, address: int, amount: int, count: int) -> Iterator[Executed]:
         """One start of the PC, given BASE_ADDRESS, REGISTER_AMOUNTS and TASK_NUMBER.
@@ -141,6 +147,7 @@ class Core:
         seen = view(task)
         if task.table_writes:
             self._table = lut.after(self._table, task.table_writes)
+            self._has_table = self._table.complete
         index = self._verifier.checked
         findings = self._verifier.check(task, seen)
         if not decoded.marked:
@@ -157,8 +164,10 @@ class Core:
     def _judge(self, findings: list[Finding], task: Task, seen: View) -> None:
         """Refuses on an error, and on any reliance on state that the core doesn't have."""
         lacking = set()
-        if seen.ew.looks_up and not self._table.complete:
+        if not self._has_table:
             lacking.add("lut-not-loaded")
+        elif not self._foreign:  # pumice holds its lock from the load to the lookup
+            findings = [finding for finding in findings if finding.rule != "lut-not-loaded"]
         if not self._foreign and scope.unwritten(seen, set(task.values)):
             lacking.add("incomplete-task")
         for finding in findings:
@@ -174,11 +183,14 @@ class Core:
         if seen.conv:
             self._cbuf.fetch(task, seen.conv, partial(_resolve, memory))
         streams, fields = pipeline(seen)
-        arguments = fields | {"table": self._table.entries if seen.ew.looks_up else 0}
+        arguments = fields | {"table": self._entries}
         for name, layout in reversed(streams.items()):  # the output comes last
             span = layout.span(task)
             arguments[name] = _resolve(memory, span, write=layout is seen.output) - layout.low
         calls = self._cbuf.protect(seen.output.span(task))
+        if task.table_writes:
+            entries = self._table.entries
+            calls.append(Call("copy_bytes", x=entries, out=self._entries, size=entries.nbytes))
         if not seen.conv:
             return [*calls, Call("npu_standalone", **arguments)]
         padding, operands = self._cbuf.operands(seen.conv)

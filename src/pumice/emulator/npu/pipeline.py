@@ -220,7 +220,8 @@ _ALGORITHMS: dict[Algorithm, list[tuple[Op, float, float]]] = {
 
 def _minus_exp(seen: View) -> int:
     """It has no effect on an integer that has not come from the table."""
-    return seen.task[DPU.OUT_CVT_SHIFT.minus_exp] if seen.ew.looks_up else 0
+    applies = seen.ew.looks_up or seen.precision.is_float
+    return seen.task[DPU.OUT_CVT_SHIFT.minus_exp] if applies else 0
 
 
 @lru_cache(maxsize=4096)
@@ -235,4 +236,10 @@ def pipeline(seen: View) -> Pipeline:
             streams[stream.name.lower()] = layout
     steps = np.array(_Lowering(seen).steps, np.float64)
     fields: dict[str, Array | int] = {"layouts": table, "steps": steps, "step_count": len(steps)}
-    return Pipeline(streams, fields | {"minus_exp": _minus_exp(seen)})
+    fields |= {
+        "minus_exp": _minus_exp(seen),
+        "index_select": seen.task[DPU.LUT_INFO.lut_le_index_select],
+        "le_start": seen.task.signed(DPU.LUT_LE_START.lut_le_start),
+        "lo_start": seen.task.signed(DPU.LUT_LO_START.lut_lo_start),
+    }
+    return Pipeline(streams, fields)

@@ -33,7 +33,7 @@ rules = Rules[Subject]()
 @rules.error(Effect.WRONG, HEIGHT, ENTRIES, DATA_BANK)
 def data_capacity(s: Subject) -> bool:
     """The features don't fit their banks."""
-    return s.conv.height * s.task[ENTRIES] * ENTRY_BYTES > s.conv.data_banks * BANK_BYTES
+    return s.conv.lines_used * s.task[ENTRIES] * ENTRY_BYTES > s.conv.data_banks * BANK_BYTES
 
 
 @rules.error(Effect.HANG, WEIGHT_BANK)
@@ -78,10 +78,19 @@ def single_weight_bank(s: Subject) -> bool:
     return s.conv.weight_banks == 1 and not _fails_with_one_bank(s.conv)
 
 
-@rules.error(Effect.WRONG, DATA_BANK, WEIGHT_BANK)
+@rules.error(Effect.WRONG, DATA_BANK)
 def bank_split(s: Subject) -> bool:
-    """The data and weight banks don't add up to 12."""
-    return s.conv.data_banks + s.conv.weight_banks != BANKS
+    """The features are given 12 banks or more."""
+    return s.conv.data_banks >= BANKS
+
+
+@rules.warning(DATA_BANK, WEIGHT_BANK)
+def bank_total(s: Subject) -> bool:
+    """The data and weight banks don't add up to 12.
+
+    ork-driver's fp16 products at a depth of 128 run with sums from 13 to 20.
+    """
+    return s.conv.data_banks + s.conv.weight_banks != BANKS and not bank_split(s)
 
 
 @rules.error(Effect.WRONG, CNA.CBUF_CON0.fc_data_bank)
@@ -100,8 +109,20 @@ def data_entries(s: Subject) -> bool:
 
 @rules.error(Effect.WRONG, *STRIDES, WIDTH, HEIGHT)
 def feature_strides(s: Subject) -> bool:
-    """The strides suit another shape, so that features overlap."""
-    return s.conv.features.surfaces.step < 0 or s.conv.features.overlaps_itself()
+    """The strides suit another shape, so that the surfaces run backwards."""
+    return s.conv.features.surfaces.step < 0
+
+
+@rules.warning(*STRIDES, WIDTH, HEIGHT)
+def overlapping_features(s: Subject) -> bool:
+    """Features overlap, which is harmless unless the strides were meant for another shape."""
+    return not feature_strides(s) and s.conv.features.overlaps_itself()
+
+
+@rules.warning(PRECISION)
+def int16_product(s: Subject) -> bool:
+    """One source runs int16 products, but others report hangs and unwritten results."""
+    return s.conv.precision is Precision.INT16
 
 
 @rules.warning(CNA.CONV_CON2.feature_grains, HEIGHT, DEPTH)

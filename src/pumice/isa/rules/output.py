@@ -46,11 +46,19 @@ def pixel_count(v: View) -> bool:
 def cube_mismatch(v: View) -> list[Field]:
     """The DPU's cube differs from that of its writer, its readers or the MAC array."""
     wrong = [] if _left_at_zero(v, *WRITER) else _differing(v, CUBE, WRITER)
+    if v.writes_by_pixel:
+        wrong = _differing(v, CUBE[2:], WRITER[2:])
     if v.has_readers:
         wrong += _differing(v, CUBE, READER)
     if v.conv:
         wrong += _differing(v, CUBE[2:], (CORE.DATAOUT_SIZE_1.dataout_channel,))
     return wrong
+
+
+@rules.warning(*WRITER[:2], WIDTH, HEIGHT)
+def one_pixel_writer(v: View) -> bool:
+    """The writer's cube is one pixel, so the job can end before its last result is written."""
+    return v.writes_by_pixel
 
 
 @rules.error(
@@ -88,6 +96,18 @@ def feed_mismatch(v: View) -> list[Field]:
     return wrong
 
 
+def _drains(v: View) -> bool:
+    """Whether ERDMA runs for nothing in a standalone task, which two sources' programs do."""
+    is_on = v.has_readers and not v.task[ERDMA.erdma_disable]
+    return v.flying and is_on and not v.ew.from_memory and v.task[ERDMA.erdma_data_mode] < 2
+
+
+@rules.warning(EW.ew_bypass, EW.ew_op_src, ERDMA.erdma_disable)
+def idle_operand_reader(v: View) -> bool:
+    """ERDMA is on in a standalone task whose element-wise stage takes no operand."""
+    return _drains(v)
+
+
 def _supplies(v: View) -> list[tuple[int, int, list[Field]]]:
     """For each reader: the operands that stages need of it, those it fetches, and the fields."""
     task, zero_points = v.task, DPU.BS_OW_CFG.ow_src
@@ -98,7 +118,7 @@ def _supplies(v: View) -> list[tuple[int, int, list[Field]]]:
             needs |= FETCH_ZERO_POINT
         named = [fields.bypass, fields.alu_src, fields.mul_src, fields.data_use]
         supplies.append((needs, task[fields.data_use] * v.has_readers, named))
-    if task[ERDMA.erdma_data_mode] != 2:
+    if task[ERDMA.erdma_data_mode] != 2 and not _drains(v):
         fetches = v.has_readers and not task[ERDMA.erdma_disable]
         supplies.append((v.ew.from_memory, fetches, [EW.ew_op_src, ERDMA.erdma_disable]))
     return supplies
@@ -140,7 +160,7 @@ def fused_operand_reader(v: View) -> bool:
 )
 def operand_format(v: View) -> bool:
     """ERDMA and the element-wise stage disagree on the operand's size or mode."""
-    if not v.has_readers or v.task[ERDMA.erdma_disable]:
+    if not v.has_readers or v.task[ERDMA.erdma_disable] or _drains(v):
         return False
     mode = v.task[ERDMA.erdma_data_mode]
     wrong_mode = mode == 3 or (mode == 2 and v.task[EW.ew_data_mode] != 2)

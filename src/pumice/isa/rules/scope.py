@@ -126,6 +126,8 @@ def _started(v: View, offset: int) -> bool:
 def unmodelled_field(v: View) -> list[Field]:
     """A field has a value whose effect is not modelled."""
     odd = [field for field, allowed in _ALLOWED.items() if v.task[field] not in allowed]
+    if v.conv and v.conv.precision is Precision.INT16:  # signed in either case
+        odd = [field for field in odd if field != CNA.CVT_CON0.data_sign]
     return [field for field in odd if _started(v, field.offset)]
 
 
@@ -134,6 +136,8 @@ for _judged_elsewhere in (*STRIDE_REMAINDERS, GRAINS_CARRY):
     _KNOWN_BITS[_judged_elsewhere.offset] |= _judged_elsewhere.mask
 # A program that is logged running writes the DPU's ORIG_CHANNEL to this register too.
 _KNOWN_BITS[RDMA.DATA_CUBE_CHANNEL.offset] |= DPU.DATA_CUBE_CHANNEL.orig_channel.mask
+# The vendor's runtime sign-extends a table's entries to 32 bits.
+_KNOWN_BITS[DPU.LUT_ACCESS_DATA.offset] = 0xFFFFFFFF
 
 
 def _whole(offset: int) -> Field:
@@ -156,7 +160,7 @@ _OUTPUTS = {
     Precision.FLOAT32: (Precision.FLOAT32,),
 }
 _WITH_ARITHMETIC = (Precision.INT8, Precision.INT16, Precision.INT32, Precision.FLOAT16)
-_NOT_CONVOLVED = (Precision.INT16, Precision.INT32, Precision.FLOAT32)
+_NOT_CONVOLVED = (Precision.INT32, Precision.FLOAT32)
 
 
 @rules.error(Effect.UNKNOWN, FORMAT.in_precision, FORMAT.proc_precision, FORMAT.out_precision)
@@ -167,6 +171,12 @@ def unmodelled_precision(v: View) -> bool:
     if v.conv and v.conv.precision in _NOT_CONVOLVED:
         return True
     computes = v.flying or v.bs.live or v.bn.live or v.ew.live
+    if v.conv and v.precision is Precision.INT16:
+        return computes or v.out_precision is not Precision.INT32
+    if v.conv and v.precision is Precision.BFLOAT16:  # BS may rectify, and do nothing else
+        bs = v.bs
+        scales = bs.adds or bs.multiplies or any(bs.shifts) or bool(v.task[bs.fields.relux_en])
+        return (bs.live and scales) or v.bn.live or v.ew.live
     return computes and v.precision not in _WITH_ARITHMETIC
 
 
@@ -210,8 +220,9 @@ def _odd_float(v: View) -> list[Field]:
     if v.ew.converts:
         zeros += [DPU.EW_CVT_OFFSET_VALUE.ew_op_cvt_offset, converter.ew_op_cvt_shift]
     if not v.ew.looks_up:
-        zeros += [DPU.OUT_CVT_OFFSET.out_cvt_offset]
-        zeros += _some(DPU.OUT_CVT_SHIFT, "minus_exp out_cvt_shift")
+        zeros += [DPU.OUT_CVT_OFFSET.out_cvt_offset, DPU.OUT_CVT_SHIFT.out_cvt_shift]
+        if v.out_precision is not Precision.FLOAT16:
+            zeros.append(DPU.OUT_CVT_SHIFT.minus_exp)
     odd = [field for field in zeros if task[field]]
     if v.ew.converts and task[converter.ew_op_cvt_scale] > 1:
         odd.append(converter.ew_op_cvt_scale)
@@ -239,24 +250,37 @@ def unmodelled_arithmetic(v: View) -> list[Field]:
     return odd
 
 
-_LUT_GRID = {
+_LUT_MODE = {
     **dict.fromkeys(_some(DPU.LUT_CFG, "lut_cal_sel lut_uflow_priority"), 0),
     **dict.fromkeys(_some(DPU.LUT_CFG, "lut_expand_en lut_road_sel"), 0),
     **dict.fromkeys(_some(DPU.LUT_CFG, "lut_hybrid_priority lut_oflow_priority"), 1),
-    **dict.fromkeys(_all(DPU.LUT_INFO), lut.INDEX_SELECT),
-    **dict.fromkeys(_all(DPU.LUT_LE_END, DPU.LUT_LO_START), 0),
     DPU.LUT_CFG.lut_lo_le_mux: 2,
-    DPU.LUT_LE_START.lut_le_start: -lut.REACH % (1 << 32),
-    DPU.LUT_LO_END.lut_lo_end: lut.REACH,
 }
+
+
+def _grid(index_select: int, le_start: int, lo_start: int) -> dict[Field, int]:
+    return _LUT_MODE | {
+        **dict.fromkeys(_all(DPU.LUT_INFO), index_select),
+        **dict.fromkeys(_all(DPU.LUT_LE_END, DPU.LUT_LO_START), lo_start),
+        DPU.LUT_LE_START.lut_le_start: le_start % (1 << 32),
+        DPU.LUT_LO_END.lut_lo_end: lo_start + ((lut.ENTRIES - 1) << index_select),
+    }
+
+
+_LUT_GRIDS = (
+    _grid(lut.INDEX_SELECT, -lut.REACH, 0),
+    _grid(14, 0, 0x44000000),  # allbilly/tinygrad rounds to an integer in LE's first segment
+)
 
 
 @rules.error(Effect.UNKNOWN)
 def unmodelled_lut(v: View) -> list[Field]:
-    """The lookup table has another grid than the one known, or a real operation beside it."""
+    """The lookup table has another grid than the two known, or a real operation beside it."""
     if not v.ew.looks_up:
         return []
-    odd = [field for field, value in _LUT_GRID.items() if v.task[field] != value]
+    odd = min(
+        ([f for f, value in grid.items() if v.task[f] != value] for grid in _LUT_GRIDS), key=len
+    )
     # The one operation seen beside the table is a max with zero, and it has no effect.
     inert = v.ew.algorithm == Algorithm.MAX and not (v.ew.from_memory or v.task[EW_CONSTANTS[0]])
     if v.ew.operates and not inert:

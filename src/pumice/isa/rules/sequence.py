@@ -224,7 +224,7 @@ def lut_foreign_slope(s: Subject) -> bool:
     """The slope above the table does not continue the table's curve."""
     if not s.view.ew.looks_up or not s.history.table.complete:
         return False
-    rise = lut.slopes(s.task)[1] * (1 << lut.INDEX_SELECT)
+    rise = lut.slopes(s.task)[1] * (1 << s.task[DPU.LUT_INFO.lut_lo_index_select])
     before_last, last = s.history.table.entries[1, -2:].tolist()
     # Rounding both entries moves their difference by up to 1.
     return rise != 0 and abs(last - before_last - rise) > 1 + abs(rise) / 4
