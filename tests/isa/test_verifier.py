@@ -209,6 +209,11 @@ def test_our_programs_may_not_draw_a_warning():
     require_safe([LOOKUP], driver="rocket")
 
 
+@pytest.mark.parametrize("name", ["int8-stage-after-matmul", "linked-int16-scale"])
+def test_hazards_of_rknpus_submits_dont_apply_under_rocket(name):
+    require_safe(WARNINGS[name], driver="rocket")
+
+
 def test_a_waiver_covers_only_the_named_rule_of_its_own_task():
     task = INT16_SCALE.copy()
     task.waived = frozenset({"linked-int16-scale"})

@@ -164,6 +164,8 @@ def int8_stage_after_matmul(s: Subject) -> bool:
     operations without having tried them. A task that only loads a table is safe there, but doesn't
     make the next one safe.
     """
+    if s.history.driver != "rknpu":  # the only driver under which these tasks have run at all
+        return False
     opens = s.view.flying and not s.history.computed and not _only_loads(s.task, s.view)
     return opens and s.view.precision is Precision.INT8 and s.history.past.ended_with_product
 
