@@ -14,14 +14,14 @@ PAGE, LAN = "http://localhost:3000", "192.168.1.7"
 PROXY = {"x_forwarded_for": LAN}
 
 
-def verdict(host, peer="127.0.0.1", method="POST", allowed=(), **headers):
+def verdict(host, peer="127.0.0.1", method="POST", allowed=(), version="1.1", **headers):
     """The code of the refusal, if there is one. Nothing is sent anywhere."""
     pairs = [
         (k.replace("_", "-").encode(), v.encode()) for k, v in {"host": host, **headers}.items()
     ]
     scope = {"type": "http", "method": method, "client": (peer, 1), "headers": pairs}
     try:
-        Origins(allowed).check(Request(scope))
+        Origins(allowed).check(Request(scope | {"http_version": version}))
     except ApiError as error:
         return error.code
     return None
@@ -45,6 +45,7 @@ def test_names_that_no_website_can_have(host):
         {"peer": LAN},
         {"peer": LAN, "method": "GET", "accept_language": "*", "sec_fetch_mode": "cors"},
         PROXY,
+        {"version": "1.0"},
         PROXY | {"origin": "https://llm.example.org", "sec_fetch_site": "same-origin"},
         PROXY | {"method": "GET", "referer": "https://llm.example.org/", "accept_language": "en"},
         {"allowed": ["https://llm.example.org"]},

@@ -40,7 +40,7 @@ def make_app(worker: Worker, name: str, api_key: str | None, origins: Origins) -
         return head | {"max_model_len": worker.keeper.facts.context_length}
 
     def read(kind: type[R], http: Request) -> tuple[R, bytes]:
-        request = read_request(kind, bytes(http.scope["upload"].body))
+        request = read_request(kind, http.scope["upload"].body())
         return request, owner_of(http, request)
 
     async def answer(kind: type[R], http: Request) -> Response:

@@ -90,6 +90,7 @@ def _has_other_cause(request: Request) -> bool:
     """
     headers = request.headers
     is_proxied = any(name in headers for name in _PROXY_HEADERS)
+    is_proxied |= request.scope["http_version"] == "1.0"  # as nginx may speak, and no browser does
     if not is_proxied and (request.client is None or is_loopback(request.client.host)):
         return False
     if page := headers.get("origin") or headers.get("referer"):

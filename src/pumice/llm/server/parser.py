@@ -89,14 +89,17 @@ class Parser:
         A call that anything else follows was only a draft, and stays thinking.
         """
         thought, closed, _ = self._held.partition(END_THINK)
-        calls, rest = [], thought
+        calls: list[Call] = []
+        rest = thought
         while not closed and (rest := rest.lstrip()).startswith(OPENERS):
             found = read_calls(rest, self._tools, self._ended)
             if found is None:
                 return False
-            calls, rest = [*calls, *found.calls] if found.calls else [], rest[found.end :]
-            if not calls:
+            rest = rest[found.end :]
+            if not found.calls:
+                calls = []
                 break
+            calls += found.calls
         if calls and self._may_become(rest, *OPENERS):
             return False
         if calls and not rest and not self._cut_off:

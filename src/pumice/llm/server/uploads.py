@@ -22,7 +22,8 @@ class Upload:
     """One body. It counts towards the sum until `release`. `peers` are all that count."""
 
     def __init__(self, peers: set["Upload"]) -> None:
-        self.body = bytearray()
+        self._chunks: list[bytes] = []  # one buffer that grows would leave holes in the heap
+        self._size = 0
         self._peers = peers
         self._started = time.monotonic()
         self._is_whole = False
@@ -37,14 +38,18 @@ class Upload:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             chunk = message.get("body", b"")
-            _check_size(len(self.body) + len(chunk))
+            _check_size(self._size + len(chunk))
             self._make_room(len(chunk))
-            self.body += chunk
+            self._chunks.append(chunk)
+            self._size += len(chunk)
             self._is_whole = not message.get("more_body")
+
+    def body(self) -> bytes:
+        return b"".join(self._chunks)
 
     def release(self) -> None:
         self._peers.discard(self)
-        self.body = bytearray()
+        self._chunks, self._size = [], 0
 
     async def _next(self, receive: Receive) -> Message:
         patience = min(_SILENT_SECONDS, self._started + _TOTAL_SECONDS - time.monotonic())
@@ -65,16 +70,16 @@ class Upload:
             coming.cancel()
 
     def _make_room(self, size: int) -> None:
-        while sum(len(each.body) for each in self._peers) + size > _TOTAL_BYTES:
+        while sum(each._size for each in self._peers) + size > _TOTAL_BYTES:
             others = [each for each in self._peers if not each._is_whole and each is not self]
             worst = max(others, key=Upload._byte_seconds, default=None)
-            if worst is None or not worst.body:
+            if worst is None or not worst._size:
                 raise _crowded()
             worst.release()
             worst._given_up.set_result(None)
 
     def _byte_seconds(self) -> float:
-        return len(self.body) * (time.monotonic() - self._started)
+        return self._size * (time.monotonic() - self._started)
 
 
 def _check_size(size: int) -> None:
