@@ -1,6 +1,5 @@
 """Token ids and templates against transformers, and text as it streams."""
 
-import functools
 import json
 
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import models
 from support.models import END, START, TURN, edit_json, transformers_tokenizer
-from tokenizers import decoders, normalizers
+from support.texts import CONTROL, KINDS, tokenizer_of
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm import load
@@ -112,7 +111,7 @@ def test_content_may_come_in_parts(tiny):
         ids([{"type": "image_url", "image_url": "a.png"}])
 
 
-@pytest.mark.parametrize("content", [[], ["a", "b"], [{"text": "a"}], [{"type": "row", "id": 1}]])
+@pytest.mark.parametrize("content", [["a", "b"], {"a": [1]}, [{"type": "row", "id": 1}]])
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_other_lists_reach_the_template_as_they_are(content, role, folder):
     (folder / "chat_template.jinja").write_text("{{ messages[0].content | tojson }}")
@@ -166,33 +165,16 @@ def test_text_that_cannot_be_encoded(tiny):
         model.encode("caf\udce9")
 
 
-@functools.cache
-def sentencepiece_tokenizer():
-    """Llama 2's kind: spaces belong to words, the first is dropped, and the rest is bytes."""
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a"]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True)
-    )
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return tokenizer
-
-
-TOKENIZERS = st.sampled_from([models.byte_tokenizer, sentencepiece_tokenizer])
-TEXTS = st.text("ab é東🙂\n", max_size=12)
+TOKENIZERS = st.sampled_from(["bytes", "prepend", "first"]).map(tokenizer_of)
+TEXTS = st.text("ab é東🙂\n\ufffd", max_size=12)
 
 
 @quick
 @given(TOKENIZERS, TEXTS, TEXTS, st.lists(TEXTS.map(lambda t: t[:3]).filter(len), max_size=2))
-def test_streamed_text_is_whole_characters_up_to_the_first_stop(make, prompt, text, stops):
-    tokenizer = make()
-    before = tokenizer.encode(prompt + "\n").ids
-    ids = tokenizer.encode(prompt + "\n" + text).ids[len(before) :]
-    stream = TextStream(tokenizer.decode, stops, after=before)
+def test_streamed_text_is_whole_characters_up_to_the_first_stop(tokenizer, prompt, text, stops):
+    before = tokenizer.encode(prompt + "\n")
+    ids = tokenizer.encode(prompt + "\n" + text)[len(before) :]
+    stream = TextStream(tokenizer, stops, after=before)
     streamed = ""
     for token in ids:
         streamed += stream.push(token)
@@ -208,11 +190,69 @@ def test_streamed_text_is_whole_characters_up_to_the_first_stop(make, prompt, te
 
 
 def test_text_is_released_as_soon_as_it_is_certain():
-    tokenizer = models.byte_tokenizer()
-    stream = TextStream(tokenizer.decode, ["XY"])
-    pieces = [stream.push(token) for token in tokenizer.encode("é!XZ東").ids[1:-1]]
+    tokenizer = tokenizer_of("bytes")
+    stream = TextStream(tokenizer, ["XY"])
+    pieces = [stream.push(token) for token in tokenizer.encode("é!XZ東")[1:-1]]
     assert pieces == ["", "é", "!", "", "XZ", "", ""]
     assert stream.finish() == "\N{REPLACEMENT CHARACTER}"
+
+
+@quick
+@given(st.sampled_from(["bytes", "prepend"]), st.lists(st.sampled_from(b"a\xe6\x9d\xb1\xf0\xff")))
+def test_broken_bytes_are_held_only_while_they_may_become_a_character(kind, values):
+    tokenizer = tokenizer_of(kind)
+    ids = {tokenizer.bytes_of(id, None): id for id in range(3, 259)}
+    stream, text = TextStream(tokenizer, []), ""
+    for count, value in enumerate(values, 1):
+        text += stream.push(ids[bytes([value])])
+        assert bytes(values[:count]).decode(errors="replace") in (text, text + "\ufffd")
+    assert text + stream.finish() == bytes(values).decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown", "expected"),
+    [
+        ("<|turn|>", (), "a"),
+        ("b\n<|turn|>c", (), "a"),
+        ("<|turn|>c", (), "ab\n"),
+        ("<|turn|>x", (), "ab\nc"),
+        ("turn", (), "ab\nc"),
+        ("<|turn|>c", ["<|turn|>"], "a<|turn|>b\n"),
+    ],
+)
+def test_a_stop_may_spell_control_tokens(stop, shown, expected):
+    tokenizer = tokenizer_of("bytes")
+    stream = TextStream(tokenizer, [stop], shown=shown)
+    ids = tokenizer.encode_rendered("a<|turn|>b\n<|turn|>c")
+    assert (
+        "".join(stream.push(id) for id in ids if not stream.stopped) + stream.finish() == expected
+    )
+
+
+WORDS = st.lists(st.sampled_from(["a", " ", "\n", "<", "s>", "\ufdd0", "<s>"]), max_size=5)
+
+
+@quick
+@given(st.sampled_from(KINDS), st.lists(st.tuples(st.sampled_from(CONTROL[1:]), WORDS), max_size=4))
+def test_a_spelt_control_token_is_tokenised_as_if_it_were_none(kind, turns):
+    """The template's own tokens must count as they always do. The reference lacks the spelt one."""
+    tokenizer, reference = tokenizer_of(kind), tokenizer_of(kind, start="<unused>")
+    texts = [(token, "".join(words)) for token, words in turns]
+    escaped = "".join(token + tokenizer.control.escape(text) for token, text in texts)
+    plain = "".join(token + text for token, text in texts)
+    assert tokenizer.encode_rendered(escaped) == reference.encode_rendered(plain)
+    for cut in range(0, len(escaped), 3):
+        known = escaped[:cut] + "b"
+        similar = tokenizer.encode_similar(escaped, known, tokenizer.encode_rendered(known))
+        assert similar == reference.encode_rendered(plain)
+
+
+def test_a_huge_prompt_is_refused_by_its_start(tiny):
+    model, text = on_cpu(tiny), "7 " * 1_000_000
+    for ask in (model.generate, lambda text: model.chat([{"role": "user", "content": text}])):
+        with pytest.raises(ContextOverflowError, match=r"in its first 16384 .* holds 1024"):
+            ask(text)
+    assert len(model.encode(text[:100_000])) > 50_000
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 2], [0, 2, 3], [0, 2, 5], [0, 1, 9], range(8)])

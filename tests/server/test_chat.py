@@ -6,7 +6,7 @@ import shutil
 import openai
 import pytest
 from support import models
-from support.serving import CHAT, HELLO, in_thread, joined, whole
+from support.serving import CHAT, HELLO, Script, in_thread, joined, whole
 
 from pumice.llm import load
 
@@ -40,6 +40,7 @@ def thinking(on):
         ("Yes.", thinking(False), ("Yes.", "", [], "stop")),
         ("<think>X</think>Y XY Z", {"stop": ["XY"]}, ("Y ", "X", [], "stop")),
         ("one X", {"stop": "XY"}, ("one X", "", [], "stop")),
+        ("a<|turn|>b", {"stop": "<|turn|>"}, ("a", "", [], "stop")),
         ("a<|turn|>b", {}, ("ab", "", [], "stop")),
         ("", {}, ("", "", [], "stop")),
         ("1234", {"max_tokens": 3, "max_completion_tokens": 2}, ("12", "", [], "length")),
@@ -101,8 +102,20 @@ def test_leading_system_messages_are_joined(client, script):
     first, second = ({"role": role, "content": role} for role in ("system", "developer"))
     client.chat([first, second, *HELLO])
     assert script.prompt.startswith("<|turn|>system\nsystem\n\ndeveloper</s><|turn|>user\n")
-    with pytest.raises(openai.BadRequestError, match="System first"):
-        client.chat([first, *HELLO, second])
+    client.chat([first, *HELLO, second])
+    assert script.prompt.endswith("hello</s><|turn|>user\ndeveloper</s><|turn|>assistant\n")
+
+
+def test_an_effort_reaches_a_template_that_reads_it(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    template = "{{ reasoning_effort | default('usual') }}" + models.TEMPLATE
+    models.edit_json(folder / "tokenizer_config.json", chat_template=template)
+    with load(folder, device="cpu") as model:
+        script = Script(model)
+        with in_thread(model) as client:
+            for effort in ("low", "none", None):
+                client.chat(reasoning_effort=effort)
+                assert script.prompt.startswith(f"{effort or 'usual'}<s>")
 
 
 def test_whatever_a_client_writes_stays_text(client, script):

@@ -1,11 +1,13 @@
 import json
+import re
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import models
+from support import models, texts
 
+from pumice.llm.text.template import ChatTemplate
 from pumice.torch.finetune import data, examples
 from pumice.torch.finetune.data import read_data
 from pumice.torch.finetune.examples import IGNORED, Encoder, collate
@@ -68,10 +70,18 @@ BAD_LINES = {
     '{"conversations": [{"from": "human", "value": "Hi"}]}': "ShareGPT",
     '{"instruction": "Hi", "output": "Ho"}': "Alpaca",
     '{"messages": "Hi"}': "must be a list",
-    '{"messages": [{"from": "human", "value": "Hi"}]}': 'message 1 has no "role"',
+    '{"messages": [{"from": "human", "value": "Hi"}]}': 'messages.0.: It has no "role"',
     '{"messages": [{"role": "gpt", "content": "Hi"}]}': 'role "gpt"',
     '{"messages": [{"role": "user", "content": "Hi"}]}': "no answer",
-    '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "not text",
+    '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "'image' is not supported",
+    '{"text": "Ahoy", "prompt": "Hi"}': '"prompt" would not be learnt',
+    '{"text": "Ahoy", "system": "Be brief"}': '"system" would not be learnt',
+    json.dumps(ROWS[2] | {"completion": "Ahoy"}): '"completion" would not be learnt',
+    json.dumps(ROWS[2] | {"text": "Ahoy"}): '"text" would not be learnt',
+    '{"messages": [{"role": "assistant", "content": "Hi", "weight": 0.5}]}': '"weight" 0.5',
+    '{"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "{"}}]}': (
+        "no JSON object"
+    ),
     "[" * 100_000: "recursion",
 }
 
@@ -144,7 +154,9 @@ def test_a_control_token_in_a_message_stays_text(tmp_path):
 
 
 def test_a_template_that_rewrites_earlier_turns(tmp_path):
-    forgetful = models.TEMPLATE.replace("m.content", "m.content if loop.last else m.content[-1]")
+    forgetful = models.TEMPLATE.replace(
+        "m.content", "m.content if loop.last else m.content.split()[-1]"
+    )
     rows = [{"messages": turns("a", "think b", "c", "think d")}]
     found = encoded(tmp_path, rows, template=forgetful).training
     assert [spelt(example.labels) for example in found] == ["think b</s>", "think d</s>"]
@@ -165,11 +177,118 @@ def test_a_long_text_loses_nothing(tmp_path, monkeypatch):
     assert max(len(example.ids) for example in found) == 16
 
 
-def test_long_examples_are_cut_or_refused(tmp_path):
-    rows = [ROWS[1], {"prompt": "a", "completion": "x" * 99}]
-    assert encoded(tmp_path, rows).cut_lines == [2]
-    with pytest.raises(ValueError, match=r"line 3: .*--max-length"):
-        encoded(tmp_path, [*rows, {"prompt": "x" * 99, "completion": "a"}])
+def test_a_long_answer_is_learnt_whole_and_a_long_question_refused(tmp_path):
+    answer = "".join(f"{number}," for number in range(99))
+    rows = [ROWS[1], {"prompt": "a", "completion": answer}]
+    for raw in (False, True):
+        found = encoded(tmp_path, rows, raw=raw)
+        assert found.cut_lines == [2] and max(len(each.ids) for each in found.training) == 99
+        assert "".join(spelt(each.labels) for each in found.training[1:]) == f"{answer}</s>"
+        with pytest.raises(ValueError, match=r"line 3: .*--max-length"):
+            encoded(tmp_path, [*rows, {"prompt": "x" * 99, "completion": "a"}], raw=raw)
+
+
+def long_chat(count):
+    said = turns(*(f"{side}{n}" for n in range(count) for side in "QA"))
+    return {"system": "Rule", "messages": said}
+
+
+@pytest.mark.parametrize("template", [models.TEMPLATE, texts.THINKING], ids=["plain", "thinking"])
+def test_each_answer_of_a_long_chat_is_learnt_once_behind_its_question(template, tmp_path):
+    found = encoded(tmp_path, [long_chat(40)], template=template)
+    learnt = "".join(spelt(example.labels) for example in found.training)
+    assert re.findall(r"[QA]\d+", learnt) == [f"A{n}" for n in range(40)]
+    for example in found.training:
+        assert len(example.ids) <= 99
+        assert re.match(r"(<s>)?<.turn.>system\nRule</s><.turn.>user\nQ", spelt(example.ids))
+
+
+def test_a_long_run_of_calls_keeps_its_question(tmp_path):
+    said = [texts.user("Find it")]
+    for n in range(20):
+        said += [texts.calling(texts.call(n=n)), texts.result(f"R{n}")]
+    found = encoded(tmp_path, [{"messages": said}], 200, template=texts.THINKING).training
+    assert all("Find it" in spelt(example.ids) for example in found)
+    learnt = "".join(spelt(example.labels) for example in found)
+    assert re.findall(r"n=(\d+)", learnt) == [*map(str, range(20))] and "R" not in learnt
+
+
+def test_the_work_grows_as_the_conversation_does(tmp_path, monkeypatch):
+    def characters(count):
+        sizes.clear()
+        encoded(tmp_path, [long_chat(count)])
+        return sum(sizes)
+
+    def render(*arguments, render=ChatTemplate.render):
+        sizes.append(len(text := render(*arguments)))
+        return text
+
+    sizes = []
+    monkeypatch.setattr(ChatTemplate, "render", render)
+    assert characters(200) < 12 * characters(20)
+
+
+def test_the_forms_of_a_row_give_the_same_example(tmp_path):
+    def example(row):
+        (found,) = encoded(tmp_path, [row], 999, template=texts.THINKING).training
+        return spelt(found.ids), spelt(found.labels)
+
+    rule, (question, wrong, again) = texts.system("Rule"), turns("Q", "wrong", "again")
+    given = [question, wrong | {"weight": 0}, again]
+    answer = texts.calling(texts.call(a=None))
+    expected = example({"messages": [rule, *given, answer], "tools": [texts.TOOL]})
+    assert "Rule" in expected[0] and "a=None" in expected[1] and "wrong" not in expected[1]
+    old = {"role": "assistant", "function_call": {"name": "find", "arguments": '{"a": null}'}}
+    for row in [
+        {"system": "Rule", "messages": [*given, answer], "prompt": "Q"},
+        {"system": "Rule", "messages": json.dumps([rule, *given, answer])},
+        {"system": "Rule", "prompt": [question, wrong, again], "completion": [answer]},
+        {"messages": [rule, question, wrong | {"weight": "0", "tool_calls": []}, again, old]},
+    ]:
+        assert example(row | {"tools": json.dumps([texts.TOOL])}) == expected
+        assert example(row | {"functions": [texts.TOOL["function"]]}) == expected
+
+
+@pytest.mark.parametrize("template", [models.TEMPLATE, texts.THINKING, texts.FORGETFUL])
+@pytest.mark.parametrize(
+    "answer", [{"content": "<think>\nHm\n</think>\n\nA"}, {"content": "A", "reasoning": "Hm"}]
+)
+def test_thinking_is_learnt_whatever_the_template_does_with_it(answer, template, tmp_path):
+    row = {"messages": [texts.user("Q"), {"role": "assistant"} | answer] * 2}
+    found = encoded(tmp_path, [row], template=template).training
+    learnt = "".join(spelt(example.labels) for example in found)
+    assert learnt == "<think>\nHm\n</think>\n\nA</s>" * 2
+
+
+def test_only_the_answer_is_learnt_if_the_last_question_is_written_differently(tmp_path):
+    marked = "{{ m.content }}{{ '!' if loop.last and m.role == 'user' }}"
+    template = models.TEMPLATE.replace("{{ m.content }}", marked)
+    (found,) = encoded(tmp_path, ROWS[1:2], template=template).training
+    assert "asks!" in spelt(found.ids) and spelt(found.labels) == "answers</s>"
+
+
+def test_a_greeting_is_learnt(tmp_path):
+    row = {"messages": turns("", "Ahoy", "Q", "A")[1:]}
+    found = encoded(tmp_path, [row]).training
+    assert [spelt(example.labels) for example in found] == ["Ahoy</s>", "A</s>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "words", "cause"),
+    [(models.TEMPLATE, "", "calls"), (texts.ONE_CALL, "Wait", "text beside a call")],
+)
+def test_an_answer_that_the_template_drops_is_refused(template, words, cause, tmp_path):
+    row = {"messages": [texts.user("Q"), texts.calling(texts.call(a=1), content=words)]}
+    with pytest.raises(ValueError, match=rf"line 2: messages\[1\].* no place for {cause}"):
+        encoded(tmp_path, [ROWS[1], row], template=template)
+
+
+def test_what_is_learnt_ends_with_a_token_at_which_the_model_stops(tmp_path):
+    endless = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    endless += "{{ 'assistant: ' if add_generation_prompt }}"
+    models.edit_json(tmp_path / "generation_config.json", eos_token_id=models.TURN)
+    found = encoded(tmp_path, ROWS[:2], template=endless).training
+    assert [example.labels[-1] for example in found] == [models.TURN] * 2
 
 
 def test_the_split_and_a_batch(tmp_path):

@@ -18,6 +18,7 @@ from pumice.llm.models import read_config
 from pumice.llm.models.llama import EMBEDDING, HEAD, Config
 from pumice.llm.packs.matrices import DEFAULT_QUANT
 from pumice.llm.packs.pack import Pack
+from pumice.llm.rules import Rules, generation_settings
 from pumice.llm.sampling import Sampling
 from pumice.llm.text.template import ChatTemplate, read_template
 from pumice.llm.text.tokenizer import Tokenizer
@@ -35,6 +36,7 @@ class Folder:
     coming_tokenizer: Future[Tokenizer]
     template: ChatTemplate | None
     sampling: Sampling
+    rules: Rules
     end_ids: frozenset[int]
 
     @property
@@ -74,7 +76,7 @@ def open_folder(
     reader.shutdown(wait=False)
     if wait:
         tokenizer.result()
-    generation = Settings.read(files / "generation_config.json")
+    generation = generation_settings(files)
     end_ids = generation.items("eos_token_id", int)
     if not end_ids:
         end_ids = [*config.end_ids, tokenizer.result().named_id("eos_token")]
@@ -88,6 +90,7 @@ def open_folder(
         coming_tokenizer=tokenizer,
         template=read_template(files, tokenizer_settings),
         sampling=Sampling.read(generation),
+        rules=Rules.read(generation),
         end_ids=frozenset(id for id in end_ids if id is not None),
     )
 

@@ -38,6 +38,7 @@ class Generation(Iterator[Token]):
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0
         self._lasting = lasting
+        self._has_ended = False
         self.finish_reason: Literal["stop", "length"] | None = None
         ids = self._draw(runner, prompt, limit, sampler, progress)
         self._tokens = self._spell(ids, end_ids, stream)
@@ -71,9 +72,9 @@ class Generation(Iterator[Token]):
     ) -> Generator[Token, None, None]:
         # A token with text held back waits for the next, since it carries that text if it is last.
         waiting = None
-        ended = False
         for token_id in ids:
-            if ended := token_id in end_ids:
+            if token_id in end_ids:
+                self._has_ended = True
                 break
             if waiting:
                 yield waiting
@@ -84,6 +85,11 @@ class Generation(Iterator[Token]):
                 yield waiting
                 waiting = None
         rest = stream.finish()
-        self.finish_reason = "stop" if ended or stream.stopped else "length"
+        self.finish_reason = "stop" if self._has_ended or stream.stopped else "length"
         if waiting:
             yield Token(waiting.id, waiting.text + rest)
+
+
+def has_met_end_token(generation: Generation) -> bool:
+    """Whether the model ended its answer itself, and wasn't cut off by a limit or a stop string."""
+    return generation._has_ended

@@ -1,7 +1,7 @@
 """A language model on a device: loading it, and checking what it is asked."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,14 +13,18 @@ from pumice.llm.folder import Folder, open_folder
 from pumice.llm.generation import Generation
 from pumice.llm.loading import load_network
 from pumice.llm.packs.matrices import check_quant
+from pumice.llm.rules import Steering
 from pumice.llm.runner import Progress, Runner, shared_length
 from pumice.llm.sampling import Sampler, check_count
+from pumice.llm.text.chat import Chat, Conversation
+from pumice.llm.text.endings import Ends
+from pumice.llm.text.messages import Message
 from pumice.llm.text.stream import TextStream, check_stops
-from pumice.llm.text.template import Message, plain_message
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 def load(
@@ -62,6 +66,7 @@ class Model:
         self._folder = folder
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
+        self._chat = folder.template and Chat(folder.template, folder.tokenizer)
         self._runner: Runner | None = Runner(network, device)
 
     def encode(self, text: str) -> list[int]:
@@ -69,22 +74,11 @@ class Model:
         return self._folder.tokenizer.encode(text)
 
     def encode_chat(
-        self, messages: Sequence[Message], template_variables: Mapping[str, Any] | None = None
+        self, messages: Messages, template_variables: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The ids of a conversation in the model's template, ready for the assistant's turn."""
-        template, tokenizer = self._folder.template, self._folder.tokenizer
-        if template is None:
-            raise ModelError(
-                f"{self._folder.path} has no chat template, so it only continues text. "
-                "Use generate, or the model's instruct version."
-            )
-        messages = list(messages)  # the check would use up an iterator
-        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}].')
-        present = [plain_message(message) for message in messages]
-        variables = tokenizer.named_tokens | dict(template_variables or {})
-        text = template.render(map_strings(present, tokenizer.escape), variables)
-        return tokenizer.encode_rendered(text)
+        conversation = chat_of(self).conversation(messages, template_variables)
+        return self._folder.tokenizer.encode_rendered(conversation.text)
 
     def decode(self, token_ids: TokenIds) -> str:
         """The text of `token_ids`, without control tokens."""
@@ -116,12 +110,19 @@ class Model:
         Sampling settings that are None come from the model's generation_config.json.
         `progress(done, total)` is called between chunks of the prompt, and may raise to cancel.
         """
-        ids = self.encode(prompt_or_ids) if isinstance(prompt_or_ids, str) else prompt_or_ids
-        prompt = self._fitting_ids(ids)
+        tokenizer, rules = self._folder.tokenizer, self._folder.rules
+        rules.check()
+        turn = prompt_or_ids if isinstance(prompt_or_ids, _NewTurn) else None
+        if isinstance(prompt_or_ids, str):
+            tokenizer.check_length(prompt_or_ids, self.context_length)
+            prompt_or_ids = self.encode(prompt_or_ids)
+        prompt = self._fitting_ids(prompt_or_ids)
         if not prompt:
             raise ValueError("The prompt is empty. Give at least one token.")
         # The last token of an answer is never fed back, so it needs no room.
         limit = self.context_length - len(prompt) + 1
+        if max_new_tokens is None:
+            max_new_tokens = rules.longest_answer(len(prompt))
         if max_new_tokens is not None:
             check_count("max_new_tokens", max_new_tokens)
             limit = min(limit, max_new_tokens)
@@ -134,21 +135,23 @@ class Model:
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
         )
-        lead = () if isinstance(prompt_or_ids, _NewTurn) else prompt
+        ends = Ends() if ignore_eos else self._ends(is_chat=turn is not None)
+        stops = [*check_stops(stop), *ends.stops]
+        steering = Steering(rules, prompt, ends.ids)
         return Generation(
             runner_of(self),
             prompt,
             limit=limit,
-            end_ids=() if ignore_eos else self._folder.end_ids,
-            sampler=Sampler(sampling, seed, prompt, self._missing_ids),
-            stream=TextStream(self._folder.tokenizer.decode, check_stops(stop), after=lead),
+            end_ids=ends.ids,
+            sampler=Sampler(sampling, seed, prompt, self._missing_ids, steering),
+            stream=TextStream(tokenizer, stops, () if turn else prompt, turn.shown if turn else ()),
             progress=progress,
-            lasting=prompt_or_ids.lasting if isinstance(prompt_or_ids, _NewTurn) else None,
+            lasting=turn.lasting if turn else None,
         )
 
     def chat(
         self,
-        messages: Sequence[Message],
+        messages: Messages,
         *,
         template_variables: Mapping[str, Any] | None = None,
         **options: Any,
@@ -157,14 +160,9 @@ class Model:
 
         `template_variables` reach the chat template, for example `{"enable_thinking": False}`.
         """
-        messages = list(messages)
-        turn = _NewTurn(self.encode_chat(messages, template_variables))
-        if runner_of(self).is_recurrent:
-            # Templates write a past answer differently, without its thinking for one.
-            later = [*messages, *({"role": role, "content": "."} for role in ("assistant", "user"))]
-            with suppress(ModelError, ValueError):
-                turn.lasting = shared_length(turn, self.encode_chat(later, template_variables))
-        return self.generate(turn, **options)
+        chat = chat_of(self)
+        conversation = chat.conversation(messages, template_variables, context=self.context_length)
+        return answer(self, conversation, options)
 
     def close(self) -> None:
         """Lets go of the weights, and closes the device if `load` opened it."""
@@ -176,6 +174,10 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _ends(self, is_chat: bool) -> Ends:
+        ids, stops = chat_of(self).ends if is_chat else Ends()
+        return Ends(self._folder.end_ids | ids, (*self._folder.rules.stop_strings, *stops))
 
     def _valid_ids(self, token_ids: TokenIds) -> list[int]:
         ids = np.asarray(token_ids)
@@ -211,18 +213,37 @@ def origin_of(model: Model) -> tuple[Folder, bool]:
     return model._folder, model._cached
 
 
+def chat_of(model: Model) -> Chat:
+    if model._chat is None:
+        raise ModelError(
+            f"{model._folder.path} has no chat template, so it only continues text. "
+            "Use generate, or the model's instruct version."
+        )
+    return model._chat
+
+
+def answer(
+    model: Model,
+    conversation: Conversation,
+    options: Mapping[str, Any],
+    shown: Collection[str] = (),
+) -> Generation:
+    """The second half of `Model.chat`. The text spells out the control tokens among `shown`."""
+    tokenizer = model._folder.tokenizer
+    turn = _NewTurn(tokenizer.encode_rendered(conversation.text))
+    turn.shown = shown
+    if runner_of(model).is_recurrent:
+        # Templates write a past answer differently, without its thinking for one.
+        later = [*conversation.messages, Message("assistant", "."), Message("user", ".")]
+        with suppress(ModelError, ValueError):
+            text = chat_of(model).render(later, conversation.variables)
+            turn.lasting = shared_length(turn, tokenizer.encode_rendered(text))
+    return model.generate(turn, **options)
+
+
 class _NewTurn(list[int]):
     """A prompt whose answer is a text of its own, and doesn't continue the prompt's last word."""
 
+    shown: Collection[str] = ()
     lasting: int | None = None
     """How many of its tokens will also start the prompt of the next turn."""
-
-
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [map_strings(item, change) for item in value]
-    return value

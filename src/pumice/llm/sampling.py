@@ -1,15 +1,20 @@
-"""Chooses the next token: penalties, temperature, top-k, top-p, then min-p."""
+"""Chooses the next token: penalties, temperature, top-k, top-p, min-p, then the rarer filters."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pumice.errors import ModelError
 from pumice.llm.files.settings import Settings
+from pumice.llm.rules import Steering
+
+Odds = NDArray[np.floating[Any]]
 
 _BLOCK = 256
 
@@ -27,6 +32,9 @@ class Sampling:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -53,6 +61,10 @@ class Sampling:
             top_k=max(settings.count("top_k", 0, least=-1), 0),
             top_p=min(settings.number("top_p", 1.0), 1.0),
             repetition_penalty=penalty,
+            min_p=settings.share("min_p", 0.0),
+            typical_p=settings.share("typical_p", 1.0),
+            epsilon_cutoff=settings.share("epsilon_cutoff", 0.0),
+            eta_cutoff=settings.share("eta_cutoff", 0.0),
         )
 
     def overridden(self, **choices: float | None) -> "Sampling":
@@ -72,7 +84,12 @@ class Sampler:
     """Draws the tokens of one answer, never one of the `banned` ids."""
 
     def __init__(
-        self, sampling: Sampling, seed: int | None, prompt: Sequence[int], banned: Sequence[int]
+        self,
+        sampling: Sampling,
+        seed: int | None,
+        prompt: Sequence[int],
+        banned: Sequence[int],
+        steering: Steering | None = None,
     ) -> None:
         if seed is not None:
             check_count("seed", seed)
@@ -81,10 +98,13 @@ class Sampler:
         self._seen = set(prompt)
         self._drawn = Counter[int]()
         self._banned = np.array(banned, np.intp)
+        self._steering = steering
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         if self._sampling.temperature == 0:
-            token = int(self._scores(logits).argmax())
+            scores = self._scores(logits)
+            token = int(scores.argmax())
+            _check_is_allowed(scores[token])
         else:
             ids, weights = self.candidates(logits)
             # A running sum over a whole vocabulary is slow, so a block is drawn first.
@@ -93,6 +113,8 @@ class Sampler:
             token = int(ids[start + self._pick(weights[start : start + _BLOCK])])
         self._seen.add(token)
         self._drawn[token] += 1
+        if self._steering:
+            self._steering.append(token)
         return token
 
     def candidates(
@@ -108,14 +130,20 @@ class Sampler:
             ids = np.arange(len(scores))
         # The clip keeps an extreme temperature from becoming 0 or infinity in float32.
         temperature = np.float32(np.clip(self._sampling.temperature, 1e-20, 1e20))
+        _check_is_allowed(best := scores.max())
         with np.errstate(over="ignore"):
-            weights = np.exp((scores - scores.max()) / temperature)
+            weights = np.exp((scores - best) / temperature)
         # The likeliest token weighs 1, so min-p is itself a weight.
         least = max(self._sampling.min_p, _least_in_nucleus(weights, top_p) if top_p < 1 else 0)
-        if least == 0:
-            return ids, weights
-        kept = np.flatnonzero(weights >= least)
-        return ids[kept], weights[kept]
+        if least > 0:
+            kept = np.flatnonzero(weights >= least)
+            ids, weights = ids[kept], weights[kept]
+        for name, keeps in _RARE_FILTERS.items():
+            if 0 < (setting := getattr(self._sampling, name)) < 1:
+                ids, weights = ids[weights > 0], weights[weights > 0]
+                kept = np.flatnonzero(keeps(weights / weights.sum(dtype=np.float64), setting))
+                ids, weights = ids[kept], weights[kept]
+        return ids, weights
 
     def _pick(self, weights: NDArray[np.float32]) -> int:
         totals = np.cumsum(weights, dtype=np.float64)
@@ -123,18 +151,53 @@ class Sampler:
 
     def _scores(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         scores = logits.copy()
+        if self._steering:
+            self._steering.apply(scores)
         penalty = self._sampling.repetition_penalty
         if penalty != 1:
             seen = np.fromiter(self._seen, np.intp, len(self._seen))
             repeated = scores[seen].astype(np.float64)
             penalised = np.where(repeated > 0, repeated / penalty, repeated * penalty)
-            scores[seen] = np.clip(penalised, -1e30, 1e30)
+            scores[seen] = np.where(repeated > -np.inf, np.clip(penalised, -1e30, 1e30), -np.inf)
         presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
         if presence or frequency:
             counts = np.fromiter(self._drawn.values(), np.float32)
             scores[np.fromiter(self._drawn, np.intp)] -= presence + frequency * counts
         scores[self._banned] = -np.inf
         return scores
+
+
+def _check_is_allowed(best_score: float) -> None:
+    if best_score == -np.inf:
+        raise ModelError("generation_config.json forbids every next token. Loosen its settings.")
+
+
+def _entropy(odds: Odds) -> float:
+    return -float(odds @ np.log(odds))
+
+
+def _typical(odds: Odds, mass: float) -> NDArray[np.bool_]:
+    """The tokens whose surprise is nearest to the expected one, until they have `mass` in all."""
+    distances = np.abs(np.log(odds) + _entropy(odds))
+    order = distances.argsort()
+    last = min(int(np.searchsorted(np.cumsum(odds[order]), mass)), len(odds) - 1)
+    return np.less_equal(distances, distances[order[last]])
+
+
+def _above(odds: Odds, cutoff: float) -> NDArray[np.bool_]:
+    return np.greater_equal(odds, min(cutoff, odds.max()))
+
+
+def _above_eta(odds: Odds, cutoff: float) -> NDArray[np.bool_]:
+    return _above(odds, min(cutoff, math.sqrt(cutoff) * math.exp(-_entropy(odds))))
+
+
+# Only generation_config.json sets these. Each gives the tokens that it keeps.
+_RARE_FILTERS: dict[str, Callable[[Odds, float], NDArray[np.bool_]]] = {
+    "typical_p": _typical,
+    "epsilon_cutoff": _above,
+    "eta_cutoff": _above_eta,
+}
 
 
 def _least_in_nucleus(weights: NDArray[np.float32], top_p: float) -> float:

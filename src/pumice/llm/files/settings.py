@@ -44,6 +44,12 @@ class Settings:
             raise self._wrong(key, "a positive number")
         return float(value)
 
+    def share(self, key: str, default: float) -> float:
+        value: Any = self.values.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= 1:
+            raise self._wrong(key, "a number from 0 to 1")
+        return float(value)
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values.get(key, default)
         if value not in (True, False):

@@ -1,11 +1,11 @@
-"""OpenAI's messages and tools, checked, and put in the form that chat templates expect."""
+"""Checks that messages and tools are in OpenAI's form. `llm/text/` takes them from there."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
-from pumice.llm.text.strict_json import read_json
-from pumice.llm.text.template import join_parts
+from pumice.llm.server.errors import ApiError
+from pumice.llm.text.messages import ROLES, ConversationError, read_messages
 
 
 class Fields(BaseModel):
@@ -21,61 +21,18 @@ class Fields(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-def _text(content: Any) -> Any:
-    return join_parts(content) if isinstance(content, list) else content
-
-
-def _object(arguments: Any) -> Any:
-    """OpenAI's clients send arguments as JSON text, and templates take them apart."""
-    if not isinstance(arguments, str):
-        return arguments
+def check_messages(values: list[Any]) -> None:
+    """A malformed request is refused at once, and doesn't wait in the queue first."""
     try:
-        return read_json(arguments.strip() or "{}")
-    except ValueError as error:
-        raise ValueError(f"It is not valid JSON: {error}.") from None
-
-
-class _Invocation(Fields):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_object)] = {}
-
-
-class _ToolCall(Fields):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: _Invocation
-
-
-class Message(Fields):
-    """Clients send an answer back with fields of their own, so unknown ones are passed over."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, value: Any) -> Any:
-        if isinstance(value, dict):
-            for name in ("audio", "images", "function_call"):
-                if value.get(name):
-                    raise ValueError(f"{name} is not supported. Send text, or tool_calls.")
-            if value.get("content") is None and value.get("role") != "assistant":
-                raise ValueError("It needs a role and content.")
-        return value
-
-    def for_template(self) -> dict[str, Any]:
-        # Llama's template takes any message that has the key for a call.
-        fields = self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
-        return fields | {"role": "system" if self.role == "developer" else self.role}
+        for message in read_messages(values):
+            if message.role not in ROLES:
+                part = f"messages[{message.place}].role"
+                raise ConversationError(part, f"It must be one of {', '.join(ROLES)}.")
+    except ConversationError as error:
+        raise ApiError(400, str(error), param=error.part) from None
 
 
 class _Function(Fields):
-    model_config = ConfigDict(extra="allow")
-
     name: str = Field(min_length=1)
     description: str = ""
     parameters: dict[str, Any] = {}
@@ -85,6 +42,15 @@ class _Function(Fields):
 class Tool(Fields):
     type: Literal["function"]
     function: _Function
+    _given: Any = PrivateAttr()
 
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True, exclude={"function": {"strict"}})
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remembering(cls, value: Any, validate: Any) -> Any:
+        tool = validate(value)
+        tool._given = value
+        return tool
+
+    def for_template(self) -> Any:
+        """As it was sent, since a template writes its keys in their order."""
+        return self._given

@@ -2,24 +2,19 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from functools import partial
 from typing import Any, NamedTuple
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.folder import Folder
-from pumice.llm.generation import Generation
-from pumice.llm.model import Model, runner_of
+from pumice.llm.generation import Generation, has_met_end_token
+from pumice.llm.model import Model, answer, chat_of, runner_of
 from pumice.llm.sampling import FILTERS
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import ApiError
 from pumice.llm.server.next_turn import next_start
 from pumice.llm.server.parser import Parser, Part, Text, markers
-from pumice.llm.server.prompt import make_prompt
+from pumice.llm.server.prompt import make_prompt, opens_thinking
 from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
-from pumice.llm.text.stream import TextStream
-
-# Texts of more slices than `_FEW_SLICES` are counted a slice at a time first.
-_SLICE_CHARACTERS, _FEW_SLICES = 16_384, 12
 
 
 class Finish(NamedTuple):
@@ -38,6 +33,7 @@ class Engine:
     def __init__(self, model: Model, folder: Folder) -> None:
         self.model = model
         self._folder = folder
+        folder.rules.check()
         # Otherwise an answer would depend on whose request came before it.
         runner_of(model).make_repeatable()
 
@@ -49,33 +45,18 @@ class Engine:
             if isinstance(request, ChatRequest):
                 return self._chat(request, options)
             assert isinstance(request, CompletionRequest)
-            if isinstance(request.prompt, str):
-                self._check_length(request.prompt)
-            return _continue(self.model.generate(request.prompt, stop=request.stop, **options))
+            return _continue(self.model.generate(request.prompt, **options))
         except (ValueError, ModelError) as error:
             param = "messages" if isinstance(request, ChatRequest) else "prompt"
             code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
             raise ApiError(400, str(error), param=param, code=code) from None
 
     def read_ahead(
-        self, request: ChatRequest, answer: list[Part], check: Callable[[], None]
+        self, request: ChatRequest, parts: list[Part], check: Callable[[], None]
     ) -> None:
         """Puts an answer into the cache, as the chat's next prompt will have it."""
-        ids = next_start(request, answer, self.model, self._folder)
+        ids = next_start(request, parts, self.model, self._folder)
         runner_of(self.model).read_ahead(ids, lambda *_: check())
-
-    def _check_length(self, text: str) -> None:
-        """Tokenising megabytes at once takes seconds with the GIL, and hundreds of MB."""
-        starts, count = range(0, len(text), _SLICE_CHARACTERS), 0
-        for start in starts if len(starts) > _FEW_SLICES else ():
-            count += len(self.model.encode(text[start : start + _SLICE_CHARACTERS]))
-            # Cutting adds a few tokens, so a prompt that might fit is left to the exact count.
-            if count > 2 * self.model.context_length:
-                raise ContextOverflowError(
-                    f"The prompt has about {count} tokens in its first "
-                    f"{min(start + _SLICE_CHARACTERS, len(text))} characters, but the model's "
-                    f"context holds {self.model.context_length}. Shorten it."
-                )
 
     def _options(self, request: Request) -> dict[str, Any]:
         """A filter turns sampling on, which a client's habitual `top_p: 1` doesn't mean to."""
@@ -86,13 +67,14 @@ class Engine:
         }
 
     def _chat(self, request: ChatRequest, options: dict[str, Any]) -> Events:
-        prompt = make_prompt(request, self._folder)
-        self._check_length(prompt.text)
-        answer = self.model.chat(prompt.messages, template_variables=prompt.variables, **options)
+        if self._folder.template is None:
+            message = "This model has no chat template. Use /v1/completions, or an instruct model."
+            raise ApiError(400, message, param="messages")
+        prompt = make_prompt(request, chat_of(self.model), self.model.context_length)
         tools = {tool.function.name: tool.function.parameters for tool in request.offered_tools}
-        decode = partial(self._folder.tokenizer.decode_showing, markers(tools))
-        stream, parser = TextStream(decode, request.stop), Parser(tools, prompt.opens_thinking)
-        return _reply(answer, stream, parser, one_call=not request.parallel_tool_calls)
+        generation = answer(self.model, prompt, options, shown=markers(tools))
+        parser = Parser(tools, opens_thinking(prompt))
+        return _reply(generation, parser, one_call=not request.parallel_tool_calls)
 
 
 def _continue(generation: Generation) -> Events:
@@ -104,20 +86,15 @@ def _continue(generation: Generation) -> Events:
     yield _finish(generation, generation.finish_reason or "stop", count)
 
 
-def _reply(generation: Generation, stream: TextStream, parser: Parser, one_call: bool) -> Events:
-    """The tokens' own text lacks control tokens, so `stream` spells their ids again."""
+def _reply(generation: Generation, parser: Parser, one_call: bool) -> Events:
     count, called = 0, False
 
     def batches() -> Generator[list[Part], None, None]:
         nonlocal count
         for token in generation:
             count += 1
-            yield parser.feed(stream.push(token.id))
-            if stream.stopped:
-                break
-        yield parser.feed(stream.finish()) + parser.finish(
-            cut_off=generation.finish_reason != "stop"
-        )
+            yield parser.feed(token.text)
+        yield parser.finish(cut_off=not has_met_end_token(generation))
 
     with closing(generation):
         for parts in batches():
@@ -126,7 +103,7 @@ def _reply(generation: Generation, stream: TextStream, parser: Parser, one_call:
             yield parts[: calls[0] + 1] if calls and one_call else parts
             if called and one_call:
                 break
-    is_whole = stream.stopped or (called and one_call) or generation.finish_reason == "stop"
+    is_whole = (called and one_call) or generation.finish_reason == "stop"
     reason = "length" if not is_whole else "tool_calls" if called else "stop"
     yield _finish(generation, reason, count)
 

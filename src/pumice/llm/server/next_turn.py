@@ -2,10 +2,9 @@
 
 from pumice.errors import ModelError
 from pumice.llm.folder import Folder
-from pumice.llm.model import Model
+from pumice.llm.model import Model, chat_of
 from pumice.llm.runner import shared_length
 from pumice.llm.server.calls import Call
-from pumice.llm.server.conversation import Message
 from pumice.llm.server.errors import ApiError
 from pumice.llm.server.parser import Part, joined
 from pumice.llm.server.prompt import make_prompt
@@ -27,9 +26,9 @@ def next_start(request: ChatRequest, answer: list[Part], model: Model, folder: F
 
     def ids(words: str) -> list[int]:
         reply = {"role": "tool" if calls else "user", "content": words}
-        messages = [*request.messages, *map(Message.model_validate, (said, reply))]
-        prompt = make_prompt(request.model_copy(update={"messages": messages}), folder)
-        return model.encode_chat(prompt.messages, prompt.variables)
+        later = request.model_copy(update={"messages": [*request.messages, said, reply]})
+        prompt = make_prompt(later, chat_of(model), model.context_length)
+        return folder.tokenizer.encode_rendered(prompt.text)
 
     try:
         one, other = ids("a"), ids("b")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from pumice.llm.server.conversation import Fields, Message, Tool
+from pumice.llm.server.conversation import Fields, Tool, check_messages
 from pumice.llm.server.errors import ApiError, unsupported
 from pumice.llm.text.strict_json import read_json
 
@@ -92,8 +92,8 @@ class Request(Fields):
     safety_identifier: Any = None
 
     def options(self) -> dict[str, Any]:
-        """As `Model.generate` takes them, the stop strings aside."""
-        as_given = {"temperature", "min_p", "ignore_eos"}
+        """As `Model.generate` takes them."""
+        as_given = {"temperature", "min_p", "stop", "ignore_eos"}
         penalties = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
         return self.model_dump(include=as_given | penalties) | {
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
@@ -110,7 +110,7 @@ class CompletionRequest(Request):
 
 
 class ChatRequest(Request):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Any] = Field(min_length=1)
     tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -118,15 +118,13 @@ class ChatRequest(Request):
     chat_template_kwargs: dict[str, Any] = Field({})
 
     def model_post_init(self, _: Any) -> None:
+        check_messages(self.messages)
         if self.tool_choice not in ("auto", "none"):
             raise unsupported("tool_choice", 'A call can\'t be forced: use "auto" or "none".')
         for index, tool in enumerate(self.offered_tools):
             if tool.function.strict:
                 advice = "Arguments aren't held to their schema: leave it out."
                 raise unsupported(f"tools[{index}].function.strict", advice)
-        if self.reasoning_effort not in (None, "none"):
-            advice = 'Use "none", or chat_template_kwargs.enable_thinking.'
-            raise unsupported("reasoning_effort", advice)
         for name, value in self.chat_template_kwargs.items():
             param = f"chat_template_kwargs.{name:.80}"
             if name in ("messages", "tools", "add_generation_prompt") or name.endswith("_token"):
@@ -137,12 +135,6 @@ class ChatRequest(Request):
     @property
     def offered_tools(self) -> list[Tool]:
         return self.tools if self.tool_choice == "auto" else []
-
-    def template_variables(self) -> dict[str, Any]:
-        variables = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
-        tools = [tool.for_template() for tool in self.offered_tools]
-        given = self.chat_template_kwargs | {"tools": tools or None}
-        return variables | {name: value for name, value in given.items() if value is not None}
 
 
 R = TypeVar("R", bound=Request)

@@ -3,11 +3,10 @@
 That is a character whose bytes aren't all there, and an ending that may become a stop string.
 """
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Collection, Sequence
 
-Decode = Callable[[Sequence[int]], str]
-
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+from pumice.llm.text.tokenizer import Tokenizer
 
 
 def check_stops(stop: str | Sequence[str] | None) -> list[str]:
@@ -18,49 +17,55 @@ def check_stops(stop: str | Sequence[str] | None) -> list[str]:
 
 
 class TextStream:
-    """The text that follows the ids `after`, up to the first of the `stops`."""
+    """The text that follows the ids `after`, up to the first of the `stops`.
 
-    def __init__(self, decode: Decode, stops: Sequence[str], after: Sequence[int] = ()) -> None:
+    Control tokens have no text, except for those whose spellings are among `shown`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        after: Sequence[int] = (),
+        shown: Collection[str] = (),
+    ) -> None:
         self.stopped = False
-        self._decode = decode
-        self._stops = stops
-        # A token's text depends on its forerunner: SentencePiece drops a space at the very start.
-        self._lead = self._lead_from(after)
-        self._pending: list[int] = []
+        self._tokenizer = tokenizer
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._last = next((id for id in after[::-1] if id not in tokenizer.control_names), None)
         self._held = ""
+        # A hidden control token that a stop spells enters the text as a mark, which is a lone
+        # surrogate and so can't be confused with text. The marks go when the text is released.
+        pattern = tokenizer.control.pattern
+        hidden = {name for stop in stops for name in pattern.findall(stop)} - {*shown}
+        marks = {name: chr(code) for code, name in enumerate(hidden, 0xD800)}
+        self._marks = dict.fromkeys(map(ord, marks.values()))
+        self._spellings = {name: name for name in shown} | marks
+        self._stops = {*stops, *(pattern.sub(lambda m: self._spellings[m[0]], s) for s in stops)}
 
     @property
     def is_holding(self) -> bool:
-        return bool(self._pending or self._held)
+        return bool(self._characters.getstate()[0] or self._held)
 
     def push(self, token: int) -> str:
         """Takes a token, and returns the text that is now certain."""
-        self._pending.append(token)
-        text = self._pending_text()
-        if text.endswith(_INCOMPLETE):
-            return ""
-        ids = self._lead + self._pending
-        self._lead, self._pending = self._lead_from(ids) or self._pending, []
-        return self._release(text)
+        name = self._tokenizer.control_names.get(token)
+        if name is None:
+            text = self._characters.decode(self._tokenizer.bytes_of(token, self._last))
+            self._last = token
+        elif name in self._spellings:
+            text = self._characters.decode(b"", final=True) + self._spellings[name]
+        else:
+            text = ""
+        return self._release(text).translate(self._marks)
 
     def finish(self) -> str:
         """Returns what was held back, now that nothing follows."""
         if self.stopped:
             return ""
-        text = self._release(self._pending_text()) + self._held
-        self._pending, self._held = [], ""
-        return text
-
-    def _pending_text(self) -> str:
-        return self._decode(self._lead + self._pending)[len(self._decode(self._lead)) :]
-
-    def _lead_from(self, ids: Sequence[int]) -> list[int]:
-        """The shortest ending of `ids` that is whole characters, if there is a short one."""
-        for count in range(1, min(len(ids), 8) + 1):
-            text = self._decode(ids[-count:])
-            if text and _INCOMPLETE not in text:
-                return list(ids[-count:])
-        return []
+        text = self._release(self._characters.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text.translate(self._marks)
 
     def _release(self, text: str) -> str:
         text, self._held = self._held + text, ""

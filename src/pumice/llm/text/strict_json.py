@@ -9,8 +9,6 @@ MAX_DEPTH = 64
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
-# Models write line breaks inside strings as they are.
-_LENIENT = json.JSONDecoder(strict=False)
 
 
 def read_json(content: str | bytes) -> Any:
@@ -19,15 +17,6 @@ def read_json(content: str | bytes) -> Any:
         return _checked(json.loads(content))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-
-
-def read_leading_json(text: str) -> tuple[Any, int]:
-    """The value that a model's text starts with, and where it ends. Raises ValueError."""
-    try:
-        value, end = _LENIENT.raw_decode(text)
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
-    return _checked(value), end
 
 
 def _checked(value: Any) -> Any:

@@ -16,10 +16,12 @@ from pumice.errors import ModelError
 from pumice.llm.files.settings import Settings
 from pumice.llm.files.small import Place, is_present, read_text
 
-Message = Mapping[str, Any]
-
-# Parts that no model here can take. A template would write a mere placeholder for them.
-_MEDIA = ("image", "image_url", "video", "video_url", "audio", "input_audio", "file")
+# The files in which transformers saves templates, with their names. A later file wins.
+_FILES = {
+    "chat_template.jinja": "default",
+    "additional_chat_templates/default.jinja": "default",
+    "additional_chat_templates/tool_use.jinja": "tool_use",
+}
 
 
 class _Rejection(Exception):
@@ -39,14 +41,19 @@ class _GenerationBlock(jinja2.ext.Extension):
 
 class ChatTemplate:
     def __init__(self, text: str, source: str) -> None:
-        self._text = text
+        self.text = text
+        self.for_tools = self
         self._source = source
 
+    def chosen(self, has_tools: bool) -> "ChatTemplate":
+        """A model may have a second template, named "tool_use", for conversations with tools."""
+        return self.for_tools if has_tools else self
+
     def reads(self, name: str) -> bool:
-        """Whether its code names a variable or a field. Ask only of a template that renders."""
+        """Whether its code names a variable or a field."""
         return name in self._names
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The conversation as the model expects it, up to where the assistant starts to speak."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         # A template is a program, so it can fail in any way.
@@ -72,11 +79,14 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _reject, "strftime_now": _strftime_now}
-        return environment.from_string(self._text, globals=helpers)
+        return environment.from_string(self.text, globals=helpers)
 
     @cached_property
     def _names(self) -> set[object]:
-        tree = self._compiled.environment.parse(self._text)
+        try:
+            tree = self._compiled.environment.parse(self.text)
+        except jinja2.TemplateError:  # `render` reports it
+            return set()
         return {
             *(node.name for node in tree.find_all(jinja2.nodes.Name)),
             *(node.attr for node in tree.find_all(jinja2.nodes.Getattr)),
@@ -84,57 +94,31 @@ class ChatTemplate:
         }
 
 
-def plain_message(message: Message) -> Message:
-    """Without fields that are None, and with content that came in parts as one text.
-
-    Any other list is the template's to read, and a tool's result may be any list at all.
-    """
-    plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content")
-    if isinstance(content, list | tuple) and content:
-        is_result = plain.get("role") in ("tool", "ipython")
-        has_media = not is_result and any(_kind(part) in _MEDIA for part in content)
-        if has_media or all(map(_is_text, content)):
-            plain["content"] = join_parts(content)
-    return plain
-
-
-def join_parts(parts: Sequence[Any]) -> str:
-    """The text of `[{"type": "text", "text": ...}]`, with nothing put between the parts."""
-    for part in parts:
-        if not _is_text(part):
-            kind = _kind(part)
-            raise ValueError(
-                'Each part of a message must be like {"type": "text", "text": "Hi"}'
-                + ("." if kind in (None, "text") else f": {kind!r:.40} is not supported.")
-            )
-    return "".join(part["text"] for part in parts)
-
-
-def _kind(part: Any) -> Any:
-    return part.get("type") if isinstance(part, Mapping) else None
-
-
-def _is_text(part: Any) -> bool:
-    return _kind(part) == "text" and isinstance(part.get("text"), str)
-
-
 def read_template(folder: Place, settings: Settings) -> ChatTemplate | None:
-    """Looks in chat_template.jinja, then tokenizer_config.json, then chat_template.json."""
-    path = folder / "chat_template.jinja"
-    if is_present(path):
-        return ChatTemplate(read_text(path), str(path))
-    if "chat_template" not in settings:
-        path = folder / "chat_template.json"
-        settings = Settings.read(path)
-    if not settings.values.get("chat_template"):
-        return None
-    if not isinstance(settings.values["chat_template"], list):
-        return ChatTemplate(settings.word("chat_template"), settings.source)
-    for named in settings.items("chat_template", dict):
-        if named.get("name") == "default":
-            return ChatTemplate(Settings(named, settings.source).word("template"), settings.source)
-    return None
+    """Looks for .jinja files, then in tokenizer_config.json, then in chat_template.json."""
+    paths = {name: folder / file for file, name in _FILES.items() if is_present(folder / file)}
+    found = {name: ChatTemplate(read_text(path), str(path)) for name, path in paths.items()}
+    if "default" not in found:
+        if "chat_template" not in settings:
+            settings = Settings.read(folder / "chat_template.json")
+        found = _listed_templates(settings) | found
+    template = found.get("default") or found.get("tool_use")
+    if template:
+        template.for_tools = found.get("tool_use", template)
+    return template
+
+
+def _listed_templates(settings: Settings) -> dict[str, ChatTemplate]:
+    """The setting holds one template, or several with names, as a list or as an object."""
+    listed = settings.values.get("chat_template") or {}
+    if isinstance(listed, list):
+        items = settings.items("chat_template", dict)
+        listed = {str(item.get("name")): item.get("template") for item in items}
+    elif not isinstance(listed, dict):
+        listed = {"default": settings.word("chat_template")}
+    named = Settings(listed, f"{settings.source}, chat_template")
+    used = (name for name in _FILES.values() if name in named)
+    return {name: ChatTemplate(named.word(name), settings.source) for name in used}
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

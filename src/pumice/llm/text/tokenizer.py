@@ -1,8 +1,8 @@
 """A model's tokenizer, exactly as its tokenizer.json describes it."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -10,15 +10,22 @@ import tokenizers
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.files.settings import Settings
 from pumice.llm.files.small import Place, damaged, is_present, read_json, read_text
+from pumice.llm.text.control import FLAGS, ControlTokens, check_unicode
 
 # Tokenising this much takes seconds, and it is several times the longest context.
 MAX_TEXT_CHARACTERS = 4_000_000
 
-# A Unicode noncharacter, which keeps the spelling of a control token from being matched.
-_BREAK = "\ufdd0"
+# Texts of more slices than `_FEW_SLICES` are counted a slice at a time first.
+_SLICE_CHARACTERS, _FEW_SLICES = 16_384, 3
 
 # From tokenizers 1.0 on, a tokenizer is edited first, and then compiled for use.
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+
+# SentencePiece names a byte like "<0x0A>". Byte-level BPE names a printable byte by its Latin-1
+# character, and the other bytes by the characters from U+0100 on.
+_BYTE_NAME = re.compile("<0x([0-9A-Fa-f]{2})>")
+_UNPRINTABLE_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 0x100))
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -27,13 +34,20 @@ class Tokenizer:
     def __init__(self, folder: Place, settings: Settings) -> None:
         self._path = folder / "tokenizer.json"
         self.named_tokens = _read_named_tokens(folder, settings)
-        self._backend = _read_backend(self._path, settings) if is_present(self._path) else None
-        self._control_ids: dict[str, int] = {}
-        if self._backend:
-            added = _added_tokens(self._backend).items()
-            self._control_ids = {token.content: id for id, token in added if token.special}
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._backend: Any = None
+        added = {}
+        if is_present(self._path):
+            content = read_text(self._path)
+            self._backend = _read_backend(content, self._path, settings)
+            self._content = content.encode()
+            added = _added_tokens(self._backend)
+        self.control = ControlTokens({t.content: id for id, t in added.items() if t.special})
+        self.control_names = {id: name for name, id in self.control.ids.items()}
+
+    def name(self, id: int) -> str | None:
+        """How the vocabulary spells a token."""
+        name: str | None = self._backend.id_to_token(id) if self._backend else None
+        return name
 
     def named_id(self, name: str) -> int | None:
         """The id of a token such as `eos_token`, if the model has one."""
@@ -60,45 +74,64 @@ class Tokenizer:
             return ids[1:]
         return ids
 
-    def escape(self, text: str) -> str:
-        """Marks what spells a control token in `text`, so that `encode_rendered` keeps it text."""
-        return self._control.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
-
     def encode_rendered(self, text: str) -> list[int]:
-        """Encodes a chat template's output, which has all its special tokens already."""
-        backend = self._backend_for(text)
-        if _BREAK not in text:
-            return list(backend.encode(text, add_special_tokens=False).ids)
-        ids = []
-        for piece in self._control.split(text):
-            if piece in self._control_ids:
-                ids.append(self._control_ids[piece])
-            else:
-                ids += self._encode_literally(
-                    piece.replace(_BREAK, ""), add_special_tokens=False
-                ).ids
-        return ids
+        """Encodes a chat template's output, in which what `control.escape` marked stays text."""
+        backend = self._backend_for(self.control.unescape(text))
+        if not self.control.is_escaped(text):
+            return _bare_ids(backend, text)
+        text = self.control.with_secret_names(text, lambda piece: _bare_ids(backend, piece))
+        return _bare_ids(self._renamed_backend, text)
+
+    def encode_similar(self, text: str, known_text: str, known_ids: list[int]) -> list[int]:
+        """As `encode_rendered`, but quick for a text that starts as one that was encoded before.
+
+        The ids before a control token don't depend on what follows it, so they are kept.
+        """
+        for last in list(self.control.pattern.finditer(known_text))[-1:]:
+            if text.startswith(known_text[: last.end()]):
+                old, new = (self.encode_rendered(t[last.start() :]) for t in (known_text, text))
+                if known_ids[-len(old) :] == old and old[0] == new[0] == self.control.ids[last[0]]:
+                    return known_ids[: -len(old)] + new
+        return self.encode_rendered(text)
+
+    def check_length(self, text: str, context: int) -> None:
+        """Refuses a prompt that is far too long for the context, by its start alone.
+
+        Tokenising megabytes at once takes seconds, and hundreds of bytes for each character.
+        """
+        starts, count = range(0, len(text), _SLICE_CHARACTERS), 0
+        for start in starts if len(starts) > _FEW_SLICES else ():
+            piece = self.control.unescape(text[start : start + _SLICE_CHARACTERS])
+            count += len(self.encode(piece))
+            # Cutting adds a few tokens, so a prompt that might fit is left to the exact count.
+            if count > 2 * context:
+                raise ContextOverflowError(
+                    f"The prompt has about {count} tokens in its first {start + len(piece)} "
+                    f"characters, but the model's context holds {context}. Shorten it."
+                )
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without control tokens."""
         return str(self._backend.decode(ids, skip_special_tokens=True)) if self._backend else ""
 
-    def decode_showing(self, shown: Collection[str], ids: Sequence[int]) -> str:
-        """The text of `ids`, in which the control tokens among `shown` are spelt out."""
-        if self._backend is None:
-            return ""
-        names = zip(ids, map(self._backend.id_to_token, ids), strict=True)
-        kept = [id for id, name in names if name in shown or name not in self._control_ids]
-        return str(self._backend.decode(kept, skip_special_tokens=False))
+    def bytes_of(self, id: int, after: int | None) -> bytes:
+        """The UTF-8 of a token, which may begin or end inside a character.
+
+        `after` is the token before it: SentencePiece drops a space at the very start of a text.
+        """
+        text, name = self.decode([id]), self.name(id) or ""
+        if len(text) <= 1 and (byte := _BYTE_NAME.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if _BROKEN in text and _BROKEN not in name:
+            return name.translate(_UNPRINTABLE_BYTES).encode("latin-1", "replace")
+        if after is not None:
+            text = self.decode([after, id])[len(self.decode([after])) :]
+        return text.encode()
 
     @cached_property
-    def _encode_literally(self) -> Any:
-        """An `encode` to which the spelling of a control token is plain text."""
-        if _COMPILES:
-            return partial(self._backend_for("").encode, encode_special_tokens=True)
-        backend = tokenizers.Tokenizer.from_str(self._backend_for("").to_str())
-        backend.encode_special_tokens = True
-        return backend.encode
+    def _renamed_backend(self) -> Any:
+        content = self.control.renamed_tokenizer(self._content, _added_tokens(self._backend))
+        return _compiled(_parsed(content))
 
     def _backend_for(self, text: str) -> Any:
         if self._backend is None:
@@ -111,27 +144,34 @@ class Tokenizer:
                 f"The prompt has {len(text)} characters, but the limit is {MAX_TEXT_CHARACTERS}. "
                 "Shorten it."
             )
-        if re.search("[\ud800-\udfff]", text):
-            raise ValueError("The prompt is not valid Unicode. Pass it as UTF-8.")
+        check_unicode(text)
         return self._backend
 
 
-def _read_backend(path: Place, settings: Settings) -> Any:
-    content = read_text(path)
+def _bare_ids(backend: Any, text: str) -> list[int]:
+    return list(backend.encode(text, add_special_tokens=False).ids)
+
+
+def _read_backend(content: str, path: Place, settings: Settings) -> Any:
     # The library raises plain Exception.
     try:
-        source: Any = tokenizers.Tokenizer.from_str(content)
-        # Training scripts leave these set, and they would change a prompt without a word.
-        if _COMPILES:
-            source.truncation = source.padding = None
-        else:
-            source.no_truncation()
-            source.no_padding()
+        source = _parsed(content)
         backend = _compiled(source)
     except Exception as error:
         raise damaged(path, f"is not a valid tokenizer ({error})") from None
     missing = [t for t in _listed_tokens(settings) if backend.token_to_id(t.content) is None]
     return _compiled(source) if source.add_tokens(missing) else backend
+
+
+def _parsed(content: str) -> Any:
+    source: Any = tokenizers.Tokenizer.from_str(content)
+    # Training scripts leave these set, and they would change a prompt without a word.
+    if _COMPILES:
+        source.truncation = source.padding = None
+    else:
+        source.no_truncation()
+        source.no_padding()
+    return source
 
 
 def _compiled(source: Any) -> Any:
@@ -157,6 +197,5 @@ def _listed_tokens(settings: Settings) -> Iterator[Any]:
     listed = settings.section("added_tokens_decoder")
     for key in sorted(filter(str.isdecimal, listed.values), key=int):
         token = listed.section(key)
-        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-        options = {flag: token.flag(flag) for flag in flags}
+        options = {flag: token.flag(flag) for flag in FLAGS}
         yield tokenizers.AddedToken(token.word("content"), **options)

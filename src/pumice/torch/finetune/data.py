@@ -4,16 +4,24 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pumice.llm.files.decoding import decode_text
+from pumice.llm.text.messages import ROLES, Message, read_messages, read_tools
+from pumice.llm.text.strict_json import read_json
 
 MAX_BYTES = 64 << 20
 
 _FORMS = 'Give "text", "messages", or "prompt" and "completion".'
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Keys that hold an instruction or an answer. Data sets often repeat a row's words under them.
+_WORDS = (
+    *("text", "prompt", "completion", "system", "system_prompt"),
+    *("instruction", "input", "output", "response"),
+)
+_WEIGHTS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".docx", ".pdf", ".gz", ".zip")
 _OTHER_FORMS = {
@@ -34,7 +42,10 @@ class Record:
     line: int
     text: str = ""
     messages: tuple[dict[str, Any], ...] = ()
-    tools: Any = None
+    answers: frozenset[int] = frozenset()
+    """The indices of the messages to learn."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """What else the chat template gets, such as the tools."""
     is_pair: bool = False
 
 
@@ -102,72 +113,131 @@ def _skip(text: str, position: int) -> int:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Tables that are exported as JSON have null in the columns that a row doesn't use."""
     values: dict[str, Any] = {}
     for key, value in pairs:
         if key in values:
             raise ValueError(f'the key "{key:.40}" appears twice')
-        if value is not None:
-            values[key] = value
+        values[key] = value
     return values
 
 
 def _record(line: int, value: Any) -> Record:
     if not isinstance(value, dict):
         raise ValueError(f"expected a JSON object, but found {json.dumps(value):.40}. {_FORMS}")
-    if "messages" in value:
-        return Record(line, messages=_messages(value["messages"]), tools=value.get("tools"))
-    if "prompt" in value and "completion" in value:
-        return _pair(line, value)
-    if "text" in value and "completion" not in value:
-        return Record(line, text=_filled(value["text"], '"text"'))
-    cure = next((cure for key, cure in _OTHER_FORMS.items() if key in value), _FORMS)
-    keys = f"has only {json.dumps(list(value)):.100}" if value else "is empty or all null"
-    raise ValueError(f"the object {keys}. {cure}")
+    # Tables that are exported as JSON have null in the columns that a row doesn't use.
+    rest = {key: item for key, item in value.items() if item is not None}
+    if "messages" in rest:
+        record = _conversation(line, rest.pop("messages"), 0, rest)
+    elif "prompt" in rest and "completion" in rest:
+        record = _pair(line, rest.pop("prompt"), rest.pop("completion"), rest)
+    elif "text" in rest:
+        record = Record(line, text=_filled(rest.pop("text"), '"text"'))
+    else:
+        cure = next((cure for key, cure in _OTHER_FORMS.items() if key in rest), _FORMS)
+        keys = f"has only {json.dumps(list(rest)):.100}" if rest else "is empty or all null"
+        raise ValueError(f"the object {keys}. {cure}")
+    _check_nothing_is_left(record, rest)
+    return record
 
 
-def _pair(line: int, value: dict[str, Any]) -> Record:
-    prompt, completion = value["prompt"], value["completion"]
-    if isinstance(prompt, list) and isinstance(completion, list):
-        context = [m | {"weight": 0} if isinstance(m, dict) else m for m in prompt]
-        return Record(line, messages=_messages(context + completion), tools=value.get("tools"))
-    turns = {
-        "system": _string(value.get("system", ""), '"system"'),
-        "user": _string(prompt, '"prompt"'),
-        "assistant": _filled(completion, '"completion"'),
-    }
-    if not turns["system"]:
-        del turns["system"]
-    messages = tuple({"role": role, "content": content} for role, content in turns.items())
-    return Record(line, messages=messages, is_pair=True)
+def _check_nothing_is_left(record: Record, rest: dict[str, Any]) -> None:
+    """`rest` holds the keys that the record's form doesn't use. They may only repeat its words."""
+    left = [key for key in (*_WORDS, "tools") if rest.get(key)]
+    if not left:
+        return
+    texts = _texts(list(record.messages)) if record.messages else [record.text]
+    for key in left:
+        given = "" if key == "tools" else rest[key]
+        # A "text" beside messages is their copy in some template. Anything else is a part of one.
+        is_copy = key == "text" and isinstance(given, str) and _holds_in_order(given, texts)
+        is_part = key != "tools" and _holds_in_order("\n".join(texts), _texts(given))
+        if not (is_copy or is_part):
+            form = '"text"' if record.text else "the conversation"
+            raise ValueError(f'"{key}" would not be learnt. Move it into {form}, or remove it.')
 
 
-def _messages(values: Any) -> tuple[dict[str, Any], ...]:
+def _texts(value: Any) -> list[str]:
+    """The contents of a list of messages, or else a value as text."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        contents = (message.content for message in read_messages(value))
+        return [content for content in contents if isinstance(content, str)]
+    return [str(value)]
+
+
+def _holds_in_order(whole: str, parts: list[str]) -> bool:
+    at = 0
+    return all((at := whole.find(part.strip(), at)) >= 0 for part in parts)
+
+
+def _pair(line: int, prompt: Any, completion: Any, rest: dict[str, Any]) -> Record:
+    is_pair = not isinstance(prompt, list) and not isinstance(completion, list)
+    if not isinstance(prompt, list):
+        prompt = [{"role": "user", "content": _string(prompt, '"prompt"')}]
+    if not isinstance(completion, list):
+        completion = [{"role": "assistant", "content": _filled(completion, '"completion"')}]
+    return replace(_conversation(line, prompt + completion, len(prompt), rest), is_pair=is_pair)
+
+
+def _conversation(line: int, values: Any, context: int, rest: dict[str, Any]) -> Record:
+    """The first `context` messages aren't learnt. The keys that it uses are taken from `rest`."""
+    if isinstance(values, str):
+        with suppress(ValueError):
+            values = read_json(values)
     if not isinstance(values, list):
         raise ValueError('"messages" must be a list like [{"role": "user", "content": "Hi"}].')
-    messages = tuple(_message(value, f"message {n}") for n, value in enumerate(values, 1))
-    if not any(map(is_learnt, messages[1:])):
+    # Errors count the messages as they stand in the file, so they are checked before any is added.
+    messages = read_messages(values)
+    answers = [m.place for m in messages if _is_learnt(m, values[m.place]) and m.place >= context]
+    for place in answers:
+        _check_answer(messages[place])
+    if not answers:
         raise ValueError('there is no answer to learn. Add a message with the role "assistant".')
-    return messages
+    system = _string(rest.pop("system", ""), '"system"')
+    if system and (messages[0].role, messages[0].content) != ("system", system):
+        values = [{"role": "system", "content": system}, *values]
+        answers = [place + 1 for place in answers]
+    return Record(line, "", tuple(values), frozenset(answers), _variables(rest))
 
 
-def is_learnt(message: dict[str, Any]) -> bool:
-    return bool(message["role"] == "assistant" and message.get("weight", 1))
+def _variables(rest: dict[str, Any]) -> dict[str, Any]:
+    variables = rest.pop("chat_template_kwargs", {})
+    if not isinstance(variables, dict):
+        raise ValueError('"chat_template_kwargs" must be an object.')
+    # "functions" is the form that OpenAI's files had before "tools".
+    functions = read_tools(rest.pop("functions", None)) or []
+    tools = read_tools(rest.pop("tools", None)) or [
+        {"type": "function", "function": function} for function in functions
+    ]
+    variables = {name: value for name, value in variables.items() if value is not None}
+    return variables | ({"tools": tools} if tools else {})
 
 
-def _message(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict) or "role" not in value:
-        raise ValueError(f'{name} has no "role". Write {{"role": "user", "content": "Hi"}}.')
-    if value["role"] not in _ROLES:
-        found = json.dumps(value["role"])
-        raise ValueError(f"{name} has the role {found:.40}. Use one of {', '.join(_ROLES)}.")
-    content = value.get("content", "" if "tool_calls" in value else None)
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and "text" in part for part in content):
-            raise ValueError(f"{name} has a part that is not text. Remove it.")
-        content = "".join(_string(part["text"], f"the text of {name}") for part in content)
-    check = _filled if is_learnt(value) and "tool_calls" not in value else _string
-    return value | {"content": check(content, f'the "content" of {name}')}
+def _is_learnt(message: Message, given: Any) -> bool:
+    name = f"messages[{message.place}]"
+    if message.role not in ROLES:
+        found = json.dumps(message.role)
+        raise ValueError(f"{name} has the role {found:.40}. Use one of {', '.join(ROLES)}.")
+    if isinstance(message.content, str):
+        _string(message.content, f'the "content" of {name}')
+    weight = given.get("weight") if isinstance(given, dict) else None
+    if message.role != "assistant" or weight in (None, ""):
+        return message.role == "assistant"
+    # A spreadsheet exports a number as text.
+    if (is_learnt := _WEIGHTS.get(str(weight).strip().lower())) is None:
+        found = json.dumps(weight)
+        raise ValueError(f'{name} has the "weight" {found:.40}. Give 1 to learn it, or 0 not to.')
+    return is_learnt
+
+
+def _check_answer(message: Message) -> None:
+    name = f"messages[{message.place}]"
+    if not message.calls:
+        _filled(message.content, f'the "content" of {name}')
+    if any(isinstance(call.arguments, str) for call in message.calls):
+        raise ValueError(
+            f'{name} has a call whose "arguments" are no JSON object. Correct them, or give '
+            'the message a "weight" of 0.'
+        )
 
 
 def _string(value: Any, name: str) -> str:

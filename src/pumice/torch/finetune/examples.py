@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import read_json
-from pumice.llm.model import map_strings
+from pumice.llm.runner import shared_length
+from pumice.llm.text.chat import Chat
+from pumice.llm.text.endings import Ends
 from pumice.llm.text.template import read_template
 from pumice.llm.text.tokenizer import Tokenizer
-from pumice.torch.finetune.data import Data, Record, is_learnt
+from pumice.torch.finetune.conversations import Labelled, Parts
+from pumice.torch.finetune.data import Data, Record
 
 IGNORED = -100
 MOST_HELD_OUT = 256
@@ -39,6 +41,7 @@ class Examples:
     training: list[Example]
     held_out: list[Example]
     cut_lines: list[int]
+    """The lines that were too long for one example, and are learnt in parts."""
 
 
 class Encoder:
@@ -48,12 +51,15 @@ class Encoder:
         path = folder / "tokenizer_config.json"
         settings = Settings.read(path)
         self._tokenizer = Tokenizer(folder, settings)
-        self._template = None if raw else read_template(folder, settings)
         self._max_length = max_length
         self._tokenizer.encode("")  # a missing tokenizer is no fault of a line
-        end = self._tokenizer.named_id("eos_token")
-        listed = Settings(read_json(folder / "config.json"), str(folder)).items("eos_token_id", int)
-        self._end = listed[:1] if end is None else [end]
+        end_ids = _end_ids(folder, self._tokenizer)
+        self._end = end_ids[:1]
+        template = None if raw else read_template(folder, settings)
+        self._chat = template and Chat(template, self._tokenizer)
+        if self._chat:
+            ends = Ends(self._chat.ends.ids.union(end_ids), self._chat.ends.stops)
+            self._parts = Parts(self._chat, self._tokenizer, ends, self._end, max_length)
 
     def examples(self, data: Data, held_out: float, seed: int) -> Examples:
         """The examples of one conversation stay on one side of the split."""
@@ -64,11 +70,11 @@ class Encoder:
                 if record.text:
                     groups += ([window] for window in self._windows(record.text))
                     continue
-                whole = self._answers(record)
-                groups.append(self._fitted(whole))
+                parts, is_cut = self._labelled(record)
             except (ValueError, ModelError) as error:
                 raise data.fault(record.line, error) from None
-            if any(len(example.ids) > self._max_length for example in whole):
+            groups.append([example for part in parts for example in self._fitting(part)])
+            if is_cut:
                 cut_lines.append(record.line)
         if not groups:
             raise ValueError(f"{data.path} has fewer than 2 tokens of text. Give more.")
@@ -91,51 +97,51 @@ class Encoder:
             window = np.array(ids[start : start + self._max_length], np.int32)
             yield Example(window, np.insert(window[1:], 0, IGNORED))
 
-    def _answers(self, record: Record) -> list[Example]:
-        """One example, unless the template rewrites earlier turns, as those that think do."""
-        examples: list[Example] = []
-        for prompt, answered in self._turns(record):
-            ids = np.array(answered, np.int32)
-            labels = ids.copy()
-            labels[: _shared_start(prompt, answered)] = IGNORED
-            if examples and np.array_equal(ids[: len(examples[-1].ids)], examples[-1].ids):
-                earlier = examples.pop().labels
-                labels[: len(earlier)] = earlier
-            examples.append(Example(ids, labels))
-        return examples
-
-    def _turns(self, record: Record) -> Iterator[tuple[list[int], list[int]]]:
-        """For each answer to learn, the ids before it and the ids up to its end."""
-        tokenizer, template = self._tokenizer, self._template
-        if template is None:
-            if not record.is_pair or len(record.messages) > 2:
-                raise ValueError(
-                    "messages and system prompts need a chat template. Use the model's instruct "
-                    'version, without --raw, or give "text", or only "prompt" and "completion".'
-                )
-            prompt, completion = (message["content"] for message in record.messages)
-            yield tokenizer.encode(prompt), tokenizer.encode(prompt + completion) + self._end
-            return
-        messages = map_strings(record.messages, tokenizer.escape)
-
-        def encoded(count: int, asks: bool) -> list[int]:
-            variables = {"add_generation_prompt": asks, "tools": record.tools}
-            text = template.render(messages[:count], tokenizer.named_tokens | variables)
-            return tokenizer.encode_rendered(text)
-
-        for index in range(1, len(messages)):
-            if is_learnt(messages[index]):
-                yield encoded(index, True), encoded(index + 1, False)
-
-    def _fitted(self, examples: list[Example]) -> list[Example]:
-        cut = (Example(*(part[: self._max_length] for part in example)) for example in examples)
-        kept = [example for example in cut if example.targets]
-        if not kept:
-            raise ValueError(
-                f"no token of the answer is among the first {self._max_length} of its "
-                f"{len(examples[0].ids)}. Shorten the prompt or raise --max-length."
+    def _labelled(self, record: Record) -> tuple[list[Labelled], bool]:
+        if self._chat:
+            learnt = record.answers.__contains__
+            return self._parts.of(
+                self._chat.conversation(record.messages, record.variables, learnt=learnt)
             )
-        return kept
+        if not record.is_pair or len(record.messages) > 2 or record.variables:
+            raise ValueError(
+                "messages, tools and system prompts need a chat template. Use the model's instruct "
+                'version, without --raw, or give "text", or only "prompt" and "completion".'
+            )
+        prompt, completion = (message["content"] for message in record.messages)
+        ids = self._tokenizer.encode(prompt + completion) + self._end
+        start = shared_length(self._tokenizer.encode(prompt), ids)
+        if start >= self._max_length:
+            raise ValueError(
+                f"the prompt takes {start} tokens, but an example holds {self._max_length}. "
+                "Shorten it, or raise --max-length."
+            )
+        return [Labelled(ids, [slice(start, len(ids))])], len(ids) > self._max_length
+
+    def _fitting(self, part: Labelled) -> Iterator[Example]:
+        """A long answer goes on in further examples, of which the first half is only context."""
+        ids = np.array(part.ids, np.int32)
+        labels = np.full_like(ids, IGNORED)
+        for answer in part.answers:
+            labels[answer] = ids[answer]
+        done = 0
+        while done < len(ids):
+            start = max(done - self._max_length // 2, 0)
+            stop = start + self._max_length
+            example = Example(ids[start:stop], labels[start:stop].copy())
+            example.labels[: done - start] = IGNORED
+            if example.targets:
+                yield example
+            done = stop
+
+
+def _end_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
+    """The tokens at which `generate` stops, with the tokenizer's own first if it is one."""
+    own = tokenizer.named_id("eos_token")
+    ids = Settings.read(folder / "generation_config.json").items("eos_token_id", int)
+    if not ids:
+        ids = [own, *Settings.read(folder / "config.json").items("eos_token_id", int)]
+    return sorted((id for id in ids if id is not None), key=lambda id: id != own)
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -147,11 +153,6 @@ def _pieces(text: str) -> Iterator[str]:
             stop = newline
         yield text[start:stop]
         start = stop
-
-
-def _shared_start(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def collate(examples: Sequence[Example], longest: int) -> dict[str, Any]:

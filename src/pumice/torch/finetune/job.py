@@ -116,8 +116,9 @@ def _describe(job: Job, recipe: Recipe, examples: Examples, note: Callable[[str]
     )
     if examples.cut_lines:
         note(
-            f"{len(examples.cut_lines)} example(s) lose their ends at {recipe.max_length} tokens "
-            f"(--max-length), the first on line {examples.cut_lines[0]}"
+            f"{len(examples.cut_lines)} conversation(s) are longer than {recipe.max_length} tokens "
+            "(--max-length) and are learnt in parts, "
+            f"the first on line {examples.cut_lines[0]}"
         )
 
 

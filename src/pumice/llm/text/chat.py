@@ -1,0 +1,191 @@
+"""The one way from a conversation to a prompt, for `Model.chat`, the server and fine-tuning."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm.text import fitting
+from pumice.llm.text.arrival import END_THINK, THINK, DroppedError, check_arrival
+from pumice.llm.text.endings import Ends, find_ends
+from pumice.llm.text.fitting import Fit
+from pumice.llm.text.messages import Call, Message, is_standard, read_messages, read_tools
+from pumice.llm.text.template import ChatTemplate
+from pumice.llm.text.tokenizer import Tokenizer
+
+# A template that strips thinking doesn't recognise this. No valid text has a lone surrogate.
+_HIDDEN_END_THINK = "\udfff" + END_THINK[1:]
+
+
+class Conversation(NamedTuple):
+    """Messages that the template renders whole, with the user's control tokens escaped."""
+
+    messages: list[Message]
+    variables: dict[str, Any]
+    text: str
+    """The prompt, up to where the assistant starts to speak."""
+
+
+class Chat:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self.template = template
+        self._tokenizer = tokenizer
+        self._fits: dict[bool, list[Fit]] = {}
+
+    def conversation(
+        self,
+        messages: Iterable[Any],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        context: int | None = None,
+        learnt: Callable[[int], bool] = lambda place: False,
+    ) -> Conversation:
+        """Reads messages, fits them to the template, and refuses what that would still drop.
+
+        A prompt that is far longer than `context` tokens is refused early.
+        `learnt` says of a message's index whether it is an answer for the model to learn.
+        """
+        variables = self._variables(variables or {})
+        has_tools = bool(variables["tools"])
+        template = self.template.chosen(has_tools)
+        given = fitting.one_system_message(
+            [self._escaped(m, template, learnt(m.place)) for m in read_messages(messages)]
+        )
+
+        def whole(messages: list[Message], variables: dict[str, Any]) -> Conversation:
+            text = self.render(messages, variables)
+            if context is not None:
+                self._tokenizer.check_length(text, context)
+            check_arrival(self.render, messages, variables)
+            return Conversation(messages, variables, text)
+
+        # What the template takes as it is gets the very text that transformers gives.
+        try:
+            return whole(given, variables)
+        except ContextOverflowError:
+            raise
+        except (ValueError, ModelError):
+            changed = fitting.fitted(given, self._needed_fits(has_tools))
+            bare = [{"type": "function", "function": {"name": "find"}}]
+            if has_tools and not self._takes([Message("user", "Hi")], bare):
+                variables["tools"] = list(map(fitting.with_optional_fields, variables["tools"]))
+            elif changed == given:
+                raise
+        return whole(changed, variables)
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The text of a `Conversation`'s messages, or of some of them, for `encode_rendered`."""
+        template = self.template.chosen(bool(variables.get("tools")))
+        text = template.render([message.for_template for message in messages], variables)
+        return self._tokenizer.control.unquote(text).replace(_HIDDEN_END_THINK, END_THINK)
+
+    def render_turn(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[str, str]:
+        """The prompt of the last message, which is an answer to learn, and the text up to its end.
+
+        All of the answer is in that text. If the template drops its thinking, or has no field for
+        that, the thinking is written at the start of its content, where a model writes it.
+        """
+        *before, answer = messages
+        if not any(message.role == "user" for message in before):
+            # A greeting answers no question, and some templates insist on one.
+            with suppress(ValueError, ModelError):
+                if before:
+                    return self._turn(before, answer, variables)
+            before.insert(1 if before and before[0].role == "system" else 0, Message("user"))
+        return self._turn(before, answer, variables)
+
+    def _turn(
+        self, before: list[Message], answer: Message, variables: Mapping[str, Any]
+    ) -> tuple[str, str]:
+        prompt = self.render(before, variables)
+        messages, variables = [*before, answer], {**variables, "add_generation_prompt": False}
+        try:
+            check_arrival(self.render, messages, variables, learn=True)
+        except DroppedError:
+            if not isinstance(answer.content, str):
+                raise
+            thinking = f"{THINK}\n{answer.reasoning}\n{END_THINK}\n\n" if answer.reasoning else ""
+            content = (thinking + answer.content).replace(END_THINK, _HIDDEN_END_THINK)
+            messages = [*before, replace(answer, content=content, reasoning=None)]
+            check_arrival(self.render, messages, variables, learn=True)
+        answered = self.render(messages, variables)
+        if not answered.startswith(prompt):
+            answered = _behind_prompt(answered, prompt, self.render(before, variables))
+        return prompt, answered
+
+    @cached_property
+    def ends(self) -> Ends:
+        """The tokenizer's end token, and whatever the template writes to end an answer."""
+        variables = (
+            self._variables({"tools": tools, "add_generation_prompt": False})
+            for tools in (None, [fitting.SAMPLE_TOOL])
+        )
+        renders = [partial(self.render, variables=each) for each in variables]
+        return find_ends(renders, self._tokenizer)
+
+    def _needed_fits(self, has_tools: bool) -> list[Fit]:
+        if has_tools not in self._fits:
+            tools = [fitting.SAMPLE_TOOL] if has_tools else None
+            self._fits[has_tools] = fitting.needed_fits(partial(self._takes, tools=tools))
+        return self._fits[has_tools]
+
+    def _takes(self, sample: list[Message], tools: list[Any] | None) -> bool:
+        """Whether the template renders these messages whole, whatever becomes of the tools."""
+        variables = self._variables({"tools": tools})
+        try:
+            self.render(sample, variables)
+            check_arrival(lambda marked, _: self.render(marked, variables), sample, {})
+        except (ValueError, ModelError):
+            return False
+        return True
+
+    def _variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        given = {**given, "tools": read_tools(given.get("tools"))}
+        # A variable such as `bos_token` is there to spell a control token.
+        escaped = {k: v if k.endswith("_token") else self._escape(v) for k, v in given.items()}
+        return self._tokenizer.named_tokens | escaped
+
+    def _escaped(self, message: Message, template: ChatTemplate, is_learnt: bool) -> Message:
+        """Clients add fields of their own to a message. The template gets those that it reads."""
+        escape = self._escape
+        fields = {k: v for k, v in message.fields.items() if is_standard(k) or template.reads(k)}
+        return Message(
+            escape(message.role),
+            escape(message.content),
+            tuple(Call(escape(c.name), escape(c.arguments), escape(c.id)) for c in message.calls),
+            escape(message.reasoning),
+            escape(fields),
+            message.place,
+            is_learnt,
+        )
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.control.escape(value)
+        if hasattr(value, "model_dump"):
+            value = value.model_dump()
+        if isinstance(value, Mapping):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            return list(map(self._escape, value))
+        return value
+
+
+def _behind_prompt(answered: str, prompt: str, unasked: str) -> str:
+    """Some templates write a turn differently once another follows, but a model sees the prompt.
+
+    `unasked` is the prompt without the header that asks the assistant to speak. The answer starts
+    where `answered` has the first line of that header.
+    """
+    start = len(os.path.commonprefix([prompt, unasked]))  # noqa: RUF071
+    opening = prompt[start:].lstrip().partition("\n")[0]
+    if not opening or answered.startswith(prompt[:start]):
+        return answered
+    earlier = prompt.count(opening) - 1
+    pieces = answered.split(opening, earlier + 1)
+    if len(pieces) != earlier + 2:
+        return answered
+    return prompt[: prompt.rindex(opening)] + opening + pieces[-1]
