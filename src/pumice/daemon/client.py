@@ -95,20 +95,33 @@ class Client:
         return {"offset": start}
 
     def write_weight(
-        self, handle: Any, mailbox: Any, shape: Any, dtype: Any, quant: Any, spread: Any
+        self,
+        handle: Any,
+        mailbox: Any,
+        shape: Any,
+        dtype: Any,
+        quant: Any,
+        spread: Any,
+        faint: Any = 0,
     ) -> Reply:
         """Makes a weight, or updates one."""
         number = fields.integer(handle, "a handle")
         old = self._holdings.get(number, Weight) if number in self._holdings.by_number else None
         depth, columns = fields.integers(shape, "a weight's shape", 0, 2**31 - 1)
         memory, dtype = self._holdings.get(mailbox, Block).data, protocol.named_type(dtype)
-        shared = protocol.tiles_in(memory, (depth, columns), dtype, quant)
+        count = fields.integer(faint, "a count of faint values")
+        shared = protocol.tiles_in(memory, (depth, columns), dtype, quant, count)
         before, form = old.stored if old else None, (shared.shape, shared.encoding)
         if before and form != (before.resident.shape, before.resident.encoding):
             raise ValueError("an update must have its weight's shape and type")
-        charge = Charge(self.ledger, shared.data.nbytes + shared.scales.nbytes + _HANDLE_BYTES)
+        charge = Charge(self.ledger, shared.nbytes + _HANDLE_BYTES)
         with self._turn.aside():
-            tiles = replace(shared, data=shared.data.copy(), scales=shared.scales.copy())
+            tiles = replace(
+                shared,
+                data=shared.data.copy(),
+                scales=shared.scales.copy(),
+                faint=shared.faint.copy(),
+            )
             key = identity(tiles, fields.typed(spread, bool, "spread"))
         stored = self._store.hold(tiles, key, spread, before)
         if before and stored is not before:  # or its programs would read what is now another's

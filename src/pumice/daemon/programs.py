@@ -12,7 +12,7 @@ from pumice.daemon import fields
 from pumice.daemon.graphs import Graph
 from pumice.daemon.holdings import Block
 from pumice.daemon.ledger import Charge
-from pumice.host.program import Loop, Post, Program, Step, Wait
+from pumice.host.program import Loop, Post, Program, Repeat, Step, Wait, complete
 from pumice.runtime.explain import explain
 
 STRETCH_MACS = 1 << 29
@@ -24,7 +24,7 @@ _SLOTS = 16
 
 def _work(step: Step) -> int:
     """Roughly, in MACs."""
-    if isinstance(step, Wait):
+    if isinstance(step, Wait | Repeat):
         return 0
     if isinstance(step, Post):
         return step.counts.npu_macs
@@ -88,7 +88,9 @@ class Built:
             _point(self._moving, positions)
         for prepare in self._executable.before_run:
             prepare()
-        arguments = [mailbox.address]
+        complete(lambda: self._run_stretches([mailbox.address], pause))
+
+    def _run_stretches(self, arguments: Sequence[int], pause: Callable[[], None]) -> None:
         for index in range(len(self._stretches)):
             if index:
                 pause()

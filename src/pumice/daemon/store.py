@@ -13,6 +13,7 @@ def identity(tiles: Tiles, spread: bool) -> Hashable:
     """`tiles` must be the daemon's own copy, which no client can change once it is hashed."""
     digest = hashlib.sha256(tiles.data.reshape(-1).data)
     digest.update(tiles.scales.data)
+    digest.update(tiles.faint.tobytes())
     return tiles.shape, tiles.encoding, spread, digest.digest()
 
 

@@ -1,6 +1,7 @@
 """The user's handle on a resident weight."""
 
 import numbers
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -68,7 +69,7 @@ class Weight:
         tiles = Tiles.blank(self.shape, self.dtype, self.quant)
         with self._context:
             self._resident.copy_to(tiles)
-        return tiles
+            return replace(tiles, faint=self._resident.faint)
 
     def __rmatmul__(self, a: Any) -> Any:
         return dispatch.call_ufunc(self._context, np.matmul, "__call__", (a, self), {})

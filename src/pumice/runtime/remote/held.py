@@ -35,15 +35,18 @@ class RemoteWeight:
 
     def write(self, source: Source) -> None:
         tiles = source if isinstance(source, Tiles) else Tiles.of(source, self._quant)
-        mailbox = self._link.mailbox(tiles.data.nbytes + tiles.scales.nbytes)
+        mailbox = self._link.mailbox(tiles.nbytes)
         there = tiles_in(mailbox.data, self.shape, tiles.dtype, tiles.quant)
         there.data[...], there.scales[...] = tiles.data, tiles.scales
+        faint = tiles.faint.copy()
+        mailbox.data[there.nbytes : tiles.nbytes] = faint.view(np.uint8).reshape(-1)
         del source, tiles
         fields = {"handle": self.handle.number, "mailbox": mailbox.number, **self._form}
-        self.nbytes: int = self._link.request("write_weight", **fields)["nbytes"]
+        self.nbytes: int = self._link.request("write_weight", **fields, faint=len(faint))["nbytes"]
+        self.faint = faint
 
     def copy_to(self, tiles: Tiles) -> None:
-        mailbox = self._link.mailbox(tiles.data.nbytes + tiles.scales.nbytes)
+        mailbox = self._link.mailbox(tiles.nbytes)
         self._link.request("read_weight", handle=self.handle.number, mailbox=mailbox.number)
         there = tiles_in(mailbox.data, self.shape, tiles.dtype, tiles.quant)
         tiles.data[...], tiles.scales[...] = there.data, there.scales

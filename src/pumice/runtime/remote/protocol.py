@@ -18,7 +18,7 @@ from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.tiles import Tiles
 from pumice.host.types import Array, Precision
 
-VERSION = 1
+VERSION = 2
 
 MESSAGE_BYTES = 64 << 10
 GRAPH_BYTES = 4 << 20
@@ -79,15 +79,17 @@ def named_type(name: object) -> np.dtype[Any]:
 
 
 def tiles_in(
-    memory: Array, shape: tuple[int, int], dtype: np.dtype[Any], quant: str | None
+    memory: Array, shape: tuple[int, int], dtype: np.dtype[Any], quant: str | None, faint: int = 0
 ) -> Tiles:
-    """A weight as it travels: its tiles, then its scales."""
+    """A weight as it travels: its tiles, its scales, then that many faint values."""
     grid, (columns,) = Tiles.layout(shape, weight_encoding(dtype, quant))
     size = math.prod(grid)
-    if size + 4 * columns > memory.size:
+    scales_end = size + 4 * columns
+    if scales_end + 12 * faint > memory.size:
         raise ValueError(f"a weight of shape {list(shape)} doesn't fit in {memory.size:,} bytes")
-    scales = memory[size : size + 4 * columns].view(np.float32)
-    return Tiles(shape, dtype, quant, memory[:size].reshape(grid), scales)
+    scales = memory[size:scales_end].view(np.float32)
+    values = memory[scales_end : scales_end + 12 * faint].view(np.int32).reshape(faint, 3)
+    return Tiles(shape, dtype, quant, memory[:size].reshape(grid), scales, values)
 
 
 def is_expected(error: Exception) -> bool:
