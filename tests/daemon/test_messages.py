@@ -21,7 +21,7 @@ from support.numbers import product, random
 import pumice
 from pumice import ops
 from pumice.compiler.lower.hybrid import DeltaLayer, DeltaShape, States, sigmoid_gate
-from pumice.runtime.remote.protocol import HEADER, Kind, to_json
+from pumice.runtime.remote.protocol import HEADER, VERSION, Kind, to_json
 
 A, B = random((4, 64), np.int8), random((64, 32), np.int8)
 
@@ -231,7 +231,7 @@ def test_damaged_requests_and_runs(capped, tapped):
 
 
 def test_damaged_greetings_and_headers(capped):
-    hello = HEADER.pack(Kind.REQUEST, 0) + to_json({"protocol": 1, "do": "device"})
+    hello = HEADER.pack(Kind.REQUEST, 0) + to_json({"protocol": VERSION, "do": "device"})
     ping = HEADER.pack(Kind.REQUEST, 7) + to_json({"do": "ping"})
 
     @settings(seeded, max_examples=EXAMPLES // 3)

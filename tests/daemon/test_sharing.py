@@ -17,7 +17,7 @@ from support.processes import resident_bytes, wait_until
 import pumice
 from pumice import ops
 from pumice.daemon.turns import Turn, Turns
-from pumice.runtime.remote.protocol import HEADER, Kind, to_json
+from pumice.runtime.remote.protocol import HEADER, VERSION, Kind, to_json
 
 A, B, LATER = random((4, 256), np.int8), *(random((256, 512), np.int8, seed) for seed in (1, 2))
 
@@ -260,7 +260,7 @@ def test_clients_that_say_nothing_or_read_nothing_block_nobody(daemon, shared):
         for each in (mute, deaf):
             each.settimeout(30)
             each.connect(str(daemon.path))
-        deaf.send(HEADER.pack(Kind.REQUEST, 0) + to_json({"protocol": 1, "do": "device"}))
+        deaf.send(HEADER.pack(Kind.REQUEST, 0) + to_json({"protocol": VERSION, "do": "device"}))
         with pytest.raises(ConnectionError):  # the daemon hangs up on it
             while True:
                 deaf.send(HEADER.pack(Kind.REQUEST, 1) + to_json({"do": "ping"}))
