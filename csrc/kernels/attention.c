@@ -52,13 +52,17 @@ static int64_t column_of(const plan *p, int64_t head, int64_t row) {
     return (head * p->group + row % p->group) * p->a->head_dim;
 }
 
+static const float *query_of(const plan *p, int64_t head, int64_t row) {
+    return row_at(p->a->q + column_of(p, head, row), row / p->group, p->a->q_stride);
+}
+
 static void begin_block(const plan *p, block *b) {
     const attention_args *a = p->a;
     memset(b->queries, 0, round_up(b->rows, TILE_ROWS) * p->depth * sizeof(float));
     memset(b->sums, 0, round_up(b->rows, 2) * p->depth * sizeof(float));
     for (int64_t row = 0; row < b->rows; row++) {
         const int64_t query = (b->row + row) / p->group;
-        const float *q = row_at(a->q + column_of(p, b->head, b->row + row), query, a->q_stride);
+        const float *q = query_of(p, b->head, b->row + row);
         vf *out = tile_row(b->queries, row, p->depth);
         EACH_VECTOR(a->head_dim, out[i / LANES * TILE_ROWS] = vget(q + i, n));
         b->visible[row] = visible_tokens(a->cursor, a->skip, a->causal, query);
@@ -97,6 +101,9 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
                  &scores[0][i], CHUNK, false);
     for (int64_t row = 0; row < b->rows; row++) {
         const int64_t visible = most(0, least(tokens, b->visible[row] - first));
+        if (page->notes->has_outliers)
+            mend_scores(page, token, visible, query_of(p, b->head, b->row + row), 0, p->a->head_dim,
+                        p->a->scale, scores[row]);
         const float correction = weigh_scores(
             &b->states[row], scores[row], visible, round_up(tokens, HALF_RUN), page->scales + token,
             p->a->scale, tile_row(weights, row, CHUNK), TILE_ROWS);
@@ -109,6 +116,8 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
     for (int64_t dim = 0; dim < p->a->head_dim; dim += PANEL)
         multiply(b->rows, weights, CHUNK, value_at(page, token, dim), tokens, b->sums + dim,
                  p->depth, true);
+    for (int64_t row = 0; page->notes->has_spoilt && row < b->rows; row++)
+        spoil_sums(page, b->visible[row] - first + token, p->a->head_dim, b->sums + row * p->depth);
 }
 
 static void write_row(const plan *p, int64_t head, int64_t row, const float *sums, float total) {

@@ -81,13 +81,13 @@ INLINE vi counted_bits(bool finite_only, vf v) {
 }
 
 INLINE float largest_of(bool finite_only, const float *x, int64_t count) {
-    vi even = {0}, odd = {0};
-    for (; count >= 2 * LANES; count -= 2 * LANES, x += 2 * LANES) {
-        even = vmax_int(even, counted_bits(finite_only, vload(x)));
-        odd = vmax_int(odd, counted_bits(finite_only, vload(x + LANES)));
+    vi bits = {0};
+    for (; count >= 4 * LANES; count -= 4 * LANES, x += 4 * LANES) {
+        vi v[4];
+        unrolled_for (int i = 0; i < 4; i++) v[i] = counted_bits(finite_only, vload(x + i * LANES));
+        bits = vmax_int(bits, highest_of_four(v));
     }
-    EACH_VECTOR(count, odd = vmax_int(odd, counted_bits(finite_only, vget(x + i, n))));
-    const vi bits = vmax_int(even, odd);
+    EACH_VECTOR(count, bits = vmax_int(bits, counted_bits(finite_only, vget(x + i, n))));
     return vlargest(vselect(bits < INFINITY_BITS, (vf)bits, vsplat(INFINITY)));
 }
 

@@ -9,21 +9,20 @@
 
 enum { BLOCK_ROWS = 16 };
 
-static int append_tokens(const void *context, int64_t first, int64_t end);
+static int append_pages(const void *context, int64_t first, int64_t end);
 static int softmax_rows(const void *context, int64_t first, int64_t end);
 static int attend_rows(const void *context, int64_t first, int64_t end);
 
+/* The queries show which elements of the keys are outliers. With `one_run` these are all the
+ * queries that the keys will meet; otherwise each token's own query stands for the later ones. */
 PM_KERNEL(kv_append, const pm_page *const *pages; const int64_t *cursor; const float *k;
-          int64_t k_stride; const float *v; int64_t v_stride; int64_t kv_heads; int64_t head_dim;) {
+          int64_t k_stride; const float *v; int64_t v_stride; int64_t kv_heads; int64_t head_dim;
+          const float *q; int64_t q_stride; int64_t group; int64_t skip; int64_t one_run;
+          double scale;) {
     if (a->head_dim > LARGEST_HEAD) return -EINVAL;
-    return share(a->cursor[COUNT], HALF_RUN, 16 * a->kv_heads * a->head_dim, append_tokens, a);
-}
-
-/* Returns the scale. */
-static float to_halves(const float *x, int64_t count, uint16_t *out) {
-    const float scale = scale_for(SCALE, magnitude(SCALE, x, count));
-    encode(SCALE, x, count, scale, out);
-    return scale;
+    const int64_t start = a->cursor[START], count = a->cursor[COUNT];
+    const int64_t pages = count ? (start + count - 1) / PAGE - start / PAGE + 1 : 0;
+    return share(pages * a->kv_heads, 1, 16 * least(count, PAGE) * a->head_dim, append_pages, a);
 }
 
 static void write_token(const pm_page *page, int64_t depth, int64_t token, const uint16_t *key,
@@ -36,18 +35,80 @@ static void write_token(const pm_page *page, int64_t depth, int64_t token, const
     }
 }
 
-static int append_tokens(const void *context, int64_t first, int64_t end) {
-    const kv_append_args *a = context;
+/* The largest finite magnitude in each dimension, over some rows of a KV head's queries. */
+static void find_reach(const kv_append_args *a, int64_t head, int64_t first, int64_t end,
+                       float *reach) {
+    memset(reach, 0, a->head_dim * sizeof(float));
+    for (int64_t row = first; row < end; row++) {
+        const float *q = row_at(a->q + head * a->group * a->head_dim, row, a->q_stride);
+        for (int64_t member = 0; member < a->group; member++, q += a->head_dim)
+            EACH_VECTOR(a->head_dim, {
+                const vf v = vabs(vget(q + i, n));
+                vput(reach + i, n, vmax(vget(reach + i, n), vselect(v < INFINITY, v, (vf){0})));
+            });
+    }
+}
+
+/* Drops the notes on tokens that are about to be written again. */
+static void forget_from(page_notes *notes, int64_t token, int64_t head_dim) {
+    if (token == 0 && notes->has_outliers) notes->has_outliers = false;
+    if (!notes->has_spoilt) return;
+    notes->has_spoilt = false;
+    for (int64_t dim = 0; dim < head_dim; dim++) {
+        if (notes->spoilt[dim] <= PAGE - token) notes->spoilt[dim] = 0;
+        notes->has_spoilt |= notes->spoilt[dim] > 0;
+    }
+}
+
+static void note_spoilt(page_notes *notes, int64_t token, const float *v, int64_t head_dim,
+                        uint16_t *value) {
+    notes->has_spoilt = true;
+    for (int64_t dim = 0; dim < head_dim; dim++) {
+        if (isfinite(v[dim])) continue;
+        value[dim] = 0;
+        notes->spoilt[dim] = most(notes->spoilt[dim], PAGE - token);
+    }
+}
+
+/* Appends the run's rows from `first` to `end`, which all fall into one page. */
+static void append_rows(const kv_append_args *a, const pm_page *page, int64_t head, int64_t first,
+                        int64_t end) {
+    const int64_t width = a->head_dim, queries = a->group * width;
     uint16_t key[LARGEST_HEAD] = {0}, value[LARGEST_HEAD] = {0};
-    for (int64_t head = 0; head < a->kv_heads; head++) {
-        const float *k = a->k + head * a->head_dim, *v = a->v + head * a->head_dim;
-        for (int64_t row = first; row < end; row++) {
-            const int64_t position = a->cursor[START] + row, token = position % PAGE;
-            const pm_page *page = *a->pages + position / PAGE * a->kv_heads + head;
-            page->scales[token] = to_halves(row_at(k, row, a->k_stride), a->head_dim, key);
-            page->scales[PAGE + token] = to_halves(row_at(v, row, a->v_stride), a->head_dim, value);
-            write_token(page, round_up(a->head_dim, HALF_RUN), token, key, value);
-        }
+    float reach[LARGEST_HEAD];
+    if (a->one_run) find_reach(a, head, 0, a->cursor[COUNT] - a->skip, reach);
+    float q_top = a->one_run ? magnitude(SCALE, reach, width) : 0;
+    int64_t token = (a->cursor[START] + first) % PAGE;
+    forget_from(page->notes, token, width);
+    for (int64_t row = first; row < end; row++, token++) {
+        const float *k = row_at(a->k + head * width, row, a->k_stride);
+        const float *v = row_at(a->v + head * width, row, a->v_stride);
+        const float k_top = magnitude(QUANTIZE, k, width), v_top = magnitude(QUANTIZE, v, width);
+        /* The scale of a key that isn't finite turns its scores into NaN. */
+        const float k_scale = isinf(k_top) ? NAN : scale_for(SCALE, k_top);
+        const float v_scale = scale_for(SCALE, isinf(v_top) ? magnitude(SCALE, v, width) : v_top);
+        page->scales[token] = k_scale;
+        page->scales[PAGE + token] = v_scale;
+        encode(SCALE, k, width, k_scale, key);
+        encode(SCALE, v, width, v_scale, value);
+        if (isinf(v_top)) note_spoilt(page->notes, token, v, width, value);
+        write_token(page, round_up(width, HALF_RUN), token, key, value);
+
+        if (!a->one_run)
+            q_top = magnitude(SCALE, row_at(a->q + head * queries, row, a->q_stride), queries);
+        if (!page->notes->has_outliers && !may_have_outliers(k_top, q_top, a->scale)) continue;
+        if (!a->one_run) find_reach(a, head, row, row + 1, reach);
+        note_outliers(page, token, k, reach, width, a->scale);
+    }
+}
+
+static int append_pages(const void *context, int64_t first, int64_t end) {
+    const kv_append_args *a = context;
+    const int64_t start = a->cursor[START];
+    for (int64_t index = first; index < end; index++) {
+        const int64_t page = start / PAGE + index / a->kv_heads, head = index % a->kv_heads;
+        append_rows(a, *a->pages + page * a->kv_heads + head, head, most(0, page * PAGE - start),
+                    least(a->cursor[COUNT], (page + 1) * PAGE - start));
     }
     return 0;
 }
@@ -77,11 +138,22 @@ typedef struct {
     float weight_scale; /* of this page's product */
 } row_state;
 
+/* As `point_at_rows` writes it. */
+typedef struct {
+    const float *base;
+    int64_t stride;
+} query_rows;
+
 PM_KERNEL(softmax_page, const pm_page *const *pages; const int64_t *cursor; int64_t skip;
           int64_t causal; int64_t page; int64_t head; int64_t kv_heads; int64_t rows; int64_t group;
           int64_t padded_rows; double scale; const float *q_scales; const pm_piece *scores;
-          const pm_piece *weights; float *state;) {
+          const pm_piece *weights; float *state; const query_rows *q; int64_t head_dim;) {
     return share(a->padded_rows, BLOCK_ROWS, 16 * PAGE, softmax_rows, a);
+}
+
+static const float *query_of(const softmax_page_args *a, int64_t row) {
+    const int64_t head = a->head * a->group + row / a->rows;
+    return row_at(a->q->base + head * a->head_dim, row % a->rows, a->q->stride);
 }
 
 static void softmax_row(const softmax_page_args *a, int64_t row, float *scores, uint16_t *out) {
@@ -96,9 +168,16 @@ static void softmax_row(const softmax_page_args *a, int64_t row, float *scores, 
     memset(out + count, 0, 2 * (PAGE - count));
     if (!visible) return;
     const pm_page *page = *a->pages + a->page * a->kv_heads + a->head;
+    if (page->notes->has_outliers)
+        mend_scores(page, 0, count, query_of(a, row), a->q_scales[row], a->head_dim, a->scale,
+                    scores);
     state->correction = weigh_scores(&state->softmax, scores, visible, count, page->scales,
                                      a->q_scales[row] * a->scale, (vf *)scores, 1);
-    state->weight_scale = to_halves(scores, count, out);
+    state->weight_scale = scale_for(SCALE, magnitude(SCALE, scores, count));
+    encode(SCALE, scores, count, state->weight_scale, out);
+    /* A board makes finite scores of a query that isn't finite. */
+    if (a->page == 0 && isinf(magnitude(QUANTIZE, query_of(a, row), a->head_dim)))
+        state->softmax.sum = NAN;
 }
 
 static int softmax_rows(const void *context, int64_t first, int64_t end) {
@@ -119,8 +198,9 @@ static int softmax_rows(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
-PM_KERNEL(attend_page, const int64_t *cursor; int64_t skip; int64_t page; int64_t rows;
-          int64_t group; int64_t head_dim; const pm_piece *products; float *state; float *out;
+PM_KERNEL(attend_page, const pm_page *const *pages; const int64_t *cursor; int64_t skip;
+          int64_t causal; int64_t page; int64_t head; int64_t kv_heads; int64_t rows; int64_t group;
+          int64_t head_dim; const pm_piece *products; float *state; float *out;
           int64_t out_stride;) {
     if (a->head_dim > LARGEST_HEAD) return -EINVAL;
     return share(a->group * a->rows, BLOCK_ROWS, 12 * a->head_dim, attend_rows, a);
@@ -144,11 +224,16 @@ static void attend_row(const attend_page_args *a, int64_t row, const float *prod
 
 static int attend_rows(const void *context, int64_t first, int64_t end) {
     const attend_page_args *a = context;
+    const pm_page *page = *a->pages + a->page * a->kv_heads + a->head;
     _Alignas(CACHE_LINE) float products[BLOCK_ROWS][LARGEST_HEAD + CACHE_LINE / 4];
     for (int64_t row = first; row < end; row += BLOCK_ROWS) {
         const atom_block from = {&a->products->atoms, row, least(BLOCK_ROWS, end - row), 0,
                                  divide_up(a->head_dim * 4, ATOM)};
         read_atoms(&from, products, sizeof products[0]);
+        for (int64_t i = 0; page->notes->has_spoilt && i < from.rows; i++) {
+            const int64_t seen = visible_tokens(a->cursor, a->skip, a->causal, (row + i) % a->rows);
+            spoil_sums(page, seen - a->page * PAGE, a->head_dim, products[i]);
+        }
         for (int64_t i = 0; i < from.rows; i++) attend_row(a, row + i, products[i]);
     }
     return 0;

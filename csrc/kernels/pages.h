@@ -8,13 +8,37 @@
 
 #include "kernels/common.h"
 
+#define note_outliers PM_NAME(pm_note_outliers)
+#define mend_scores PM_NAME(pm_mend_scores)
+
 enum { PAGE = 256, LARGEST_HEAD = 512, HALF_GROUP = 16, HALF_RUN = 32 };
+
+/* Rounding changes a term of a scaled score by 2^-10 of it at most, so smaller ones are safe. */
+enum { OUTLYING_TERM = 8 };
+
+/* What fp16 can't carry of one page. It is all zeros, and never written, for ordinary tokens.
+ *
+ * An outlier is an element of a key that may add so much to a score that its rounding to fp16, or
+ * that of the query's element, shows in the softmax. The biases of Qwen2.5 make such elements. The
+ * page keeps them whole, so that the CPU can take their rounding errors out of the scores.
+ *
+ * A value that is NaN or infinite is stored as zero, because the product also reads the tokens that
+ * a query can't see. The CPU then gives NaN to the queries that do see it.
+ */
+typedef struct {
+    int32_t has_outliers, has_spoilt;
+    int16_t spoilt[LARGEST_HEAD];  /* PAGE less the first token whose value isn't finite, or 0 */
+    float largest[LARGEST_HEAD];   /* of each dimension's outliers, or 0 if it has none */
+    float worst[LARGEST_HEAD];     /* of their rounding errors */
+    float outliers[][PAGE];        /* [D]: in units of the key's scale, and 0 for other tokens */
+} page_notes;
 
 /* With D the head's size rounded up to HALF_RUN. */
 typedef struct {
     void *keys;    /* [K = D][N = PAGE] */
     void *values;  /* [K = PAGE][N = D] */
     float *scales; /* [2][PAGE]: the power of two of each token's key, then of its value */
+    page_notes *notes;
 } pm_page;
 
 /* A cursor says which tokens this run appends. */
@@ -37,6 +61,28 @@ INLINE char *value_at(const pm_page *page, int64_t token, int64_t dim) {
 INLINE int64_t visible_tokens(const int64_t *cursor, int64_t skip, bool causal, int64_t row) {
     if (skip + row >= cursor[COUNT]) return 0;
     return cursor[START] + (causal ? skip + row + 1 : cursor[COUNT]);
+}
+
+/* Keeps the outliers of a token's key, whose scale is already in the page. `reach` has the largest
+ * magnitude that queries are known to have in each dimension. `factor` multiplies the scores. */
+void note_outliers(const pm_page *page, int64_t token, const float *key, const float *reach,
+                   int64_t head_dim, float factor);
+
+/* Whether a key can have outliers, given its largest magnitude and that of the queries. */
+INLINE bool may_have_outliers(float key, float query, float factor) {
+    return key * (key > query ? key : query) * fabsf(factor) > OUTLYING_TERM;
+}
+
+/* Takes the outliers' rounding errors out of `count` raw scores, from `token` on. The product was
+ * made with q / q_scale in fp16, or with q itself if `q_scale` is 0. */
+void mend_scores(const pm_page *page, int64_t token, int64_t count, const float *q, float q_scale,
+                 int64_t head_dim, float factor, float *scores);
+
+/* Puts NaN where one of the page's first `visible` tokens has a value that isn't finite. */
+INLINE void spoil_sums(const pm_page *page, int64_t visible, int64_t head_dim, float *sums) {
+    if (!page->notes->has_spoilt || visible <= 0) return;
+    for (int64_t dim = 0; dim < head_dim; dim++)
+        if (page->notes->spoilt[dim] > PAGE - least(visible, PAGE)) sums[dim] = NAN;
 }
 
 /* Of one row's scores so far: their largest, and the sum of e^(score - largest). */

@@ -4,6 +4,7 @@ from support import layouts
 from support.layouts import LAYOUTS, SCALE, Atoms, random_matrix, table
 from support.numbers import error
 
+from pumice.compiler.pages import blank_notes
 from pumice.errors import PumiceError
 from pumice.host.call import Call
 from pumice.host.types import Precision
@@ -31,11 +32,17 @@ class Cache:
         shape = (-(-tokens // PAGE), kv_heads)
         self.keys, self.values = np.full((2, *shape, self.depth * PAGE), np.nan, np.float16)
         self.scales = np.full((*shape, 2, PAGE), np.nan, np.float32)
-        parts = (self.keys, self.values, self.scales)
+        self.notes = blank_notes(shape, head_dim)
+        parts = (self.keys, self.values, self.scales, self.notes)
         self.table = np.array([[x[at].ctypes.data for x in parts] for at in np.ndindex(shape)])
         self.fields = {"pages": np.array([self.table.ctypes.data]), "kv_heads": kv_heads}
         self.k, self.v = (floats((tokens, kv_heads + 1, head_dim), seed)[:, 1:] for seed in (1, 2))
         self.v *= np.exp(floats((tokens, 1, 1), 3))
+        self.append()
+
+    def append(self, scale=0.0):
+        """Writes every token. Without a `scale` for the scores, no key has outliers."""
+        tokens, _, head_dim = self.k.shape
         for start, end in (0, tokens // 3), (tokens // 3, tokens):
             rows = {
                 "k": self.k[start:],
@@ -43,14 +50,15 @@ class Cache:
                 "cursor": np.array([start, end - start]),
             }
             strides = {"k_stride": self.k.strides[0], "v_stride": self.v.strides[0]}
-            Call("kv_append", head_dim=head_dim, **rows, **strides, **self.fields).run()
+            queries = {"q": rows["k"], "q_stride": self.k.strides[0], "group": 1, "scale": scale}
+            Call("kv_append", head_dim=head_dim, **rows, **strides, **queries, **self.fields).run()
 
     def page(self, page, head):
         """Its keys and its values, each [token, dim]."""
         keys = layouts.unpacked(self.keys[page, head], self.depth, Precision.FLOAT16)
         return keys.T, layouts.unpacked(self.values[page, head], PAGE, Precision.FLOAT16)
 
-    def attention(self, q, count, skip, causal, scale):
+    def attention(self, q, count, skip, causal, scale, whole_keys=False):
         """The twin, in float64 on the values that the cache rounds to."""
         out, tokens = np.zeros(q.shape), len(self.k)
         positions = np.arange(tokens - count + skip, tokens)[:, None]
@@ -58,6 +66,7 @@ class Cache:
             kv_head = head // (q.shape[1] // self.k.shape[1])
             pairs = (as_halves(x[:, kv_head]) for x in (self.k, self.v))
             k, v = (halves * scales[:, None].astype(np.float64) for halves, scales in pairs)
+            k = self.k[:, kv_head].astype(np.float64) if whole_keys else k
             scores = q[: count - skip, head] @ k.T * scale
             scores[(np.arange(tokens) > positions) & causal] = -np.inf
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
@@ -81,7 +90,7 @@ def by_pages(cache, q, count, skip, causal, scale):
     Call("kv_clear", head_dim=head_dim, page=last, first=tokens - last * PAGE, **cache.fields).run()
     state = np.full((padded_rows, 4), np.nan, np.float32)
     both = {"cursor": np.array([tokens - count, count]), "skip": skip, "state": state}
-    both |= {"rows": rows, "group": group}
+    both |= {"rows": rows, "group": group, "causal": causal, "head_dim": head_dim} | cache.fields
     for head, page in np.ndindex(heads // group, last + 1):
         own = slice(head * group, (head + 1) * group)
         queries = q[:, own].transpose(1, 0, 2).reshape(-1, head_dim)
@@ -89,13 +98,17 @@ def by_pages(cache, q, count, skip, causal, scale):
         keys, values = (x.astype(np.float32) for x in cache.page(page, head))
         scores = Atoms.of(LAYOUTS[page % 3], queries @ keys.T)
         weights = Atoms(LAYOUTS[head % 3], padded_rows, PAGE, Precision.FLOAT16)
-        fields = {"causal": causal, "head": head, "padded_rows": padded_rows, "scale": scale}
+        fields = {
+            "q": np.array([q.ctypes.data, q.strides[0]]),
+            "padded_rows": padded_rows,
+            "scale": scale,
+        }
         fields |= {"q_scales": q_scales, "scores": table(scores), "weights": table(weights)}
-        Call("softmax_page", page=page, **fields, **both, **cache.fields).run()
+        Call("softmax_page", page=page, head=head, **fields, **both).run()
         assert not weights.read()[group * rows :].any()
         products = Atoms.of("cube", weights.read() @ values)
         fields = {"products": table(products), "out": out[:, own], "out_stride": out.strides[0]}
-        Call("attend_page", page=page, head_dim=head_dim, **fields, **both).run()
+        Call("attend_page", page=page, head=head, **fields, **both).run()
     return out
 
 
@@ -132,6 +145,29 @@ def test_huge_scores_pick_one_token_and_nan_shows(run, rows):
     q[0, 0, 0] = np.nan
     result = run(cache, q, rows, 0, True, 1)
     assert np.isnan(result[0, 0]).all() and np.isnan(result).sum() == 32
+
+
+@pytest.mark.parametrize("run", [on_cpu, by_pages])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_rounding_of_outliers_is_taken_out_of_the_scores(run, rows):
+    cache, q = Cache(300, 2, 37), floats((rows, 4, 37))
+    cache.k[:, :, [3, 36]] += 300
+    q[:, :, [3, 36]] += 30
+    expected = cache.attention(q, rows, 0, True, 0.125, whole_keys=True)
+    cache.append(scale=0.125)
+    assert error(run(cache, q, rows, 0, True, 0.125), expected) < 3e-3
+    cache.append()
+    assert error(run(cache, q, rows, 0, True, 0.125), expected) > 3e-2
+
+
+@pytest.mark.parametrize("run", [on_cpu, by_pages])
+def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(run):
+    cache, q = Cache(300, 1, 37), floats((60, 2, 37))
+    expected = cache.attention(q, 60, 0, True, 0.2)
+    cache.v[250, 0, 36], cache.v[270, 0, 2], cache.k[290, 0, 5] = np.inf, np.nan, -np.inf
+    expected[10:, :, 36] = expected[30:, :, 2] = expected[50:] = np.nan
+    cache.append()
+    np.testing.assert_allclose(run(cache, q, 60, 0, True, 0.2), expected, atol=5e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 70])

@@ -196,3 +196,18 @@ def test_tensors_at_odd_offsets(folder):
     shifted = (length + 1).to_bytes(8, "little") + content[8 : 8 + length] + b" "
     (folder / "model.safetensors").write_bytes(shifted + content[8 + length :])
     assert_matches(folder, expected=expected)
+
+
+@pytest.mark.parametrize("channel", [0, 7], ids=["fast rotation", "slow rotation"])
+def test_the_large_biases_of_qwen2_cost_no_accuracy(channel, tmp_path):
+    def add_biases(tensors):
+        for name, bias in tensors.items():
+            if name.endswith(("q_proj.bias", "k_proj.bias")):
+                bias[channel::16] = 30 if "q_proj" in name else 130
+
+    folder, ids = save_tiny_model(tmp_path, "qwen2", rope_theta=1e6), models.random_ids(300)
+    edit_tensors(folder, add_biases)
+    expected = logits_of(models.transformers_model(folder), ids)
+    for device in ("emulator", "cpu"):
+        with load(folder, "f16", device) as model:
+            assert models.mean_kl(model.logits(ids), expected) < 1e-4

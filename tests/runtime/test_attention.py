@@ -166,3 +166,52 @@ def test_a_cache_stays_put_inside_appending(device):
             with pytest.raises(ValueError, match="inside its own"):
                 wrong()
         assert error(f(q[4:], k[4:], v[4:]), reference(q, k, v)[4:]) < 2e-3
+
+
+@pytest.mark.parametrize("place", ["npu", "cpu"])
+@pytest.mark.parametrize(
+    ("q_bias", "k_bias", "channels"),
+    [(30, 300, [31]), (300, 4, [0, 63]), (10, 100, slice(None))],
+)
+def test_large_biases_cost_no_accuracy(npu, place, q_bias, k_bias, channels):
+    q, k, v = operands(40, 270, 2, 1, 64)
+    q[..., channels] += q_bias
+    k[..., channels] += k_bias
+    expected = reference(q, k, v)
+    assert error(npu.compile(ops.attention, place=place)(q, k, v), expected) < 5e-3
+    assert error(reference(q.astype(np.float16), k.astype(np.float16), v), expected) > 1e-2
+
+
+@pytest.mark.parametrize("place", ["npu", "cpu"])
+def test_mixed_magnitudes_within_a_head(npu, place):
+    q, k, v = operands(20, 20, 2, 2, 32)
+    units = np.float32(10) ** np.linspace(-12, 12, 32, dtype=np.float32)
+    result = npu.compile(ops.attention, place=place)(q * units, k / units, v)
+    assert error(result, reference(q, k, v)) < 5e-3
+
+
+@pytest.mark.parametrize("place", ["npu", "cpu"])
+def test_nan_reaches_just_the_results_that_it_feeds(npu, place):
+    f, (q, k, v) = npu.compile(ops.attention, place=place), operands(24, 24, 2, 2, 32)
+    expected, bad = reference(q, k, v), [x.copy() for x in (q, k, v)]
+    bad[0][3, 0, 1], bad[1][20, 0, 2], bad[2][8, 1, 5] = np.inf, np.nan, np.nan
+    bad[2][23, 0] = 1e30
+    expected[3, 0] = expected[20:, 0] = expected[8:, 1, 5] = np.nan
+    np.testing.assert_allclose(f(*bad), expected, atol=5e-3)
+    assert error(f(q, k, v), reference(q, k, v)) < 2e-3
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_truncating_a_cache_forgets_nan_and_outliers(npu, rows):
+    cache, (q, k, v) = npu.kv_cache(1, 1, 32), operands(16, 16, 2, 1, 32)
+    f = npu.compile(lambda q, k, v: ops.attention(q, k, v, cache=cache[0]))
+    q[..., 4] += 30
+    k[..., 4] += 300
+    other_k, other_v = k.copy(), v.copy()
+    other_k[8:] *= 1.37
+    other_v[8, 0, 0] = np.nan
+    through(cache, f, q, k, v, 0, 8, 8)
+    assert np.isnan(through(cache, f, q, other_k, other_v, 8, rows, rows)[:, :, 0]).all()
+    cache.truncate(8)
+    result = through(cache, f, q, k, v, 8, rows, rows)
+    assert error(result, reference(q, k, v)[8 : 8 + rows]) < 5e-3

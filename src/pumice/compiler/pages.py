@@ -2,8 +2,11 @@
 
 A head's page is two packed fp16 weights, keys [D, PAGE] and values [PAGE, D], and a power-of-two
 scale for each token's key and value. Unused tokens are zero, so junk never meets a product.
+What fp16 can't carry of a page goes into its notes, which `csrc/kernels/pages.h` describes.
 """
 
+import mmap
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,12 +14,27 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.driver.base import Buffer, Role
+from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
 from pumice.host.program import Loop, Program, Step
 from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import Array
 
 PAGE = 256
+
+_NOTES_HEAD_BYTES = 6 << 10  # enough for the fields of `page_notes` before its outliers
+
+
+def blank_notes(shape: tuple[int, ...], head_dim: int) -> Array:
+    """The notes of some pages. They take memory only where a kernel writes them."""
+    size = _NOTES_HEAD_BYTES + 4 * PAGE * head_dim
+    try:
+        memory = mmap.mmap(-1, size * int(np.prod(shape)), mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise OutOfMemoryError(f"no memory for a page of a KV cache: {error}") from None
+    with suppress(OSError):  # a kernel without huge pages refuses the advice
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8).reshape(*shape, size)
 
 
 class Pages:
@@ -43,9 +61,9 @@ class Pages:
         self.walks: WeakValueDictionary[Any, Any] = WeakValueDictionary()
         """The NPU's steps over these pages, by the queries that they serve. Programs hold them."""
         self._flushes: dict[int, Loop] = {}
-        self._entries = np.zeros((layers, 0, heads, 3), np.int64)
+        self._entries = np.zeros((layers, 0, heads, 4), np.int64)
         self._places: dict[tuple[int, int, int], tuple[Buffer, int]] = {}
-        self._scales: list[Array] = []
+        self._beside: list[Array] = []
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +129,8 @@ class Pages:
         for head in range(self.heads):
             by_window.setdefault(self.backend.window(self.hand(head)), []).append(head)
         scales = np.zeros((self.layers, self.heads, 2, PAGE), np.float32)
-        entries = np.zeros((self.layers, 1, self.heads, 3), np.int64)
+        notes = blank_notes((self.layers, self.heads), self.head_dim)
+        entries = np.zeros((self.layers, 1, self.heads, 4), np.int64)
         places = {}
         for layer in range(self.layers):
             self.backend.pace(())
@@ -121,10 +140,10 @@ class Pages:
                 for index, head in enumerate(heads):
                     places[layer, self.count, head] = (buffer, index * size)
                     keys = buffer.address + index * size
-                    row = (keys, keys + self.matrix_bytes, scales[layer, head].ctypes.data)
-                    entries[layer, 0, head] = row
+                    beside = (x[layer, head].ctypes.data for x in (scales, notes))
+                    entries[layer, 0, head] = (keys, keys + self.matrix_bytes, *beside)
         self._places |= places
-        self._scales.append(scales)
+        self._beside += (scales, notes)
         entries = np.concatenate([self._entries, entries], axis=1)
         tables = [layer.ctypes.data for layer in entries]
         # In one statement, so that Ctrl-C can't leave programs reading freed tables.

@@ -124,8 +124,18 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
     k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
     cache: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim, "cursor": pages.cursor}
     cache["pages"] = pages.tables[node.attributes["layer"] :]
+    queries: dict[str, Any] = {"q": q.address, "q_stride": q.strides[0], "skip": tokens - rows}
+    queries["scale"] = node.attributes["scale"]
     builder.call(
-        "kv_append", **cache, k=k.address, k_stride=k.strides[0], v=v.address, v_stride=v.strides[0]
+        "kv_append",
+        **cache,
+        **queries,
+        k=k.address,
+        k_stride=k.strides[0],
+        v=v.address,
+        v_stride=v.strides[0],
+        group=heads // kv_heads,
+        one_run=node.attributes["pages"] is None,
     )
     out = builder.result(node)
     if on_npu:
@@ -134,13 +144,10 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
     builder.call(
         "attention",
         **cache,
-        skip=tokens - rows,
+        **queries,
         causal=node.attributes["causal"],
-        q=q.address,
-        q_stride=q.strides[0],
         rows=rows,
         heads=heads,
-        scale=node.attributes["scale"],
         out=out.address,
     )
     return out
@@ -162,3 +169,4 @@ def _walk_blocks(
         builder.copy(walk.out.index(slice(len(block.rows))), out.index(part))
     builder.families.add(walk.form.family)
     builder.remarks.append(f"at most, over pages of {PAGE} tokens; the softmax is on the CPU")
+    builder.remarks.append("the CPU also corrects the rounding of any outliers in the keys")

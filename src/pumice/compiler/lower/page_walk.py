@@ -80,6 +80,8 @@ class PageWalk:
         self._group = queries.heads // pages.heads
         self.form = pages.backend.target.forms(Precision.FLOAT16)[0]
         self.cursor = np.zeros(4, np.int64)
+        self._q = np.zeros(2, np.int64)
+        """The address and the stride of the block's queries."""
         self.out = self._floats(queries.rows, queries.heads, pages.head_dim)
         self._scales = self._floats(queries.heads, queries.rows)
         self._state = self._floats(queries.heads, queries.rows, _STATE_FLOATS)
@@ -113,6 +115,7 @@ class PageWalk:
         """Adds the steps that take q [rows, heads * D] over a layer's pages, into `out`."""
         width = self._pages.head_dim
         builder.call("copy_bytes", x=cursor, out=self.cursor, size=self.cursor.nbytes)
+        builder.call("point_at_rows", x=q.address, stride=q.strides[0], out=self._q)
         for hand in self._hands:
             for slot, kv_head in enumerate(hand.heads):
                 for member in range(self._group):
@@ -141,7 +144,7 @@ class PageWalk:
                     self._softmax(hand, layer, page)
                     self._multiply(hand, layer, page, hand.weights, hand.products)
                 for hand in self._hands:
-                    self._accumulate(hand, page)
+                    self._accumulate(hand, layer, page)
             loop.append(Program(steps))
 
     def _multiply(self, hand: _Hand, layer: int, page: int, a: _Stack, c: _Stack) -> None:
@@ -163,24 +166,25 @@ class PageWalk:
             ]
         self._builder.post(hand.number, tasks, reads=reads, results=[hand.live(c)])
 
-    def _results(self, hand: _Hand, page: int) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    def _results(
+        self, hand: _Hand, layer: int, page: int
+    ) -> Iterator[tuple[int, int, dict[str, Any]]]:
         """Waits for a core. Then gives each of its slots and KV heads, with the common fields."""
         self._builder.wait(hand.number)
-        shape = {"page": page, "rows": self._queries.rows, "group": self._group}
+        pages, queries = self._pages, self._queries
+        fields: dict[str, Any] = {"pages": pages.tables[layer:], "page": page}
+        fields |= {"kv_heads": pages.heads, "head_dim": pages.head_dim, "group": self._group}
+        fields |= {"cursor": self.cursor, "rows": queries.rows, "causal": queries.causal}
         for slot, head in enumerate(hand.heads):
-            state = self._state.at(head * self._group)
-            yield slot, head, {"cursor": self.cursor, "state": state, **shape}
+            yield slot, head, {"head": head, "state": self._state.at(head * self._group), **fields}
 
     def _softmax(self, hand: _Hand, layer: int, page: int) -> None:
-        for slot, head, fields in self._results(hand, page):
+        for slot, head, fields in self._results(hand, layer, page):
             self._builder.call(
                 "softmax_page",
-                pages=self._pages.tables[layer:],
-                causal=self._queries.causal,
-                head=head,
-                kv_heads=self._pages.heads,
                 padded_rows=self._group * self._queries.rows,
                 scale=self._queries.scale,
+                q=self._q,
                 q_scales=self._scales.at(head * self._group),
                 scores=table([hand.scores.piece(slot)]),
                 weights=table([hand.weights.piece(slot)]),
@@ -188,11 +192,10 @@ class PageWalk:
             )
         self._builder.flush(hand.live(hand.weights))
 
-    def _accumulate(self, hand: _Hand, page: int) -> None:
-        for slot, head, fields in self._results(hand, page):
+    def _accumulate(self, hand: _Hand, layer: int, page: int) -> None:
+        for slot, head, fields in self._results(hand, layer, page):
             self._builder.call(
                 "attend_page",
-                head_dim=self._pages.head_dim,
                 products=table([hand.products.piece(slot)]),
                 out=self.out.at(0, head * self._group),
                 out_stride=self.out.strides[0],
