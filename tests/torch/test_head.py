@@ -63,6 +63,25 @@ def test_a_second_loss_on_the_logits(pair):
     assert_same_gradients(*pair)
 
 
+EDITS = {
+    "squeeze": lambda x: x.unsqueeze_(0).unsqueeze_(0).squeeze_(0),
+    "transpose": lambda x: x.transpose_(1, 2),
+    "through a view": lambda x: x.view(-1)[::2].mul_(3),
+    "through data": lambda x: x.data.mul_(2),
+    "new data": lambda x: setattr(x, "data", 2 * x.data),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_in_place(pair, edit):
+    outputs = [each(IDS, labels=IDS) for each in pair]
+    for output in outputs:
+        edit(output.logits)
+        (output.loss + output.logits[0, 1].square().mean()).backward()
+    assert error(*(output.logits for output in outputs)) < 2e-3
+    assert_same_gradients(*pair)
+
+
 READERS = {
     "numpy": lambda x: x.cpu().float().numpy(),
     "array": np.asarray,

@@ -1,5 +1,7 @@
 """Hooks, parametrizations and tensor subclasses act on an offloaded model as on the plain one."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -9,7 +11,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from pumice.torch import engine, head, report
+from pumice.torch import engine, head, offload, report
 
 pytestmark = pytest.mark.usefixtures("fused_loss")
 
@@ -169,6 +171,17 @@ def test_a_change_inside_the_model(pair, change):
         change(model.model.layers[0].mlp, model)
         model(IDS, labels=LABELS).loss.backward()
     assert_same_gradients(*pair, 4e-3)
+
+
+@pytest.mark.parametrize("offloads_again", [False, True])
+@pytest.mark.parametrize("name", ["model.norm", "model.layers.0.mlp", "lm_head"])
+def test_a_forward_that_is_replaced_on_the_class(pair, emulator, monkeypatch, name, offloads_again):
+    kind = type(pair[0].get_submodule(name))
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda *x: 2 * forward(*x)))
+    if offloads_again:
+        offload(pair[0], emulator)
+    assert error(*(model(IDS).logits for model in pair)) < 3e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

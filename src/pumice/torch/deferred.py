@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
 
@@ -34,10 +35,19 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor.contents, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        plain, kwargs = tree_map_only(Deferred, lambda x: x.contents, (args, kwargs or {}))
+        result = func(*plain, **kwargs)
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], Deferred):
+            with no_dispatch():  # such as `squeeze_`, which must reshape this tensor too
+                args[0].as_strided_(result.shape, result.stride(), result.storage_offset())
+        return result
 
     # These reach for the memory without an operator.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "data":
+            self.contents = value.detach()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._plain().numpy(force=force)

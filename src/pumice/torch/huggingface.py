@@ -22,7 +22,7 @@ from pumice.torch.linear import Conv1DPatch
 from pumice.torch.patch import Patch, forward_mentions, patch_of
 
 _NAME = "pumice"
-_LIBRARIES = ("builtins", "tokenizers", "torch", "transformers", "peft", "pumice")
+_LIBRARIES = ("builtins", "numpy", "tokenizers", "torch", "transformers", "peft", "pumice")
 
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -89,10 +89,13 @@ def _is_library_code(part: object) -> bool:
 
 class KernelPatch(Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(*args, **kwargs)
+        return (self.__wrapped__ if self.is_overruled else self._forward)(*args, **kwargs)
 
     def placement(self) -> tuple[bool, str]:
-        return False, "pumice's C kernel"
+        return (
+            False,
+            "its class's forward was replaced" if self.is_overruled else "pumice's C kernel",
+        )
 
     @cached_property
     def _forward(self) -> Callable[..., Any]:

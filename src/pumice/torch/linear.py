@@ -26,6 +26,10 @@ class LinearPatch(Patch):
         if len(args) + len(kwargs) != 1:
             return self.__wrapped__(*args, **kwargs)
         (x,) = (*args, *kwargs.values())
+        if self.is_overruled:
+            result = self.__wrapped__(x)
+            self.cpu_macs += result.numel() * x.shape[-1]
+            return result
         module: Any = self.module
         # Each is read once, since a parametrization such as spectral_norm runs at every read.
         weight, bias = module.weight, module.bias

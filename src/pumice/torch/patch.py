@@ -29,6 +29,14 @@ class Patch:
         self.handle = id(self)
         """Operators take only tensors and plain values, so they find their patch by this."""
         _live[self.handle] = self
+        own = getattr(type(module), self.method)
+        origin = getattr(own, "__globals__", {}).get("__name__", "")
+        self._original = own if origin.startswith(("torch.", "transformers.")) else None
+
+    @property
+    def is_overruled(self) -> bool:
+        """Whether someone has put their own method on the class, as attribution tools do."""
+        return getattr(type(self.module), self.method) is not self._original
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
