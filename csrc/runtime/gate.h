@@ -22,6 +22,9 @@ typedef struct {
 void pm_hold_signals(void);
 void pm_release_signals(void);
 
+/* What the process does last when such a signal ends it: see objects.c. */
+void pm_destroy_objects(void);
+
 static inline void pm_gate_leave(pm_gate *gate) {
     atomic_fetch_sub(&gate->inside, 1);
     pm_release_signals();

@@ -22,6 +22,7 @@ static _Thread_local int depth;
 static void end_process(void) {
     struct timespec left = {.tv_nsec = 20000000};
     while (nanosleep(&left, &left) && errno == EINTR) continue;
+    pm_destroy_objects();
     sigaction(pending, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
     kill(getpid(), pending);
 }

@@ -40,6 +40,7 @@ system = linux.LinuxSystem()
 path = discovery.find_node(system).path
 assert stat.S_ISCHR(os.stat(path).st_mode) and system.ownership(path).mode == 0o666
 port = system.open(path)
+port.remember_object(1, 0)
 try:
     port.mmap(4096, 4096)
     sys.exit("a stray offset was mapped")

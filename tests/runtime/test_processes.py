@@ -29,6 +29,7 @@ FOREVER = 10**9
 PROGRAM = """
 import os, signal, sys, threading
 import numpy as np
+from pumice.driver.base import Role
 from pumice.driver.discovery import open_driver
 from pumice.driver.linux import LinuxSystem
 from pumice.runtime.opening import device_on
@@ -146,6 +147,22 @@ def test_a_signal_ends_a_program_once_its_jobs_have_ended(board, number, call):
     assert board.machine.counters.bytes_allocated == 0
 
 
+@pytest.mark.parametrize("board", ["rknpu"], indirect=True)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])  # the second is the control
+def test_a_signal_destroys_rknpus_objects_before_it_ends_the_process(board, number):
+    process = board.start()
+    far = "(far := npu._context.backend.driver.allocate(1 << 20, 2, Role.WEIGHT)).window"
+    freed = "npu.empty(20 << 20, 'i1').size"
+    child = "os.waitpid(os.fork() or os.kill(os.getpid(), 15) or os._exit(0), 0)[1]"
+    assert [ask(process, line) for line in (far, freed, child)] == ["2", str(20 << 20), "15"]
+    assert ask(process, "multiply()") == "True"  # the child has left its parent's objects alone
+    process.send_signal(number)
+    assert process.wait(60) == -number
+    board.await_closing()
+    assert (board.machine.counters.bytes_leaked > 0) == (number == signal.SIGKILL)
+    assert not board.machine.log
+
+
 def test_ctrl_c_while_another_thread_has_a_job(board):
     process = board.start()
     with board.job_in_flight(lambda: tell(process, "on_a_thread()")):
@@ -172,7 +189,7 @@ def test_a_programs_own_handler_is_left_alone_and_may_be_removed_again(board):
     assert not board.machine.log
 
 
-def test_between_jobs_and_in_a_forked_child_sigterm_acts_at_once(board):
+def test_between_jobs_and_in_a_forked_child_sigterm_waits_for_no_job(board):
     process = board.start()
     assert ask(process, "multiply()") == "True"
     child = "os.waitpid(os.fork() or os.kill(os.getpid(), 15) or os._exit(0), 0)[1]"

@@ -27,6 +27,7 @@ _MAP_NORESERVE = 0x4000
 _ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _NO_FILE = -1
+_EVERY_HANDLE = 0
 
 
 def _map(address: int, size: int, flags: int, descriptor: int, offset: int) -> int:
@@ -101,9 +102,16 @@ class LinuxPort(Port):
     def take_turn(self) -> bool:
         return self._descriptor == _NO_FILE or self._ork_lock.take()
 
+    def remember_object(self, handle: int, obj_addr: int) -> None:
+        quick_library.pm_remember_object(self._descriptor, handle, ctypes.c_uint64(obj_addr))
+
+    def forget_object(self, handle: int) -> None:
+        quick_library.pm_forget_object(self._descriptor, handle)
+
     def close(self) -> None:
         if self._descriptor == _NO_FILE:
             return
+        self.forget_object(_EVERY_HANDLE)
         descriptor, self._descriptor = self._descriptor, _NO_FILE
         self.entry.context = _NO_FILE
         while self._ranges:

@@ -69,6 +69,14 @@ class Port(ABC):
         """Returns at once whether ork-driver leaves the NPU to this file: see ork_lock.py."""
         return True
 
+    def remember_object(self, handle: int, obj_addr: int) -> None:
+        """Has an object of rknpu's destroyed if a signal ends the process: see objects.c."""
+        return
+
+    def forget_object(self, handle: int) -> None:
+        """Undoes `remember_object`, as closing the file does."""
+        return
+
     def diagnosis(self) -> BaseException | None:
         """Takes what is known of the last failed ioctl beyond its errno."""
         return None

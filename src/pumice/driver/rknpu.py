@@ -259,6 +259,7 @@ class Rknpu(KernelDriver):
             self._port, domain, made.handle, made.dma_addr, place.offset, size, made.obj_addr
         )
         with self._destroying_on_error(arena):
+            self._port.remember_object(made.handle, made.obj_addr)
             if made.dma_addr + size > abi.WINDOW:
                 raise self._out_of_memory(size, "the kernel placed it above 4 GiB")
             # The kernel's zeros may still be dirty lines, which would land on a later result.
@@ -288,6 +289,7 @@ class Rknpu(KernelDriver):
             raise FaultError(sync_failure(-(error.errno or 0))) from error
 
     def _delete(self, port: Port, handle: int, obj_addr: int) -> None:
+        port.forget_object(handle)
         port.ioctl(abi.RKNPU_MEM_DESTROY, abi.RknpuMemDestroy(handle=handle, obj_addr=obj_addr))
 
     def _drain(self, port: Port) -> None:
