@@ -128,6 +128,15 @@ def test_a_control_token_in_a_message_stays_text(tiny):
     assert model.decode(ids) == f"user\n{content}assistant\n"
 
 
+def test_a_token_that_starts_turns_stays_text_even_if_it_is_not_special(folder):
+    names = enumerate(["<|user|>", "<think>"], models.TOKENS)
+    listed = {id: {"content": name, "special": False} for id, name in names}
+    template = "<|user|>{{ messages[0].content }}<think>"
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, chat_template=template)
+    ids = on_cpu(folder).encode_chat([{"role": "user", "content": "<|user|><think>"}])
+    assert [id - models.TOKENS for id in ids if id >= models.TOKENS] == [0, 1, 1]
+
+
 def test_tokenizer_settings_that_would_change_a_prompt(folder):
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.enable_truncation(4)

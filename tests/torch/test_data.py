@@ -213,6 +213,15 @@ def test_a_long_run_of_calls_keeps_its_question(tmp_path):
     assert re.findall(r"n=(\d+)", learnt) == [*map(str, range(20))] and "R" not in learnt
 
 
+def test_the_answer_after_a_long_call_is_learnt(tmp_path):
+    long = texts.calling(texts.call(n="7" * 300))
+    row = {"messages": [texts.user("Q"), long, texts.result("Saved"), texts.said("Done")]}
+    found = encoded(tmp_path, [row], 200, template=texts.ONE_CALL).training
+    learnt = "".join(spelt(example.labels) for example in found)
+    assert learnt.count("7") == 300 and learnt.endswith("Done</s>")
+    assert "Saved" in spelt(found[-1].ids)
+
+
 def test_the_work_grows_as_the_conversation_does(tmp_path, monkeypatch):
     def characters(count):
         sizes.clear()

@@ -66,7 +66,7 @@ class Model:
         self._folder = folder
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
-        self._chat = folder.template and Chat(folder.template, folder.tokenizer)
+        self._chat = Chat(folder.template, folder.tokenizer) if folder.template else None
         self._runner: Runner | None = Runner(network, device)
 
     def encode(self, text: str) -> list[int]:

@@ -181,7 +181,7 @@ def _typical(odds: Odds, mass: float) -> NDArray[np.bool_]:
     distances = np.abs(np.log(odds) + _entropy(odds))
     order = distances.argsort()
     last = min(int(np.searchsorted(np.cumsum(odds[order]), mass)), len(odds) - 1)
-    return np.less_equal(distances, distances[order[last]])
+    return distances <= float(distances[order[last]])
 
 
 def _above(odds: Odds, cutoff: float) -> NDArray[np.bool_]:

@@ -71,7 +71,7 @@ class ControlTokens:
                 renamed[at] = self._renamed(pieces[at])
         return "".join(renamed)
 
-    def renamed_tokenizer(self, content: bytes, added: Mapping[int, Any]) -> str:
+    def renamed_tokenizer(self, content: str, added: Mapping[int, Any]) -> str:
         """The copy's tokenizer.json, given the original's and all of its added tokens."""
         source = json.loads(content)
         source["post_processor"] = None

@@ -28,7 +28,7 @@ def needed_fits(takes: Callable[[Messages], bool]) -> list[Fit]:
     needed: list[Fit] = []
     for sample, *choices in _SAMPLES:
         # Later samples have fits that run earlier, so that their results are fitted in turn.
-        tried = ([*choice, *needed] for choice in ([], *choices))
+        tried = [needed, *(choice + needed for choice in choices)]
         needed = next((fits for fits in tried if takes(fitted(sample, fits))), needed)
     return needed
 
@@ -157,7 +157,8 @@ def _single_calls(messages: Messages) -> Messages:
         places = {str(each.fields.get("tool_call_id")): n for n, each in enumerate(results)}
         calls = sorted(turn.calls, key=lambda call: places.get(str(call.id), len(results)))
         for call, result in zip_longest(calls, results):
-            single += filter(None, [call and replace(turn, calls=(call,)), result])
+            single += [replace(turn, calls=(call,))] if call else []
+            single += [result] if result else []
             turn = replace(turn, content="", reasoning=None)
     return single
 

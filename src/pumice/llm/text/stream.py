@@ -32,7 +32,7 @@ class TextStream:
         self.stopped = False
         self._tokenizer = tokenizer
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._last = next((id for id in after[::-1] if id not in tokenizer.control_names), None)
+        self._last = next((id for id in after[::-1] if id not in tokenizer.hidden_names), None)
         self._held = ""
         # A hidden control token that a stop spells enters the text as a mark, which is a lone
         # surrogate and so can't be confused with text. The marks go when the text is released.
@@ -49,7 +49,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Takes a token, and returns the text that is now certain."""
-        name = self._tokenizer.control_names.get(token)
+        name = self._tokenizer.hidden_names.get(token)
         if name is None:
             text = self._characters.decode(self._tokenizer.bytes_of(token, self._last))
             self._last = token

@@ -11,6 +11,7 @@ from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.files.settings import Settings
 from pumice.llm.files.small import Place, damaged, is_present, read_json, read_text
 from pumice.llm.text.control import FLAGS, ControlTokens, check_unicode
+from pumice.llm.text.template import read_template
 
 # Tokenising this much takes seconds, and it is several times the longest context.
 MAX_TEXT_CHARACTERS = 4_000_000
@@ -26,6 +27,7 @@ _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 _BYTE_NAME = re.compile("<0x([0-9A-Fa-f]{2})>")
 _UNPRINTABLE_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 0x100))
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_BARRED = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>")
 
 
 class Tokenizer:
@@ -37,12 +39,16 @@ class Tokenizer:
         self._backend: Any = None
         added = {}
         if is_present(self._path):
-            content = read_text(self._path)
-            self._backend = _read_backend(content, self._path, settings)
-            self._content = content.encode()
+            self._backend = _read_backend(self._path, settings)
             added = _added_tokens(self._backend)
-        self.control = ControlTokens({t.content: id for id, t in added.items() if t.special})
-        self.control_names = {id: name for name, id in self.control.ids.items()}
+        self.hidden_names = {id: token.content for id, token in added.items() if token.special}
+        """The tokens that decoding leaves out."""
+        names = {*self.hidden_names.values(), *self.named_tokens.values()}
+        if template := read_template(folder, settings):
+            # DeepSeek's tokenizer doesn't call the tokens that start its turns special.
+            names.update(_BARRED.findall(template.text + template.for_tools.text))
+        ids = {token.content: id for id, token in added.items() if token.content in names}
+        self.control = ControlTokens(ids)
 
     def name(self, id: int) -> str | None:
         """How the vocabulary spells a token."""
@@ -130,7 +136,9 @@ class Tokenizer:
 
     @cached_property
     def _renamed_backend(self) -> Any:
-        content = self.control.renamed_tokenizer(self._content, _added_tokens(self._backend))
+        content = self.control.renamed_tokenizer(
+            read_text(self._path), _added_tokens(self._backend)
+        )
         return _compiled(_parsed(content))
 
     def _backend_for(self, text: str) -> Any:
@@ -152,7 +160,8 @@ def _bare_ids(backend: Any, text: str) -> list[int]:
     return list(backend.encode(text, add_special_tokens=False).ids)
 
 
-def _read_backend(content: str, path: Place, settings: Settings) -> Any:
+def _read_backend(path: Place, settings: Settings) -> Any:
+    content = read_text(path)
     # The library raises plain Exception.
     try:
         source = _parsed(content)

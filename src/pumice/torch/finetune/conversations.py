@@ -13,6 +13,9 @@ from pumice.llm.text.endings import Ends
 from pumice.llm.text.messages import RESULT_ROLES, Message
 from pumice.llm.text.tokenizer import Tokenizer
 
+# A generous count of the tokens that a template writes around a message and before its answer.
+_HEADERS = 32
+
 
 class Labelled(NamedTuple):
     ids: list[int]
@@ -37,7 +40,7 @@ class Parts:
         """The parts, and whether the conversation was too long to be one.
 
         A template that rewrites earlier turns, as those that think do, needs a part for each
-        answer. Only a part with a single, long answer can exceed the maximum length.
+        answer. A part exceeds the maximum length only if a single exchange does.
         """
         messages = conversation.messages
         parts: list[Labelled] = []
@@ -46,7 +49,7 @@ class Parts:
             ids, start = self._answer(window.up_to(index), conversation)
             while len(ids) > self._max_length and window.forget_half():
                 ids, start = self._answer(window.up_to(index), conversation)
-            if start >= self._max_length:
+            if start >= self._max_length and not (parts and self._is_short(window.unseen())):
                 raise ValueError(
                     f"what leads to messages[{messages[index].place}] takes {start} tokens, but "
                     f"an example holds {self._max_length}. Shorten it, or raise --max-length."
@@ -67,6 +70,11 @@ class Parts:
             ids = ids + self._end
         return ids, start
 
+    def _is_short(self, unseen: list[Message]) -> bool:
+        """Whether these messages fit in the context that a part keeps when it is cut by tokens."""
+        text = "".join(f"{each.role}\n{each.content}{each.calls or ''}\n" for each in unseen)
+        return len(self._tokenizer.encode_rendered(text)) + _HEADERS < self._max_length // 2
+
     def _encode(self, text: str) -> list[int]:
         self._known = text, self._tokenizer.encode_similar(text, *self._known)
         return self._known[1]
@@ -85,6 +93,10 @@ class _Window:
     def up_to(self, index: int) -> list[Message]:
         self._stop = index + 1
         return self._system + self._question + self._messages[self._start : self._stop]
+
+    def unseen(self) -> list[Message]:
+        """What comes before the answer and is in no example yet."""
+        return self._messages[self._seen : self._stop - 1]
 
     def keep(self) -> None:
         """Notes that the present messages have become an example."""

@@ -56,7 +56,7 @@ class Encoder:
         end_ids = _end_ids(folder, self._tokenizer)
         self._end = end_ids[:1]
         template = None if raw else read_template(folder, settings)
-        self._chat = template and Chat(template, self._tokenizer)
+        self._chat = Chat(template, self._tokenizer) if template else None
         if self._chat:
             ends = Ends(self._chat.ends.ids.union(end_ids), self._chat.ends.stops)
             self._parts = Parts(self._chat, self._tokenizer, ends, self._end, max_length)
