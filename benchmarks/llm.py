@@ -1,10 +1,13 @@
 """Measures a language model on this machine's CPU: pumice beside transformers and llama.cpp.
 
-    python benchmarks/llm.py [--llama-cpp BIN_FOLDER --gguf FILE]
+    python benchmarks/llm.py [--gguf FILE [--llama-python PYTHON]]
 
 Every run is a process of its own, with the same number of threads. The engines take turns, so
 that a change in the machine's load meets them all. `emulator` times the emulated NPU, which says
 nothing of a board's speed. benchmarks/make_gguf.py writes the GGUF file.
+
+llama.cpp runs through llama-cpp-python, in this environment or in that of `--llama-python`. A build
+without vector instructions is several times slower than the one that users have, and is refused.
 """
 
 import argparse
@@ -13,17 +16,18 @@ import json
 import os
 import platform
 import random
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from pathlib import Path
 
 PREFILL = 512
 DECODE = 64
 BASELINE = "transformers fp32"
 LLAMA_CPP = "llama.cpp Q8_0"
+VECTOR_SETS = {"AVX2", "AVX512", "DOTPROD"}
 
 
 class Pumice:
@@ -64,6 +68,51 @@ class Transformers:
             yield tokens
 
 
+class LlamaCpp:
+    """Calls the C library as llama-bench does, so that no sampler or tokenizer is timed."""
+
+    def __init__(self, gguf, threads):
+        import llama_cpp as api
+
+        self.api, self.facts = api, {}
+        self.silence = api.llama_log_callback(lambda *_: None)
+        api.llama_log_set(self.silence, None)
+        api.llama_backend_init()
+        self.model = api.llama_model_load_from_file(gguf.encode(), api.llama_model_default_params())
+        if not self.model:
+            sys.exit(f"llama.cpp can't load {gguf}")
+        settings = api.llama_context_default_params()
+        settings.n_ctx, settings.n_threads, settings.n_threads_batch = 2 * PREFILL, threads, threads
+        self.context = api.llama_init_from_model(self.model, settings)
+
+    def generate(self, ids):
+        api = self.api
+        api.llama_memory_clear(api.llama_get_memory(self.context), True)
+        while True:
+            tokens = (api.llama_token * len(ids))(*ids)
+            if api.llama_decode(self.context, api.llama_batch_get_one(tokens, len(ids))):
+                sys.exit("llama.cpp failed to decode")
+            api.llama_synchronize(self.context)
+            ids = ids[-1:]
+            yield
+
+
+def peer_instruction_sets(python):
+    """What llama.cpp's CPU code was built to use. Exits if that includes no vector instructions."""
+    script = "import llama_cpp as l; l.llama_backend_init(); print(l.llama_print_system_info())"
+    found = subprocess.run([python, "-c", script], capture_output=True, text=True)
+    if found.returncode:
+        sys.exit(f"{python} can't import llama_cpp: install llama-cpp-python there")
+    names = re.findall(r"(\w+) = 1", found.stdout)
+    if not VECTOR_SETS.intersection(names):
+        sys.exit(
+            f"This llama.cpp has {', '.join(names) or 'no instruction sets'}, but none of "
+            f"{', '.join(sorted(VECTOR_SETS))}. Install llama-cpp-python with pip, which builds it "
+            "for this CPU"
+        )
+    return names
+
+
 def prompt(length, seed):
     """Ids that no other prompt begins with, so that nothing is reused. Low ids are raw bytes."""
     return random.Random(seed).choices(range(1000, 20000), k=length)
@@ -80,6 +129,8 @@ def work(task):
     """One run in this process. At depth 0 it also times the start and a prefill."""
     if task["engine"] == BASELINE:
         engine = Transformers(task["model"], task["threads"])
+    elif task["engine"] == LLAMA_CPP:
+        engine = LlamaCpp(task["gguf"], task["threads"])
     else:
         engine = Pumice(task["model"], task["threads"], *task["engine"].split()[1:])
     result = dict(engine.facts)
@@ -107,17 +158,10 @@ def run(command):
 
 
 def measure(engine, depth, options):
-    if engine == LLAMA_CPP:
-        sizes = ["-p", PREFILL, "-n", DECODE, "-t", options.threads]
-        bench = [options.llama_cpp / "llama-bench", "-m", options.gguf, "-r", 1, "-o", "json"]
-        # Builds with BLAS use it from 32 rows on, which can be slower, so the better way counts.
-        rows, peak = run([*bench, *sizes, "-ub", "28,512"])
-        rows.sort(key=lambda row: row["avg_ts"])
-        result = {"prefill" if row["n_prompt"] else "decode": row["avg_ts"] for row in rows}
-    else:
-        task = {"engine": engine, "depth": depth, "model": options.model}
-        task |= {"threads": options.threads, "started": time.time()}
-        result, peak = run([sys.executable, __file__, "--task", json.dumps(task)])
+    task = {"engine": engine, "depth": depth, "model": options.model, "gguf": options.gguf}
+    task |= {"threads": options.threads, "started": time.time()}
+    python = options.llama_python if engine == LLAMA_CPP else sys.executable
+    result, peak = run([python, __file__, "--task", json.dumps(task)])
     return result | {"peak_mb": peak}
 
 
@@ -168,13 +212,10 @@ def parse_options():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--depths", type=int, nargs="*", default=[400, 4000], help="context sizes")
-    parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-bench")
-    parser.add_argument("--gguf", type=Path, help="the same model in Q8_0")
+    parser.add_argument("--gguf", help="the same model in Q8_0, for llama.cpp")
+    parser.add_argument("--llama-python", default=sys.executable, help="one that has llama_cpp")
     parser.add_argument("--task", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if bool(options.llama_cpp) != bool(options.gguf):
-        parser.error("--llama-cpp and --gguf go together")
-    return options
+    return parser.parse_args()
 
 
 def main():
@@ -183,7 +224,10 @@ def main():
         print(json.dumps(work(json.loads(options.task))))
         return
     engines = [f"pumice {device} {options.quant}" for device in options.devices]
-    engines += [BASELINE, LLAMA_CPP] if options.llama_cpp else [BASELINE]
+    engines.append(BASELINE)
+    if options.gguf:
+        print("llama.cpp is built for:", ", ".join(peer_instruction_sets(options.llama_python)))
+        engines.append(LLAMA_CPP)
     results = defaultdict(lambda: defaultdict(list))
     for repeat in range(options.repeats):
         for depth in [0, *options.depths]:
