@@ -12,7 +12,7 @@ from pumice.driver.base import Buffer, Driver, Role, Span
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
 from pumice.host.executor import Executor
-from pumice.host.program import Program, Step
+from pumice.host.program import Program, Step, complete
 from pumice.host.sizes import round_up
 
 HOST = -1
@@ -88,7 +88,7 @@ class Backend:
         return self.driver.flush(span)
 
     def execute(self, program: Program, arguments: Sequence[int] = ()) -> None:
-        self.guard(lambda: self.executor.run(program, arguments))
+        complete(lambda: self.guard(lambda: self.executor.run(program, arguments)))
 
     def run(self, steps: Sequence[Step]) -> None:
         """Runs steps that are needed once."""

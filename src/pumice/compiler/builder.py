@@ -30,8 +30,10 @@ def table(pieces: Sequence[Piece]) -> "ctypes.Array[ctypes.c_int64]":
 class Builder:
     """Scratch is lent until the end of the node that asked for it, unless it holds the result."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, pool: str = "") -> None:
+        """Programs share scratch if their builders name the same `pool`."""
         self.backend = backend
+        self._pool = pool
         self.target = backend.target
         self.steps: list[Step] = []
         self.views: dict[Tensor, View] = {}
@@ -59,7 +61,8 @@ class Builder:
             free.remove(buffer)
         else:
             self._slots[window, role, size] += 1
-            buffer = self.backend.scratch(size, window, role, self._slots[window, role, size])
+            slot = (self._pool, self._slots[window, role, size])
+            buffer = self.backend.scratch(size, window, role, slot)
             self.kept.append(buffer)
         self.lent[buffer] = (window, role)
         return buffer
