@@ -1,5 +1,6 @@
 """Writes docs/evidence.md from the compiler's tables: `python tools/evidence.py`."""
 
+import runpy
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,11 +10,12 @@ from pumice.compiler.tasks.matmul import rows_that_fit
 
 PAGE = Path(__file__).parents[1] / "docs" / "evidence.md"
 
+_RECORDED = runpy.run_path(str(Path(__file__).with_name("source_programs.py")))
 _DRIVERS = ("rknpu", "rocket")
 _OPENING = """\
 # Evidence for each kind of program
 
-<!-- Written by `python tools/evidence.py` from src/pumice/compiler/families.py. -->
+<!-- Written by `python tools/evidence.py` from families.py and tools/source_programs.py. -->
 
 pumice has not run on a board. By default its compiler emits only the families of programs that
 another public project reports from silicon under the same kernel driver. A family without such a
@@ -22,7 +24,14 @@ report is opt-in: it is used once [`pumice selftest`](selftest.md) has passed it
 
 ## Families
 
-Safest first. Each source is a GitHub repository and a commit.
+A family is one kind of task. Each source is a GitHub repository and a commit. The self-test tries
+the families in this order, with those that are opt-in under your driver after the others. A family
+marked † resembles a program that has hung a board, and is tried last of all.
+"""
+_PROGRAMS = """\
+A test compares each task that pumice emits by default with one of the programs below, register by
+register. It leaves out addresses, sizes and the op's own scales. In all else the two are equal,
+except as the last column says. Under `rknpu`, rocket-userspace's programs were run by rknpu-submit.
 """
 _FORMS = f"""\
 A form gives the layouts of a task's input and output, and the largest tile that the planner uses.
@@ -50,7 +59,22 @@ def _families() -> Iterator[str]:
         cells = [", ".join(map(_link, family.sources(name))) or "opt-in" for name in _DRIVERS]
         if family.name == "linked":
             cells[_DRIVERS.index("rocket")] = "never used"
-        yield _row(f"`{family.name}`", family.summary, *cells)
+        yield _row(f"`{family.name}`" + " †" * family.risky, family.summary, *cells)
+
+
+def _programs() -> Iterator[str]:
+    yield _table("Task", "Families", "Source", "Fields that pumice leaves at zero, and why")
+    for name, program in _RECORDED["PROGRAMS"].items():
+        differences = [
+            ", ".join(f"`{field.name.rpartition('.')[2]}`" for field in fields) + f": {reason}"
+            for fields, reason in program.differences
+        ]
+        families = ", ".join(f"`{family}`" for family in program.families.split())
+        source = f"{program.source.partition(' ')[0]}, `{program.path}`"
+        yield _row(name, families, source, " ".join(differences) or "none")
+    yield "\nThese differences lie in sizes, or in the order of tasks and writes:\n"
+    yield _table("Families", "Difference")
+    yield from (_row(*item) for item in _RECORDED["OTHER_DIFFERENCES"].items())
 
 
 def _form(form: Form, driver: str) -> str:
@@ -66,7 +90,8 @@ def _form(form: Form, driver: str) -> str:
 
 
 def page() -> str:
-    lines = [_OPENING, *_families(), "", "## Forms of matmul task", "", _FORMS]
+    lines = [_OPENING, *_families(), "", "## Register by register", "", _PROGRAMS, *_programs()]
+    lines += ["", "## Forms of matmul task", "", _FORMS]
     for driver in _DRIVERS:
         limits = ("Most rows x K x columns", "Rows at the most K", "Rows; K; columns are")
         lines += [f"### `{driver}`", "", _table("Family", "Input", "Output", *limits)]

@@ -4,23 +4,60 @@
 
 enum { REFUSED = 1, ALL_TINY = 2, BLOCK = 1024 };
 
-/* Refuses NaN and values outside [low, high], and values of which even the largest is nearer zero
- * than `tiny` without being zero. */
-PM_KERNEL(check_range, const void *x; int64_t type; int64_t count; double low; double high;
-          double tiny;) {
+/* Refuses NaN and values outside [low, high], and a row whose largest magnitude is below `tiny`
+ * without being zero. A row of zeros is refused too if its entry in `operands` is below
+ * `vanishing` without being zero. Each entry of `least` is lowered to its row's largest magnitude,
+ * which is exact only below 1.
+ */
+PM_KERNEL(check_range, const void *x; int64_t type; int64_t rows; int64_t width; double low;
+          double high; double tiny; float *least; const float *operands; double vanishing;) {
     if (!is_float(a->type)) return -EINVAL;
     const float low = a->low, high = a->high;
-    float spare[BLOCK], top = 0;
-    for (int64_t first = 0; first < a->count; first += BLOCK) {
-        const int64_t count = least(BLOCK, a->count - first);
-        const float *x =
-            prepared(COPY, row_at(a->x, first, size_of(a->type)), a->type, count, spare);
-        int outside = 0;
-        for (int64_t i = 0; i < count; i++) outside |= !((x[i] >= low) & (x[i] <= high));
-        if (outside) return REFUSED;
-        if (top < a->tiny) top = fmaxf(top, magnitude(SCALE, x, count));
+    float spare[BLOCK];
+    int verdict = 0;
+    for (int64_t row = 0; row < a->rows; row++) {
+        float top = 0;
+        for (int64_t first = 0; first < a->width; first += BLOCK) {
+            const int64_t count = least(BLOCK, a->width - first);
+            const void *start = row_at(a->x, row * a->width + first, size_of(a->type));
+            const float *x = prepared(COPY, start, a->type, count, spare);
+            int outside = 0;
+            for (int64_t i = 0; i < count; i++) outside |= !((x[i] >= low) & (x[i] <= high));
+            if (outside) return REFUSED;
+            if (top < a->tiny || top < 1) top = fmaxf(top, magnitude(SCALE, x, count));
+        }
+        if (a->least) a->least[row] = fminf(a->least[row], top);
+        const bool vanished = a->operands && a->operands[row] > 0 && a->operands[row] < a->vanishing;
+        if (top > 0 ? top < a->tiny : vanished) verdict = ALL_TINY;
     }
-    return top > 0 && top < a->tiny ? ALL_TINY : 0;
+    return verdict;
+}
+
+/* Raises each of `peaks` to the largest magnitude in its row of an fp16 cube. The bits of positive
+ * floats are in the order of their values, with infinity and NaN on top. */
+PM_KERNEL(cube_peaks, const uint16_t *cube; int64_t height; int64_t width; int64_t rows;
+          uint16_t *peaks;) {
+    enum { PER_ATOM = ATOM / sizeof(uint16_t), ROWS = BLOCK / PER_ATOM };
+    for (int64_t first = 0; first < a->rows; first += ROWS) {
+        const int64_t count = least(ROWS, a->rows - first) * PER_ATOM;
+        uint16_t tops[BLOCK] = {0};
+        for (int64_t surface = 0; surface < a->width / PER_ATOM; surface++) {
+            const uint16_t *x = a->cube + (surface * a->height + first) * PER_ATOM;
+            for (int64_t i = 0; i < count; i++) {
+                const uint16_t size = x[i] & 0x7fff;
+                tops[i] = size > tops[i] ? size : tops[i];
+            }
+        }
+        for (int64_t i = 0; i < count; i++) {
+            uint16_t *peak = a->peaks + first + i / PER_ATOM;
+            *peak = most(*peak, tops[i]);
+        }
+    }
+    return 0;
+}
+
+PM_KERNEL(check_equal, const void *x; const void *expected; int64_t size;) {
+    return memcmp(a->x, a->expected, a->size) ? REFUSED : 0;
 }
 
 /* Appends `last` to each row, and scales the row by the power of two that puts its largest

@@ -89,7 +89,8 @@ def test_dequantize_prescale_and_split():
 
 
 def test_guards():
-    fields = {"x": X, "type": Precision.FLOAT32, "count": X.size, "low": X.min(), "high": X.max()}
+    fields = {"x": X, "type": Precision.FLOAT32, "low": X.min(), "high": X.max()}
+    fields |= {"rows": ROWS, "width": WIDTH}
     Call("check_range", **fields).run()
     for change in ({"low": X.min() + 1}, {"high": 0}, {"tiny": 1e3}, {"x": X * np.float32("nan")}):
         with pytest.raises(PumiceError):
@@ -99,3 +100,30 @@ def test_guards():
     assert (x == X / divisors[:, None]).all()
     with pytest.raises(PumiceError):
         Call("divide_rows", x=x, divisors=divisors, floors=divisors + 1, rows=ROWS).run()
+
+
+def test_each_row_is_judged_alone():
+    x = np.float32([[1, -2], [0, 0], [0.25, -0.5]])
+    fields = {"x": x, "type": Precision.FLOAT32, "rows": 3, "width": 2, "low": -2, "high": 2}
+    least = np.float32([0.125, 9, 9])
+    Call("check_range", **fields, tiny=0.5, least=least).run()
+    assert least.tolist() == [0.125, 0, 0.5]
+    Call("check_range", **fields, operands=least, vanishing=1).run()
+    for change in ({"tiny": 0.6}, {"operands": np.float32([1, 0.5, 1]), "vanishing": 1}):
+        with pytest.raises(PumiceError):
+            Call("check_range", **fields | change).run()
+
+
+def test_the_peaks_of_a_cube():
+    x = np.random.default_rng(0).normal(size=(132, 24)).astype(np.float16)
+    x[3, 20], x[129, 0], x[131] = np.nan, -np.inf, np.nan
+    cube = np.ascontiguousarray(x.reshape(132, 3, 8).transpose(1, 0, 2))
+    peaks = np.full(131, 2, np.float16)
+    Call("cube_peaks", cube=cube, height=132, width=24, rows=130, peaks=peaks).run()
+    np.testing.assert_array_equal(peaks, [*np.maximum(np.abs(x[:130]).max(1), 2), 2])
+
+
+def test_equal_bytes():
+    Call("check_equal", x=X, expected=X.copy(), size=X.nbytes).run()
+    with pytest.raises(PumiceError):
+        Call("check_equal", x=X, expected=-X, size=X.nbytes).run()

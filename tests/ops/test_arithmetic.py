@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from support.chains import disable, enable, on_npu, saturated, wide
@@ -5,17 +7,16 @@ from support.numbers import BFLOAT16, error, product, random
 
 import pumice
 from pumice import ops
-from pumice.compiler.tasks import output
-from pumice.compiler.tasks.matmul import Layout, Matrix
+from pumice.compiler.tasks.matmul import Layout, Matrix, convolution
 from pumice.host.types import Precision
 from pumice.isa.registers import DPU
 
 SHAPES = [(), (1,), (5, 37), (2, 3, 64), (300, 200)]
 
 
-def everywhere(device, function, *arguments):
+def everywhere(device, function, *arguments, submits=1):
     """The NPU's result, which the other placements must equal."""
-    result = on_npu(device, function, *arguments)
+    result = on_npu(device, function, *arguments, submits=submits)
     for place in ("auto", "cpu"):
         other = device.compile(function, place=place)(*arguments)
         assert other.dtype == result.dtype
@@ -72,7 +73,8 @@ def test_per_channel_scale(full, dtype, shape):
     else:
         vector %= 5
         expected = saturated(wide(x) * vector, dtype)
-    np.testing.assert_array_equal(everywhere(full, ops.scale, x, vector), expected)
+    submits = 2 if dtype is np.int16 and shape[-1] > 2048 else 1  # int16's tasks are never linked
+    np.testing.assert_array_equal(everywhere(full, ops.scale, x, vector, submits=submits), expected)
 
 
 @pytest.mark.parametrize("other", [(), (40,), (6, 1), (3, 1, 40), (2, 1, 1, 1)])
@@ -88,7 +90,8 @@ def test_broadcasts_and_views(npu, other):
 def test_row_max_is_exact(full, dtype, width):
     x = random((3, 7, width), dtype)
     x[0] = -np.abs(x[0] // 2) - 1  # below the zeros that pad a row
-    np.testing.assert_array_equal(everywhere(full, ops.row_max, x), x.max(-1))
+    submits = 2 if dtype is np.int8 and width == 4096 else 1  # of over 512 tasks
+    np.testing.assert_array_equal(everywhere(full, ops.row_max, x, submits=submits), x.max(-1))
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(np.int8, 1 / 900.7), (np.int16, 0.317)])
@@ -122,11 +125,16 @@ def test_an_int32_bias_joins_the_matmul(full):
 def test_the_defaults_of_each_driver(npu):
     i8, i16, f16 = (random((4, 64), dtype) for dtype in (np.int8, np.int16, np.float16))
     table = {"in_scale": 0.1, "out_scale": 0.1}
+
+    def behind_product(a, dtype):
+        return ops.silu(ops.requantize(a @ i8.T, 0.01, dtype=dtype), **table)
+
     under_rknpu = [
         lambda: on_npu(npu, ops.add, i8, i8),
         lambda: on_npu(npu, ops.mul, i8, i8),
         lambda: on_npu(npu, ops.scale, i16, i16[0]),
-        lambda: on_npu(npu, lambda a: ops.silu(ops.requantize(a @ i8.T, 0.01), **table), i8),
+        lambda: on_npu(npu, partial(behind_product, dtype=np.int8), i8, submits=2),
+        lambda: on_npu(npu, partial(behind_product, dtype=np.int16), i8, submits=2),
     ]
     opt_in = [
         lambda: on_npu(npu, ops.add, i16, i16),
@@ -187,5 +195,5 @@ def test_an_fp16_result_overflows_as_in_numpy(npu):
 @pytest.mark.parametrize(("precision", "word"), [(Precision.INT8, 0x124), (Precision.INT16, 0x36E)])
 def test_a_narrowed_product_has_the_writer_that_ork_driver_reports(precision, word):
     a, c = Matrix(Precision.INT8, 8, 64, Layout.TALL), Matrix(precision, 8, 64, Layout.ROWS)
-    task = output.convolution(a, c, "rknpu", with_readers=False)
+    task = convolution(a, c, "rknpu")
     assert task.values[DPU.BS_OW_CFG.offset] == word

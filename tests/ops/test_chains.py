@@ -3,7 +3,7 @@ import gc
 import numpy as np
 import pytest
 from support import chains
-from support.chains import enable, on_npu, saturated, wide
+from support.chains import enable, is_rknpu, on_npu, saturated, wide
 from support.numbers import error, product, random
 
 import pumice
@@ -120,8 +120,9 @@ def test_int8_ffn_equals_a_staged_reference(npu, rows):
     gated = saturated(chains.silu(codes * 0.05) / 0.04, np.int8)
     hidden = saturated(gated * saturated(product(x, up) / 2**12, np.int8) / 64, np.int8)
     weights = list(map(npu.pack, (gate, up, down)))
-    assert (on_npu(npu, function, x, *weights) == product(hidden, down)).all()
-    assert (npu.stats.submits, npu.stats.npu_macs) == (3, 3 * rows * 1024 * 3584)
+    assert (on_npu(npu, function, x, *weights, submits=2) == product(hidden, down)).all()
+    assert npu.stats.submits == (6 if is_rknpu(npu) else 3)  # with each core's load of the table
+    assert npu.stats.npu_macs == 3 * rows * 1024 * 3584
     for place in ("auto", "cpu"):
         assert (npu.compile(function, place=place)(x, *weights) == product(hidden, down)).all()
 
@@ -138,7 +139,7 @@ FUSED = {
     "bias": (lambda y, other: y + other[0], None),
     "operand": (lambda y, other: y * other, None),
     "per-channel scale": (lambda y, other: ops.scale(y, other[0]), lambda y, other: y * other[0]),
-    "table": (lambda y, _: ops.lut(y, np.tanh, domain=(-5, 5)), lambda y, _: np.tanh(y)),
+    "table": (lambda y, _: ops.lut(y, np.cosh, domain=(-5, 5)), lambda y, _: np.cosh(y)),
 }
 
 
@@ -215,7 +216,7 @@ def test_int8_attention(npu, within, sizes, causal):
     def function(*qkv):
         return ops.attention(*qkv, bound=bound, causal=causal, **scales)
 
-    within(error(on_npu(npu, function, *codes), exact), 2.5e-2)
+    within(error(on_npu(npu, function, *codes, submits=None), exact), 2.5e-2)
     assert error(npu.compile(function, place="cpu")(*codes), exact) < 2e-3
 
 

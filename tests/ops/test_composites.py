@@ -47,7 +47,8 @@ def softmax_rows(width, dtype):
 @pytest.mark.parametrize("width", [7, 64, 1000, 4096])
 def test_softmax(npu, within, width, dtype):
     x = softmax_rows(width, dtype)
-    within(np.abs(on_npu(npu, ops.softmax, x) - chains.softmax(x)).max(), 2e-3)
+    result = on_npu(npu, ops.softmax, x, submits=1 if x.nbytes < 1 << 20 else None)  # 512 tasks
+    within(np.abs(result - chains.softmax(x)).max(), 2e-3)
 
 
 def test_softmax_refuses_rows_that_are_too_wide(npu):

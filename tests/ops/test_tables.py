@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import chains
-from support.chains import enable, on_npu, wide
+from support.chains import on_npu, wide
 from support.numbers import product, random
 
 import pumice
@@ -25,7 +25,7 @@ def integer_errors(device, name, dtype):
     limits = np.iinfo(dtype)
     x = np.arange(limits.min, limits.max + 1).astype(dtype)
     scales = {"in_scale": in_reach / -limits.min, "out_scale": out_reach / limits.max}
-    result = on_npu(device, lambda x: op(x, **scales), x)
+    result = on_npu(device, lambda x: op(x, **scales), x, submits=2)
     assert (device.compile(lambda x: op(x, **scales), place="cpu")(x) == result).all()
     exact = reference(x * scales["in_scale"]) / scales["out_scale"]
     return np.abs(result - np.clip(exact, limits.min, limits.max))
@@ -60,17 +60,13 @@ def test_fp16_activations_on_every_value(npu, within, name):
 
 @pytest.mark.parametrize("name", ["silu", "gelu"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("fused", [False, True])
-def test_fp16_activations_behind_a_matmul(npu, within, name, dtype, fused):
+def test_fp16_activations_behind_a_matmul(npu, within, name, dtype):
     op, reference = CURVES[name][:2]
-    x, weight = FINITE.reshape(-1, 64), npu.pack(np.eye(64, dtype=np.float16))
+    x, weight = FINITE.reshape(64, -1).T, npu.pack(np.eye(64, dtype=np.float16))
 
     def function(x):
         return op(x @ weight).astype(dtype)
 
-    if fused:
-        enable(npu, "fused.table.float32")
-        assert "fused.table.float32" in npu.compile(function, place="npu").explain(x)
     check_activation(within, x, on_npu(npu, function, x), reference)
 
 
@@ -82,7 +78,7 @@ def test_silu_of_sums_that_fp16_must_round(npu, within):
     within((errors / sums)[sums > 8].max(), 2e-3)
 
 
-def test_a_fused_table_raises_where_its_index_would_saturate(full):
+def test_an_activation_of_sums_beyond_fp16_raises(full):
     x, weight = np.full((1, 32), 1000, np.float16), np.full((32, 32), 1000, np.float16)
     with pytest.raises(pumice.PumiceError, match="overflowed"):
         on_npu(full, lambda x: ops.silu(x @ weight), x)
@@ -98,7 +94,7 @@ def test_fp16_exp(npu, within, bound):
 
 @pytest.mark.parametrize("bound", [30.3, -1000.1])
 def test_exp_takes_the_bound_off_before_it_rounds(npu, within, bound):
-    x = (bound - np.linspace(0, 20, 150)).astype(np.float32).reshape(3, 50)
+    x = (bound - np.linspace(0, 20, 150)).astype(np.float32).reshape(50, 3).T
     exact = np.exp(wide(x) - bound)
     within(np.abs(on_npu(npu, lambda x: ops.exp(x, bound=bound), x) - exact).max(), 2e-3)
     a = np.stack([x.astype(np.float16), x - x.astype(np.float16)], -1).astype(np.float16)

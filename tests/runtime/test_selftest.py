@@ -65,11 +65,19 @@ def test_a_healthy_board_passes_on_each_core_and_gains_the_opt_in_families(drive
     names = in_order(driver)
     alone = [(s.family, s.cores, s.status) for s in steps if len(s.cores) == 1]
     assert alone == [(name, (core,), "passed") for name in names for core in ALL_CORES]
-    attested = [bool(FAMILIES[name].sources(driver)) for name in names]
-    assert attested == sorted(attested, reverse=True)
+    risks = [(FAMILIES[name].risky, not FAMILIES[name].sources(driver)) for name in names]
+    assert risks == sorted(risks) and names.index("fused.bias") < names.index("elementwise.int8")
     assert all(machine.counters.seconds)
     with open_board(machine, None, None) as npu:
         assert all(map(target_of(npu).allows, names))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_what_a_product_makes_of_nan_and_infinity_is_recorded(strict, small):
+    """The strict emulator gives finite junk, as boards are reported to."""
+    observed = selftest(Machine(strict=strict), "matmul.float16", "matmul.bfloat16").observed
+    assert len(observed) == 6 and "matmul.bfloat16 of -inf" in observed
+    assert [np.isfinite(float(value)) for value in observed.values()] == [strict] * 6
 
 
 @pytest.mark.parametrize("family", ["matmul.int8", "matmul.float16.rows", "linked", "reuse"])

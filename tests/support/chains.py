@@ -24,15 +24,24 @@ def disable(device, *families):
     return device
 
 
-def on_npu(device, function, *arguments):
-    """Runs a function that must be one chain, with one submit for each core that it uses."""
+def is_rknpu(device):
+    return "rocket" not in device.name
+
+
+def on_npu(device, function, *arguments, submits=1):
+    """Runs a function that must be one chain, with `submits` for each core that it uses.
+
+    Under rknpu, an integer table takes a further one for its load. None allows any number.
+    """
     compiled = device.compile(function, place="npu")
     before = device.stats
     result = compiled(*arguments)
     after, explanation = device.stats, compiled.explain(*arguments)
     assert "CPU:" not in explanation and "\n2. " not in explanation, explanation
     assert after.tasks > before.tasks and after.cpu_macs == before.cpu_macs
-    assert f"over {after.submits - before.submits} core(s)" in explanation, explanation
+    if submits:
+        cores = (after.submits - before.submits) / (submits if is_rknpu(device) else 1)
+        assert f"over {cores:g} core(s)" in explanation, explanation
     return result
 
 

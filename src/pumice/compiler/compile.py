@@ -9,7 +9,8 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.builder import Builder
-from pumice.compiler.chain.group import Chain, Lowering
+from pumice.compiler.chain.group import Chain
+from pumice.compiler.chain.lowering import Lowering
 from pumice.compiler.fuse import fuse
 from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered
 from pumice.compiler.lower import attention, host, matmul

@@ -22,12 +22,16 @@ _UNDER_BOTH = ((RKNPU_SUBMIT,), (ROCKET_USERSPACE,))
 
 @dataclass(frozen=True)
 class Family:
-    """`rknpu` and `rocket` name the sources that report it from a board under that driver."""
+    """`rknpu` and `rocket` name the sources that report it from a board under that driver.
+
+    A family is `risky` if a program much like it has hung a board.
+    """
 
     name: str
     summary: str
     rknpu: tuple[str, ...] = ()
     rocket: tuple[str, ...] = ()
+    risky: bool = False
 
     def sources(self, driver: str) -> tuple[str, ...]:
         return self.rknpu if driver == "rknpu" else self.rocket
@@ -43,22 +47,21 @@ _ALL = (
     Family("fused.float16", "a product written as fp16", *_UNDER_BOTH),
     Family("fused.operand", "an fp16 cube joined to a product's sums", *_UNDER_BOTH),
     Family("elementwise.float16", "fp16 add, mul, max and min on their own", (ORK, ALLBILLY)),
-    Family(
-        "table.float16", "an fp16 table on its own", (ALLBILLY, RKNPU_SUBMIT), (ROCKET_USERSPACE,)
-    ),
+    Family("table.float16", "an fp16 table on its own", *_UNDER_BOTH),
     Family("fused.table", "an fp16 table in a product's task", *_UNDER_BOTH),
     Family("fused.requantize", "an int8 product written as int8 or int16", (ORK,)),
-    Family("elementwise.int8", "int8 add, mul, max and min", (ORK,)),
-    Family("scale", "int8, int16 or fp16 times a value for each channel", (ORK,)),
     Family("linked", "tasks linked so that one submit runs them", (ORK, MATMUL_OPEN)),
-    Family("reuse", "fp16 input kept on chip between tasks", (RKNPU_SUBMIT,), (ROCKET_USERSPACE,)),
-    Family("fused.table.float32", "a table in a product's task, written as fp32", (ORK,)),
-    Family("table.int8.chained", "an int8 table linked behind a product", (ORK,)),
+    Family("reuse", "fp16 input kept on chip between tasks", *_UNDER_BOTH),
     Family("fused.bias", "an int32 or fp32 bias in a product's task"),
+    Family("scale", "fp16 or int16 times a value for each channel", (ORK,), risky=True),
+    Family("elementwise.int8", "int8 add, mul, max and min", (ORK,), risky=True),
+    Family("table.int8.chained", "an int8 table linked behind a product", (ORK,), risky=True),
+    Family("table.int16.chained", "an int16 table linked behind a product", (ORK,), risky=True),
+    Family("fused.table.int8", "a table in an int8 product's task", (ORK,), risky=True),
     # These have run, but have also failed in ways that nobody has explained.
-    Family("elementwise.int16", "int16 add and mul"),
-    Family("table.int16", "an int16 table"),
-    Family("table.int8", "an int8 table in a submit without a product"),
+    Family("elementwise.int16", "int16 add and mul", risky=True),
+    Family("table.int16", "an int16 table in a chain without a product", risky=True),
+    Family("table.int8", "an int8 table in a chain without a product", risky=True),
 )
 
 FAMILIES = {family.name: family for family in _ALL}

@@ -46,10 +46,18 @@ class Target:
         forms = [form for form in FORMS[self.driver] if form.precision is precision]
         return [form for form in forms if self.driver == "cpu" or self.allows(form.family)]
 
-    def reuses_input(self, precision: Precision) -> bool:
-        """Whether a task may compute on the input that the task before it left on chip."""
-        one_job = self.driver == "rocket" or self.allows("linked")
-        return precision is Precision.FLOAT16 and one_job and self.allows("reuse")
+    @property
+    def links(self) -> bool:
+        """Whether one submit runs several tasks, each of which names the next."""
+        return self.driver == "rknpu" and self.allows("linked")
+
+    def reuses_input(self, precision: Precision, *, with_readers: bool = False) -> bool:
+        """Whether a task may compute on the input that the task before it left on chip.
+
+        Only tasks that start the readers have done so, which under rocket all do.
+        """
+        has_run = self.driver == "rocket" or (with_readers and self.links)
+        return precision is Precision.FLOAT16 and has_run and self.allows("reuse")
 
 
 CPU = Target("cpu", cores=(0,))

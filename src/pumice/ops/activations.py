@@ -1,7 +1,7 @@
 """Functions of one value, which the NPU looks up in tables.
 
 An int8 or int16 x stands for x * in_scale, and so does the result with out_scale. Floats take
-neither scale.
+neither scale. `silu` and `gelu` also take a matmul's int32 sums, and give int8.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from pumice.compiler.graph import FLOATS, QUANTIZED, Tensor, lift
 from pumice.compiler.lower.host import table_points
-from pumice.compiler.tasks.tables import GATES, Function, float_table, integer_table
+from pumice.compiler.tasks.tables import GATES, Function, float_table, integer_table, sums_table
 from pumice.host.types import Array
 from pumice.ops import checks
 from pumice.ops.eager import op
@@ -28,12 +28,15 @@ def _node(
     if x.dtype in FLOATS:
         checks.unscaled(name, x.dtype, None, in_scale=in_scale, out_scale=out_scale)
         return Tensor(name, x.shape, x.dtype, {"x": x}, **attributes)
-    if x.dtype not in QUANTIZED:
+    takes_sums = x.dtype == np.int32 and name in GATES
+    if x.dtype not in QUANTIZED and not takes_sums:
         raise TypeError(f"{name} takes floats, int8 or int16, not {x.dtype}: requantize or cast it")
     if in_scale is None or out_scale is None:
         raise TypeError(f"{name}: an {x.dtype} operand needs in_scale and out_scale")
     step = checks.positive(name, "in_scale", in_scale)
     unit = checks.positive(name, "out_scale", out_scale)
+    if takes_sums:
+        return Tensor(name, x.shape, np.int8, {"x": x}, table=sums_table(name, step, unit))
     with np.errstate(divide="ignore", over="ignore"):  # an infinity saturates
         table = integer_table(lambda codes: function(codes * step) / unit, x.dtype)
     return Tensor(name, x.shape, x.dtype, {"x": x}, table=table, **attributes)

@@ -21,7 +21,7 @@ _ROWS, _SIDE = 4, 64
 _PRECISIONS = (Precision.FLOAT16, Precision.INT8, Precision.BFLOAT16)
 
 
-class _Product:
+class KnownProduct:
     """Of small positive integers, so that it is exact and no sum is zero."""
 
     def __init__(self, driver: Driver, core: int, form: Form) -> None:
@@ -30,7 +30,7 @@ class _Product:
         c = Matrix(form.output, _ROWS, _SIDE, form.output_layout)
         counting = np.arange((_ROWS + _SIDE) * _SIDE)
         values = (1 + counting**2 % 61 % 7).astype(form.precision.dtype).view(np.uint8)
-        operands = driver.allocate(values.size, driver.window(core), Role.INPUT)
+        self.operands = operands = driver.allocate(values.size, driver.window(core), Role.INPUT)
         operands.data[:] = values
         self.output = driver.allocate(c.nbytes, driver.window(core), Role.OUTPUT)
         self.expected = np.zeros(c.nbytes, np.uint8)
@@ -64,7 +64,7 @@ class Canary:
         forms = [form for precision in _PRECISIONS for form in target.forms(precision)]
         self._executor = executor
         self._products = [
-            _Product(driver, core, form) for form in forms[:1] for core in driver.cores
+            KnownProduct(driver, core, form) for form in forms[:1] for core in driver.cores
         ]
         # All start at once, since rocket gives a lone job any core that it likes.
         steps = [call for product in self._products for call in product.preparation]

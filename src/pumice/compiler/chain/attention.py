@@ -12,8 +12,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pumice.compiler.builder import Builder
-from pumice.compiler.chain import run, sources
-from pumice.compiler.chain.forms import FP16, Forms, Refusal, fixed, in_unit
+from pumice.compiler.chain import guards, sources
+from pumice.compiler.chain.forms import FP16, Forms, Refusal, fixed
+from pumice.compiler.chain.guards import Guard
+from pumice.compiler.chain.run import Run
 from pumice.compiler.chain.share import Output
 from pumice.compiler.chain.values import Bounds, Input, Source, Value
 from pumice.compiler.graph import Tensor
@@ -88,7 +90,7 @@ class Core:
         line = np.full(tokens + rows - 1, hidden, self._precision.dtype)
         line[: tokens if self._node.attributes["causal"] else None] = seen
         mask = sliding_window_view(line, tokens)[::-1]
-        return Input(precision=self._precision, width=tokens, source=fixed(mask))
+        return Input(precision=self._precision, width=tokens, source=fixed(mask), largest=seen)
 
     def _sums(self, planes: dict[Value, float], v: Source, alarm: Value | None = None) -> _Head:
         forms, width = self._forms, self._node.shape[2]
@@ -111,8 +113,8 @@ class Core:
             )
         low, high = sorted(((bound - 22) / scale, (bound + 2) / scale))
         table = float_table(lambda s: np.exp((s * scale - bound) / 2), low, high, unit=2.0**-14)
-        root = in_unit(forms.look_up(scores, table), 1)
-        weights = forms.times(forms.times(root, self._mask(2.0**-14, 0)), root)
+        root = forms.look_up(scores, table.raised(0))  # the square of one step weighs nothing
+        weights = forms.times(forms.times(root, self._mask(2.0**14, 0)), root)
         return self._sums({weights: 2.0**-14}, v)
 
     def _int8_head(self, scores: Value, v: Source) -> _Head:
@@ -145,14 +147,13 @@ class Core:
             group = [Output(x, out.index(key), i > 0) for i, x in enumerate(head.mixes)]
             group += [Output(x, totals.index(key), i > 0) for i, x in enumerate(head.totals)]
             groups.append(group + ([Output(head.alarm, alarms.index(key))] if head.alarm else []))
-        run.check_operands(builder, groups[0], "attention", _CURE)
-        run.Run(builder, rows, groups).lower()
+        guards.check_operands(builder, (x.value for x in groups[0]), "attention", _CURE)
+        guard = Guard(Bounds(), "attention: a score is above the bound", cure=_CURE)
+        Run(builder, rows, groups, guard).lower()
 
         is_int8 = self._precision is INT8
-        watched, limit = (alarms, 0) if is_int8 else (totals, sources.FP32_MAX)
-        run.check(
-            builder, watched, Bounds(0, limit), "attention: a score is above the bound", _CURE
-        )
+        if is_int8:
+            guard._replace(bounds=Bounds(0, 0)).check(builder, alarms)
         floors = self._visible * math.exp(-(_INT8_DEPTH if is_int8 else _FP16_DEPTH))
         division = Call(
             "divide_rows",

@@ -1,7 +1,6 @@
 """Operations that take several primitives, arranged so that fp16 and 16-bit tables lose little."""
 
 import math
-from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -10,7 +9,7 @@ from pumice.compiler.chain.forms import Forms, columns, in_unit
 from pumice.compiler.chain.values import BLOCK, Source, Value
 from pumice.compiler.tasks import gains
 from pumice.compiler.tasks.output import Operation
-from pumice.compiler.tasks.tables import GATES, Table, float_table
+from pumice.compiler.tasks.tables import GATES, float_table
 from pumice.host.sizes import round_up
 from pumice.host.types import Array, Precision
 
@@ -33,12 +32,6 @@ def gated(forms: Forms, x: Value, name: str) -> Value:
     gate = float_table(GATES[name], -_GATE_REACH, _GATE_REACH, unit=2.0**-14)
     opened = forms.look_up(x, gate)
     return forms.times(x, forms.settle(opened)) if forms.foldable(x) else forms.times(opened, x)
-
-
-def activation_table(name: str) -> Table:
-    """SiLU or GELU in one table, whose slope carries on as x. Only fp32 can hold its results."""
-    reach = _GATE_REACH
-    return float_table(lambda v: v * GATES[name](v), -reach, reach, unit=2.0**-10, slope=1)
 
 
 def _exp_from(origin: float, x: Array) -> Array:
@@ -160,12 +153,3 @@ def rope(forms: Forms, x: Value, factors: Value, half: int) -> Value:
     merge[6 * half : 8 * half] *= -1
     terms = forms.times(forms.product(x, identity[:, origins]), factors)
     return forms.product(terms, merge)
-
-
-def with_table_in_fp32(forms: Forms, x: Value, name: str) -> Value | None:
-    """An activation in its product's own task, if that form is open to it."""
-    product = forms.foldable(x)
-    if not product or product.bias or not forms.target.allows("fused.table.float32"):
-        return None
-    table = activation_table(name)
-    return replace(product, precision=Precision.FLOAT32, table=table, unit=table.unit)

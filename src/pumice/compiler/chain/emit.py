@@ -2,6 +2,10 @@
 
 A value is computed when a consumer asks for it, and only in the columns that it asks for. So a core
 that takes a slice of a product's depth computes just that slice of everything before it.
+
+Most values lie in cubes, where a range of columns is a range of bytes. Under rknpu, integer
+products read and write plain rows as ork-driver's do, so the values around them lie in rows too.
+An element-wise task maps each byte to the same place, and so serves either layout.
 """
 
 from collections.abc import Hashable, Iterator
@@ -21,11 +25,17 @@ from pumice.compiler.chain.values import (
     Slice,
     Source,
     Value,
+    follows_product,
+    is_int16_in_rows,
+    stored,
+    walk,
 )
+from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import Target
 from pumice.compiler.tasks import output
-from pumice.compiler.tasks.matmul import Layout, Matrix
+from pumice.compiler.tasks.matmul import Layout, Matrix, convolution
 from pumice.compiler.tasks.output import Operation
+from pumice.compiler.tasks.tables import Table
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer
 from pumice.host.sizes import ceil_div, cut, deal, even_step, round_up
@@ -37,6 +47,8 @@ from pumice.isa.task import Task
 MOST_ROWS = 256
 _FP16_STAGE_COLUMNS = 256  # the widest that an fp16 output stage is reported to run
 _SCALE_COLUMNS = 2048
+_ROWS_COLUMNS = 4096  # of a value in plain rows, which one task must write whole
+_INTEGER_WIDTH, _INTEGER_SURFACES = 64, 256  # within ork-driver's linked element-wise tasks
 
 FEATURES, WEIGHTS = CNA.FEATURE_DATA_ADDR.feature_base_addr, CNA.DCOMP_ADDR0.decompress_addr0
 OUTPUT, SOURCE = DPU.DST_BASE_ADDR.dst_base_addr, RDMA.SRC_BASE_ADDR.src_base_addr
@@ -87,6 +99,7 @@ class Step(NamedTuple):
     task: Task
     spots: dict[Field, Spot]
     macs: int = 0
+    table: Table | None = None
 
 
 class Staging(NamedTuple):
@@ -100,11 +113,24 @@ class Staging(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Where the CPU finds a value, or one of its partial sums, from `column` on."""
+    """Where the CPU finds a value, or one of its partial sums, from `column` on.
+
+    `tiling` is the width at which its slice of the depth was cut into tasks.
+    """
 
     matrix: Matrix
     spot: Spot
     column: int
+    tiling: int = 0
+
+
+class Watch(NamedTuple):
+    """A cube of a value that the MAC array reads, and that may have overflowed."""
+
+    value: Value
+    rows: range
+    matrix: Matrix
+    spot: Spot
 
 
 @dataclass(eq=False)
@@ -117,14 +143,23 @@ class Load:
     outputs: Area = field(default_factory=Area)
     stagings: list[Staging] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    watches: dict[Watch, None] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         return self.inputs.size + self.internal.size + self.outputs.size
 
+    def stage(self, source: Source, rows: range, column: int, matrix: Matrix) -> Spot:
+        spot = self.inputs.take(matrix.nbytes)
+        self.stagings.append(Staging(source, rows, column, matrix, spot))
+        return spot
 
-def _stored(value: Value) -> Value:
-    return _stored(value.x) if isinstance(value, Slice) else value
+
+def _multiplied(value: Value) -> list[Value]:
+    """The operand that a value's tasks put through the MAC array, if any."""
+    if isinstance(value, Combine):
+        return [value.a] if value.diagonal else []
+    return [value.x] if isinstance(value, Product) else []
 
 
 def _live(part: range, size: int) -> int:
@@ -141,34 +176,36 @@ class Emitter:
         self._load = load
         self._rows = rows
         self._height = height
-        self._exported = set(map(_stored, results))
+        watched = [x for value in walk(results) for x in _multiplied(value) if x.may_overflow]
+        self._exported = set(map(stored, [*results, *watched]))
         self._done: dict[Value, list[tuple[range, Spot]]] = {}
 
     def results(self, value: Value, columns: range, depth: range | None) -> list[Result]:
         """Computes columns of a value for the CPU: of a product's sums, only over `depth`."""
-        if isinstance(value, Product) and value.precision not in (
-            Precision.FLOAT16,
-            Precision.INT8,
-        ):
-            slices = cut(depth or value.x.columns, value.depth)
+        if isinstance(value, Product) and value.is_sums:
+            slices = cut(depth or value.inner, value.depth)
             return [found for part in slices for found in self._last_product(value, columns, part)]
-        matrix = self._cube(value.precision, len(columns))
-        return [Result(matrix, self._place(value, columns), columns.start)]
+        is_tiled = self._layout(value) is Layout.ROWS and follows_product(value)
+        return [
+            Result(self._matrix(value, len(part)), self._place(value, part), part.start)
+            for part in (cut(columns, _ROWS_COLUMNS) if is_tiled else [columns])
+        ]
 
-    def _cube(self, precision: Precision, columns: int) -> Matrix:
-        return Matrix(precision, self._height, columns, Layout.TALL)
+    def _layout(self, value: Value) -> Layout:
+        in_rows = value.precision in (Precision.INT8, Precision.INT32)
+        in_rows = (in_rows and self._target.driver == "rknpu") or is_int16_in_rows(value)
+        return Layout.ROWS if in_rows else Layout.TALL
+
+    def _matrix(self, value: Value, columns: int) -> Matrix:
+        return Matrix(value.precision, self._height, columns, self._layout(value))
 
     def _bytes(self, value: Value, columns: int) -> int:
         return value.precision.nbytes(self._height * columns)
 
-    def _add(self, task: Task, spots: dict[Field, Spot], macs: int = 0) -> None:
-        # Integer and fp32 tables have run only after a task of their own that loads them.
-        inline = task[DPU.DATA_FORMAT.out_precision] == Precision.FLOAT16
-        linked = self._target.driver == "rknpu" and self._target.allows("linked")
-        if task.table_writes and linked and not inline:
-            atom = self._load.internal.take(ATOM)
-            self._load.steps.append(Step(output.split_load(task), {SOURCE: atom, OUTPUT: atom}))
-        self._load.steps.append(Step(task, spots, macs))
+    def _add(
+        self, task: Task, spots: dict[Field, Spot], macs: int = 0, table: Table | None = None
+    ) -> None:
+        self._load.steps.append(Step(task, spots, macs, table))
 
     def _place(self, value: Value, columns: range) -> Spot:
         if isinstance(value, Slice):
@@ -177,11 +214,12 @@ class Emitter:
             )
         done = self._done.setdefault(value, [])
         for known, spot in done:
-            if known.start <= columns.start and columns.stop <= known.stop:
+            is_inside = known.start <= columns.start and columns.stop <= known.stop
+            if known == columns or (is_inside and self._layout(value) is not Layout.ROWS):
                 return spot.after(self._bytes(value, columns.start - known.start))
         if isinstance(value, Input):
-            matrix = self._cube(value.precision, len(columns))
-            spot = self._stage(value.source, self._rows, columns.start, matrix)
+            matrix = self._matrix(value, len(columns))
+            spot = self._load.stage(value.source, self._rows, columns.start, matrix)
         else:
             area = self._load.outputs if value in self._exported else self._load.internal
             spot = area.take(self._bytes(value, len(columns)))
@@ -189,14 +227,17 @@ class Emitter:
         done.append((columns, spot))
         return spot
 
-    def _stage(self, source: Source, rows: range, column: int, matrix: Matrix) -> Spot:
-        spot = self._load.inputs.take(matrix.nbytes)
-        self._load.stagings.append(Staging(source, rows, column, matrix, spot))
+    def _features(self, value: Value, columns: range) -> Spot:
+        """Places a value for the MAC array, which would turn infinity into finite junk."""
+        spot = self._place(value, columns)
+        if value.may_overflow:
+            matrix = self._matrix(value, len(columns))
+            self._load.watches[Watch(stored(value), self._rows, matrix, spot)] = None
         return spot
 
     def _vector(self, source: Source, precision: Precision, columns: range) -> Spot:
         matrix = Matrix(precision, 1, len(columns), Layout.ROWS)
-        return self._stage(source, range(1), columns.start, matrix)
+        return self._load.stage(source, range(1), columns.start, matrix)
 
     def _compute(self, value: Value, columns: range, out: Spot) -> None:
         if isinstance(value, Product):
@@ -212,29 +253,39 @@ class Emitter:
             self._combine(value, columns, out)
 
     def _runs(self, value: Value, columns: range) -> Iterator[tuple[Matrix, int]]:
-        """A task that treats all elements alike may see a cube's bytes as a line of atoms."""
+        """The cubes that a value's bytes make for tasks that treat all elements alike.
+
+        Floats are one long line of atoms, as in rocket-userspace. Integers are short lines with
+        many channels, as in ork-driver, whose int16 tables have failed on long ones.
+        """
         atoms = self._bytes(value, len(columns)) // ATOM
         channels = ATOM // value.precision.nbytes(1)
-        for run in cut(range(atoms), even_step(atoms, output.MOST_PIXELS)):
-            yield Matrix(value.precision, len(run), channels, Layout.WIDE), ATOM * run.start
+        if value.precision.is_float:
+            for run in cut(range(atoms), even_step(atoms, output.MOST_PIXELS)):
+                yield Matrix(value.precision, len(run), channels, Layout.WIDE), ATOM * run.start
+            return
+        width = max(n for n in range(1, _INTEGER_WIDTH + 1) if atoms % n == 0)
+        for run in cut(range(atoms // width), _INTEGER_SURFACES):
+            cube = Matrix(value.precision, width, channels * len(run), Layout.WIDE)
+            yield cube, ATOM * width * run.start
 
     def _look_up(self, value: Lookup, columns: range, out: Spot) -> None:
         x = self._place(value.x, columns)
         for c, offset in self._runs(value, columns):
             task = output.standalone(c)
             output.set_table(task, value.table, value.precision)
-            self._add(task, {SOURCE: x.after(offset), OUTPUT: out.after(offset)})
+            self._add(task, {SOURCE: x.after(offset), OUTPUT: out.after(offset)}, table=value.table)
 
     def _combine(self, value: Combine, columns: range, out: Spot) -> None:
         a, b = self._place(value.a, columns), self._place(value.b, columns)
         spots = {SOURCE: a, OPERAND: b, OUTPUT: out}
         for c, offset in self._runs(value, columns):
             task = output.standalone(c)
-            output.set_operand(task, c, value.operation, value.gains)
+            output.set_operand(task, c, value.operation, value.gains, value.zero_point)
             self._add(task, {name: spot.after(offset) for name, spot in spots.items()})
 
     def _combine_in_convolution(self, value: Combine, columns: range, out: Spot) -> None:
-        a, b = self._place(value.a, columns), self._place(value.b, columns)
+        a, b = self._features(value.a, columns), self._place(value.b, columns)
         elements = self._height * len(columns)
         is_large = elements > BLOCK * MOST_ROWS and elements % (8 * BLOCK) == 0
         width = 2 * BLOCK if is_large else BLOCK
@@ -246,7 +297,7 @@ class Emitter:
         for run in deal(height, ceil_div(height, MOST_ROWS), 4):
             c = Matrix(value.precision, len(run), width, Layout.TALL)
             offset = run.start * c.row_bytes
-            task = output.convolution(c, c, self._target.driver, with_readers=True)
+            task = convolution(c, c, self._target.driver)
             spots = {FEATURES: a.after(offset), WEIGHTS: weights, OUTPUT: out.after(offset)}
             self._add(task, spots | self._fuse(task, c, value.operation, b.after(offset)))
 
@@ -265,34 +316,33 @@ class Emitter:
             vector = self._vector(value.vector, value.precision, part)
             self._add(task, {SOURCE: x.after(offset), OPERAND: vector, OUTPUT: out.after(offset)})
 
-    def _tiles(self, value: Product, columns: range) -> list[range]:
+    def _tiles(self, value: Product, depth: range, columns: range) -> list[range]:
         widest = self._target.forms(value.x.precision)[0].columns
-        if value.x.precision.is_float and not value.is_sums:
+        if value.precision is Precision.FLOAT16:
             widest = _FP16_STAGE_COLUMNS
+        widest = most_columns(self._matrix(value.x, len(depth)), widest) // BLOCK * BLOCK
         return cut(columns, even_step(len(columns), widest, BLOCK))
 
     def _last_product(self, value: Product, columns: range, depth: range) -> Iterator[Result]:
-        """int16, and fp32 from a table, are only known to be written in rows."""
-        layout = Layout.TALL if value.is_sums else Layout.ROWS
-        for part in self._tiles(value, columns):
-            c = Matrix(value.precision, self._height, len(part), layout)
+        tiles = self._tiles(value, depth, columns)
+        for part in tiles:
+            c = self._matrix(value, len(part))
             out = self._load.outputs.take(c.nbytes)
             self._convolve(value, depth, part, c, out, None)
-            yield Result(c, out, part.start)
+            yield Result(c, out, part.start, len(tiles[0]))
 
     def _inner_product(self, value: Product, columns: range, out: Spot) -> None:
         """Each slice of the depth adds the one before it as its operand."""
         operand = self._place(value.operand, columns) if value.operand else None
-        size = self._bytes(value, len(columns))
-        for depth in cut(value.x.columns, value.depth):
-            is_last = depth.stop == value.x.columns.stop
-            sums = out if is_last else self._load.internal.take(size)
-            for part in self._tiles(value, columns):
-                offset = self._bytes(value, part.start - columns.start)
-                c, before = (
-                    self._cube(value.precision, len(part)),
-                    operand and operand.after(offset),
-                )
+        whole = self._matrix(value, len(columns))
+        for depth in cut(value.inner, value.depth):
+            is_last = depth.stop == value.inner.stop
+            sums = out if is_last else self._load.internal.take(whole.nbytes)
+            for part in self._tiles(value, depth, columns):
+                c = whole._replace(columns=len(part), pitch=whole.stride)
+                offset = value.precision.nbytes(part.start - columns.start) // ATOM
+                offset *= ATOM if whole.layout is Layout.ROWS else whole.stride
+                before = operand and operand.after(offset)
                 self._convolve(value, depth, part, c, sums.after(offset), before)
             operand = sums
 
@@ -305,12 +355,11 @@ class Emitter:
         out: Spot,
         operand: Spot | None,
     ) -> None:
-        a = self._cube(value.x.precision, len(depth))
+        a = self._matrix(value.x, len(depth))
         weights = self._load.weights.place(Block(value.weights, a.precision, depth, columns))
-        spots = {FEATURES: self._place(value.x, depth), WEIGHTS: weights, OUTPUT: out}
+        spots = {FEATURES: self._features(value.x, depth), WEIGHTS: weights, OUTPUT: out}
         bias = value.bias if depth.start == 0 else None
-        with_readers = bool(bias) or c.precision is Precision.FLOAT16
-        task = output.convolution(a, c, self._target.driver, with_readers=with_readers)
+        task = convolution(a, c, self._target.driver, with_readers=bool(bias))
         if bias:
             output.set_bias(task)
             wide = Precision.FLOAT32 if a.precision.is_float else Precision.INT32
@@ -319,7 +368,7 @@ class Emitter:
             spots |= self._fuse(task, c, value.operation, operand)
         if value.table:
             output.set_table(task, value.table, a.precision)
-        if not a.precision.is_float:
+        elif not a.precision.is_float:
             output.set_gain(task, value.gain, value.zero_point)
         macs = len(self._rows) * _live(depth, value.x.width) * _live(columns, value.width)
-        self._add(task, spots, macs)
+        self._add(task, spots, macs, value.table)

@@ -18,17 +18,20 @@ from pumice.compiler.chain.values import (
     Source,
     Value,
     follows_product,
+    walk,
 )
 from pumice.compiler.graph import FLOATS, Tensor
 from pumice.compiler.numerics import Mode
 from pumice.compiler.tasks.gains import Gains
 from pumice.compiler.tasks.output import Operation
-from pumice.compiler.tasks.tables import float_table
+from pumice.compiler.tasks.tables import float_table, worst_miss
 from pumice.host.types import Precision
 
 _WIDEST_ROPE = 1024
 _NARROWEST_DOMAIN = 2.0**-7  # the largest fp16 multiplier spreads it over 16 of a table's segments
 _FEWEST_INPUTS = 256  # fp16 values in a domain, if fp32 is to be rounded to them
+_WORST_MISS = 2.0**-8  # of a table, as a share of its function's value
+_LARGEST_REST = 16  # half the gap between the largest fp16 values
 _SMALL_BOUND = 4  # up to it, rounding x to fp16 costs exp about as much as its tables do
 
 
@@ -106,7 +109,7 @@ class Expansion:
     def _astype(self) -> Value:
         x = self.inside["x"]
         # Slices of K keep fp32 until the CPU has summed them, and so do the cores' shares.
-        in_parts = isinstance(x, Product) and (x.is_sliced or follows_product(x.x) or x.table)
+        in_parts = isinstance(x, Product) and (x.is_sliced or follows_product(x.x))
         return x if in_parts or self.node.dtype != np.float16 else self.forms.narrow(x)
 
     def _add(self) -> Value:
@@ -132,9 +135,8 @@ class Expansion:
         if self.node.dtype == np.int32:
             raise Refusal("the NPU doesn't multiply int32: requantize first")
         a, b = self._operand("a"), self._operand("b")
-        has_scale = forms.target.allows("scale")
         for x, vector in ((a, self._vector("b")), (b, self._vector("a"))):
-            if vector and has_scale and not forms.foldable(x):
+            if vector and forms.has_scale(x) and not forms.foldable(x):
                 return forms.scale(x, vector, gains.out)
         return forms.combine(Operation.MUL, a, b, gains)
 
@@ -148,13 +150,10 @@ class Expansion:
         return self.forms.look_up(self._operand(), self.node.attributes["table"])
 
     def _silu(self) -> Value:
-        x, name = self._operand(), self.node.op
-        is_fresh = isinstance(x, Product) and isinstance(x.x, Input)
-        if not (self.is_last and is_fresh):
-            return composites.gated(self.forms, self.forms.keep(x), name)
+        x = self._operand()
         # Making the product twice, for the gate and for x, spares the result one rounding.
-        fused = composites.with_table_in_fp32(self.forms, x, name)
-        return fused or composites.gated(self.forms, x, name)
+        repeats = self.is_last and isinstance(x, Product) and isinstance(x.x, Input)
+        return composites.gated(self.forms, x if repeats else self.forms.keep(x), self.node.op)
 
     _gelu = _silu
 
@@ -173,7 +172,10 @@ class Expansion:
     def _fp16_parts(self) -> list[Value]:
         """A float32 x as fp16, and what that leaves."""
         x, width = self.node.inputs["x"], domain(self.node)[-1]
-        return [Input(precision=FP16, width=width, source=sources.fp16_part(x, i)) for i in (0, 1)]
+        return [
+            Input(precision=FP16, width=width, source=sources.fp16_part(x, part), largest=largest)
+            for part, largest in enumerate((FP16_MAX, _LARGEST_REST))
+        ]
 
     def _rsqrt(self) -> Value:
         x = self._operand(limits=Bounds(low=FP16_NORMAL))
@@ -185,9 +187,14 @@ class Expansion:
             raise Refusal("its domain is beyond fp16's range")
         if high - low < _NARROWEST_DOMAIN:
             raise Refusal(f"its domain is narrower than {_NARROWEST_DOMAIN:.2g}, so scale x first")
-        table = float_table(self.node.attributes["curve"], low, high)
+        curve = self.node.attributes["curve"]
+        table = float_table(curve, low, high)
+        where, miss = worst_miss(table, curve, low, high)
+        if miss > _WORST_MISS:
+            raise Refusal(f"one table can't follow its curve near {where:g}, so narrow its domain")
         result = self.forms.look_up(self._operand(limits=Bounds()), table)
-        rounds = self.node.dtype == np.float32 and not isinstance(result, Product)
+        in_product = any(isinstance(v, Product) and v.table for v in walk([result]))
+        rounds = self.node.dtype == np.float32 and not in_product
         spacing = 2.0 ** (math.frexp(max(-low, high))[1] - np.finfo(np.float16).nmant - 1)
         if rounds and high - low < _FEWEST_INPUTS * spacing:
             raise Refusal(f"x would be rounded to steps of {spacing:g}, too coarse for its domain")
@@ -217,7 +224,8 @@ class Expansion:
         rows = sources.prescaled(
             node.inputs["x"], math.sqrt(eps if weight is None else eps * width)
         )
-        padded = Input(precision=FP16, width=width + 1, source=rows)
+        largest = 2.0**composites.NORM_EXPONENT
+        padded = Input(precision=FP16, width=width + 1, source=rows, largest=largest)
         spread = None if weight is None else sources.matrix(weight, (BLOCK, width))
         return composites.norm(self.forms, padded, spread)
 

@@ -10,21 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pumice.compiler.builder import Builder
-from pumice.compiler.chain import run
 from pumice.compiler.chain.expand import Expansion, can_chain, domain, reads_from_chain
-from pumice.compiler.chain.forms import FP16, Forms, columns
-from pumice.compiler.chain.share import Output
-from pumice.compiler.chain.sources import FP32_MAX
-from pumice.compiler.chain.values import BLOCK, CURE, Bounds, Input, Product, Value, walk
-from pumice.compiler.graph import FLOATS, VIEWS, Tensor
+from pumice.compiler.chain.forms import Forms, columns
+from pumice.compiler.chain.values import BLOCK, Input, Product, Value, is_int16_in_rows, walk
+from pumice.compiler.graph import VIEWS, Tensor
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.host.types import Precision
 
-_GENERATIONS = 128  # emitting a value recurses into its operands, with up to four frames for each
-_FAINT = 2.0**-17  # below it, fp16 keeps fewer than 8 bits
-_TABLE_REACH = 2**31 - 2**16  # a little below where the index of a table with a slope saturates
+_GENERATIONS = 128  # emitting a value recurses into its operands, with up to five frames for each
 
 
 class Chain:
@@ -43,51 +37,6 @@ class Chain:
         read = [x for value in values for source in value.sources for x in source.tensors]
         weights = [x for node in self.members for x in node.inputs.values() if x.op == "weight"]
         return list(dict.fromkeys([*read, *weights]))
-
-
-class Lowering:
-    """A chain, as the graph holds it once its members have left."""
-
-    def __init__(self, chain: Chain) -> None:
-        self.name = chain.name
-        self._rows = chain.forms.rows
-        self._results = {node: chain.members[node] for node in chain.exported}
-        members = [x for node in chain.members for x in (node, *node.inputs.values())]
-        self._narrows = any(x.dtype in FLOATS and x.dtype != np.float16 for x in members)
-        families = {name for value in walk(self._results.values()) for name in value.families}
-        # Lone fp16 adders and multipliers treat infinity and NaN as NumPy does.
-        is_plain = families <= {"elementwise.float16", "scale"} and "row_max" not in self.name
-        self._checks = self._narrows or not is_plain
-
-    def lower(self, builder: Builder) -> dict[Tensor, View]:
-        views = {node: builder.result(node) for node in self._results}
-        outputs = []
-        for node, value in self._results.items():
-            as_stored = value.unit == 1 and value.precision.dtype == node.dtype
-            view = views[node]
-            if not as_stored and node.dtype != np.float32:
-                view = builder.temporary(node.shape, np.float32)
-            outputs.append(Output(value, builder.reshaped(view, (self._rows, value.width))))
-        if self._checks:
-            run.check_operands(builder, outputs, self.name, CURE)
-        run.Run(builder, self._rows, [outputs]).lower()
-        for (value, view, _), (node, result) in zip(outputs, views.items(), strict=True):
-            if self._checks and value.precision.is_float:
-                self._check(builder, node, value, view)
-            if view.address != result.address:
-                builder.copy(view, builder.reshaped(result, view.shape))
-        return views
-
-    def _check(self, builder: Builder, node: Tensor, value: Value, view: View) -> None:
-        """An infinity is the right fp16 result, unless it stands for an fp32 that is finite."""
-        limit = FP32_MAX if self._narrows else math.inf
-        if isinstance(value, Product) and value.table and value.table.slope:
-            limit = _TABLE_REACH * value.unit
-        rounds = any(v.precision is FP16 and not isinstance(v, Input) for v in walk([value]))
-        tiny = _FAINT * value.unit if rounds and node.dtype != np.float16 else 0
-        problem = f"{self.name} overflowed on the NPU, which holds values in fp16"
-        subject = f"the result of {self.name}"
-        run.check(builder, view, Bounds(-limit, limit, tiny), problem, CURE, subject)
 
 
 def root(x: Tensor) -> Tensor:
@@ -112,9 +61,8 @@ def _first_column(view: Tensor) -> int | None:
 
 def _ends_chain(node: Tensor, value: Value) -> bool:
     """Whether a member lies in a form that only the CPU reads, or at the end of a long path."""
-    in_rows = isinstance(value, Product) and value.precision is Precision.INT16
     is_deep = value.generation >= _GENERATIONS and value.precision is not Precision.INT32
-    return in_rows or is_deep or node.op == "row_max"
+    return is_deep or node.op == "row_max"
 
 
 class Grouping:
@@ -183,6 +131,8 @@ class Grouping:
             value = chain.members.get(root(x)) if chain else None
             is_fresh = not value or (isinstance(value, Product) and isinstance(value.x, Input))
             takes = node.op != "matmul" or root(x) not in self._waiting
+            if value and is_int16_in_rows(value):
+                takes = "table" in node.attributes
             if takes and self._reaches(x, chain) and reads_from_chain(node, name, is_fresh):
                 names.append(name)
         # A matmul that the CPU must also hand over can't be part of the chain that it feeds.

@@ -10,50 +10,18 @@ import numpy as np
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.chain import share
 from pumice.compiler.chain.bank import bank_for
-from pumice.compiler.chain.emit import FEATURES, Emitter, Load, Result, Step, Weights
+from pumice.compiler.chain.emit import FEATURES, Emitter, Load, Result, Step, Watch, Weights
+from pumice.compiler.chain.guards import Guard
 from pumice.compiler.chain.share import Output
-from pumice.compiler.chain.values import Bounds, Source, walk
-from pumice.compiler.graph import FLOATS
+from pumice.compiler.chain.submits import Submits
+from pumice.compiler.chain.values import Product, Source, Value, stored, walk
 from pumice.compiler.lower.operands import stage
 from pumice.compiler.numerics import Encoding, Mode
-from pumice.compiler.schedule import JOB_TASKS, JOB_US
 from pumice.compiler.view import View
 from pumice.driver.base import Role
-from pumice.errors import PumiceError
-from pumice.host.call import Call
 from pumice.host.types import Precision
-from pumice.isa.geometry import workload
-from pumice.isa.registers import CNA, DPU
-
-_ALL_TINY = 2  # as check_range reports it
-
-
-def check(
-    builder: Builder,
-    view: View,
-    bounds: Bounds,
-    problem: str,
-    cure: str,
-    subject: str = "an operand",
-) -> None:
-    """Adds a step that raises unless a float array is within bounds."""
-    view = builder.dense(view)
-    call = Call(
-        "check_range", x=view.address, type=view.precision, count=view.size, **bounds._asdict()
-    )
-    tiny = f"{subject} has only values below {bounds.tiny:.2g}, which fp16 would lose"
-    call.explain = lambda code: PumiceError(f"{tiny if code == _ALL_TINY else problem}: {cure}")
-    builder.steps.append(call)
-
-
-def check_operands(builder: Builder, outputs: Sequence[Output], name: str, cure: str) -> None:
-    sources = [s for value in walk(output.value for output in outputs) for s in value.sources]
-    demands = {(x, source.bounds): None for source in sources for x in source.tensors}
-    for x, bounds in demands:
-        if x.dtype in FLOATS:
-            limits = f"[{bounds.low:.6g}, {bounds.high:.6g}]"
-            problem = f"{name} on the NPU got a NaN, or a value outside {limits}"
-            check(builder, builder.views[x], bounds, problem, cure)
+from pumice.isa.registers import CNA
+from pumice.isa.task import Enable
 
 
 class _Wave(NamedTuple):
@@ -62,23 +30,34 @@ class _Wave(NamedTuple):
 
 
 class Run:
-    def __init__(self, builder: Builder, rows: int, groups: Sequence[Sequence[Output]]) -> None:
-        self._builder = builder
+    """`guard` judges the rows of each value that the MAC array reads and that may overflow."""
+
+    def __init__(
+        self, builder: Builder, rows: int, groups: Sequence[Sequence[Output]], guard: Guard
+    ) -> None:
+        self._builder, self._rows, self._guard = builder, rows, guard
+        self._peaks: dict[Value, View] = {}
         self._target = builder.target
         self._plan = share.plan(builder.target, rows, groups)
         self._views: dict[Source, View] = {}
         self._windows = [builder.backend.window(hand) for hand in range(len(self._target.cores))]
         self._weights = {window: Weights() for window in self._windows}
-        for value in walk(output.value for output in groups[0]):
-            builder.families.update(value.families)
+        values = walk(output.value for output in groups[0])
+        builder.families.update(family for value in values for family in value.families)
+        self._factors = {stored(v.x) for v in values if isinstance(v, Product) and v.is_matmul}
 
     def lower(self) -> None:
         waves = self._waves()
+        submits = [self._submits(wave) for wave in waves]  # which may add weights
         for window, weights in self._weights.items():
             if weights.blocks:
                 self._pack(window, weights)
-        for wave in waves:
-            self._run(wave)
+        for wave, busy in zip(waves, submits, strict=True):
+            self._run(wave, busy)
+        for value, peaks in self._peaks.items():
+            # Only a matmul's weights can make a small row large again.
+            guard = self._guard if value in self._factors else self._guard.of_overflow()
+            guard.check(self._builder, peaks, peaks.size)
         cores = max(len(works) for works in self._plan.rounds)
         self._builder.remarks.append(f"split by {self._plan.split} over {cores} core(s)")
 
@@ -121,37 +100,48 @@ class Run:
         if spans:
             builder.flush(bank.buffer.span(spans[0], spans[-1] - spans[0]))
 
-    def _run(self, wave: _Wave) -> None:
-        builder = self._builder
+    def _submits(self, wave: _Wave) -> dict[int, Submits]:
         busy = {hand: load for hand, load in enumerate(wave.loads) if load.steps}
-        for jobs in zip_longest(*(self._jobs(load, len(busy)) for load in busy.values())):
+        return {hand: Submits(self._target, load, len(busy)) for hand, load in busy.items()}
+
+    def _run(self, wave: _Wave, busy: dict[int, Submits]) -> None:
+        builder = self._builder
+        for number, jobs in enumerate(zip_longest(*(submits.jobs for submits in busy.values()))):
             started = [(hand, job) for hand, job in zip(busy, jobs, strict=True) if job]
             for hand, job in started:
-                if job[0] is busy[hand].steps[0]:
-                    self._stage(hand, busy[hand])
-                self._post(hand, busy[hand], job)
+                if not number:
+                    self._stage(hand, wave.loads[hand])
+                self._post(hand, wave.loads[hand], job, is_last=job is busy[hand].jobs[-1])
             for hand, _ in started:
                 builder.wait(hand)
+        for hand, submits in busy.items():
+            builder.steps += [witness.check() for witness in submits.witnesses]
+            for watch in wave.loads[hand].watches:
+                self._measure(watch)
         for (output, rows, columns), results in wave.results.items():
-            self._gather(output, rows, columns, results)
-        for load in busy.values():
+            # One pass can only add up slices whose tasks have the same columns.
+            for tiling in dict.fromkeys(result.tiling for result in results):
+                self._gather(output, rows, columns, [r for r in results if r.tiling == tiling])
+                output = output._replace(adds=True)
+        for load in (wave.loads[hand] for hand in busy):
             for area in (load.inputs, load.internal, load.outputs):
                 builder.release(area.buffer)
 
-    def _jobs(self, load: Load, cores: int) -> list[list[Step]]:
-        """One job, unless that would be too long. A table's load stays with its user."""
-        jobs: list[list[Step]] = [[]]
-        elapsed, after_load = 0.0, False
-        for step in load.steps:
-            duration = self._target.profile.task(workload(step.task), cores)
-            is_full = len(jobs[-1]) >= JOB_TASKS - 1 or elapsed + duration > JOB_US
-            if is_full and jobs[-1] and not after_load:
-                jobs.append([])
-                elapsed = 0
-            jobs[-1].append(step)
-            elapsed += duration
-            after_load = bool(step.task.table_writes and step.task[DPU.EW_CFG.ew_lut_bypass])
-        return jobs
+    def _measure(self, watch: Watch) -> None:
+        """Raises the value's largest magnitude in each row to that of this cube."""
+        builder = self._builder
+        if not (peaks := self._peaks.get(watch.value)):
+            rows = 1 if self._plan.is_flat else self._rows
+            peaks = self._peaks[watch.value] = builder.temporary((rows,), np.float16)
+            builder.call("fill_bytes", out=peaks.address, size=2 * rows)
+        builder.call(
+            "cube_peaks",
+            cube=watch.spot.address,
+            height=watch.matrix.rows,
+            width=watch.matrix.columns,
+            rows=len(watch.rows),
+            peaks=peaks.at(watch.rows.start),
+        )
 
     def _stage(self, hand: int, load: Load) -> None:
         builder = self._builder
@@ -164,9 +154,9 @@ class Run:
             stage(builder, x, encoding, [matrix.piece(spot.address, column)], matrix.rows)
         builder.flush(load.inputs.buffer.span(0, load.inputs.size))
 
-    def _post(self, hand: int, load: Load, job: list[Step]) -> None:
+    def _post(self, hand: int, load: Load, job: list[Step], *, is_last: bool) -> None:
         on_chip = None
-        for task, spots, _ in job:
+        for task, spots, *_ in job:
             for field, spot in spots.items():
                 task.values[field.offset] = spot.area.buffer.iova + spot.offset
             shape = (CNA.DATA_SIZE0, CNA.DATA_SIZE1, CNA.CONV_CON1)
@@ -175,12 +165,13 @@ class Run:
                 *(task.values[r.offset] for r in shape),
             )
             precision = Precision(task[CNA.CONV_CON1.in_precision])
-            plain = not task.table_writes
-            if features and features == on_chip and plain and self._target.reuses_input(precision):
+            has_readers = Enable.RDMA in task.enable
+            may_reuse = self._target.reuses_input(precision, with_readers=has_readers)
+            if features and features == on_chip and may_reuse and not task.table_writes:
                 task.set(CNA.CBUF_CON0, data_reuse=1)
                 self._builder.families.add("reuse")
-            on_chip = features
-        outputs, is_last = load.outputs, job[-1] is load.steps[-1]
+            on_chip = has_readers and features
+        outputs = load.outputs
         self._builder.post(
             hand,
             [step.task for step in job],
@@ -192,7 +183,7 @@ class Run:
 
     def _gather(self, output: Output, rows: range, columns: range, results: list[Result]) -> None:
         out, value = self._shaped(output.view), output.value
-        pieces = [matrix.piece(spot.address, column) for matrix, spot, column in results]
+        pieces = [matrix.piece(spot.address, column) for matrix, spot, column, _ in results]
         scales = None
         if value.unit != 1:
             scales = np.full(len(rows), value.unit, np.float32)

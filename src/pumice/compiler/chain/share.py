@@ -26,11 +26,13 @@ from pumice.compiler.tasks.matmul import rows_that_fit
 from pumice.compiler.tasks.output import FEWEST_OPERAND_ROWS
 from pumice.compiler.view import View
 from pumice.host.sizes import ceil_div, cut, deal, even_step, round_up
+from pumice.host.types import Precision
 
 WAVE_BYTES = 16 << 20
 """A core's scratch in one wave. Past it, the chain takes another submit."""
 
 _SHARED_BYTES = 32 << 10  # less work than this isn't worth another core
+_INT16_ROWS = 64  # the most that ork-driver has written as int16 in a chain
 _LINE_UNIT = BLOCK * FEWEST_OPERAND_ROWS
 _LONGEST_LINE = 1 << 18
 
@@ -89,10 +91,17 @@ def _flat(outputs: Sequence[Output], cores: int) -> Plan:
     return Plan(_in_rounds(works, cores), "elements", is_flat=True)
 
 
+def _most_rows(target: Target, product: Product) -> int:
+    precision = product.x.precision
+    most = _INT16_ROWS if product.precision is Precision.INT16 else target.forms(precision)[0].rows
+    return min(most, rows_that_fit(precision, product.depth))
+
+
 def _shares(output: Output, cores: int) -> list[Part]:
     value = output.value
     if isinstance(value, Product) and value.is_sums and follows_product(value.x):
-        return [Part(output, value.columns, k) for k in deal(len(value.x.columns), cores, BLOCK)]
+        depths = deal(len(value.inner), cores, value.depth_unit)
+        return [Part(output, value.columns, depth) for depth in depths]
     return [Part(output, columns) for columns in deal(len(value.columns), cores, BLOCK)]
 
 
@@ -105,7 +114,8 @@ def plan(target: Target, rows: int, groups: Sequence[Sequence[Output]]) -> Plan:
         return _flat(groups[0], cores)
 
     row_bytes = sum(value.precision.nbytes(len(value.columns)) for value in values)
-    fitting = [rows_that_fit(product.x.precision, product.depth) for product in products]
+    row_bytes += sum(len(product.inner) for product in products if product.in_rows)
+    fitting = [_most_rows(target, product) for product in products]
     most = max(min(MOST_ROWS, WAVE_BYTES // row_bytes, *fitting), FEWEST_OPERAND_ROWS)
     weight_bytes = sum(
         product.x.precision.nbytes(product.x.width * product.width)

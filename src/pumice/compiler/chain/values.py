@@ -1,24 +1,30 @@
 """The primitives of a chain. Each is a matrix with the chain's rows, and one kind of task.
 
-A value lies in a cube, padded to whole blocks of columns. Its padding holds finite junk, which the
-zeros that pad every weight keep out of sums.
+A value is padded to whole blocks of columns. Its padding holds junk, which the zeros that pad every
+weight keep out of sums.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from pumice.compiler.graph import Tensor
 from pumice.compiler.tasks.gains import ONE, PLAIN, Gain, Gains
 from pumice.compiler.tasks.output import Operation
-from pumice.compiler.tasks.tables import Table
+from pumice.compiler.tasks.tables import STEP, Table
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
 from pumice.host.sizes import round_up
 from pumice.host.types import Array, Precision
 
 BLOCK = 32
+
+ROWS_DEPTH_UNIT = 512
+"""ork-driver's chained int8 products have only worked at multiples of this depth."""
 
 FP16_MAX, FP16_NORMAL = 65504.0, 2.0**-14
 
@@ -27,7 +33,7 @@ CURE = 'scale the data, or compile with place="auto"'
 
 
 class Bounds(NamedTuple):
-    """What the CPU demands of a float array. Unless it is all zero, some value reaches `tiny`."""
+    """What the CPU demands of a float array. A row is all zero, or has a value of `tiny`."""
 
     low: float = -FP16_MAX
     high: float = FP16_MAX
@@ -75,10 +81,24 @@ class Value:
     def families(self) -> list[str]:
         return []
 
+    @property
+    def peak(self) -> float:
+        """No stored float is larger than this. Beyond FP16_MAX, the value may hold infinity."""
+        return math.inf
+
+    @property
+    def may_overflow(self) -> bool:
+        return self.precision is Precision.FLOAT16 and not self.peak <= FP16_MAX
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Input(Value):
     source: Source
+    largest: float = FP16_MAX
+
+    @property
+    def peak(self) -> float:
+        return self.largest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,18 +108,23 @@ class Slice(Value):
     x: Value
     start: int = 0
 
+    @cached_property
+    def peak(self) -> float:
+        return self.x.peak
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Product(Value):
     """x @ weights, and then its output stage: a bias, a table or an operand, and a gain.
 
     A 32-bit product can only leave the chain. The CPU sums its slices of `depth`; those of an fp16
-    product are summed on chip.
+    product are summed on chip. With `in_rows`, its tasks read and write plain rows, not cubes.
     """
 
     x: Value
     weights: Resident | Array | Source
     depth: int
+    in_rows: bool = False
     bias: Source | None = None
     table: Table | None = None
     operation: Operation = Operation.ADD
@@ -113,17 +138,42 @@ class Product(Value):
 
     @property
     def is_sums(self) -> bool:
-        return self.precision.bits == 32 and not self.table
+        return self.precision.bits == 32
+
+    @property
+    def is_matmul(self) -> bool:
+        """Whether its weights are the user's, and not a matrix with which an op moves values."""
+        return not isinstance(self.weights, np.ndarray)
+
+    @property
+    def depth_unit(self) -> int:
+        return ROWS_DEPTH_UNIT if self.in_rows else BLOCK
+
+    @property
+    def inner(self) -> range:
+        """The columns of x that its tasks read, with their padding."""
+        return range(round_up(self.x.width, self.depth_unit))
+
+    @cached_property
+    def peak(self) -> float:
+        if self.table:
+            return _table_peak(self.table)
+        if self.bias or not isinstance(self.weights, np.ndarray):
+            return math.inf
+        # The CPU refuses a run in which x has overflowed.
+        sums = min(self.x.peak, FP16_MAX) * float(np.abs(self.weights).sum(0, np.float64).max())
+        return _joined_peak(self.operation, sums, self.operand.peak) if self.operand else sums
 
     @property
     def families(self) -> list[str]:
         is_fp16, is_float = self.precision is Precision.FLOAT16, self.precision.is_float
         needs = {
-            f"matmul.{self.x.precision.name.lower()}": True,
+            f"matmul.{self.x.precision.name.lower()}" + ".rows" * self.in_rows: True,
             "fused.float16": is_fp16,
             "fused.requantize": not is_float and not self.is_sums,
             "fused.operand": self.operand or (is_fp16 and self.is_sliced),
-            "fused.table" if is_fp16 else "fused.table.float32": self.table,
+            "fused.table" if is_fp16 else "fused.table.int8": self.table,
+            "table.int8.chained": self.table and self.in_rows,  # which checks the table
             "fused.bias": self.bias,
         }
         return [family for family, needed in needs.items() if needed]
@@ -137,7 +187,12 @@ class Combine(Value):
     a: Value
     b: Value
     gains: Gains = PLAIN
+    zero_point: int = 0
     diagonal: float = 0
+
+    @cached_property
+    def peak(self) -> float:
+        return _joined_peak(self.operation, self.a.peak * abs(self.diagonal or 1), self.b.peak)
 
     @property
     def families(self) -> list[str]:
@@ -170,6 +225,21 @@ class Lookup(Value):
     def families(self) -> list[str]:
         return [self.family]
 
+    @property
+    def peak(self) -> float:
+        return _table_peak(self.table)
+
+
+def _table_peak(table: Table) -> float:
+    return STEP * float(table.entries.max() + 1)
+
+
+def _joined_peak(operation: Operation, a: float, b: float) -> float:
+    """An operand that may be infinite makes the result so, however small the other is."""
+    if not max(a, b) <= FP16_MAX:
+        return math.inf
+    return {Operation.ADD: a + b, Operation.MUL: a * b}.get(operation, max(a, b))
+
 
 def walk(values: Iterable[Value]) -> list[Value]:
     """These values and all that they need."""
@@ -182,5 +252,15 @@ def walk(values: Iterable[Value]) -> list[Value]:
     return list(found)
 
 
+def stored(value: Value) -> Value:
+    """The value in whose memory this one lies."""
+    return stored(value.x) if isinstance(value, Slice) else value
+
+
 def follows_product(value: Value) -> bool:
     return any(isinstance(earlier, Product) for earlier in walk([value]))
+
+
+def is_int16_in_rows(value: Value) -> bool:
+    """A product is only known to write int16 in plain rows, and a table keeps that layout."""
+    return value.precision is Precision.INT16 and follows_product(value)

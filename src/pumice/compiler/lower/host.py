@@ -10,7 +10,7 @@ from pumice.compiler.graph import FLOATS, Tensor
 from pumice.compiler.lower import hybrid
 from pumice.compiler.tasks.gains import Gains
 from pumice.compiler.view import Address, View
-from pumice.host.types import Array
+from pumice.host.types import Array, Precision
 
 _ACTIVATIONS = ("silu", "gelu", "exp", "rsqrt")  # as the kernel numbers them
 _SEGMENTS = 1 << 14  # of a float table
@@ -73,7 +73,22 @@ def _dequantize(builder: Builder, node: Tensor, out: View) -> None:
     builder.call("dequantize", x=x, scale=scale, out=out.address, count=out.size)
 
 
+def _look_up_sums(builder: Builder, node: Tensor, out: View) -> None:
+    """As a product's own task does it: sums to indices, indices to entries, entries to int8."""
+    table, indices = node.attributes["table"], builder.temporary(node.shape, np.int16)
+    at, int16 = indices.address, indices.precision
+    sums = {"x": _dense(builder, node), "type": Precision.INT32}
+    index = {"multiplier": int(table.multiplier), "shift": table.shift}
+    builder.call("requantize", **sums, **index, out=at, out_type=int16, count=out.size)
+    entries = table.at(np.arange(-(2**15), 2**15)).astype(np.int16)
+    builder.call("translate", x=at, type=int16, results=entries, out=at, count=out.size)
+    result = {"out": out.address, "out_type": out.precision, "count": out.size}
+    builder.call("requantize", x=at, type=int16, **table.gain._asdict(), **result)
+
+
 def _activate(builder: Builder, node: Tensor, out: View) -> None:
+    if node.inputs["x"].dtype == np.int32:
+        return _look_up_sums(builder, node, out)
     fields: dict[str, Any] = {"x": _dense(builder, node), "out": out.address, "count": out.size}
     if table := node.attributes.get("table"):
         builder.call("translate", type=out.precision, results=table.results(out.dtype), **fields)

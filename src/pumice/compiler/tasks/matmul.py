@@ -87,13 +87,13 @@ def alternate_groups(task: Task, pointer: Register) -> None:
     task.set(pointer, pointer_pp_mode=1, executer_pp_en=1, pointer_pp_en=1)
 
 
-def _blank(driver: str) -> Task:
-    """Every register is written, in the order that has run under the driver.
+def _blank(with_readers: bool) -> Task:
+    """Every register is written: in rocket-userspace's order with readers, or else the vendor's.
 
     A register that is left out keeps the value of some earlier task, perhaps another process's.
     """
     blocks = Enable.CNA | Enable.CORE | Enable.DPU
-    if driver == "rknpu":
+    if not with_readers:
         return Task.blank(blocks, [*_VENDOR_PREAMBLE, DPU.S_POINTER, *_COMMON])
     registers = [DPU.S_POINTER, RDMA.S_POINTER, *_COMMON, *configuration(RDMA)]
     return Task.blank(blocks | Enable.RDMA, registers)
@@ -184,8 +184,11 @@ def set_idle_readers(task: Task, c: Matrix) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _template(a: Matrix, c: Matrix, driver: str) -> Task:
-    task = _blank(driver)
+def _template(a: Matrix, c: Matrix, driver: str, with_readers: bool) -> Task:
+    # Only rocket-userspace's programs, which start the readers, have read bf16 or written an fp16
+    # cube.
+    is_rockets = a.precision is Precision.BFLOAT16 or c.precision is Precision.FLOAT16
+    task = _blank(with_readers or is_rockets or driver == "rocket")
     _set_features(task, a)
     _set_product(task, a, c.columns)
     set_writer(task, c, a.precision, c.precision.nbytes(a.precision.group) // ATOM)
@@ -193,17 +196,24 @@ def _template(a: Matrix, c: Matrix, driver: str) -> Task:
     # other has run under rocket.
     vendor_form = driver == "rknpu"
     task.set(CORE.MISC_CFG, qd_en=vendor_form or a.precision.is_float)
-    task.set(DPU.BS_OW_CFG, od_bypass=not (vendor_form and a.precision is Precision.INT8))
+    # An int16 result is reported to run only with the weight zero point's stage skipped.
+    has_zero_point = a.precision is Precision.INT8 and c.precision is not Precision.INT16
+    task.set(DPU.BS_OW_CFG, od_bypass=not (vendor_form and has_zero_point))
     if Enable.RDMA in task.enable:
         set_idle_readers(task, c)
     return task
+
+
+def convolution(a: Matrix, c: Matrix, driver: str, *, with_readers: bool = False) -> Task:
+    """A product with no addresses yet. `with_readers` lets its output stage fetch operands."""
+    return _template(a, c, driver, with_readers).copy()
 
 
 def matmul_task(
     a: Matrix, c: Matrix, driver: str, *, features: int, weights: int, output: int
 ) -> Task:
     """C = A @ B, given the three device addresses. B is packed for A's columns and C's."""
-    task = _template(a, c, driver).copy()
+    task = convolution(a, c, driver)
     task.set(CNA.FEATURE_DATA_ADDR, feature_base_addr=features)
     task.set(CNA.DCOMP_ADDR0, decompress_addr0=weights)
     task.set(DPU.DST_BASE_ADDR, dst_base_addr=output)

@@ -11,11 +11,10 @@ from pumice.compiler.tasks.matmul import (
     Layout,
     Matrix,
     configuration,
-    matmul_task,
     set_idle_readers,
     set_writer,
 )
-from pumice.compiler.tasks.tables import Table
+from pumice.compiler.tasks.tables import MINUS_EXP, Table
 from pumice.host.types import Precision
 from pumice.isa.geometry import BOTH_READERS
 from pumice.isa.lut import INDEX_SELECT, REACH
@@ -61,19 +60,6 @@ def standalone(c: Matrix) -> Task:
     return task
 
 
-def convolution(a: Matrix, c: Matrix, driver: str, *, with_readers: bool) -> Task:
-    """A product whose output stage is yet to be set."""
-    task = matmul_task(a, c, driver, features=0, weights=0, output=0)
-    if c.precision is Precision.INT16:  # it is reported to run only with this stage skipped
-        task.set(DPU.BS_OW_CFG, od_bypass=1)
-    if not with_readers or Enable.RDMA in task.enable:
-        return task
-    order = matmul_task(a, c, "rocket", features=0, weights=0, output=0).order
-    task = Task(task.enable | Enable.RDMA, order, dict.fromkeys(order, 0) | task.values)
-    set_idle_readers(task, c)
-    return task
-
-
 def set_gain(task: Task, gain: Gain, zero_point: int = 0) -> None:
     """Requantises an integer result."""
     task.set(DPU.OUT_CVT_SCALE, out_cvt_scale=gain.multiplier)
@@ -97,12 +83,14 @@ def _set_operation(task: Task, c: Matrix, operation: Operation) -> None:
     task.set(RDMA.EW_SURF_STRIDE, ew_surf_stride=c.rows)
 
 
-def set_operand(task: Task, c: Matrix, operation: Operation, gains: Gains) -> None:
+def set_operand(
+    task: Task, c: Matrix, operation: Operation, gains: Gains, zero_point: int = 0
+) -> None:
     """Joins a second cube to a standalone task's input."""
     _set_operation(task, c, operation)
     if c.precision.is_float:
         return
-    set_gain(task, gains.out)
+    set_gain(task, gains.out, zero_point)
     task.set(DPU.EW_CFG, ew_cvt_type=1)
     task.set(DPU.BS_CFG, bs_bypass=0, bs_alu_bypass=0, bs_alu_algo=Algorithm.ADD)
     if operation is not Operation.MUL:
@@ -115,10 +103,8 @@ def set_operand(task: Task, c: Matrix, operation: Operation, gains: Gains) -> No
 
 def set_channel_operand(task: Task, c: Matrix, gain: Gain, zero_point: int) -> None:
     """Multiplies a standalone task's input by a vector."""
-    set_operand(task, c, Operation.MUL, Gains())
+    set_operand(task, c, Operation.MUL, Gains(out=gain), zero_point)
     task.set(RDMA.ERDMA_CFG, erdma_data_mode=0)
-    if not c.precision.is_float:
-        set_gain(task, gain, zero_point)
 
 
 def set_fused_operand(task: Task, c: Matrix, operation: Operation) -> None:
@@ -131,12 +117,14 @@ def set_fused_operand(task: Task, c: Matrix, operation: Operation) -> None:
 
 
 def set_table(task: Task, table: Table, precision: Precision) -> None:
-    """Looks each value up. The result is an integer, whatever type it is written in."""
+    """Looks each value up: floats as rocket-userspace does, and integers as ork-driver does."""
     if precision.is_float:
         multiplier, offset = _bits("<e", table.multiplier), _bits("<f", table.offset)
+        task.set(DPU.EW_CFG, ew_op_bypass=0)
+        task.set(DPU.OUT_CVT_SHIFT, cvt_type=1, minus_exp=MINUS_EXP)
     else:
         multiplier, offset = int(table.multiplier), int(table.offset)
-        set_gain(task, Gain.of(1))
+        set_gain(task, table.gain)
     task.set(DPU.BN_CFG, bn_bypass=0, bn_mul_bypass=0, bn_alu_bypass=0, bn_alu_algo=Algorithm.ADD)
     task.set(DPU.BN_MUL_CFG, bn_mul_operand=multiplier, bn_mul_shift_value=table.shift)
     task.set(DPU.DATA_FORMAT, bn_mul_shift_value_neg=table.shift)
@@ -146,16 +134,21 @@ def set_table(task: Task, table: Table, precision: Precision) -> None:
     task.set(DPU.LUT_INFO, lut_lo_index_select=INDEX_SELECT, lut_le_index_select=INDEX_SELECT)
     task.set(DPU.LUT_LE_START, lut_le_start=-REACH)
     task.set(DPU.LUT_LO_END, lut_lo_end=REACH)
-    task.set(DPU.LUT_LO_SLOPE_SCALE, lut_lo_slope_oflow_scale=table.slope)
     task.table_writes = table.writes
 
 
-def split_load(task: Task) -> Task:
-    """Moves a task's table into a task that precedes it, and copies one atom onto itself."""
-    load = standalone(Matrix(Precision.INT8, 1, 16, Layout.WIDE))
-    load.table_writes, task.table_writes = task.table_writes, ()
+def load_task(table: Table) -> Task:
+    """A task that only loads a table. As it must do something, it copies one atom onto itself."""
+    task = standalone(Matrix(Precision.INT8, 1, 16, Layout.WIDE))
+    task.table_writes = table.writes
+    return task
+
+
+def use_loaded_table(task: Task) -> None:
+    """Makes a lookup rely on the table that a `load_task` has left in the core."""
+    task.table_writes = ()
+    task.waived |= {"lut-not-loaded"}
     for pointer in (DPU.S_POINTER, RDMA.S_POINTER):
         if pointer.offset in task.values:
             task.set(pointer, pointer_pp_mode=0, executer_pp_en=0, pointer_pp_en=0)
             task.set(pointer, executer_pp_clear=1, pointer_pp_clear=1)
-    return load

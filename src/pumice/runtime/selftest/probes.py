@@ -13,7 +13,7 @@ import numpy as np
 from pumice.compiler import graph
 from pumice.compiler.graph import Tensor
 from pumice.compiler.tasks.gains import Gain, Gains, for_sum
-from pumice.compiler.tasks.tables import integer_table, sigmoid
+from pumice.compiler.tasks.tables import integer_table, sigmoid, sums_table
 from pumice.host.types import Array, Precision
 
 
@@ -145,6 +145,18 @@ def _behind_product(
     return (probe,)
 
 
+def _halved(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b).astype(np.float16)
+
+
+def _table_of_sums(x: Tensor, _: Tensor) -> Tensor:
+    return Tensor("silu", x.shape, np.int8, {"x": x}, table=sums_table("silu", 2.0**-14, 2.0**-4))
+
+
+def _silu_of_sums(x: Array, _: Array) -> Array:
+    return _saturated(x * 2.0**-10 * sigmoid(x * 2.0**-14), _INT8)
+
+
 def _biased(y: Any, _: Any) -> Any:
     return y + np.arange(-30, y.shape[1] - 30).astype(y.dtype)
 
@@ -173,15 +185,12 @@ PROBES: dict[str, tuple[Probe, ...]] = {
         ),
     ),
     "elementwise.int8": (*_pairs(_INT8), _row_max(_INT8)),
-    "scale": tuple(_pair("scale", p, (20, 100), (100,)) for p in (_INT8, _FP16, _INT16)),
+    "scale": tuple(_pair("scale", p, (20, 100), (100,)) for p in (_FP16, _INT16)),
     # More columns than three tasks can hold, so that each core gets several.
     "linked": tuple(_matmul(p, 4, 64, 12480, drivers=("rknpu",)) for p in (_INT8, _FP16)),
-    "reuse": (_matmul(_FP16, 4, 64, 12480),),
-    "fused.table.float32": _behind_product(
-        _FP16,
-        lambda y, _: Tensor("silu", y.shape, y.dtype, {"x": y}),
-        lambda y, _: y * sigmoid(y),
-        1e-3,
+    "reuse": (
+        Probe(_halved, _operands(_FP16, (4, 64), (64, 2400)), product, 1e-3),
+        _matmul(_FP16, 4, 64, 12480, drivers=("rocket",)),
     ),
     "table.int8.chained": _behind_product(
         _INT8,
@@ -189,6 +198,14 @@ PROBES: dict[str, tuple[Probe, ...]] = {
         lambda y, _: _gated(_narrowed(y)),
         drivers=("rknpu",),
     ),
+    "table.int16.chained": _behind_product(
+        _INT8,
+        lambda y, _: _integer_table(_requantized(y, _INT16)),
+        lambda y, _: _gated(_narrowed(y, _INT16), _INT16),
+        1e-4,
+        drivers=("rknpu",),
+    ),
+    "fused.table.int8": _behind_product(_INT8, _table_of_sums, _silu_of_sums, 1 / 127),
     "fused.bias": (
         *_behind_product(_INT8, _biased, _biased),
         *_behind_product(_FP16, _biased, _biased, 1e-4),

@@ -79,6 +79,8 @@ class Record:
     """The timing model's refitted parameters, by clock in MHz."""
     broken: list[str] = field(default_factory=list)
     """The families that were broken on purpose, on an emulator."""
+    observed: dict[str, str] = field(default_factory=dict)
+    """What the board did where no answer is right or wrong."""
 
     def put(self, step: Step) -> None:
         """Stores a step in place of any earlier run of it."""
@@ -111,6 +113,7 @@ class Record:
             "steps": [step._asdict() for step in self.steps],
             "fits": self.fits,
             "broken": self.broken,
+            "observed": self.observed,
         }
 
     def save(self) -> None:
@@ -173,7 +176,8 @@ def _parse(identity: Identity, data: dict[str, Any]) -> Record:
         raise ValueError("a step has an unknown status")
     if not all(0 < value < math.inf for fit in data["fits"].values() for value in fit.values()):
         raise ValueError("a timing parameter is not a positive number")
-    return Record(identity, steps, data["fits"], list(map(str, data["broken"])))
+    observed = {name: str(value) for name, value in data.get("observed", {}).items()}
+    return Record(identity, steps, data["fits"], list(map(str, data["broken"])), observed)
 
 
 def _digest(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.backend import Backend
+from pumice.compiler.chain.submits import ReplacedTableError
 from pumice.compiler.compile import Executable
 from pumice.compiler.families import FAMILIES
 from pumice.compiler.target import Target
@@ -17,6 +18,7 @@ from pumice.driver.discovery import open_driver
 from pumice.driver.port import System
 from pumice.errors import BusyError, DeviceError, OutOfMemoryError, PlacementError, PumiceError
 from pumice.runtime.local import LocalProgram, LocalSite, backend_for
+from pumice.runtime.selftest import nonfinite
 from pumice.runtime.selftest.probes import PROBES, Probe
 from pumice.runtime.selftest.record import (
     FAILED,
@@ -36,9 +38,10 @@ _UNFINISHED = "it started and never ended"
 
 
 def in_order(driver: str) -> list[str]:
-    """The families that a driver can run. Opt-in ones come last, as the likeliest to hang."""
+    """The families that a driver can run, with those that are likeliest to hang last."""
     names = [name for name in FAMILIES if any(driver in p.drivers for p in PROBES.get(name, ()))]
-    return sorted(names, key=lambda name: not FAMILIES[name].sources(driver))
+    names.sort(key=lambda name: not FAMILIES[name].sources(driver))
+    return sorted(names, key=lambda name: FAMILIES[name].risky)
 
 
 def error_of(result: Any, reference: Any) -> float:
@@ -121,14 +124,14 @@ class Session:
                 except (OutOfMemoryError, BusyError):
                     raise
                 except PumiceError as error:
-                    status = HUNG if isinstance(error, DeviceError) else FAILED
-                    outcomes.append((status, str(error)))
+                    hung = isinstance(error, DeviceError) and type(error) is not ReplacedTableError
+                    outcomes.append((HUNG if hung else FAILED, str(error)))
             if outcomes[-1][0] in (FAILED, HUNG):
                 return Step(family, cores, *outcomes[-1])
-        ran = sum(status == PASSED for status, _ in outcomes)
-        if not ran:
+        right = sum(status == PASSED for status, _ in outcomes)
+        if not right:
             return Step(family, cores, *outcomes[0])
-        return Step(family, cores, PASSED, f"{ran} probe(s) right, and as many controls rejected")
+        return Step(family, cores, PASSED, f"{right} probe(s) right, and as many controls rejected")
 
     def _noted(
         self, record: Record, family: str, cores: tuple[int, ...], allowed: set[str], quick: bool
@@ -137,6 +140,10 @@ class Session:
         record.put(Step(family, cores, HUNG, _UNFINISHED))
         try:
             step = self.attempt(family, cores, allowed, quick=quick)
+            is_first = step.status == PASSED and cores == self.cores[:1] and not quick
+            if is_first and family in nonfinite.FAMILIES:
+                with self._backend(family, cores, set(), alone=True) as backend:
+                    record.observed |= nonfinite.observe(backend, family)
         except (KeyboardInterrupt, DeviceError, MemoryError):
             record.steps = before  # the process lives and no job failed, so nothing is learnt
             record.save()

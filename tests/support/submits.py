@@ -1,0 +1,27 @@
+"""The submits that a compiled function makes, as a recording shows them."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from pumice.isa import trace_reader
+from pumice.isa.program import Program
+
+
+class Submit(NamedTuple):
+    pingpong: bool
+    tasks: list
+
+
+def recorded(npu, function, *arguments):
+    """The result of a function under place="npu", and its submits."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.npz")
+        with npu.record(path):
+            result = npu.compile(function, place="npu")(*arguments)
+        trace = trace_reader.read(path)
+    program = Program(trace)
+    return result, [
+        Submit(s.abi == "rknpu" and s.pingpong, [x.task for x in program.advance(s)])
+        for s in trace.submits
+    ]
