@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from pumice.torch import offload
+from pumice.torch import offload, report
 from pumice.torch.engine import Engine
 from pumice.torch.kernels import rowwise
 
@@ -29,6 +29,8 @@ def hybrid_errors(device, scale=1.0):
     losses = [each(ids, labels=ids).loss for each in (model, reference)]
     for loss in losses:
         (loss * scale).backward()
+    rows = [row for row in report(model).layers if row.place == "CPU" and row.kind != "Conv1d"]
+    assert len(rows) > 20 and all("C kernel" in row.reason for row in rows)
     errors = gradient_errors(model, reference)
     assert len(errors) == len(list(model.parameters()))
     return abs(losses[0].item() - losses[1].item()), max(errors.values())

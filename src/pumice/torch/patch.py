@@ -13,6 +13,9 @@ from torch import nn
 
 from pumice.torch.engine import Engine
 
+# Hugging Face's `kernels` package, if it is installed, wraps some of transformers' methods.
+_AUTHORS = ("torch.", "transformers.", "kernels.")
+
 _live: weakref.WeakValueDictionary[int, "Patch"] = weakref.WeakValueDictionary()
 
 
@@ -31,7 +34,7 @@ class Patch:
         _live[self.handle] = self
         own = getattr(type(module), self.method)
         origin = getattr(own, "__globals__", {}).get("__name__", "")
-        self._original = own if origin.startswith(("torch.", "transformers.")) else None
+        self._original = own if origin.startswith(_AUTHORS) else None
 
     @property
     def is_overruled(self) -> bool:
