@@ -13,11 +13,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from pumice.host.sizes import round_up
 from pumice.torch import operators
 from pumice.torch.engine import padded
 from pumice.torch.patch import Patch
 
 _BLOCK = 512
+
+_OUTLYING_TERM = 32
+"""If a term of a score may be larger, rounding its factors to fp16 would show in the softmax."""
 
 
 class AttentionPatch(Patch):
@@ -29,7 +33,7 @@ class AttentionPatch(Patch):
 
     def placement(self) -> tuple[bool, str]:
         if self.cpu_macs:
-            return True, "both products, but not of a lone query, which costs less than packing"
+            return True, "both products; a lone query and some other calls ran in PyTorch"
         return True, "both products"
 
 
@@ -98,12 +102,44 @@ def _macs(query: Tensor, key: Tensor, value: Tensor) -> int:
     return math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1])
 
 
+def _largest_terms(q: Tensor, k: Tensor) -> Tensor:
+    """A bound on what each dimension adds to a score, for each head."""
+    q, k = (x.detach().abs().amax(2, keepdim=True).float() for x in (q, k))
+    return (q * k).nan_to_num(0, 0)
+
+
+def _rounding_error(x: Tensor) -> Tensor:
+    """What x loses in the 11 bits of fp16."""
+    fraction, exponent = torch.frexp(x)
+    return torch.ldexp(fraction - fraction.half(), exponent.clamp(max=127))
+
+
+def _without_outliers(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Operands with the same softmax that suit fp16, even with biases as large as Qwen2.5's."""
+    # A graph that is being recorded can't ask about values, so it treats every dimension as large.
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not recorded and _largest_terms(q, k).max() <= _OUTLYING_TERM:
+        return q, k
+    # A softmax ignores what all keys share. Taking off the smallest can't swamp any of them.
+    k = k.float()
+    k = k - k.detach().gather(2, k.detach().abs().argmin(2, keepdim=True)).nan_to_num(0, 0, 0)
+    big_q, big_k = (x.detach().nan_to_num(0, 0, 0) for x in (q, k))
+    if not recorded:
+        terms = _largest_terms(q, k)
+        count = round_up(int((terms > _OUTLYING_TERM).sum(3).max()), 16)
+        dims = terms.topk(min(count, q.shape[3])).indices
+        big_q, big_k = (x.take_along_dim(dims, 3) for x in (big_q, big_k))
+    # Further dimensions give back what rounding takes from those that are still large.
+    q = torch.cat([q, _rounding_error(big_q), big_q], dim=3)
+    return q, torch.cat([k, big_k, _rounding_error(big_k)], dim=3)
+
+
 def _block(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, handle: int
 ) -> Tensor:
     (batch, heads, rows, _), keys = q.shape, k.shape[2]
+    stacked, k = _without_outliers(q.reshape(batch, k.shape[1], -1, q.shape[3]), k)
     k, v = padded(k), padded(v)
-    stacked = q.reshape(batch, k.shape[1], -1, q.shape[3])
     stacked_rows = stacked.shape[2]
     scores = operators.matmul(padded(stacked), k.mT, handle)
     scores = scores[:, :, :stacked_rows, :keys].reshape(batch, heads, rows, keys)
