@@ -1,5 +1,6 @@
 /* Element-wise operations and row reductions in fp32. */
 #include "kernels/encode.h"
+#include "kernels/rowwise.h"
 
 enum { SILU, GELU, EXP, RSQRT };
 
@@ -37,15 +38,23 @@ PM_KERNEL(activate, const float *x; int64_t function; double bound; float *out; 
     return share(a->count, CACHE_LINE, 16, activate_range, a);
 }
 
+/* Past the range of vexp, e^x may still be a float. It is then the square of e^(x / 2). */
+INLINE vf any_exp(vf x) {
+    const vi far = vabs(x) > 87.0f;
+    if (!vany(far)) return vexp(x);
+    const vf root = vexp(x * 0.5f);
+    return vselect(far, root * root, vexp(x));
+}
+
 static int activate_range(const void *context, int64_t first, int64_t end) {
     const activate_args *a = context;
     const float *x = a->x + first, bound = a->bound;
     float *out = a->out + first;
     const int64_t count = end - first;
     if (a->function == SILU)
-        EACH_VECTOR(count, vput(out + i, n, vget(x + i, n) / (1 + vexp(-vget(x + i, n)))));
+        EACH_VECTOR(count, vput(out + i, n, silu(vget(x + i, n))));
     else if (a->function == EXP)
-        EACH_VECTOR(count, vput(out + i, n, vexp(vget(x + i, n) - bound)));
+        EACH_VECTOR(count, vput(out + i, n, any_exp(vget(x + i, n) - bound)));
     else if (a->function == GELU)
         for (int64_t i = 0; i < count; i++) out[i] = 0.5f * x[i] * erfcf(x[i] * -0.70710678f);
     else
@@ -53,15 +62,33 @@ static int activate_range(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
-/* Joins `segments` + 1 samples over [low, high] by straight lines, and holds the ends. */
-PM_KERNEL(interpolate, const float *x; const float *samples; int64_t segments; double low;
-          double high; float *out; int64_t count;) {
-    const double gain = a->segments / (a->high - a->low);
+/* Joins samples by straight lines, and holds the ends. The points rise. To shorten the search,
+ * `index` has the segment in which each of `parts` even parts of their range starts, and one more. */
+PM_KERNEL(interpolate, const float *x; const double *points; const double *values;
+          int64_t point_count; const int32_t *index; int64_t parts; float *out; int64_t count;) {
+    const double *points = a->points, *values = a->values;
+    const int64_t last = a->point_count - 1;
+    const double low = points[0], high = points[last], gain = a->parts / (high - low);
     for (int64_t i = 0; i < a->count; i++) {
-        const double place = fmin(fmax((a->x[i] - a->low) * gain, 0), a->segments);
-        const int64_t left = least(place, a->segments - 1);
-        const double rise = (double)a->samples[left + 1] - a->samples[left];
-        a->out[i] = isnan(a->x[i]) ? NAN : a->samples[left] + rise * (place - left);
+        const double x = a->x[i];
+        if (!(low < x && x < high)) {
+            a->out[i] = isnan(x) ? NAN : values[x <= low ? 0 : last];
+            continue;
+        }
+        const double place = (x - low) * gain;
+        const int64_t part = place < a->parts ? (int64_t)place : a->parts - 1;
+        int64_t left = a->index[part], right = a->index[part + 1] + 1;
+        if (x < points[left]) left = 0; /* rounding has picked the wrong part */
+        if (x >= points[right]) right = last;
+        while (right - left > 1) {
+            const int64_t middle = (left + right) / 2;
+            if (points[middle] <= x)
+                left = middle;
+            else
+                right = middle;
+        }
+        const double share = (x - points[left]) / (points[right] - points[left]);
+        a->out[i] = values[left] + (values[right] - values[left]) * share;
     }
     return 0;
 }

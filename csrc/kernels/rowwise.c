@@ -28,7 +28,10 @@ float norm_factor(const float *x, double eps, int64_t width) {
 
 void normalise_row(const float *x, const float *weight, double eps, int64_t width, float *out) {
     const float factor = norm_factor(x, eps, width);
-    if (weight)
+    if (isinf(factor)) { /* The row is subnormal, and eps is next to nothing. */
+        const double root = sqrt(sum_of_squares(x, width) / width + eps);
+        for (int64_t i = 0; i < width; i++) out[i] = x[i] / root * (weight ? weight[i] : 1);
+    } else if (weight)
         EACH_VECTOR(width, vput(out + i, n, vget(x + i, n) * factor * vget(weight + i, n)));
     else
         EACH_VECTOR(width, vput(out + i, n, vget(x + i, n) * factor));

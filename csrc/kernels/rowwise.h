@@ -8,7 +8,12 @@
 #define gate_row PM_NAME(pm_gate_row)
 
 INLINE vf sigmoid(vf x) { return 1 / (1 + vexp(-x)); }
-INLINE vf silu(vf x) { return x / (1 + vexp(-x)); }
+INLINE vf silu(vf x) {
+    const vi far = x < -87.0f; /* e^-x overflows, though x e^x may still be a float */
+    if (!vany(far)) return x / (1 + vexp(-x));
+    const vf root = vexp(x * 0.5f);
+    return vselect(far, x * root * root, x / (1 + vexp(-x)));
+}
 INLINE vf silu_slope(vf x) { return sigmoid(x) * (1 + x * (1 - sigmoid(x))); }
 
 /* 1 / sqrt(mean(x * x) + eps). */

@@ -41,9 +41,17 @@ def test_activate(number, twin):
 def test_rsqrt_and_interpolate():
     result = run("activate", x=np.abs(X), function=3, count=X.size)
     np.testing.assert_allclose(result, np.abs(X) ** -0.5, rtol=1e-6)
-    samples = random((11,))
-    result = run("interpolate", x=X, samples=samples, segments=10, low=-3, high=7, count=X.size)
-    np.testing.assert_allclose(result, np.interp(X, np.arange(-3, 8), samples), atol=1e-6)
+    points, values = np.array([-3, -0.3, -0.2, 0, 0.1, 2, 7]), wide(random((7,)))
+    fields = {"points": points, "values": values, "point_count": 7, "count": X.size}
+    result = run("interpolate", x=X, index=np.int32([0, 1, 5, 5, 5]), parts=4, **fields)
+    np.testing.assert_allclose(result, np.interp(X, points, values), atol=1e-6)
+
+
+@pytest.mark.parametrize(("number", "twin"), [(0, lambda x: x / (1 + np.exp(-x))), (2, np.exp)])
+def test_exponentials_reach_the_ends_of_float32(number, twin):
+    x = np.linspace(-110, 88.72, X.size, dtype=np.float32).reshape(X.shape)
+    result = run("activate", x=x, function=number, count=x.size)
+    np.testing.assert_allclose(result, twin(wide(x)), rtol=2e-6, atol=2e-45)
 
 
 def test_row_max_and_softmax():

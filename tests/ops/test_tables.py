@@ -26,9 +26,12 @@ def integer_errors(device, name, dtype):
     x = np.arange(limits.min, limits.max + 1).astype(dtype)
     scales = {"in_scale": in_reach / -limits.min, "out_scale": out_reach / limits.max}
     result = on_npu(device, lambda x: op(x, **scales), x, submits=2)
-    assert (device.compile(lambda x: op(x, **scales), place="cpu")(x) == result).all()
+    on_cpu = device.compile(lambda x: op(x, **scales), place="cpu")(x)
     exact = reference(x * scales["in_scale"]) / scales["out_scale"]
-    return np.abs(result - np.clip(exact, limits.min, limits.max))
+    exact = np.clip(exact, limits.min, limits.max)
+    assert np.abs(on_cpu - exact).max() <= 0.5001
+    assert dtype == np.int16 or (on_cpu == result).all()
+    return np.abs(result - exact)
 
 
 @pytest.mark.parametrize("name", CURVES)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pumice.compiler import lookup
 from pumice.compiler.graph import FLOATS, QUANTIZED, Tensor, lift
-from pumice.compiler.lower.host import table_points
 from pumice.compiler.tasks.tables import GATES, Function, float_table, integer_table, sums_table
 from pumice.host.types import Array
 from pumice.ops import checks
@@ -39,7 +39,14 @@ def _node(
         return Tensor(name, x.shape, np.int8, {"x": x}, table=sums_table(name, step, unit))
     with np.errstate(divide="ignore", over="ignore"):  # an infinity saturates
         table = integer_table(lambda codes: function(codes * step) / unit, x.dtype)
+        limits = np.iinfo(x.dtype)
+        exact = np.rint(function(_codes(x.dtype) * step) / unit).clip(limits.min, limits.max)
+    attributes["results"] = exact.astype(x.dtype)  # the CPU has room for one for every integer
     return Tensor(name, x.shape, x.dtype, {"x": x}, table=table, **attributes)
+
+
+def _codes(dtype: np.dtype[Any]) -> Array:
+    return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, dtype=np.float64)
 
 
 @op
@@ -79,19 +86,19 @@ def _domain(domain: Any) -> tuple[float, float]:
 
 
 def _points(dtype: np.dtype[Any], low: float, high: float, in_scale: float | None) -> Array:
-    """Every value at which a table, on the CPU or the NPU, may need a `lut`'s function."""
-    points: list[Array] = []
+    """The values at which the NPU's table, or the CPU's for integers, needs a `lut`'s function."""
+    points: list[Array] = [np.zeros(0)]
 
     def note(inputs: Array) -> Array:
         points.append(inputs)
         return np.zeros_like(inputs)
 
     if dtype in FLOATS:
-        note(table_points(low, high))
-        if max(-low, high) <= np.finfo(np.float16).max:  # or else the NPU refuses it
+        if max(-low, high) <= float(np.finfo(np.float16).max):  # or else the NPU refuses it
             float_table(note, low, high)
     else:
         assert in_scale is not None
+        note(_codes(dtype) * float(in_scale))
         integer_table(lambda codes: note(codes * float(in_scale)), dtype)
     distinct: Array = np.unique(np.clip(np.concatenate(points), low, high))
     return distinct
@@ -116,20 +123,25 @@ def lut(
     is_float = x.dtype in FLOATS
     low, high = _domain(domain) if is_float or domain is not None else (-np.inf, np.inf)
 
-    def sample(inputs: Array) -> Array:
+    def sample(inputs: Array, may_fail: Array | bool = False) -> Array:
         with np.errstate(all="ignore"):
             values = np.asarray(function(np.clip(inputs, low, high)), np.float64)
         if values.shape != inputs.shape:
             raise ValueError("lut: the function must give one value for each element of an array")
         too_large = is_float & (np.abs(values) > np.finfo(np.float32).max)
-        if (wrong := np.isnan(values) | too_large).any():
+        failed = np.isnan(values) | too_large
+        if (wrong := failed & np.logical_not(may_fail)).any():
             where = f"{values[wrong][0]} at {inputs[wrong][0]:g}"
             raise ValueError(f"lut: the function gives {where}; give a domain that avoids it")
-        return values
+        return np.where(failed, np.nan, values)
 
     node = _node("lut", x, sample, in_scale, out_scale, domain=(low, high))
     # The compiler reads these samples, since what the function closes over may change later.
     points = _points(x.dtype, low, high, in_scale)
-    samples = node.attributes["samples"] = np.stack([points, sample(points)])
+    if is_float:
+        samples = lookup.follow(sample, low, high, points)
+    else:
+        samples = np.stack([points, sample(points)])
+    node.attributes["samples"] = samples
     node.attributes["curve"] = lambda inputs: np.interp(inputs, *samples)
     return node

@@ -7,18 +7,13 @@ import numpy as np
 
 from pumice.compiler.builder import Builder
 from pumice.compiler.graph import FLOATS, Tensor
+from pumice.compiler.lookup import SEGMENTS
 from pumice.compiler.lower import hybrid
 from pumice.compiler.tasks.gains import Gains
 from pumice.compiler.view import Address, View
-from pumice.host.types import Array, Precision
+from pumice.host.types import Precision
 
 _ACTIVATIONS = ("silu", "gelu", "exp", "rsqrt")  # as the kernel numbers them
-_SEGMENTS = 1 << 14  # of a float table
-
-
-def table_points(low: float, high: float) -> Array:
-    """Where the CPU samples a float `lut`."""
-    return np.linspace(low, high, _SEGMENTS + 1)
 
 
 def _dense(builder: Builder, node: Tensor, name: str = "x") -> Address:
@@ -90,13 +85,14 @@ def _activate(builder: Builder, node: Tensor, out: View) -> None:
     if node.inputs["x"].dtype == np.int32:
         return _look_up_sums(builder, node, out)
     fields: dict[str, Any] = {"x": _dense(builder, node), "out": out.address, "count": out.size}
-    if table := node.attributes.get("table"):
-        builder.call("translate", type=out.precision, results=table.results(out.dtype), **fields)
+    if "results" in node.attributes:
+        builder.call("translate", type=out.precision, results=node.attributes["results"], **fields)
     elif node.op == "lut":
-        low, high = node.attributes["domain"]
-        samples = node.attributes["curve"](table_points(low, high)).astype(np.float32)
-        fields |= {"low": low, "high": high, "segments": _SEGMENTS}
-        builder.call("interpolate", samples=samples, **fields)
+        points, values = node.attributes["samples"]
+        edges = np.linspace(points[0], points[-1], SEGMENTS + 1)
+        index = np.searchsorted(points, edges, "right").clip(1, len(points) - 1) - 1
+        fields |= {"index": index.astype(np.int32), "parts": SEGMENTS, "point_count": len(points)}
+        builder.call("interpolate", points=points, values=values, **fields)
     else:
         bound = node.attributes.get("bound", 0)
         builder.call("activate", function=_ACTIVATIONS.index(node.op), bound=bound, **fields)
