@@ -111,8 +111,9 @@ class Graph:
             op, settings = fields.typed(op, str, "an op"), fields.typed(settings, dict, "settings")
             self._nodes.append(self._node(op, self._earlier(inputs), settings))
             self._check_size(self._nodes[-1])
-            table = self._nodes[-1].attributes.get("table")
-            self._pace([table.entries] if table else ())
+            kept = self._nodes[-1].attributes
+            entries = kept["table"].entries if "table" in kept else None
+            self._pace([entries, kept.get("results"), kept.get("samples")])
 
         self.outputs = self._earlier(outputs)
         self.destinations = [self._view(**x) for x in fields.typed(destinations, list, "results")]
