@@ -5,11 +5,12 @@ so joining them is exact, and a pack outlives any change in which layers an arch
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pumice.compiler.numerics import QUANTS, ROTATION, Mode
-from pumice.compiler.tiles import TILE_DEPTH, Tiles
+from pumice.compiler.tiles import NO_FAINT, TILE_DEPTH, Tiles
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats
 from pumice.llm.files.checkpoint import Checkpoint, row_blocks
@@ -42,9 +43,10 @@ def tiles_of(checkpoint: Checkpoint, name: str, quant: str) -> Tiles:
     """Packs a block of rows at a time, so that the unpacked matrix is never in memory whole."""
     blocks = (checkpoint.read(name, rows).T for rows in row_blocks(checkpoint.shape(name)))
     try:
-        return joined([Tiles.of([block], quant) for block in blocks])
+        tiles = joined([Tiles.of([block], quant) for block in blocks])
     except ValueError as error:
         raise ModelError(f"Can't pack {name} of {checkpoint.folder}: {error}") from error
+    return replace(tiles, faint=NO_FAINT)  # a model's pack has none, and gives its folder's logits
 
 
 def joined(parts: Sequence[Tiles]) -> Tiles:

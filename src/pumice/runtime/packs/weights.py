@@ -32,13 +32,18 @@ class WeightForm(NamedTuple):
     shape: tuple[int, int]
     dtype: np.dtype[Any]
     quant: str | None
+    faint: int = 0
+    """How many of `Tiles.faint` the pack keeps. With none, it has no tensor for them."""
 
     def specs(self, name: str) -> dict[str, Spec]:
         data, scales = Tiles.layout(self.shape, numerics.weight_encoding(self.dtype, self.quant))
-        return {
+        specs = {
             f"tiles/{name}": Spec(DTYPES["U8"], data),
             f"scales/{name}": Spec(DTYPES["F32"], scales),
         }
+        if self.faint:
+            specs[f"faint/{name}"] = Spec(DTYPES["U8"], (self.faint, 12))
+        return specs
 
 
 def packed_bytes(forms: Mapping[str, WeightForm]) -> int:
@@ -57,10 +62,12 @@ class WeightWriter(Writer):
         *,
         replace: bool = True,
     ) -> None:
-        specs, described = dict(others or {}), {}
+        specs, described, self._forms = dict(others or {}), {}, forms
         for name, form in forms.items():
             specs |= form.specs(name)
             described[name] = form._asdict() | {"dtype": form.dtype.name}
+            if not form.faint:
+                del described[name]["faint"]
         weights = json.dumps(described, separators=(",", ":"))
         about = {"kind": "weights", "layout": LAYOUT, **about, "weights": weights}
         super().__init__(path, specs, about, replace=replace)
@@ -68,6 +75,8 @@ class WeightWriter(Writer):
     def write_tiles(self, name: str, tiles: Tiles) -> None:
         self.write(f"tiles/{name}", tiles.data)
         self.write(f"scales/{name}", tiles.scales)
+        if self._forms[name].faint:
+            self.write(f"faint/{name}", tiles.faint.view(np.uint8))
 
 
 class WeightReader(Reader):
@@ -82,17 +91,24 @@ class WeightReader(Reader):
             raise self.damaged("its list of weights is not valid") from None
 
     def tiles(self, name: str) -> Tiles:
-        return Tiles(*self.forms[name], self.read(f"tiles/{name}"), self.read(f"scales/{name}"))
+        form = self.forms[name]
+        arrays = [self.read(tensor) for tensor in form.specs(name)]
+        if form.faint:
+            arrays[2] = arrays[2].view(np.int32)
+        try:
+            return Tiles(form.shape, form.dtype, form.quant, *arrays)
+        except ValueError as error:
+            raise self.damaged(str(error)) from None
 
     def _form(
-        self, name: str, /, shape: Any, dtype: str, quant: str | None, **_: Any
+        self, name: str, /, shape: Any, dtype: str, quant: str | None, faint: Any = 0, **_: Any
     ) -> WeightForm:
         if dtype not in _TYPES or quant not in (None, *numerics.QUANTS):
             raise self.too_new(f"a weight of type {dtype!r} with quant={quant!r}")
         depth, columns = shape
         if not all(type(side) is int and side < 1 << 31 for side in shape):
             raise ValueError
-        form = WeightForm((depth, columns), _TYPES[dtype], quant)
+        form = WeightForm((depth, columns), _TYPES[dtype], quant, faint)
         if any(self.spec(tensor) != spec for tensor, spec in form.specs(name).items()):
             raise ValueError
         return form
@@ -108,7 +124,10 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Weight]) ->
         name.encode()  # other readers of JSON refuse a lone surrogate
     if os.fspath(path).endswith("/"):  # which `Path` would drop
         raise PackError(f"Can't write {path}: it names a folder. Give a file's name.")
-    forms = {name: WeightForm(each.shape, each.dtype, each.quant) for name, each in weights.items()}
+    forms = {
+        name: WeightForm(each.shape, each.dtype, each.quant, len(each._resident.faint))
+        for name, each in weights.items()
+    }
     with closing(WeightWriter(Path(os.path.expanduser(path)), forms, {})) as file:
         file.require_room()
         for name, weight in weights.items():
