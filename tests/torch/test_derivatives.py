@@ -13,7 +13,7 @@ import pumice
 from pumice.torch import offload, report
 from pumice.torch.kernels import rowwise
 
-pytestmark = pytest.mark.usefixtures("fused_loss", "plain_attention")
+pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss", "plain_attention")
 
 LABELS = tokens(1, 6).masked_fill(torch.arange(6) == 2, -100)
 X, V = torch.randn(2, 1, 6, 64, generator=torch.Generator().manual_seed(0))

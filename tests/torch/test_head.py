@@ -9,7 +9,7 @@ from support.torch_models import SIZES, assert_same_gradients, error, llama, tok
 
 import pumice
 
-pytestmark = pytest.mark.usefixtures("fused_loss")
+pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss")
 
 IDS = tokens(2, 16)
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pumice.torch import engine, head, offload, report
 
-pytestmark = pytest.mark.usefixtures("fused_loss")
+pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss")
 
 IDS = tokens(2, 8)
 LABELS = IDS.masked_fill(IDS % 3 == 0, -100)

@@ -18,7 +18,7 @@ from pumice.torch import offload, report
 from pumice.torch.engine import Engine
 from pumice.torch.kernels import rowwise
 
-pytestmark = pytest.mark.usefixtures("fused_loss")
+pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss")
 
 DECAY = ("A_log", "dt_bias", "in_proj_a.weight")
 

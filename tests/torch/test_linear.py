@@ -16,6 +16,8 @@ from pumice.runtime.opening import device_on
 from pumice.torch import offload, operators, report, restore
 from pumice.torch.engine import bucket, fingerprint
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 
 def network():
     torch.manual_seed(0)

@@ -19,7 +19,7 @@ from support.torch_models import (
 
 from pumice.torch import offload, report, restore
 
-pytestmark = pytest.mark.usefixtures("fused_loss")
+pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss")
 
 
 def gpt2():

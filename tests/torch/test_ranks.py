@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 from torch import nn
 
@@ -21,10 +22,11 @@ def gradients(model, rows):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
-def test_two_ranks_give_the_gradients_of_the_joint_batch(tmp_path):
+@pytest.mark.parametrize("by_torchrun", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_two_ranks_give_the_gradients_of_the_joint_batch(tmp_path, by_torchrun):
     from support.ranks import run_ranks
 
-    run_ranks([[__file__, tmp_path / str(rank)] for rank in range(2)])
+    run_ranks([[__file__, tmp_path / str(rank)] for rank in range(2)], by_torchrun=by_torchrun)
     first, second = (torch.load(tmp_path / str(rank)) for rank in range(2))
     joint, alone = gradients(network(0), slice(16)), gradients(network(0), slice(8))
     assert torch.equal(first, second)

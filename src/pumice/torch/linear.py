@@ -52,8 +52,8 @@ class LinearPatch(Patch):
         if bias is not None:
             y += bias
         # Not a view: an in-place op on a view, such as a ReLU, makes autograd skip its hooks.
-        y = torch.ops.aten._unsafe_view(y.to(dtype), (*x.shape[:-1], y.shape[1]))
-        return y
+        result: Tensor = torch.ops.aten._unsafe_view(y.to(dtype), (*x.shape[:-1], y.shape[1]))
+        return result
 
     def multiply(
         self,

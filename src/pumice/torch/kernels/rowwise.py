@@ -14,7 +14,8 @@ from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floa
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
     """`x / rms(x) * weight` along the last axis, times `silu(gate)` if given. In float32."""
-    result: Tensor = (_norm_operator if _is_traced(x) else _Norm.apply)(x, weight, gate, eps)
+    norm: Any = _norm_operator if _is_traced(x) else _Norm.apply
+    result: Tensor = norm(x, weight, gate, eps)
     return result
 
 
@@ -108,7 +109,7 @@ class _Norm(torch.autograd.Function):
         _keep_for_norm(ctx, inputs)
         return _rms_norm(*inputs)
 
-    backward = staticmethod(_differentiate_norm)  # type: ignore[assignment]
+    backward = staticmethod(_differentiate_norm)
 
 
 @torch.library.custom_op("pumice::swiglu", mutates_args=(), device_types="cpu")
