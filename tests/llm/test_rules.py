@@ -95,7 +95,9 @@ def test_every_setting_of_transformers_is_followed_or_refused_or_leaves_the_text
 
 
 def test_what_is_not_followed_is_refused_by_name(folder):
-    assert answer(folder, 1, num_beams=1, top_h=0.4, length_penalty=2, guidance_scale=None)
+    assert answer(
+        folder, 1, num_beams=1, top_h=0.4, length_penalty=2, max_length=-1, guidance_scale=None
+    )
     with pytest.raises(ModelError, match=r"generation_config\.json sets num_beams, top_h, which"):
         answer(folder, 1, num_beams=4, top_h=0.4, do_sample=True)
     with load(folder, device="cpu") as model:

@@ -74,6 +74,7 @@ BAD_LINES = {
     '{"messages": [{"role": "gpt", "content": "Hi"}]}': 'role "gpt"',
     '{"messages": [{"role": "user", "content": "Hi"}]}': "no answer",
     '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "'image' is not supported",
+    '{"messages": [{"role": "assistant", "tool_calls": [{"name": ""}]}]}': 'empty "name"',
     '{"text": "Ahoy", "prompt": "Hi"}': '"prompt" would not be learnt',
     '{"text": "Ahoy", "system": "Be brief"}': '"system" would not be learnt',
     json.dumps(ROWS[2] | {"completion": "Ahoy"}): '"completion" would not be learnt',

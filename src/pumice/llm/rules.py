@@ -67,14 +67,27 @@ class Rules:
 
     @classmethod
     def read(cls, settings: Settings) -> "Rules":
+        """A setting that is malformed or isn't built becomes the `refusal`."""
+        try:
+            return cls._read(settings)
+        except ModelError as error:
+            return cls(refusal=str(error))
+
+    @classmethod
+    def _read(cls, settings: Settings) -> "Rules":
         def count(key: str) -> int:
+            value = settings.values.get(key)
+            if key.startswith("max_") and isinstance(value, int | float) and not 0 < value < 2**31:
+                return 0  # people write -1, or a huge number, for no limit
             return settings.count(key, 0, least=0)
 
         bad_words = settings.items("bad_words_ids", list)
         samples = settings.flag("do_sample")
         not_built = _NOT_BUILT | (_NOT_BUILT_IF_SAMPLING if samples else _NOT_BUILT_IF_GREEDY)
         asked = [k for k, v in settings.values.items() if k in not_built and v not in not_built[k]]
-        cure = "which pumice doesn't follow. Remove that from the file."
+        if asked:
+            cure = "which pumice doesn't follow. Remove that from the file."
+            raise ModelError(f"{settings.source} sets {', '.join(asked)}, {cure}")
         return cls(
             biases=_biases(settings),
             bad_words=[_ids(word, "bad_words_ids", settings) for word in bad_words],
@@ -86,7 +99,6 @@ class Rules:
             max_length=count("max_length"),
             max_new_tokens=count("max_new_tokens"),
             stop_strings=list(filter(None, settings.items("stop_strings", str))),
-            refusal=f"{settings.source} sets {', '.join(asked)}, {cure}" if asked else None,
         )
 
     def check(self) -> None:

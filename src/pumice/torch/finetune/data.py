@@ -233,6 +233,8 @@ def _check_answer(message: Message) -> None:
     name = f"messages[{message.place}]"
     if not message.calls:
         _filled(message.content, f'the "content" of {name}')
+    if not all(call.name.strip() for call in message.calls):
+        raise ValueError(f'{name} has a call with an empty "name". Fill it in or remove the line.')
     if any(isinstance(call.arguments, str) for call in message.calls):
         raise ValueError(
             f'{name} has a call whose "arguments" are no JSON object. Correct them, or give '
