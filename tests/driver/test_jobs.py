@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.cli import environment
 from support.jobs import Chain, boot, from_cube, run
-from support.raw_tasks import standalone, with_lookup, with_readers, with_table
+from support.raw_tasks import matmul, standalone, with_lookup, with_readers, with_table
 
 from pumice.driver import abi
 from pumice.driver.abi import JobFlag, MemFlag
@@ -159,6 +159,12 @@ def test_long_chains_are_cut_and_fetch_their_operands_again():
     chain.check(job)
 
 
+def test_a_cut_leaves_a_task_of_the_output_stage_linked_behind_its_product():
+    chain = Chain(boot("rknpu")[1], "ab" * 256 + "c")
+    chain.tasks[-1] = standalone(4, 32, a=chain.written["b"].iova, out=chain.output.iova)
+    assert tasks_per_submit(chain.job()) == [511, 2]
+
+
 def test_chaining_can_be_turned_off():
     _, driver = boot("rknpu")
     driver.chained = False
@@ -188,25 +194,22 @@ def test_a_table_is_loaded_without_prefetch_and_again_after_a_cut(chained, submi
     copy = partial(standalone, 1, 16, Precision.INT8, a=source.iova)
     negation = np.arange(512, -513, -1)
     tasks = [with_table(copy(out=scratch.iova), negation), with_lookup(copy(out=target.iova), 32)]
+    for task in tasks:
+        task.waived = frozenset({"int8-stage-after-matmul"})  # no matmul has run on this machine
     job = driver.job(0, tasks, reads=[source], writes=[scratch, target], results=[target.span()])
     source.data[:] = range(16)
     assert submit_flags(driver, driver.flush(source.span()) + job.calls) == [JobFlag.PC] * submits
     assert target.data.view("i1").tolist() == list(range(0, -16, -1))
 
 
-def test_a_task_of_the_output_stage_alone_ends_prefetch():
+def test_only_a_job_of_plain_products_gets_the_ping_pong_flag():
     _, driver = boot("rknpu")
     chain = Chain(driver, "ac")
-    assert submit_flags(driver, chain.job().calls) == [JobFlag.PC | JobFlag.PINGPONG]
-    chain.tasks[1] = standalone(4, 32, a=chain.written["a"].iova, out=chain.output.iova)
-    assert submit_flags(driver, chain.job().calls) == [JobFlag.PC]
-
-
-def test_a_product_that_starts_the_readers_ends_prefetch():
-    _, driver = boot("rknpu")
-    chain = Chain(driver, "ac")
-    chain.tasks[1] = with_readers(chain.tasks[1])
-    assert submit_flags(driver, chain.job().calls) == [JobFlag.PC]
+    places = {"a": chain.input.iova, "b": chain.weights.iova, "c": chain.written["a"].iova}
+    plain = partial(matmul, 2, 32, 32, **places)
+    alone = standalone(4, 32, a=chain.written["a"].iova, out=chain.output.iova)
+    for second, flag in ((plain(), JobFlag.PINGPONG), (with_readers(plain()), 0), (alone, 0)):
+        assert submit_flags(driver, chain.job([plain(), second]).calls) == [JobFlag.PC | flag]
 
 
 def test_without_an_iommu_memory_is_contiguous_and_zeroed(monkeypatch):
@@ -254,7 +257,7 @@ def test_each_version_gets_what_it_knows(version, size, flags, blocked):
     with watching(driver, watch):
         Chain(driver).check()
     assert creates == {(size, flags), (size, flags | MemFlag.KERNEL_MAPPING)}
-    assert submits == {(JobFlag.PC | JobFlag.PINGPONG, blocked)}
+    assert submits == {(JobFlag.PC, blocked)}
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 

@@ -165,8 +165,10 @@ class Rknpu(KernelDriver):
             weights = _fp16_weights(reach, index)
             moves = weights and previous not in (None, weights)
             if moves or index - starts[-1] == longest:
-                starts.append(index)
-                previous = None
+                # A submit opens with a product if it can: some other tasks hang a board there.
+                products = (i for i in range(index, starts[-1], -1) if reach.views[i].conv)
+                starts.append(next(products, index))
+                previous = _fp16_weights(reach, starts[-1])
             previous = weights or previous
         return [reach.part(*ends) for ends in pairwise([*starts, len(reach.tasks)])]
 
