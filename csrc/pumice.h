@@ -23,6 +23,8 @@
 
 /* Element types, numbered as the NPU's precision fields number them. */
 enum { PM_INT8, PM_INT16, PM_FLOAT16, PM_BFLOAT16, PM_INT32, PM_FLOAT32, PM_INT4, PM_TF32 };
+/* Types that only the CPU's kernels take. */
+enum { PM_BOOL = PM_TF32 + 1, PM_UINT8, PM_UINT16, PM_UINT32, PM_INT64 };
 
 /* Returns 0, a negated errno, or a positive code of the kernel's own. */
 typedef int (*pm_function)(const void *arguments);

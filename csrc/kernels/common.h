@@ -28,6 +28,12 @@ INLINE int bits_of(int64_t type) {
 
 INLINE int size_of(int64_t type) { return type == PM_INT4 ? 1 : bits_of(type) / 8; }
 
+/* As `size_of`, and also for the types that the NPU lacks. */
+INLINE int item_size(int64_t type) {
+    if (type == PM_BOOL || type == PM_UINT8) return 1;
+    return type == PM_UINT16 ? 2 : type == PM_INT64 ? 8 : size_of(type);
+}
+
 INLINE bool is_float(int64_t type) {
     return type == PM_FLOAT16 || type == PM_BFLOAT16 || type == PM_FLOAT32 || type == PM_TF32;
 }

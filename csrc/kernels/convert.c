@@ -11,7 +11,7 @@ typedef struct {
 
 static void convert_row(const plan *p, const char *x, int64_t width, char *out) {
     _Alignas(CACHE_LINE) char values[4 * BLOCK_VALUES];
-    const int size = size_of(p->out.type);
+    const int size = item_size(p->out.type);
     if (p->x.type != p->out.type) {
         cast(x, p->x.type, width, p->out.type, has_dense_rows(p->out) ? out : values);
         if (has_dense_rows(p->out)) return;
@@ -24,7 +24,7 @@ static void convert_row(const plan *p, const char *x, int64_t width, char *out) 
 static int convert_blocks(const void *context, int64_t first, int64_t end) {
     const plan *p = context;
     const int64_t across = divide_up(p->width, p->block_width);
-    _Alignas(CACHE_LINE) char spare[4 * BLOCK_VALUES];
+    _Alignas(CACHE_LINE) char spare[8 * BLOCK_VALUES];
     for (int64_t index = first; index < end; index++) {
         const int64_t row = index / across * p->block_rows,
                       column = index % across * p->block_width;
@@ -32,7 +32,7 @@ static int convert_blocks(const void *context, int64_t first, int64_t end) {
                       width = least(p->block_width, p->width - column);
         char *out = (char *)offset_by(p->out, row, column).base;
         strided x = offset_by(p->x, row, column);
-        x = with_dense_rows(x, rows, width, spare, width * size_of(x.type));
+        x = with_dense_rows(x, rows, width, spare, width * item_size(x.type));
         if (x.type == p->out.type && has_dense_rows(p->out))
             copy_block(x, rows, width, out, p->out.row_stride);
         else

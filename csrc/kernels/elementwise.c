@@ -2,21 +2,28 @@
 #include "kernels/encode.h"
 #include "kernels/rowwise.h"
 
-enum { SILU, GELU, EXP, RSQRT };
+enum { ADD, MULTIPLY, SUBTRACT, DIVIDE };
+enum { SILU, GELU, EXP, RSQRT, RELU, SIGMOID, TANH };
 
 static int combine_rows(const void *context, int64_t first, int64_t end);
 static int activate_range(const void *context, int64_t first, int64_t end);
 static int softmax_rows(const void *context, int64_t first, int64_t end);
 
-/* x + y or x * y. A step of zero repeats one value along a row; any other means a dense row. */
+/* A step of zero repeats one value along a row; any other means a dense row. */
 PM_KERNEL(combine, const float *x; int64_t x_stride; int64_t x_step; const float *y;
-          int64_t y_stride; int64_t y_step; int64_t multiplies; float *out; int64_t rows;
+          int64_t y_stride; int64_t y_step; int64_t operation; float *out; int64_t rows;
           int64_t width;) {
+    if (a->operation < ADD || a->operation > DIVIDE) return -EINVAL;
     return share(a->rows, 1, 12 * a->width, combine_rows, a);
 }
 
 INLINE vf operand(const float *row, int64_t step, int64_t i, int n) {
     return step ? vget(row + i, n) : vsplat(*row);
+}
+
+INLINE vf combined(int64_t operation, vf x, vf y) {
+    if (operation == ADD) return x + y;
+    return operation == MULTIPLY ? x * y : operation == SUBTRACT ? x - y : x / y;
 }
 
 static int combine_rows(const void *context, int64_t first, int64_t end) {
@@ -26,7 +33,7 @@ static int combine_rows(const void *context, int64_t first, int64_t end) {
         float *out = a.out + row * a.width;
         EACH_VECTOR(a.width, {
             const vf left = operand(x, a.x_step, i, n), right = operand(y, a.y_step, i, n);
-            vput(out + i, n, a.multiplies ? left * right : left + right);
+            vput(out + i, n, combined(a.operation, left, right));
         });
     }
     return 0;
@@ -34,7 +41,7 @@ static int combine_rows(const void *context, int64_t first, int64_t end) {
 
 /* `bound` is subtracted before exp. */
 PM_KERNEL(activate, const float *x; int64_t function; double bound; float *out; int64_t count;) {
-    if (a->function < SILU || a->function > RSQRT) return -EINVAL;
+    if (a->function < SILU || a->function > TANH) return -EINVAL;
     return share(a->count, CACHE_LINE, 16, activate_range, a);
 }
 
@@ -46,6 +53,24 @@ INLINE vf any_exp(vf x) {
     return vselect(far, root * root, vexp(x));
 }
 
+INLINE vf relu(vf x) { return vselect(x <= 0, (vf){0}, x); }
+
+/* Unlike `sigmoid`, it follows the lower tail through the subnormals. */
+INLINE vf any_sigmoid(vf x) {
+    const vf power = any_exp(-vabs(x));
+    return vselect(x < 0, power, vsplat(1)) / (1 + power);
+}
+
+/* Near zero, 1 - e^-2x would lose its digits, so Taylor's series takes over. */
+INLINE vf vtanh(vf x) {
+    static const float series[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3};
+    const vf size = vabs(x), square = x * x, power = vexp(-2 * size);
+    vf sum = vsplat(-1382.0f / 155925);
+    unrolled_for (int i = 0; i < 4; i++) sum = vfma(sum, square, vsplat(series[i]));
+    const vf near = vfma(size * square, sum, size), far = (1 - power) / (1 + power);
+    return (vf)((vi)vselect(size < 0.35f, near, far) | ((vi)x & INT32_MIN));
+}
+
 static int activate_range(const void *context, int64_t first, int64_t end) {
     const activate_args *a = context;
     const float *x = a->x + first, bound = a->bound;
@@ -55,6 +80,12 @@ static int activate_range(const void *context, int64_t first, int64_t end) {
         EACH_VECTOR(count, vput(out + i, n, silu(vget(x + i, n))));
     else if (a->function == EXP)
         EACH_VECTOR(count, vput(out + i, n, any_exp(vget(x + i, n) - bound)));
+    else if (a->function == RELU)
+        EACH_VECTOR(count, vput(out + i, n, relu(vget(x + i, n))));
+    else if (a->function == SIGMOID)
+        EACH_VECTOR(count, vput(out + i, n, any_sigmoid(vget(x + i, n))));
+    else if (a->function == TANH)
+        EACH_VECTOR(count, vput(out + i, n, vtanh(vget(x + i, n))));
     else if (a->function == GELU)
         for (int64_t i = 0; i < count; i++) out[i] = 0.5f * x[i] * erfcf(x[i] * -0.70710678f);
     else

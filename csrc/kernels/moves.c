@@ -25,7 +25,7 @@ INLINE void copy_sized(int size, strided x, int64_t rows, int64_t width, char *o
 }
 
 void copy_block(strided x, int64_t rows, int64_t width, char *out, int64_t pitch) {
-    const int size = size_of(x.type);
+    const int size = item_size(x.type);
     if (has_dense_rows(x))
         for (int64_t row = 0; row < rows; row++)
             memcpy(out + row * pitch, offset_by(x, row, 0).base, width * size);
@@ -33,8 +33,10 @@ void copy_block(strided x, int64_t rows, int64_t width, char *out, int64_t pitch
         copy_sized(1, x, rows, width, out, pitch);
     else if (size == 2)
         copy_sized(2, x, rows, width, out, pitch);
-    else
+    else if (size == 4)
         copy_sized(4, x, rows, width, out, pitch);
+    else
+        copy_elements(8, x, rows, width, out, pitch);
 }
 
 typedef enum { READ, WRITE, ADD_FLOATS, ADD_INTEGERS } move;

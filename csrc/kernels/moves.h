@@ -19,7 +19,7 @@ INLINE strided offset_by(strided x, int64_t row, int64_t column) {
     return x;
 }
 
-INLINE bool has_dense_rows(strided x) { return x.column_stride == size_of(x.type); }
+INLINE bool has_dense_rows(strided x) { return x.column_stride == item_size(x.type); }
 
 void copy_block(strided x, int64_t rows, int64_t width, char *out, int64_t pitch);
 
@@ -27,7 +27,7 @@ void copy_block(strided x, int64_t rows, int64_t width, char *out, int64_t pitch
 INLINE strided with_dense_rows(strided x, int64_t rows, int64_t width, char *spare, int64_t pitch) {
     if (has_dense_rows(x)) return x;
     copy_block(x, rows, width, spare, pitch);
-    return (strided){spare, x.type, pitch, size_of(x.type)};
+    return (strided){spare, x.type, pitch, item_size(x.type)};
 }
 
 /* Transposes ATOM bytes from each of a vector's worth of columns into one vector for each row. */

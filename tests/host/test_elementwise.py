@@ -23,11 +23,37 @@ def run(kernel, shape=X.shape, dtype=np.float32, **fields):
     return out
 
 
-def test_combine():
+@pytest.mark.parametrize(
+    ("number", "twin"), [*enumerate([np.add, np.multiply, np.subtract, np.divide])]
+)
+def test_combine(number, twin):
     y = random((WIDTH,))
-    assert (run("combine", x=X, x_step=4, y=y, y_step=4, **MATRIX) == X + y).all()
-    by_row = run("combine", x=X, x_step=4, y=y, y_stride=4, multiplies=1, **MATRIX)
-    assert (by_row == X * y[:ROWS, None]).all()
+    y[:3] = 0, np.inf, np.nan
+    fields = {"x": X, "x_step": 4, "y": y, "operation": number, **MATRIX}
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(run("combine", y_step=4, **fields), twin(X, y))
+        np.testing.assert_array_equal(run("combine", y_stride=4, **fields), twin(X, y[:ROWS, None]))
+
+
+@pytest.mark.parametrize(
+    ("number", "twin"),
+    [(4, lambda x: np.maximum(x, 0)), (5, lambda x: np.exp(-np.logaddexp(0, -x))), (6, np.tanh)],
+)
+def test_activations_are_accurate_in_the_tails_and_near_zero(number, twin):
+    sizes = [*np.geomspace(1e-45, 3e38, 2000), *np.linspace(0, 110, 5000), np.inf, np.nan]
+    x = np.float32([sizes, np.negative(sizes)])
+    result = run("activate", x.shape, x=x, function=number, count=x.size)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(result, twin(wide(x)), rtol=4e-7, atol=2e-45)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32])
+def test_a_negative_gain_subtracts(dtype):
+    x = np.array([np.iinfo(dtype).min, -1, 0, 5, np.iinfo(dtype).max], dtype)
+    fields = {"x": x, "x_stride": x.itemsize, "y": x, "y_step": 1, "rows": 5, "width": 5}
+    fields |= {"type": Precision.of(dtype), "gains": np.int64([(1, 0), (-1, 0), (1, 0)])}
+    result = run("combine_integers", (5, 5), dtype, **fields)
+    assert (result == saturated(wide(x)[:, None] - wide(x), dtype)).all()
 
 
 @pytest.mark.parametrize(

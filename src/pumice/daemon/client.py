@@ -21,7 +21,7 @@ from pumice.daemon.store import Store, identity
 from pumice.daemon.turns import Turn
 from pumice.driver.base import Role
 from pumice.errors import DeviceError
-from pumice.host.types import Array
+from pumice.host.types import Array, named_type
 from pumice.isa.encoding import encoded_size
 from pumice.isa.task import Task
 from pumice.runtime.context import SCRATCH_BYTES
@@ -108,7 +108,7 @@ class Client:
         number = fields.integer(handle, "a handle")
         old = self._holdings.get(number, Weight) if number in self._holdings.by_number else None
         depth, columns = fields.integers(shape, "a weight's shape", 0, 2**31 - 1)
-        memory, dtype = self._holdings.get(mailbox, Block).data, protocol.named_type(dtype)
+        memory, dtype = self._holdings.get(mailbox, Block).data, named_type(dtype)
         count = fields.integer(faint, "a count of faint values")
         shared = protocol.tiles_in(memory, (depth, columns), dtype, quant, count)
         before, form = old.stored if old else None, (shared.shape, shared.encoding)

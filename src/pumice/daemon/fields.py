@@ -3,8 +3,8 @@
 import math
 from typing import Any, TypeVar
 
+from pumice.host.types import named_type
 from pumice.runtime.remote.description import Place
-from pumice.runtime.remote.protocol import named_type
 
 _T = TypeVar("_T")
 

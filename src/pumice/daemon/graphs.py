@@ -21,9 +21,9 @@ from pumice.daemon.holdings import Block, Holdings, Weight
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Argument
 from pumice.host.sizes import round_up
-from pumice.host.types import Array
+from pumice.host.types import Array, named_type
 from pumice.runtime.kv_cache import CacheLayer
-from pumice.runtime.remote.protocol import check_graph_size, named_type
+from pumice.runtime.remote.protocol import check_graph_size
 
 _T = TypeVar("_T")
 

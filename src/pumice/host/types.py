@@ -59,6 +59,36 @@ class Precision(IntEnum):
 _TYPES = ("i1", "i2", "f2", ml_dtypes.bfloat16, "i4", "f4", ml_dtypes.int4, "f4")
 _DTYPES: list[np.dtype[Any]] = [np.dtype(name) for name in _TYPES]
 _PRECISIONS = {precision.dtype: precision for precision in reversed(Precision)}  # not TF32
+_HOST_TYPES = ("bool", "uint8", "uint16", "uint32", "int64")  # pumice.h numbers them after TF32
+_CODES: dict[np.dtype[Any], int] = {
+    **_PRECISIONS,
+    **{np.dtype(name): code for code, name in enumerate(_HOST_TYPES, len(Precision))},
+}
+_NAMED = {dtype.name: dtype for dtype in sorted(_CODES, key=str)}
+
+FLOATS = (Precision.FLOAT16.dtype, Precision.BFLOAT16.dtype, Precision.FLOAT32.dtype)
+QUANTIZED = (Precision.INT8.dtype, Precision.INT16.dtype)
+INTEGERS = (*QUANTIZED, Precision.INT32.dtype)
+
+
+def element_code(dtype: npt.DTypeLike) -> int:
+    """The number by which the C kernels know a type. A `Precision` keeps its own."""
+    code = _CODES.get(np.dtype(dtype))
+    if code is None:
+        raise TypeError(f"no kernel takes {np.dtype(dtype)}: cast it to one of {', '.join(_NAMED)}")
+    return code
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    """What `named_type` reads back."""
+    element_code(dtype)
+    return dtype.name
+
+
+def named_type(name: object) -> np.dtype[Any]:
+    if not isinstance(name, str) or name not in _NAMED:
+        raise TypeError(f"an element type is one of {', '.join(_NAMED)}")
+    return _NAMED[name]
 
 
 class Piece(NamedTuple):

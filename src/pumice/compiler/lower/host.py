@@ -42,11 +42,12 @@ def _operand(builder: Builder, view: View, out: View, name: str) -> dict[str, An
 def _combine(builder: Builder, node: Tensor, out: View) -> None:
     a, b = (builder.views[node.inputs[name]] for name in "ab")
     fields = _operand(builder, a, out, "x") | _operand(builder, b, out, "y")
-    fields |= {"multiplies": node.op != "add", "out": out.address}
+    fields |= {"out": out.address}
     if node.dtype in FLOATS:
-        builder.call("combine", **fields)
+        builder.call("combine", operation=node.op != "add", **fields)
     else:
         gains = np.array(node.attributes.get("gains", Gains()), np.int64)
+        fields["multiplies"] = node.op != "add"
         builder.call("combine_integers", type=out.precision, gains=gains, **fields)
 
 

@@ -17,7 +17,7 @@ from pumice.compiler.view import View
 from pumice.driver.abi import CACHE_LINE
 from pumice.host.call import Argument
 from pumice.host.sizes import round_up
-from pumice.host.types import Array
+from pumice.host.types import Array, type_name
 from pumice.runtime.remote import protocol
 from pumice.runtime.remote.held import RemotePages
 from pumice.runtime.remote.link import Handle, Shared
@@ -33,7 +33,7 @@ class Place(NamedTuple):
         return np.ndarray(self.shape, self.dtype, memory.data, self.offset, self.strides)
 
     def fields(self) -> dict[str, Any]:
-        return self._asdict() | {"dtype": protocol.type_name(self.dtype)}
+        return self._asdict() | {"dtype": type_name(self.dtype)}
 
 
 class Layout:

@@ -9,8 +9,9 @@ from pumice.compiler.pages import PAGE
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.weights import Source, shape_of
 from pumice.host.sizes import ceil_div
+from pumice.host.types import type_name
 from pumice.runtime.remote.link import Link
-from pumice.runtime.remote.protocol import tiles_in, type_name
+from pumice.runtime.remote.protocol import tiles_in
 
 
 class RemoteWeight:

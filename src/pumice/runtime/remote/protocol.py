@@ -16,7 +16,7 @@ import numpy as np
 from pumice import errors
 from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.tiles import Tiles
-from pumice.host.types import Array, Precision
+from pumice.host.types import Array
 
 VERSION = 2
 
@@ -34,7 +34,6 @@ _ERRORS: dict[str, type[Exception]] = {
     for kind in (*vars(errors).values(), ValueError, TypeError, IndexError, OverflowError)
     if isinstance(kind, type) and issubclass(kind, Exception)
 }
-_TYPES = {precision.dtype.name: precision.dtype for precision in Precision}
 
 
 class Kind(IntEnum):
@@ -66,16 +65,6 @@ def check_graph_size(nodes: int, size: int) -> None:
             f"the daemon takes graphs of up to {GRAPH_NODES:,} nodes and {GRAPH_BYTES:,} bytes, "
             f"but this has {found}: compile the function in parts"
         )
-
-
-def type_name(dtype: np.dtype[Any]) -> str:
-    return Precision.of(dtype).dtype.name
-
-
-def named_type(name: object) -> np.dtype[Any]:
-    if not isinstance(name, str) or name not in _TYPES:
-        raise TypeError(f"an element type is one of {', '.join(_TYPES)}")
-    return _TYPES[name]
 
 
 def tiles_in(
