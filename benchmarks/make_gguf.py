@@ -11,7 +11,7 @@ import argparse
 import gguf
 
 from pumice.llm.folder import open_folder
-from pumice.llm.models.llama import HEAD
+from pumice.nn.decoder import HEAD
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
@@ -41,7 +41,7 @@ def main():
     writer = gguf.GGUFWriter(options.output, "llama")
     describe(writer, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for name, shape in config.tensors():
+    for name, shape in config.tensors.shapes.items():
         if name == HEAD and config.tied_head:
             continue
         full_name = name if name == HEAD else f"model.{name}"

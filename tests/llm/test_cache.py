@@ -20,10 +20,10 @@ from support.cli import COMMAND, assert_refused, environment
 import pumice
 from pumice.errors import ModelError
 from pumice.llm import load
-from pumice.llm.files import sources
-from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import open_folder
 from pumice.llm.packs import cache
+from pumice.store import sources
+from pumice.store.checkpoint import Checkpoint
 
 IDS = models.random_ids(8)
 

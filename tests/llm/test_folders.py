@@ -14,10 +14,10 @@ from support.models import edit_json, edit_tensors, save_tiny_model, transformer
 import pumice
 from pumice.errors import ModelError
 from pumice.llm import Model, load
-from pumice.llm.files.checkpoint import Checkpoint
-from pumice.llm.files.sources import Sources
 from pumice.llm.folder import open_folder
-from pumice.llm.models import read_config
+from pumice.models import read_config
+from pumice.store.checkpoint import Checkpoint
+from pumice.store.sources import Sources
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 HTML = "\n<!DOCTYPE html>\n<html><body>config.json at main</body></html>"
@@ -104,7 +104,9 @@ def test_an_index_stays_inside_its_folder(folder):
         ({"hidden_size": "64"}, ["'hidden_size'", "whole number"]),
         ({"num_key_value_heads": 3}, ["4 heads", "3 key-value"]),
         ({"intermediate_size": 128}, ["gate_proj", "[96, 64]", "[128, 64]"]),
-        ({"num_hidden_layers": 10**9}, ["layers.2."]),
+        ({"num_hidden_layers": 3}, ["layers.2."]),
+        ({"num_hidden_layers": 10**9}, ["num_hidden_layers", "limit of 4096"]),
+        ({"hidden_size": 2**30}, ["'norm.weight'", "limit"]),
     ],
 )
 def test_an_unsupported_config(changes, words, folder):
@@ -148,7 +150,7 @@ def test_files_saved_by_a_windows_editor(encoding, folder, tiny):
         path.write_text(text, encoding, newline="\r\n")
     ours, original = open_folder(folder), open_folder(tiny)
     assert ours.tokenizer.encode("the café") == original.tokenizer.encode("the café")
-    assert list(ours.config.tensors()) == list(original.config.tensors())
+    assert ours.config.tensors == original.config.tensors
 
 
 def test_a_local_folder_tries_no_connection(tiny, monkeypatch):
@@ -185,7 +187,8 @@ def test_any_config_value_loads_or_is_refused(folder):
     def check(key, value):
         (folder / "config.json").write_text(json.dumps(config | {key: value}))
         with contextlib.suppress(ModelError):
-            assert read_config(folder).context_length > 0
+            read = read_config(folder)
+            assert read.context_length > 0 and read.tensors.matrices
 
     check()
 
@@ -193,7 +196,7 @@ def test_any_config_value_loads_or_is_refused(folder):
 def test_any_header_byte_loads_or_is_refused(folder):
     path = folder / "model.safetensors"
     content = path.read_bytes()
-    tensors = dict(read_config(folder).tensors())
+    tensors = read_config(folder).tensors.shapes
 
     @settings(derandomize=True, max_examples=150, deadline=None, database=None)
     @given(

@@ -96,7 +96,7 @@ def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
 def test_the_embedding_counts_as_it_is_stored(folder):
     wide = footprint.needed_memory(open_folder(folder), "w8a8")
     edit_tensors(folder, lambda tensors: tensors.update({k: v.half() for k, v in tensors.items()}))
-    held = runner_of(load(folder, device="cpu"))._network.embedding.nbytes
+    held = runner_of(load(folder, device="cpu"))._network.embedding.table.nbytes
     assert (
         wide - footprint.needed_memory(open_folder(folder), "w8a8") == held == VOCABULARY * 64 * 2
     )

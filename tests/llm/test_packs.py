@@ -17,10 +17,10 @@ import pumice
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
 from pumice.llm import footprint, load
-from pumice.llm.files.checkpoint import row_blocks
 from pumice.llm.folder import open_folder
 from pumice.llm.packs.matrices import joined, tiles_of
 from pumice.llm.packs.packer import write_pack
+from pumice.store.checkpoint import row_blocks
 
 IDS = models.random_ids(8)
 CHAT = [{"role": "user", "content": "東京"}]
@@ -172,7 +172,7 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8 or f16")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
-        patch.setattr("pumice.llm.files.sources.Sources.digests", None)  # which would take minutes
+        patch.setattr("pumice.store.sources.Sources.digests", None)  # which would take minutes
         assert_refused(run("pack", folder, "-o", pack, "--force"), "MB are free")
     with pytest.raises(ModelError, match="changed while it was read"):
         write_pack(open_folder(folder), "f16", pack, replace=True, progress=append)
@@ -199,7 +199,7 @@ def test_a_pack_may_be_overwritten_in_use(pack):
 
 
 def test_a_matrix_packed_in_blocks_is_the_matrix_packed_whole(tiny, monkeypatch):
-    monkeypatch.setattr("pumice.llm.files.checkpoint._BLOCK_VALUES", 1)
+    monkeypatch.setattr("pumice.store.checkpoint._BLOCK_VALUES", 1)
     checkpoint = open_folder(tiny).checkpoint
     assert len(row_blocks(checkpoint.shape("lm_head.weight"))) > 1
     whole = Tiles.of([checkpoint.read("lm_head.weight").T], "w8a8")
@@ -222,7 +222,8 @@ REFUSED = {
     "weights, but no model": lambda about, _: about.update(kind="weights"),
     "kind 'next', .* Upgrade": lambda about, _: about.update(kind="next"),
     "lacks config.json": lambda _, tensors: tensors.pop("files/config.json"),
-    "lacks 'tensors/layers.2": edit_config(num_hidden_layers=1 << 30),
+    "lacks 'tensors/layers.2": edit_config(num_hidden_layers=3),
+    "limit of 4096": edit_config(num_hidden_layers=1 << 30),
     "isn't of the shape": edit_config(intermediate_size=64),
     "config.json in .*: model type 'next'": edit_config(model_type="next"),
 }

@@ -16,7 +16,8 @@ from pumice.llm.folder import open_folder
 from pumice.llm.measure.prediction import predict
 from pumice.llm.measure.reference import Reference
 from pumice.llm.model import runner_of
-from pumice.llm.models import read_config, recurrence
+from pumice.models import read_config
+from pumice.nn import recurrence
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 

@@ -11,8 +11,8 @@ from support.serving import HELLO, Script
 
 from pumice.errors import ModelError
 from pumice.llm import load, rules
-from pumice.llm.files.settings import Settings
 from pumice.llm.sampling import Sampler, Sampling
+from pumice.store.settings import Settings
 
 PROMPT = [5, 6, 7, 8]
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 import transformers
 
-from pumice.llm.files.settings import Settings
 from pumice.llm.sampling import Sampler, Sampling
+from pumice.store.settings import Settings
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 2000).astype(np.float32)
 PROMPT = np.argsort(LOGITS)[[0, 5, -1, -3]].tolist()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokenizers import pre_tokenizers
 
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Bundled
 from pumice.llm.text.tokenizer import Tokenizer
+from pumice.store.settings import Settings
+from pumice.store.small import Bundled
 
 CONTROL = ["<s>", "</s>", "<|turn|>"]
 KINDS = ["bytes", "prepend", "normalized", "first", "always", "stripping", "unigram"]

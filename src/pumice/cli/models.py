@@ -64,7 +64,7 @@ StopOption = Annotated[
 
 
 def read_user_text(file: BinaryIO, source: str) -> str:
-    from pumice.llm.files.decoding import decode_text
+    from pumice.store.decoding import decode_text
 
     content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
@@ -74,7 +74,7 @@ def read_user_text(file: BinaryIO, source: str) -> str:
 
 def typed_text(text: str) -> str:
     """Text from the command line or the keyboard. What the locale can't decode must be UTF-8."""
-    from pumice.llm.files.decoding import decode_text
+    from pumice.store.decoding import decode_text
 
     if "\0" in text or any("\udc80" <= character <= "\udcff" for character in text):
         return decode_text(os.fsencode(text), "What you typed")

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.host.background import submit
-from pumice.llm.files.adapter import open_adapter
-from pumice.llm.files.checkpoint import Checkpoint, refusal_of_other_formats
-from pumice.llm.files.overlay import overlaid, with_vocabulary
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Bundled, is_present, read_small_files
-from pumice.llm.files.sources import Sources, reading_found_files
 from pumice.llm.hub import find_config_folder, find_folder, find_pack
-from pumice.llm.models import read_config
-from pumice.llm.models.llama import EMBEDDING, HEAD, Config
 from pumice.llm.packs.matrices import DEFAULT_QUANT
 from pumice.llm.packs.pack import Pack
 from pumice.llm.rules import Rules, generation_settings
 from pumice.llm.sampling import Sampling
 from pumice.llm.text.template import ChatTemplate, read_template
 from pumice.llm.text.tokenizer import Tokenizer
+from pumice.models import read_config
+from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
+from pumice.store.adapter import open_adapter
+from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
+from pumice.store.overlay import overlaid, with_vocabulary
+from pumice.store.settings import Settings
+from pumice.store.small import Bundled, is_present, read_small_files
+from pumice.store.sources import Sources, reading_found_files
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Folder:
     adapter: str | None
     path: Path
     files: Bundled
-    config: Config
+    config: DecoderConfig
     checkpoint: Checkpoint | Pack
     coming_tokenizer: Future[Tokenizer]
     template: ChatTemplate | None
@@ -65,7 +65,7 @@ def open_folder(
         checkpoint = Pack(path)
         files = checkpoint.files
         config = read_config(files)
-        checkpoint.require(config)
+        checkpoint.require(config.tensors)
     else:
         path = find_folder(name_or_folder)
         files, checkpoint = _read_folder(path, adapter)
@@ -95,7 +95,7 @@ def open_folder(
     )
 
 
-def read_outline(name: str, quant: str | None) -> tuple[Config, str]:
+def read_outline(name: str, quant: str | None) -> tuple[DecoderConfig, str]:
     """A model's config and precision, for which its weights needn't be here."""
     if path := find_pack(name):
         pack = Pack(path)
@@ -117,10 +117,10 @@ def _read_folder(path: Path, adapter: str | os.PathLike[str] | None) -> tuple[Bu
     checkpoint = Checkpoint(path, sources)
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
-    checkpoint.require(config.tensors())
+    checkpoint.require(config.tensors.shapes.items())
     if adapter is None:
         return files, checkpoint
-    adapted = open_adapter(checkpoint, adapter, dict(config.tensors()), config.tied_head)
+    adapted = open_adapter(checkpoint, adapter, config.tensors.shapes, config.tied_head)
     files = overlaid(files, read_small_files(adapted.adapter.folder, sources))
     if (vocabulary := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
         files = with_vocabulary(files, vocabulary)

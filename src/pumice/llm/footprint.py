@@ -5,13 +5,14 @@ import numpy as np
 from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError
 from pumice.llm.folder import Folder
-from pumice.llm.models.llama import EMBEDDING, Config
-from pumice.llm.models.recurrence import STATES
-from pumice.llm.packs.matrices import matrix_shapes
+from pumice.llm.packs.matrices import matrix_forms
 from pumice.llm.packs.pack import Pack
+from pumice.nn.decoder import EMBEDDING, DecoderConfig
+from pumice.nn.loader import Loader
+from pumice.nn.recurrence import STATES
 from pumice.runtime.device import Device, copies_held_by, memory_limit_of
 from pumice.runtime.memory import available_memory
-from pumice.runtime.packs.weights import WeightForm, packed_bytes
+from pumice.runtime.packs.weights import packed_bytes
 
 # For programs, scratch and the first page of keys and values: about what the smallest models take.
 # A larger margin would refuse models that can run.
@@ -24,12 +25,9 @@ def needed_memory(folder: Folder, quant: str, copies: int = 1) -> int:
     return _device_memory(folder.config, quant, copies) + embedding + _MARGIN_BYTES
 
 
-def _device_memory(config: Config, quant: str, copies: int = 1) -> int:
-    floats = np.dtype(np.float32)
-    forms = {
-        name: WeightForm(shape, floats, quant) for name, shape in matrix_shapes(config).items()
-    }
-    return copies * packed_bytes(forms) + STATES * config.state_size * 4
+def _device_memory(config: DecoderConfig, quant: str, copies: int = 1) -> int:
+    forms = matrix_forms(config.tensors, quant, lambda name: np.dtype(np.float32))
+    return copies * packed_bytes(forms) + STATES * config.network(Loader()).state_size * 4
 
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:

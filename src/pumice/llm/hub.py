@@ -9,14 +9,14 @@ import re
 from pathlib import Path
 
 from pumice.errors import ModelError
-from pumice.llm.files.checkpoint import (
+from pumice.models import read_config
+from pumice.runtime.packs.container import is_pack
+from pumice.store.checkpoint import (
     read_index,
     refusal_of_other_formats,
     weight_files,
 )
-from pumice.llm.files.small import SMALL_FILES, check_is_not_a_stand_in
-from pumice.llm.models import read_config
-from pumice.runtime.packs.container import is_pack
+from pumice.store.small import SMALL_FILES, check_is_not_a_stand_in
 
 _OPTIONAL_FILES = [name for name in SMALL_FILES if name != "config.json"]
 # Without these a cached model counts as partly downloaded. Few models have files in a subfolder.

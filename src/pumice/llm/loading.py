@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -11,17 +11,17 @@ from typing import NamedTuple
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
 from pumice.host.background import submit
-from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
-from pumice.llm.models.layers import Loader
-from pumice.llm.models.llama import Network
 from pumice.llm.packs.cache import CacheEntry, cache_limit
-from pumice.llm.packs.matrices import joined, matrix_forms, matrix_shapes, tiles_of
+from pumice.llm.packs.matrices import joined, matrix_forms, tiles_of
 from pumice.llm.packs.pack import Pack
 from pumice.llm.runner import Progress
+from pumice.nn.decoder import Decoder
+from pumice.nn.loader import Loader
 from pumice.runtime.device import Device
 from pumice.runtime.weight import Weight
+from pumice.store.checkpoint import Checkpoint
 
 # Matrices that are read or packed while earlier ones are copied to the device.
 _AHEAD = 6
@@ -30,7 +30,7 @@ _AHEAD = 6
 class Loaded(NamedTuple):
     folder: Folder
     """The one that was given, unless that had to be read again."""
-    network: Network
+    network: Decoder
     weight_bytes: int
     cached: bool = False
 
@@ -68,7 +68,9 @@ def _if_untouched(loading: "_Loading", source: Checkpoint) -> Loaded | None:
 
 def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
     folder, quant = loading.folder, loading.quant
-    entry = CacheEntry(folder, source, matrix_forms(folder.config, source, quant), quant)
+    entry = CacheEntry(
+        folder, source, matrix_forms(folder.config.tensors, quant, source.dtype), quant
+    )
     if file := entry.open():
         with suppress(PackError), closing(file):
             return loading.from_tiles(file.tiles)._replace(cached=True)
@@ -96,14 +98,14 @@ class _Loading(NamedTuple):
     progress: Progress | None
 
     def from_tiles(self, tiles: Callable[[str], Tiles]) -> Loaded:
-        """`tiles` runs on one other thread, in the order in which networks ask."""
-        coming = iter(matrix_shapes(self.folder.config))
+        """`tiles` runs on one other thread, in the order in which the network asks."""
+        coming = iter(self.folder.config.tensors.matrices)
         started: dict[str, Future[Tiles]] = {}
 
         def take(name: str) -> Tiles:
             for each in itertools.islice(coming, _AHEAD - len(started)):
                 started[each] = submit(reader, tiles, each)
-            return (started.pop(name, None) or submit(reader, tiles, name)).result()
+            return started.pop(name).result()
 
         with ThreadPoolExecutor(1) as reader:
             return self._network(lambda names: self.device.pack(joined([*map(take, names)])))
@@ -111,12 +113,12 @@ class _Loading(NamedTuple):
     def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
         return self.from_tiles(lambda name: tiles_of(checkpoint, name, self.quant))
 
-    def _network(self, pack: Callable[[Sequence[str]], Weight]) -> Loaded:
+    def _network(self, pack: Callable[[Iterable[str]], Weight]) -> Loaded:
         config, checkpoint = self.folder.config, self.folder.checkpoint
-        total = sum(map(math.prod, matrix_shapes(config).values()))
+        total = sum(map(math.prod, config.tensors.matrices.values()))
         done = size = 0
 
-        def pack_and_count(names: Sequence[str]) -> Weight:
+        def pack_and_count(names: Iterable[str]) -> Weight:
             nonlocal done, size
             if self.folder.coming_tokenizer.done():
                 self.folder.coming_tokenizer.result()  # a damaged one ends the load now

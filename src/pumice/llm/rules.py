@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, is_present
+from pumice.store.settings import Settings
+from pumice.store.small import Place, is_present
 
 Ids = tuple[int, ...]
 

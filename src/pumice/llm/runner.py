@@ -15,7 +15,7 @@ from pumice.compiler.graph import Tensor
 from pumice.compiler.pages import PAGE
 from pumice.errors import ModelError
 from pumice.host.types import Floats
-from pumice.llm.models.llama import Network
+from pumice.nn.decoder import Decoder
 from pumice.runtime.device import Device
 
 # Called with the work done so far and the work in all.
@@ -50,9 +50,8 @@ def chunk_sizes(position: int, count: int) -> list[int]:
 
 
 class Runner:
-    def __init__(self, network: Network, device: Device) -> None:
-        config = network.config
-        cache = device.kv_cache(config.kv_layers or 1, config.kv_heads, config.head_dim)
+    def __init__(self, network: Decoder, device: Device) -> None:
+        cache = device.kv_cache(*network.cache_shape)
 
         def body(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             return network.body(x, cos, sin, cache)
@@ -188,7 +187,7 @@ class Runner:
         return count
 
     def _run(self, function: Callable[..., Floats], ids: Sequence[int], rows: int) -> Floats:
-        x = self._network.embedding[ids].astype(np.float32)
+        x = self._network.embedding(ids)
         cos, sin = self._network.config.rope.cos_sin(len(self._ids), len(ids))
         recurrence = self._network.recurrence
         advancing = recurrence.advancing(len(ids)) if recurrence else nullcontext()

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.files.settings import Settings
 from pumice.llm.rules import Steering
+from pumice.store.settings import Settings
 
 Odds = NDArray[np.floating[Any]]
 

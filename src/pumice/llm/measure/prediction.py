@@ -5,10 +5,9 @@ passes place, fuse and schedule it. Each node is then priced by the timing model
 credit for overlap, and a pass of the CPU over some memory costs the bytes that it reads.
 """
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,18 +16,20 @@ from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fuse
 from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered, tracing
 from pumice.compiler.lower import attention, route
+from pumice.compiler.lower.hybrid import States
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.place import place
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
 from pumice.host.sizes import round_up
-from pumice.host.types import Floats, Precision
+from pumice.host.types import Precision
 from pumice.isa.geometry import Workload
-from pumice.llm.models.layers import Linear, Loader, RMSNorm
-from pumice.llm.models.llama import Config
-from pumice.llm.models.recurrence import STATES
+from pumice.llm.packs.matrices import matrix_format
 from pumice.llm.runner import bucket, chunk_sizes
+from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
+from pumice.nn.loader import Loader
+from pumice.nn.recurrence import STATES
 from pumice.runtime.kv_cache import CacheLayer
 
 SLOW_SUBMIT_US = 130.0
@@ -101,34 +102,6 @@ class _Weight:
         return Tensor("weight", self.shape, _FLOAT, weight=self)
 
 
-@dataclass(frozen=True)
-class _Shapes:
-    """Stands in for a `Loader`."""
-
-    shapes: dict[str, tuple[int, ...]]
-    target: Target
-    quant: str
-    sizes: Counter[str]
-    prefix: str = ""
-    checkpoint = SimpleNamespace(table=lambda name: None)
-
-    def within(self, name: str) -> "_Shapes":
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def linear(self, *names: str, bias: bool = False) -> Linear:
-        shapes = [self.shapes[f"{self.prefix}{name}.weight"] for name in names]
-        columns = sum(shape[0] for shape in shapes)
-        weight: Any = _Weight(self.target, (shapes[0][1], columns), self.quant)
-        self.sizes["layer" if self.prefix else "head"] += weight.nbytes
-        return Linear(weight, np.zeros(columns, _FLOAT) if bias else None)
-
-    def norm(self, name: str, eps: float) -> RMSNorm:
-        return RMSNorm(self.float32(f"{name}.weight"), eps)
-
-    def float32(self, name: str) -> Floats:
-        return np.zeros(self.shapes[self.prefix + name], _FLOAT)
-
-
 def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
     profile, a = target.profile, node.inputs["a"]
     schedule = route.schedule(node, target if on_npu else CPU)
@@ -190,33 +163,46 @@ def _priced(output: Tensor, target: Target, tokens: range) -> Work:
 
 
 class _Sketch:
-    """One layer of each kind in a network, which stands for the others, and its head."""
+    """A network without data. Of the layers that are alike, the first stands for the others."""
 
-    def __init__(self, config: Config, quant: str, target: Target) -> None:
-        self.config, self.target = config, target
-        self._layers, self.weight_bytes = [], 0
-        for one, count in config.kinds():
-            sizes = Counter[str]()
-            loader = _Shapes(dict(one.tensors()), target, quant, sizes)
-            self._network = one.network(cast(Loader, loader))
-            self._layers.append((self._network.layers[0], count))
-            self.weight_bytes += count * sizes["layer"]
-        self.weight_bytes += sizes["head"]
-        self._pages = Pages(Backend(CPU, None), 1, config.kv_heads, config.head_dim)
+    def __init__(self, config: DecoderConfig, quant: str, target: Target) -> None:
+        self.config, self.target, self.weight_bytes = config, target, 0
+
+        def pack(matrices: Mapping[str, tuple[int, int]]) -> _Weight:
+            name, (depth, _) = next(iter(matrices.items()))
+            shape = (depth, sum(columns for _, columns in matrices.values()))
+            weight = _Weight(target, shape, matrix_format(name, quant))
+            self.weight_bytes += weight.nbytes
+            return weight
+
+        self.network = config.network(Loader(pack=pack))
+        self._pages = Pages(Backend(CPU, None), 1, *self.network.cache_shape[1:])
+        self._kinds: dict[object, list[Layer]] = {}
+        for layer in self.network.layers:
+            nodes = ordered([self._trace(layer, 1)])
+            encodings = [x.attributes["weight"].encoding for x in nodes if x.op == "weight"]
+            self._kinds.setdefault((layer.state, *map(repr, nodes), *encodings), []).append(layer)
+
+    def _trace(self, layer: Layer, rows: int) -> Tensor:
+        x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
+        angles = Tensor("input", (rows, len(self.config.rope.frequencies)), _FLOAT)
+        is_recurrent = isinstance(layer.state, Recurrent)
+        memory = (
+            (States(self.network.state_size), 0) if is_recurrent else CacheLayer(self._pages, 0)
+        )
+        with tracing():
+            return layer(x, angles, angles, memory)
 
     def body(self, rows: int, tokens: range) -> Work:
-        x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
-        angles = Tensor("input", self.config.rope.cos_sin(0, rows)[0].shape, _FLOAT)
         work = Work()
-        for layer, count in self._layers:
-            with tracing():
-                output = layer(x, angles, angles, CacheLayer(self._pages, 0))
-            work = work.plus(_priced(output, self.target, tokens), count)
+        for layers in self._kinds.values():
+            one = _priced(self._trace(layers[0], rows), self.target, tokens)
+            work = work.plus(one, len(layers))
         return work
 
     def head(self) -> Work:
         with tracing():
-            output = self._network.head(Tensor("input", (1, self.config.hidden_size), _FLOAT))
+            output = self.network.head(Tensor("input", (1, self.config.hidden_size), _FLOAT))
         return _priced(output, self.target, range(0))
 
     def speed(self, work: Work, tokens: int, context: int) -> Speed:
@@ -226,20 +212,23 @@ class _Sketch:
         return Speed(tokens, context, *rates, work.npu_us, work.cpu_us, work.tasks, work.submits)
 
 
-def predict(config: Config, quant: str, target: Target, prompt: int, context: int) -> Prediction:
+def predict(
+    config: DecoderConfig, quant: str, target: Target, prompt: int, context: int
+) -> Prediction:
     """For a prompt of `prompt` tokens, and for the token that follows `context` others."""
     sketch = _Sketch(config, quant, target)
+    state_size, (layers, heads, head_dim) = sketch.network.state_size, sketch.network.cache_shape
     prefill, position = sketch.head(), 0
     # The last token goes by itself, after a snapshot of the recurrent state.
-    for size in [*chunk_sizes(0, prompt - 1), 1] if config.state_size else chunk_sizes(0, prompt):
+    for size in [*chunk_sizes(0, prompt - 1), 1] if state_size else chunk_sizes(0, prompt):
         prefill = prefill.plus(sketch.body(bucket(size), range(position, position + size)))
         position += size
     decode = sketch.head().plus(sketch.body(1, range(context, context + 1)))
 
-    head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(config.head_dim, 32)) + 2 * _FLOAT.itemsize
-    kv_bytes = (config.kv_layers or 1) * config.kv_heads * head_bytes
+    head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(head_dim, 32)) + 2 * _FLOAT.itemsize
+    kv_bytes = layers * heads * head_bytes
     addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
-    fixed = sketch.weight_bytes + _SCRATCH_BYTES + STATES * config.state_size * _FLOAT.itemsize
+    fixed = sketch.weight_bytes + _SCRATCH_BYTES + STATES * state_size * _FLOAT.itemsize
     cache = kv_bytes * round_up(max(prompt, context + 1), PAGE)
     room = max(0, min(addressable - _SCRATCH_BYTES, MOST_MEMORY - fixed))
     return Prediction(

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from pumice.errors import ModelError
 from pumice.host.types import Floats
-from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder
 from pumice.llm.measure.reference import Reference
 from pumice.llm.model import Model
 from pumice.llm.runner import Progress
+from pumice.store.checkpoint import Checkpoint
 
 # A long text is scored in windows of this many tokens, each from an empty context.
 WINDOW = 512

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice.host.types import Floats
-from pumice.llm.models import qwen3_5
-from pumice.llm.models.layers import Tensors
-from pumice.llm.models.llama import EMBEDDING, HEAD, Config
+from pumice.models import qwen3_5
+from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
+from pumice.nn.loader import Tensors
 
 # Rows of a weight that are converted to float32 at a time.
 _BLOCK = 4096
@@ -23,9 +23,10 @@ def _sigmoid(x: Floats) -> Floats:
 
 
 class Reference:
-    def __init__(self, config: Config, checkpoint: Tensors) -> None:
+    def __init__(self, config: DecoderConfig, checkpoint: Tensors) -> None:
         self._config = config
         self._checkpoint = checkpoint
+        self._names = config.tensors.shapes
 
     def logits(self, ids: Sequence[int]) -> Floats:
         x = self._checkpoint.table(EMBEDDING)[list(ids)].astype(np.float32)
@@ -33,7 +34,7 @@ class Reference:
             layer = f"layers.{index}"
             x += self._mix(self._norm(x, f"{layer}.input_layernorm"), index)
             x += self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
-        return self._linear(self._norm(x, "norm"), HEAD.removesuffix(".weight"), bias=False)
+        return self._linear(self._norm(x, "norm"), HEAD.removesuffix(".weight"))
 
     def _mix(self, x: Floats, layer: int) -> Floats:
         if isinstance(self._config, qwen3_5.Config) and self._config.recurrent[layer]:
@@ -43,7 +44,7 @@ class Reference:
     def _delta_net(self, config: qwen3_5.Config, x: Floats, name: str) -> Floats:
         taps, key_heads, heads, key_dim, value_dim = config.delta
         qkv, z, b, a = (
-            self._linear(x, f"{name}.in_proj_{part}", bias=False) for part in ("qkv", "z", "b", "a")
+            self._linear(x, f"{name}.in_proj_{part}") for part in ("qkv", "z", "b", "a")
         )
         conv, a_log, dt_bias, norm = (
             self._checkpoint.float32(f"{name}.{part}")
@@ -63,20 +64,18 @@ class Reference:
             state += k[t].swapaxes(1, 2) * (beta[t, :, None, None] * (v[t] - k[t] @ state))
             out[t] = q[t] @ state / math.sqrt(key_dim)
         gated = (self._unit(out) * norm).reshape(z.shape) * z * _sigmoid(z)
-        return self._linear(gated, f"{name}.out_proj", bias=False)
+        return self._linear(gated, f"{name}.out_proj")
 
     def _attention(self, x: Floats, name: str) -> Floats:
         config = self._config
         q, k, v = (
-            self._linear(x, f"{name}.{part}_proj", config.qkv_bias).reshape(
-                len(x), -1, config.head_dim
-            )
+            self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, config.head_dim)
             for part in "qkv"
         )
         gate = None
         if isinstance(config, qwen3_5.Config):
             q, gate = q[:, ::2], q[:, 1::2]
-        if config.qk_norm:
+        if f"{name}.q_norm.weight" in self._names:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = self._rotate(q), self._rotate(k)
         future = np.triu(np.full((len(x), len(x)), -np.inf, np.float32), 1)
@@ -88,7 +87,7 @@ class Reference:
             mixed[:, head] = odds @ v[:, shared] / odds.sum(axis=1, keepdims=True)
         if gate is not None:
             mixed *= _sigmoid(gate)
-        return self._linear(mixed.reshape(len(x), -1), f"{name}.o_proj", config.output_bias)
+        return self._linear(mixed.reshape(len(x), -1), f"{name}.o_proj")
 
     def _rotate(self, x: Floats) -> Floats:
         cos, sin = (table[:, None] for table in self._config.rope.cos_sin(0, len(x)))
@@ -96,26 +95,25 @@ class Reference:
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def _mlp(self, x: Floats, name: str) -> Floats:
-        bias = self._config.mlp_bias
-        gate = self._linear(x, f"{name}.gate_proj", bias)
+        gate = self._linear(x, f"{name}.gate_proj")
         gate *= _sigmoid(gate)
-        gate *= self._linear(x, f"{name}.up_proj", bias)
-        return self._linear(gate, f"{name}.down_proj", bias)
+        gate *= self._linear(x, f"{name}.up_proj")
+        return self._linear(gate, f"{name}.down_proj")
 
     def _norm(self, x: Floats, name: str) -> Floats:
         weight = self._checkpoint.float32(f"{name}.weight")
-        return self._unit(x) * (1 + weight if self._config.zero_centred_norms else weight)
+        return self._unit(x) * (1 + weight if isinstance(self._config, qwen3_5.Config) else weight)
 
     def _unit(self, x: Floats) -> Floats:
         unit: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.norm_eps)
         return unit
 
-    def _linear(self, x: Floats, name: str, bias: bool) -> Floats:
+    def _linear(self, x: Floats, name: str) -> Floats:
         weight = self._checkpoint.read(f"{name}.weight")
         result = np.empty((len(x), len(weight)), np.float32)
         for start in range(0, len(weight), _BLOCK):
             block = slice(start, start + _BLOCK)
             result[:, block] = x @ weight[block].astype(np.float32).T
-        if bias:
+        if f"{name}.bias" in self._names:
             result += self._checkpoint.float32(f"{name}.bias")
         return result

@@ -20,10 +20,10 @@ from typing import NamedTuple
 from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
 from pumice.host.draft import sweep
-from pumice.llm.files.checkpoint import Checkpoint
 from pumice.llm.folder import Folder
 from pumice.runtime.packs.container import FORMAT_VERSION
 from pumice.runtime.packs.weights import WeightForm, WeightReader, WeightWriter
+from pumice.store.checkpoint import Checkpoint
 from pumice.version import VERSION
 
 VARIABLE = "PUMICE_CACHE_GB"

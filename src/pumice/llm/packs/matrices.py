@@ -4,8 +4,9 @@ Packs hold each matrix by itself, under its name in the checkpoint. A column has
 so joining them is exact, and a pack outlives any change in which layers an architecture fuses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from pumice.compiler.numerics import QUANTS, ROTATION, Mode
 from pumice.compiler.tiles import NO_FAINT, TILE_DEPTH, Tiles
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats
-from pumice.llm.files.checkpoint import Checkpoint, row_blocks
-from pumice.llm.models.llama import EMBEDDING, Config
+from pumice.nn.loader import Listing
 from pumice.runtime.packs.weights import WeightForm
+from pumice.store.checkpoint import Checkpoint, row_blocks
 
 DEFAULT_QUANT = "w8a8"
 
@@ -25,25 +26,29 @@ def check_quant(quant: str | None) -> None:
         raise ValueError(f"quant must be {' or '.join(QUANTS)}, not {quant!r}.")
 
 
-def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
-    """The [K, N] of each tensor that is packed."""
+def matrix_format(name: str, quant: str) -> str:
+    """The format of one matrix in a model of that precision. Every matrix has the model's.
+
+    Loading, packs, memory estimates and predictions all ask here. Matrices that a `Linear` joins
+    must get the same answer.
+    """
+    return quant
+
+
+def matrix_forms(
+    tensors: Listing, quant: str, dtype: Callable[[str], np.dtype[Any]]
+) -> dict[str, WeightForm]:
     return {
-        name: (shape[1], shape[0])
-        for name, shape in config.tensors()
-        if len(shape) == 2 and name != EMBEDDING
+        name: WeightForm(shape, dtype(name), matrix_format(name, quant))
+        for name, shape in tensors.matrices.items()
     }
-
-
-def matrix_forms(config: Config, checkpoint: Checkpoint, quant: str) -> dict[str, WeightForm]:
-    shapes = matrix_shapes(config).items()
-    return {name: WeightForm(shape, checkpoint.dtype(name), quant) for name, shape in shapes}
 
 
 def tiles_of(checkpoint: Checkpoint, name: str, quant: str) -> Tiles:
     """Packs a block of rows at a time, so that the unpacked matrix is never in memory whole."""
     blocks = (checkpoint.read(name, rows).T for rows in row_blocks(checkpoint.shape(name)))
     try:
-        tiles = joined([Tiles.of([block], quant) for block in blocks])
+        tiles = joined([Tiles.of([block], matrix_format(name, quant)) for block in blocks])
     except ValueError as error:
         raise ModelError(f"Can't pack {name} of {checkpoint.folder}: {error}") from error
     return replace(tiles, faint=NO_FAINT)  # a model's pack has none, and gives its folder's logits

@@ -8,11 +8,11 @@ import numpy as np
 from pumice.compiler.numerics import QUANTS
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats
-from pumice.llm.files.small import MAX_FILE_BYTES, SMALL_FILES, Bundled
-from pumice.llm.models.llama import Config
-from pumice.llm.packs.matrices import matrix_shapes, unpacked
+from pumice.llm.packs.matrices import matrix_format, unpacked
+from pumice.nn.loader import Listing
 from pumice.runtime.packs.safetensors import MALFORMED
 from pumice.runtime.packs.weights import WeightReader
+from pumice.store.small import MAX_FILE_BYTES, SMALL_FILES, Bundled
 
 
 class Pack:
@@ -48,15 +48,15 @@ class Pack:
             )
         return self.quant
 
-    def require(self, config: Config) -> None:
+    def require(self, tensors: Listing) -> None:
         """Checks that it has the config's tensors, before any time is spent on one."""
         forms = self.file.forms
-        for name, shape in config.tensors():
+        for name, shape in tensors.shapes.items():
             found = forms[name].shape[::-1] if name in forms else self._plain_shape(name)
             if found != shape:
                 raise self.file.damaged(f"'{name}' isn't of the shape that its config calls for")
-        quants = {name: forms[name].quant for name, _ in config.tensors() if name in forms}
-        if quants != dict.fromkeys(matrix_shapes(config), self.quant):
+        quants = {name: forms[name].quant for name in tensors.shapes if name in forms}
+        if quants != {name: matrix_format(name, self.quant) for name in tensors.matrices}:
             raise self.file.damaged(f"its matrices aren't all {self.quant}")
 
     def read(self, name: str) -> Floats:

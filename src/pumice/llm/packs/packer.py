@@ -28,7 +28,8 @@ def write_pack(
 
     small = folder.files.contents.items()
     files = {f"files/{name}": np.frombuffer(content, np.uint8) for name, content in small}
-    forms, shapes = matrix_forms(folder.config, checkpoint, quant), dict(folder.config.tensors())
+    tensors = folder.config.tensors
+    forms, shapes = matrix_forms(tensors, quant, checkpoint.dtype), tensors.shapes
     others = {name: Spec(content.dtype, content.shape) for name, content in files.items()}
     for name, shape in shapes.items():
         if name not in forms:

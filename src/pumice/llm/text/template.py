@@ -13,8 +13,8 @@ import jinja2.parser
 import jinja2.sandbox
 
 from pumice.errors import ModelError
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, is_present, read_text
+from pumice.store.settings import Settings
+from pumice.store.small import Place, is_present, read_text
 
 # The files in which transformers saves templates, with their names. A later file wins.
 _FILES = {

@@ -8,10 +8,10 @@ from typing import Any
 import tokenizers
 
 from pumice.errors import ContextOverflowError, ModelError
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, damaged, is_present, read_json, read_text
 from pumice.llm.text.control import FLAGS, ControlTokens, check_unicode
 from pumice.llm.text.template import read_template
+from pumice.store.settings import Settings
+from pumice.store.small import Place, damaged, is_present, read_json, read_text
 
 # Tokenising this much takes seconds, and it is several times the longest context.
 MAX_TEXT_CHARACTERS = 4_000_000

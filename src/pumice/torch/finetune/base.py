@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from pumice.errors import ModelError
-from pumice.llm.files.checkpoint import Checkpoint, refusal_of_other_formats, weight_files
-from pumice.llm.files.small import is_present, read_json, read_small_files
-from pumice.llm.files.sources import Sources
+from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats, weight_files
+from pumice.store.small import is_present, read_json, read_small_files
+from pumice.store.sources import Sources
 
 _TYPES = {
     "F64": torch.float64,

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pumice.llm.files.decoding import decode_text
 from pumice.llm.text.messages import ROLES, Message, read_messages, read_tools
 from pumice.llm.text.strict_json import read_json
+from pumice.store.decoding import decode_text
 
 MAX_BYTES = 64 << 20
 

@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.files.settings import Settings
 from pumice.llm.runner import shared_length
 from pumice.llm.text.chat import Chat
 from pumice.llm.text.endings import Ends
 from pumice.llm.text.template import read_template
 from pumice.llm.text.tokenizer import Tokenizer
+from pumice.store.settings import Settings
 from pumice.torch.finetune.conversations import Labelled, Parts
 from pumice.torch.finetune.data import Data, Record
 

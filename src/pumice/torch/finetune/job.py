@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from pumice.host import threads
-from pumice.llm.files.small import TOKENIZER_FILES, Bundled, read_json
 from pumice.llm.hub import find_folder
 from pumice.runtime.opening import open_device
+from pumice.store.small import TOKENIZER_FILES, Bundled, read_json
 from pumice.torch.finetune import output as files
 from pumice.torch.finetune import ownership
 from pumice.torch.finetune.base import Base

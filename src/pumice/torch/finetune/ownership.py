@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pumice.llm.files.adapter import CONFIG_FILE, WEIGHTS_FILE
-from pumice.llm.files.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
-from pumice.llm.files.small import SMALL_FILES
-from pumice.llm.files.sources import Sources
 from pumice.runtime.packs.safetensors import MALFORMED
+from pumice.store.adapter import CONFIG_FILE, WEIGHTS_FILE
+from pumice.store.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from pumice.store.small import SMALL_FILES
+from pumice.store.sources import Sources
 
 SUMMARY = "finetune.json"
 PLOT = "loss.svg"

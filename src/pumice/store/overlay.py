@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pumice.llm.files.small import TEMPLATE_FILES, Bundled, read_json
+from pumice.store.small import TEMPLATE_FILES, Bundled, read_json
 
 _SETTINGS = "tokenizer_config.json"
 

@@ -1,24 +1,25 @@
 """The architectures, by the `model_type` in a folder's config.json."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from pumice.llm.files.checkpoint import refusal_of_other_formats
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, is_present
-from pumice.llm.models import llama, qwen, qwen3_5
-from pumice.llm.models.llama import Config
+from pumice.models import llama, qwen2, qwen3, qwen3_5
+from pumice.nn.decoder import DecoderConfig
+from pumice.store.checkpoint import refusal_of_other_formats
+from pumice.store.settings import Settings
+from pumice.store.small import Place, is_present
 
-_READERS = {
+_READERS: dict[str, Callable[[Settings], DecoderConfig]] = {
     "llama": llama.read_config,
-    "qwen2": qwen.read_qwen2_config,
-    "qwen3": qwen.read_qwen3_config,
+    "qwen2": qwen2.read_config,
+    "qwen3": qwen3.read_config,
     "qwen3_5": qwen3_5.read_config,
     "qwen3_5_text": qwen3_5.read_config,
 }
 _SUPPORTED = f"Supported are unquantised models of type {', '.join(_READERS)}."
 
 
-def read_config(folder: Place) -> Config:
+def read_config(folder: Place) -> DecoderConfig:
     """The config of the folder's model, or of its text part if it is multimodal."""
     path = folder / "config.json"
     if isinstance(folder, Path) and not is_present(path):

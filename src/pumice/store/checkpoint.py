@@ -11,7 +11,8 @@ import numpy as np
 
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats, Shape
-from pumice.llm.files.small import (
+from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
+from pumice.store.small import (
     MAX_FILE_BYTES,
     Place,
     check_is_not_a_stand_in,
@@ -20,8 +21,7 @@ from pumice.llm.files.small import (
     read_json,
     read_small_files,
 )
-from pumice.llm.files.sources import Sources, reading_found_files
-from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
+from pumice.store.sources import Sources, reading_found_files
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

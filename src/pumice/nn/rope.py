@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.host.types import Floats
-from pumice.llm.files.settings import Settings
+from pumice.store.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pumice.errors import ModelError
-from pumice.llm.files.decoding import decode_text
-from pumice.llm.files.sources import Sources, reading_found_files
+from pumice.store.decoding import decode_text
+from pumice.store.sources import Sources, reading_found_files
 
 # The largest tokenizers in use take about 35 MB.
 MAX_FILE_BYTES = 128 << 20

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.host.types import Shape
-from pumice.llm.files.checkpoint import Checkpoint
-from pumice.llm.files.merging import Adapted, Change, Factors, Tokens
-from pumice.llm.files.settings import Settings
-from pumice.llm.files.small import Place, is_present, read_small_files
+from pumice.store.checkpoint import Checkpoint
+from pumice.store.merging import Adapted, Change, Factors, Tokens
+from pumice.store.settings import Settings
+from pumice.store.small import Place, is_present, read_small_files
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pumice.errors import ModelError
-from pumice.llm.files.small import Place, read_json
+from pumice.store.small import Place, read_json
 
 _FLOAT32_MAX = 3.4e38
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.host.types import Array, Shape
-from pumice.llm.files.checkpoint import Checkpoint, row_blocks
+from pumice.store.checkpoint import Checkpoint, row_blocks
 
 
 class Factors(NamedTuple):

@@ -1,0 +1,31 @@
+"""Llama: pre-norm layers of grouped-query attention with rotary positions, and a SwiGLU MLP."""
+
+from dataclasses import dataclass
+
+from pumice.nn.attention import Attention
+from pumice.nn.decoder import Block, DecoderConfig
+from pumice.nn.layers import MLP
+from pumice.nn.loader import Loader
+from pumice.store.settings import Settings
+
+_DEFAULTS = {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048}
+
+
+@dataclass(frozen=True)
+class Config(DecoderConfig):
+    attention_bias: bool
+    mlp_bias: bool
+
+    def layer(self, load: Loader, index: int) -> Block:
+        bias = self.attention_bias
+        return Block(
+            self.norm(load / "input_layernorm", self.hidden_size),
+            Attention(load / "self_attn", self, qkv_bias=bias, output_bias=bias),
+            self.norm(load / "post_attention_layernorm", self.hidden_size),
+            MLP(load / "mlp", self.hidden_size, self.intermediate_size, self.mlp_bias),
+        )
+
+
+def read_config(settings: Settings) -> Config:
+    biases = {key: settings.flag(key) for key in ("attention_bias", "mlp_bias")}
+    return Config.read(settings.with_defaults(**_DEFAULTS), **biases)

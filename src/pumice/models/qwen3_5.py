@@ -1,0 +1,116 @@
+"""Qwen3.5: most layers mix tokens by Gated DeltaNet, and the rest by attention with a gate.
+
+Norms store their weight less one. RoPE turns only the start of a head; its three multimodal axes
+all count tokens in text, which makes it the plain kind.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pumice import ops
+from pumice.compiler.graph import Tensor
+from pumice.compiler.lower.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, States, sigmoid_gate
+from pumice.nn.attention import Attention
+from pumice.nn.decoder import Block, DecoderConfig, Recurrent, count_layers
+from pumice.nn.layers import MLP, Linear, RMSNorm
+from pumice.nn.loader import Loader
+from pumice.runtime.kv_cache import CacheLayer
+from pumice.store.settings import Settings
+
+_KINDS = {"linear_attention": True, "full_attention": False}
+_DEFAULTS = {
+    "vocab_size": 248320,
+    "intermediate_size": 12288,
+    "max_position_embeddings": 32768,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+}
+
+
+@dataclass(frozen=True)
+class Config(DecoderConfig):
+    attention_bias: bool
+    delta: DeltaShape
+    recurrent: tuple[bool, ...]
+    """For each layer, whether it is Gated DeltaNet."""
+
+    def layer(self, load: Loader, index: int) -> Block:
+        bias = self.attention_bias
+        return Block(
+            self.norm(load / "input_layernorm", self.hidden_size),
+            DeltaNet(load / "linear_attn", self)
+            if self.recurrent[index]
+            else GatedAttention(load / "self_attn", self, bias, bias, head_norms=True),
+            self.norm(load / "post_attention_layernorm", self.hidden_size),
+            MLP(load / "mlp", self.hidden_size, self.intermediate_size),
+        )
+
+    def norm(self, load: Loader, size: int) -> RMSNorm:
+        return RMSNorm(load, size, self.norm_eps, zero_centred=True)
+
+
+class GatedAttention(Attention):
+    """Each head's query is followed by the gate on its output."""
+
+    query_parts = 2
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: CacheLayer | None
+    ) -> Tensor:
+        pairs = q.reshape(len(q), self.heads, 2, -1)
+        return sigmoid_gate(super().attend(pairs[:, :, 0], k, v, cos, sin, cache), pairs[:, :, 1])
+
+
+class DeltaNet:
+    def __init__(self, load: Loader, config: Config) -> None:
+        self.shape = shape = config.delta
+        self.state = Recurrent(shape.state_size)
+        widths = {"qkv": shape.channels, "z": shape.values, "b": shape.heads, "a": shape.heads}
+        self.inputs = Linear(
+            load, config.hidden_size, {f"in_proj_{name}": n for name, n in widths.items()}
+        )
+        self.taps = load.array("conv1d.weight", (shape.channels, 1, shape.taps))[:, 0].T.copy()
+        self.rate = np.exp(load.array("A_log", (shape.heads,)))
+        self.step_bias = load.array("dt_bias", (shape.heads,))
+        self.norm = RMSNorm(load / "norm", shape.value_dim, config.norm_eps)
+        self.output = Linear(load, shape.values, {"out_proj": config.hidden_size})
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, memory: tuple[States, int]) -> Tensor:
+        projected, shape = self.inputs(x), self.shape
+        rule = DeltaLayer(shape, self.taps, self.rate, self.step_bias, *memory)
+        gate = projected[:, shape.channels : shape.channels + shape.values]
+        return self.output(ops.silu(gate) * self.norm(rule(projected)).reshape(gate.shape))
+
+
+def read_config(settings: Settings) -> Config:
+    settings, bias = settings.with_defaults(**_DEFAULTS), settings.flag("attention_bias")
+    delta = DeltaShape(
+        taps=settings.count("linear_conv_kernel_dim", 4),
+        key_heads=settings.count("linear_num_key_heads", 16),
+        heads=settings.count("linear_num_value_heads", 32),
+        key_dim=settings.count("linear_key_head_dim", 128),
+        value_dim=settings.count("linear_value_head_dim", 128),
+    )
+    if delta.heads % delta.key_heads:
+        raise settings.refusal(f"{delta.heads} heads can't share {delta.key_heads} keys evenly.")
+    if delta.taps > MOST_TAPS:
+        raise settings.refusal(f"linear_conv_kernel_dim is beyond the limit of {MOST_TAPS}.")
+    if max(delta.channels, delta.key_dim * delta.values // 64) > 1 << 20:
+        raise settings.refusal("its linear_* sizes are beyond 2^20 channels or a state of 2^26.")
+    recurrent = _read_kinds(settings, count_layers(settings))
+    return Config.read(
+        settings, partial_rope=True, attention_bias=bias, delta=delta, recurrent=recurrent
+    )
+
+
+def _read_kinds(settings: Settings, layers: int) -> tuple[bool, ...]:
+    if "layer_types" not in settings:
+        period = settings.count("full_attention_interval", 4)
+        return tuple((layer + 1) % period != 0 for layer in range(layers))
+    kinds = settings.items("layer_types", str)
+    if len(kinds) != layers or not set(kinds) <= set(_KINDS):
+        raise settings.refusal(f"layer_types must be {' or '.join(_KINDS)} for {layers} layers.")
+    return tuple(_KINDS[kind] for kind in kinds)

@@ -1,0 +1,61 @@
+"""The layers that treat each token by itself. Each takes its tensors from a `Loader`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pumice import ops
+from pumice.compiler.graph import Tensor
+from pumice.host.types import Floats
+from pumice.nn.loader import Loader
+
+
+class Embedding:
+    """Looks tokens up on the host, so it is called outside a compiled function."""
+
+    def __init__(self, load: Loader, vocabulary: int, size: int) -> None:
+        self.table = load.table("weight", (vocabulary, size))
+
+    def __call__(self, ids: Sequence[int]) -> Floats:
+        return self.table[ids].astype(np.float32)
+
+
+class Linear:
+    """`outputs` has the name and width of each linear module that reads the same input.
+
+    They become one matmul, whose result has their outputs side by side.
+    """
+
+    def __init__(self, load: Loader, inputs: int, outputs: dict[str, int], bias: bool = False):
+        self.weight = load.matrix(inputs, {f"{name}.weight": n for name, n in outputs.items()})
+        biases = [load.array(f"{name}.bias", (n,)) for name, n in outputs.items() if bias]
+        self.bias = np.concatenate(biases) if bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product: Tensor = x @ self.weight
+        return product if self.bias is None else product + self.bias
+
+
+class RMSNorm:
+    """A checkpoint stores the weight of a `zero_centred` norm less one."""
+
+    def __init__(self, load: Loader, size: int, eps: float, zero_centred: bool = False) -> None:
+        weight = load.array("weight", (size,))
+        self.weight, self.eps = 1 + weight if zero_centred else weight, eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed: Tensor = ops.rms_norm(x, self.weight, self.eps)
+        return normed
+
+
+class MLP:
+    """The feed-forward layer with a SwiGLU gate."""
+
+    def __init__(self, load: Loader, size: int, inner: int, bias: bool = False) -> None:
+        self.inner = inner
+        self.gate_up = Linear(load, size, {"gate_proj": inner, "up_proj": inner}, bias)
+        self.down = Linear(load, inner, {"down_proj": size}, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate_up = self.gate_up(x)
+        return self.down(ops.silu(gate_up[:, : self.inner]) * gate_up[:, self.inner :])
