@@ -134,6 +134,7 @@ ERRORS = {
 
 WARNINGS = {
     "single-weight-bank": [matmul(704, 256, 32)],
+    "unattested-stream": [matmul(64, 2016, 96)],
     "bank-total": [banks(PLAIN, 3, 10)],
     "overlapping-features": [edited(PLAIN, CNA.DMA_CON2, surf_stride=0)],
     "int16-product": [matmul(16, 64, 32, INT16, INT32)],

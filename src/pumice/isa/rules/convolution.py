@@ -7,7 +7,7 @@ from pumice.host.types import ATOM, Precision
 from pumice.isa.fields import Field
 from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES, Convolution
 from pumice.isa.registers import CNA, CORE
-from pumice.isa.rules.streaming import HANGING_DEPTHS
+from pumice.isa.rules.streaming import HANGING_DEPTHS, has_streamed
 from pumice.isa.rules.table import Effect, Rules
 from pumice.isa.task import Task
 
@@ -57,6 +57,14 @@ def _hangs_streaming(conv: Convolution) -> bool:
 def streamed_depth(s: Subject) -> bool:
     """The weights outgrow their banks, in a shape that is reported to hang then."""
     return _hangs_streaming(s.conv)
+
+
+@rules.warning(PRECISION, DEPTH, KERNELS, WEIGHT_BANK)
+def unattested_stream(s: Subject) -> bool:
+    """The weights outgrow their banks, at a depth where no source has streamed this type."""
+    conv = s.conv
+    known = has_streamed(conv.precision, conv.depth) or _hangs_streaming(conv)
+    return conv.streams and not known
 
 
 def _fails_with_one_bank(conv: Convolution) -> bool:
