@@ -1,13 +1,13 @@
 """Schedules cover their problem once, stay in bounds, and cost what their tasks cost."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pumice.compiler.planner import Packing, Problem, choose_packing, fixed, plan
+from pumice.compiler.planner import Problem, choose_packing, fixed, plan
 from pumice.compiler.pricing import objections
 from pumice.compiler.schedule import JOB_TASKS, JOB_US, Steps
 from pumice.compiler.target import Target
@@ -51,13 +51,9 @@ def test_tiles_cover_the_problem_once_and_stay_in_range(case):
     depth = schedule.boxes[-1].depth.stop
     assert padded.depth <= depth <= 1.15 * padded.depth
     assert all(tile.depth.start < problem.depth for tile in tiles)
-    columns_by_input = defaultdict(list)
-    for tile in tiles:
-        columns_by_input[tile[:3]].append(tile.columns)
-    assert all(covers(parts, padded.columns) for parts in columns_by_input.values())
-    sides = [set(parts) for parts in zip(*columns_by_input, strict=True)]
-    assert all(map(covers, sides, (padded.batch, padded.rows, depth)))
-    assert len(columns_by_input) == math.prod(map(len, sides))
+    sides = [set(parts) for parts in zip(*tiles, strict=True)]
+    assert all(map(covers, sides, (padded.batch, padded.rows, depth, padded.columns)))
+    assert len(set(tiles)) == len(tiles) == math.prod(map(len, sides))
 
     for tile in tiles:
         a, c = schedule.matrices(*map(len, tile[1:]))
@@ -101,15 +97,6 @@ def test_the_reported_hang_is_found_in_a_given_tile():
     schedule = fixed(target, form, Problem(64, 2016, 64), Steps(1, 64, 2016, 64))
     assert set(findings(schedule)) == {"streams", "streamed-depth"}
     assert "K = 2016, where only 32 columns fit" in objections(schedule)[0]
-
-
-def test_a_narrowed_tail_keeps_a_job_within_its_limits():
-    target = Target("rknpu", (0,))
-    form, problem = target.forms(Precision.FLOAT16)[0], Problem(1, 4064, 500_000)
-    schedule = plan(target, form, problem, Packing(2048, "N", ((range(4064), range(500_000)),)))
-    assert schedule.tail_columns < schedule.tile.columns / 40
-    assert max(map(len, jobs_of(schedule))) <= JOB_TASKS
-    assert findings(schedule) == []
 
 
 @pytest.mark.parametrize("shape", [(576, 576), (2048, 12288), (6144, 2048), (1000, 3000)])

@@ -10,8 +10,8 @@ from pumice.compiler.planner import resident_packing
 from pumice.compiler.target import Target
 from pumice.host.types import Precision
 
-SHAPES = [(64, 6048, 64), (64, 2016, 64), (130, 960, 1200), (3, 2080, 1500), (70, 600, 2100)]
-"""The reported hang twice, and shapes that are padded, that have a narrow tail, or are narrow."""
+SHAPES = [(64, 6048, 64), (64, 2016, 64), (130, 960, 1200), (2, 2700, 3000), (70, 600, 2100)]
+"""The reported hang twice, then shapes that need padding, a short last slice or narrow tasks."""
 
 
 @pytest.mark.parametrize("device", ["emulator", "emulator:rocket"])

@@ -57,10 +57,16 @@ def _boxes(problem: Problem, form: Form, split: str, cores: int, depth: int) -> 
     return tuple(whole._replace(**{side: part}) for part in parts)
 
 
-def _width(form: Form, rows: int, depth: int, columns: int) -> int:
-    """The columns of each tile, when NPU tasks with this input share out `columns`."""
-    most = most_columns(Matrix(form.precision, rows, depth, form.input_layout), form.columns)
-    return even_step(columns, most, form.precision.group)
+def _width(form: Form, rows: int, depth: int, boxes: tuple[Box, ...]) -> int:
+    """The columns of each NPU tile.
+
+    All K slices share one width, because the CPU sums their results tile by tile. So a short last
+    slice that may not stream narrows the others too.
+    """
+    depths = (depth, boxes[-1].depth.stop % depth or depth)
+    inputs = (Matrix(form.precision, rows, k, form.input_layout) for k in depths)
+    most = min(most_columns(a, form.columns) for a in inputs)
+    return even_step(len(boxes[0].columns), most, form.precision.group)
 
 
 def _tilings(
@@ -81,14 +87,11 @@ def _tilings(
     rows = even_step(all_rows, min(form.rows, rows_that_fit(form.precision, depth)), form.row_unit)
     heights = [rows]
     widest = even_step(all_columns, form.columns, form.precision.group)
-    if rows > _FEW_ROWS and _width(form, rows, depth, all_columns) < widest:
+    if rows > _FEW_ROWS and _width(form, rows, depth, boxes) < widest:
         heights.append(even_step(all_rows, round_up(rows // 2, form.row_unit), form.row_unit))
-    tail = boxes[-1].depth.stop % depth
     for rows in heights:
-        tile = Steps(1, rows, depth, _width(form, rows, depth, all_columns))
-        narrowed = tail and _width(form, rows, tail, tile.columns)
-        tail_columns = narrowed if narrowed < tile.columns else 0
-        yield Schedule(target, form, boxes, tile, split, resident, tail_columns)
+        tile = Steps(1, rows, depth, _width(form, rows, depth, boxes))
+        yield Schedule(target, form, boxes, tile, split, resident)
 
 
 @lru_cache

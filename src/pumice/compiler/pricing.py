@@ -48,8 +48,7 @@ def objections(schedule: Schedule) -> list[str]:
     else:
         for k in sorted({depth, schedule.boxes[-1].depth.stop % depth} - {0}):
             a, _ = schedule.matrices(rows, k, columns)
-            wanted = min(columns, schedule.columns(k))
-            if (most := most_columns(a, wanted)) < wanted:
+            if (most := most_columns(a, columns)) < columns:
                 found.append(
                     f"no board is known to stream weights at K = {k}, where only {most} columns fit"
                 )

@@ -75,11 +75,7 @@ def _lengths(size: int, step: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`boxes[i]` belongs to the target's i-th core. Unless `resident`, each call packs B.
-
-    The tail is the last K slice, if it is shorter than the others. Its tiles have `tail_columns`
-    columns, where that is given.
-    """
+    """`boxes[i]` belongs to the target's i-th core. Unless `resident`, each call packs B."""
 
     target: Target
     form: Form
@@ -87,18 +83,10 @@ class Schedule:
     tile: Steps
     split: str
     resident: bool
-    tail_columns: int = 0
-
-    def columns(self, depth: int) -> int:
-        """The width of the tiles in a K slice of this depth."""
-        is_narrowed = self.tail_columns and depth < self.tile.depth
-        return self.tail_columns if is_narrowed else self.tile.columns
 
     def tiles(self, box: Box) -> Iterator[Box]:
-        """The tasks of one core's part of a wave, with columns changing fastest."""
-        for part in self.tile._replace(columns=len(box.columns)).cut(box):
-            for columns in cut(part.columns, self.columns(len(part.depth))):
-                yield part._replace(columns=columns)
+        """The tasks of one core's part of a wave."""
+        return self.tile.cut(box)
 
     def matrices(self, rows: int, depth: int, columns: int) -> tuple[Matrix, Matrix]:
         """The input and output of a tile."""
@@ -124,11 +112,6 @@ class Schedule:
         tile, profile = self.tile, self.target.profile
         work = self.work(*tile[1:])
         duration = profile.task(work, len(self.boxes))
-        tail_tasks = 1  # that do the work of one tile
-        if self.tail_columns:
-            tail_tasks = ceil_div(tile.columns, self.tail_columns)
-            tail = self.work(tile.rows, self.boxes[-1].depth.stop % tile.depth, self.tail_columns)
-            duration = max(duration, tail_tasks * profile.task(tail, len(self.boxes)))
         room = min(JOB_TASKS, _WAVE_BYTES // work.output_bytes, int(JOB_US / duration))
         inputs = _WAVE_BYTES // work.input_bytes
         weights = JOB_TASKS if self.resident else _WAVE_WEIGHT_BYTES // work.weight_bytes
@@ -136,8 +119,7 @@ class Schedule:
 
         # The cores' int8 sums of one wave meet in int32.
         exact = INT8_DEPTH // (tile.depth * len(self.boxes))
-        depth = max(1, min(tiles[2], room, inputs, weights, exact, JOB_TASKS + 1 - tail_tasks))
-        room = min(room, JOB_TASKS // (depth - 1 + tail_tasks) * depth)
+        depth = max(1, min(tiles[2], room, inputs, weights, exact))
         columns = max(1, min(tiles[3], min(room, weights) // depth))
         room = min(room, int(_WAVE_SUBMITS * profile.submit_us / duration) + 1) // (depth * columns)
         rows = max(1, min(tiles[1], room, inputs // depth))
@@ -171,7 +153,7 @@ class Schedule:
             _lengths(len(box.columns), wave.columns),
         ):
             repeats = len(box.batch) * m * k * n
-            for index, (columns, count) in enumerate(_lengths(span, self.columns(depth))):
+            for index, (columns, count) in enumerate(_lengths(span, self.tile.columns)):
                 work = self.work(rows, depth, columns)
                 loads = int(index == 0) if reuses else count
                 tasks[work] += loads * repeats
