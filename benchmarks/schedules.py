@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 import pumice
-from pumice.compiler import graph, pricing
+from pumice.compiler import pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.target import Target
 from pumice.host.program import Post
 from pumice.host.types import Precision
 from pumice.isa.registers import CNA
 from pumice.isa.task import Task
+from pumice.opset.product import matmul
 from pumice.runtime.bench.check import operands, verify
 from pumice.runtime.device import backend_of
 from pumice.runtime.traced import Traced
@@ -64,7 +65,7 @@ def record(npu: pumice.Device, a: np.ndarray, b: object) -> list[Job]:
 
     backend.driver.job = recording
     try:
-        traced = Traced(npu._context.site, graph.matmul, [a, b], "npu", None, None)
+        traced = Traced(npu._context.site, matmul, [a, b], "npu", None, None)
     finally:
         del backend.driver.job
     program = traced.program.executable.program

@@ -20,7 +20,7 @@ from support.numbers import product, random
 
 import pumice
 from pumice import ops
-from pumice.compiler.lower.hybrid import DeltaLayer, DeltaShape, States, sigmoid_gate
+from pumice.opset.hybrid import DeltaLayer, DeltaShape, States, sigmoid_gate
 from pumice.runtime.remote.protocol import HEADER, VERSION, Kind, to_json
 
 A, B = random((4, 64), np.int8), random((64, 32), np.int8)

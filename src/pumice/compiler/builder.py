@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.backend import HOST, Backend
-from pumice.compiler.graph import Tensor
 from pumice.compiler.schedule import JOB_TASKS
 from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role, Span
+from pumice.graph.node import Tensor
 from pumice.host.call import Call, Counts
 from pumice.host.program import Post, Program, Step, Wait
-from pumice.host.types import Piece
+from pumice.host.types import Piece, element_code
 from pumice.isa.task import Task
 
 
@@ -37,8 +37,8 @@ class Builder:
         self.target = backend.target
         self.steps: list[Step] = []
         self.views: dict[Tensor, View] = {}
-        self.destinations: dict[Tensor, View] = {}
-        """Where the caller wants some nodes' results."""
+        self.destinations: dict[tuple[Tensor, int], View] = {}
+        """Where the caller wants some results, by their node and their index in it."""
         self.kept: list[object] = []
         """What the steps point into."""
         self.before_run: dict[object, Callable[[], None]] = {}
@@ -75,19 +75,23 @@ class Builder:
         buffer = self.scratch(math.prod(shape) * np.dtype(dtype).itemsize)
         return View.dense(buffer.address, shape, dtype, buffer)
 
-    def result(self, node: Tensor, *, any_pitch: bool = False) -> View:
+    def result(self, node: Tensor, index: int = 0, *, any_pitch: bool = False) -> View:
         """Dense memory for a node's result. `any_pitch` asks only that each row be dense."""
-        wanted = self.destinations.get(node)
+        wanted = self.destinations.get((node, index))
         if wanted and (wanted.is_dense or (any_pitch and wanted.has_dense_rows)):
             return wanted
-        return self.temporary(node.shape, node.dtype)
+        return self.temporary(*node.results[index] if node.results else (node.shape, node.dtype))
 
-    def call(self, kernel: str, *, cpu_macs: int = 0, **fields: Any) -> None:
+    def results(self, node: Tensor) -> list[View]:
+        return [self.result(node, index) for index in range(len(node.results) or 1)]
+
+    def call(self, kernel: str, *, cpu_macs: int = 0, **fields: Any) -> Call:
         self.backend.pace(fields.values())
         call = Call(kernel, **fields)
         if cpu_macs:
             call.counts = Counts(cpu_macs=cpu_macs)
         self.steps.append(call)
+        return call
 
     def copy(self, source: View, out: View) -> None:
         """Copies between views of one shape, casting between float types."""
@@ -107,11 +111,11 @@ class Builder:
         self.call(
             "convert",
             x=x.address,
-            x_type=x.precision,
+            x_type=element_code(x.dtype),
             x_row_stride=x.strides[0],
             x_column_stride=x.strides[1],
             out=out.address,
-            out_type=out.precision,
+            out_type=element_code(out.dtype),
             out_row_stride=out.strides[0],
             out_column_stride=out.strides[1],
             rows=out.shape[0],

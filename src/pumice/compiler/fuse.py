@@ -1,67 +1,77 @@
-"""Folds the CPU nodes around a matmul into the passes that it makes over its operands anyway.
+"""Replaces groups of nodes that match a pattern. The patterns are in `opset/fusions.py`."""
 
-A norm or a SwiGLU gate happens while A is staged, and a bias or a residual while sums are gathered.
-Each keeps its fp32 arithmetic, so fusing changes no accuracy.
-"""
-
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pumice.compiler.graph import Tensor, ordered
-from pumice.compiler.place import Placement
+from pumice.graph.node import Tensor
+from pumice.graph.op import Access, Op
+from pumice.graph.rewrite import count_uses, ordered, substituted
+
+
+class Pattern(NamedTuple):
+    """A node of that op, which is called `name`, and patterns or names for its first operands.
+
+    Reshapes that keep the rows may lie between a node and an operand's pattern.
+    """
+
+    op: type[Op]
+    name: str
+    operands: tuple["Pattern | str", ...] = ()
+    commutes: bool = False
+
+
+class Fusion(NamedTuple):
+    """`fuse` gets the matched nodes by name, and gives the node that replaces them, or None."""
+
+    pattern: Pattern
+    fuse: Callable[..., Tensor | None]
+
+
+FUSIONS: list[Fusion] = []
+
+
+def _may_fuse(node: Tensor) -> bool:
+    """A product takes in only work that the CPU would do in fp32."""
+    is_fp32 = all(x.dtype == np.float32 for x in (node, *node.inputs.values()))
+    return node.op.access is Access.PRODUCT or (is_fp32 and node.size > 0 and not node.on_npu)
 
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Tensor], placements: dict[Tensor, Placement]) -> None:
-        self.nodes = ordered(outputs)
-        self.placements = placements
-        self.uses = Counter([*outputs, *(x for n in self.nodes for x in n.inputs.values())])
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        nodes = ordered(outputs)
+        self._uses = count_uses(nodes, outputs)
+        self.new: dict[Tensor, Tensor] = {}
+        for node in nodes:
+            matches = ((f, found) for f in FUSIONS for found in self._matches(f.pattern, node))
+            for fusion, found in matches:
+                if (fused := fusion.fuse(**found)) is not None:
+                    self.new[node] = fused
+                    break
 
-    def on_host(self, node: Tensor, op: str) -> bool:
-        """Whether a node is an fp32 `op` on the CPU."""
-        if node.op != op or self.placements[node].on_npu or not node.size:
-            return False
-        return all(x.dtype == np.float32 for x in (node, *node.inputs.values()))
-
-    def can_absorb(self, node: Tensor, op: str) -> bool:
-        return self.on_host(node, op) and self.uses[node] == 1
-
-    def fuse_prologue(self, product: Tensor) -> None:
-        a = product.inputs["a"]
-        if product.ndim != 2 or not product.attributes["encodings"][0].mode:
+    def _matches(self, pattern: Pattern, node: Tensor) -> Iterator[dict[str, Tensor]]:
+        if not isinstance(node.op, pattern.op) or not _may_fuse(node):
             return
-        if self.can_absorb(a, "rms_norm"):
-            product.inputs.update(a=a.inputs["x"], norm_weight=a.inputs["weight"])
-            product.attributes["eps"] = a.attributes["eps"]
-        elif self.can_absorb(a, "mul") and not a.attributes:
-            for gated, other in (a.inputs.values(), reversed(a.inputs.values())):
-                if self.can_absorb(gated, "silu") and gated.shape == other.shape:
-                    product.inputs.update(a=other, gate=gated.inputs["x"])
-                    return
+        inputs = list(node.inputs.values())
+        for order in [inputs, inputs[::-1]][: 1 + pattern.commutes]:
+            ways = [{pattern.name: node}]
+            for part, x in zip(pattern.operands, order, strict=False):
+                ways = [way | more for way in ways for more in self._operand(part, x)]
+            yield from ways
 
-    def fuse_epilogue(self, node: Tensor) -> None:
-        """The add becomes the matmul, so that its own users needn't change."""
-        if not self.on_host(node, "add") or node.ndim != 2:
-            return
-        for product, other in (node.inputs.values(), reversed(node.inputs.values())):
-            if product.op != "matmul" or self.uses[product] > 1 or product.shape != node.shape:
-                continue
-            name = {node.shape: "addend", node.shape[-1:]: "bias"}.get(other.shape)
-            if not name or {name, "addend"} & set(product.inputs) or not product.inputs["a"].size:
-                continue
-            node.op, node.attributes = product.op, product.attributes
-            node.inputs = {**product.inputs, name: other}
-            self.placements[node] = self.placements[product]
-            return
+    def _operand(self, pattern: Pattern | str, x: Tensor) -> Iterator[dict[str, Tensor]]:
+        """A node that is fused away must have no other user."""
+        if isinstance(pattern, str):
+            yield {pattern: x}
+        elif self._uses[x] <= 1:
+            x = self.new.get(x, x)
+            if x.op.keeps_order and x.inputs["x"].shape[-1:] == x.shape[-1:]:
+                yield from self._operand(pattern, x.inputs["x"])
+            else:
+                yield from self._matches(pattern, x)
 
 
-def fuse(outputs: Sequence[Tensor], placements: dict[Tensor, Placement]) -> None:
-    """Rewrites the graph in place."""
-    fuser = _Fuser(outputs, placements)
-    for node in fuser.nodes:
-        if node.op == "matmul":
-            fuser.fuse_prologue(node)
-        else:
-            fuser.fuse_epilogue(node)
+def fused(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of a placed graph, with its fusions made."""
+    return substituted(outputs, _Fuser(outputs).new)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.host.types import Array, Precision
+from pumice.host.types import Precision
 
 QUANTS = ("w8a8", "f16")
 """What floats can be packed as."""
@@ -51,27 +51,6 @@ class Encoding(NamedTuple):
 
 SCALED = Encoding(Precision.FLOAT16, Mode.SCALE)
 _ROTATED = Encoding(Precision.INT8, Mode.QUANTIZE)
-
-
-def _narrowed(array: Array) -> Array:
-    troubles: list[str] = []
-    with np.errstate(over="call", under="call", call=lambda kind, _: troubles.append(kind)):
-        narrow = array.astype(np.float32)
-    if "overflow" in troubles:
-        raise ValueError("a value is beyond the range of float32: scale it down")
-    if troubles and np.abs(narrow).max() < np.finfo(np.float32).smallest_normal:
-        raise ValueError("all values are below the range of float32: scale them up")
-    return narrow
-
-
-def native(value: Any) -> Array:
-    """An array that the kernels can read. float64 narrows to float32, the widest that they take."""
-    array = np.asarray(value)
-    if array.dtype.kind == "f" and array.itemsize > 4:
-        return _narrowed(array)
-    if array.dtype.isnative and array.flags.aligned:
-        return array
-    return array.astype(array.dtype.newbyteorder("="))
 
 
 def operand_type(dtype: np.dtype[Any]) -> Precision:

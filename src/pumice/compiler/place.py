@@ -2,102 +2,63 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from pumice.compiler.chain.attention import Core
 from pumice.compiler.chain.expand import can_chain
-from pumice.compiler.chain.forms import Refusal
-from pumice.compiler.chain.group import Chain, Grouping, root
-from pumice.compiler.graph import FLOATS, LEAVES, VIEWS, Tensor
-from pumice.compiler.lower import attention, matmul, route
+from pumice.compiler.chain.group import Chain, Grouping
+from pumice.compiler.chain.lowering import Chained
+from pumice.compiler.lower.route import resident
 from pumice.compiler.target import Target
 from pumice.errors import PlacementError
-from pumice.host.types import Precision
-from pumice.isa.geometry import Workload
+from pumice.graph.node import Tensor, parts, root
+from pumice.graph.op import Access, Op, Placement, Refusal, Type
+from pumice.graph.rewrite import ordered, substituted
+from pumice.host.types import FLOATS, Precision
 
 POLICIES = ("auto", "npu", "cpu")
 
 PREFER_NPU = "prefer"
 """The policy of `Device.matmul`: the NPU, unless this board has failed the self-test for it."""
 
-
-class Placement(NamedTuple):
-    on_npu: bool
-    reason: str
-
-
 _ASKED = Placement(True, 'place="npu"')
 
 
-def _objection(node: Tensor, target: Target) -> str:
-    """Why a matmul or paged attention can't run on the NPU, or nothing."""
-    if node.op == "matmul":
-        precision = node.attributes["encodings"][0].precision
-    else:
-        precision = Precision.FLOAT16
-        if node.shape[-1] > attention.NPU_HEAD_DIM:
-            return f"its heads are wider than {attention.NPU_HEAD_DIM}"
-    if target.forms(precision):
-        return ""
-    return target.objection(f"matmul.{precision.name.lower()}")
+def require_forms(target: Target, precision: Precision) -> None:
+    """Raises `Refusal` if the target may not multiply matrices of this type."""
+    if not target.forms(precision):
+        raise Refusal(target.objection(f"matmul.{precision.name.lower()}"))
 
 
-def _by_cost(npu_us: float, cpu_us: float, what: str = "") -> Placement:
+def by_cost(npu_us: float, cpu_us: float, what: str = "") -> Placement:
     reason = f"predicted {npu_us:.0f} us on the NPU and {cpu_us:.0f} us on the CPU{what}"
     return Placement(npu_us <= cpu_us, reason)
 
 
-def _place_matmul(node: Tensor, target: Target) -> Placement:
-    schedule, profile = route.schedule(node, target), target.profile
-    depth, columns = node.inputs["b"].shape[-2:]
-    precision = schedule.form.precision
-    weight_bytes = precision.nbytes(depth * columns) * (node.size // node.shape[-2] // columns)
-    cpu_us = profile.on_cpu(Workload(precision, node.size * depth, 0, weight_bytes, 0))
-    cost = schedule.cost
-    if not schedule.resident:
-        # Either side lays the operands out and collects the sums, so that part decides nothing.
-        return _by_cost(cost.device_us, cpu_us)
-
-    # Packing a weight says that it is for the NPU, so it stays there unless the CPU is the faster
-    # at a steady rate: submits and loads aren't held against a small one.
-    cores = len(target.cores)
-    rows = schedule.matrices(node.shape[0], depth, columns)[0].rows
-    share = Workload(precision, rows * depth * columns // cores, 0, weight_bytes // cores, 0)
-    return _by_cost(max(profile.limits(share, cores).values()), cpu_us, ", fixed costs aside")
-
-
-def _place_attention(node: Tensor, target: Target) -> Placement:
-    if node.attributes["pages"]:
-        if node.shape[0] == 1:
-            return Placement(False, "one query can't repay two submits for each page")
-        return Placement(True, "prefill")
-    tokens = node.inputs["k"].shape[0]
-    cpu_us = target.profile.on_cpu(Workload(Precision.FLOAT16, 2 * node.size * tokens, 0, 0, 0))
-    # Either side pays for the softmax.
-    return _by_cost(attention.npu_cost(node, target, 0, tokens).npu_us, cpu_us)
+def _is_product(node: Tensor) -> bool:
+    return node.op.access is Access.PRODUCT
 
 
 def _chain_cost(nodes: Sequence[Tensor], target: Target) -> Placement:
     """Compares what nodes cost as one chain and on the CPU. Their matmuls run either way."""
     profile, cores = target.profile, len(target.cores)
-    npu_us, cpu_us = profile.submit_us, 0.0
+    npu_us, cpu_us, members = profile.submit_us, 0.0, set(nodes)
     for node in nodes:
-        operands = [x for x in node.inputs.values() if x.op != "weight"]
+        operands = [x for x in node.inputs.values() if not resident(x)]
         read = sum(x.size * x.dtype.itemsize for x in operands)
         moved = read + node.size * node.dtype.itemsize
-        staged = sum(x.size * x.dtype.itemsize for x in operands if root(x) not in nodes)
+        staged = sum(x.size * x.dtype.itemsize for x in operands if root(x) not in members)
         npu_us += staged / profile.host_rate
-        if node.op == "matmul":
+        if _is_product(node):
             cpu_us += profile.submit_us + moved / profile.host_rate
             continue
         cpu_us += moved / profile.cpu_stream_rate
         if node.inputs.get("x", node).dtype != np.int32:  # or it is part of its matmul's task
             npu_us += profile.task_us + read / cores / profile.input_rate
     npu_us += nodes[-1].size * nodes[-1].dtype.itemsize / profile.host_rate
-    has_matmul = any(node.op == "matmul" for node in nodes)
-    return _by_cost(npu_us, cpu_us, ", its matmuls aside" if has_matmul else "")
+    has_matmul = any(map(_is_product, nodes))
+    return by_cost(npu_us, cpu_us, ", its matmuls aside" if has_matmul else "")
 
 
 class _Placer:
@@ -116,7 +77,7 @@ class _Placer:
             except Refusal as refusal:
                 placement = self._refuse(node, str(refusal))
         if node not in self.grouping.chains:
-            self.grouping.leave_out(node, may_join=node.op == "matmul" and placement.on_npu)
+            self.grouping.leave_out(node, may_join=_is_product(node) and placement.on_npu)
         return placement
 
     def _settled(self, node: Tensor) -> Placement | None:
@@ -124,7 +85,7 @@ class _Placer:
             return self._refuse(node, "the device is the CPU")
         if self.policy == "cpu":
             return Placement(False, 'place="cpu"')
-        if not node.size or (node.op == "matmul" and matmul.is_empty(node)):
+        if not node.size or (_is_product(node) and not node.inputs["a"].size):
             return Placement(False, "there is nothing to compute")
         return None
 
@@ -136,32 +97,26 @@ class _Placer:
         return Placement(False, objection)
 
     def _choose(self, node: Tensor) -> Placement:
-        if node.op == "attention" and node.attributes["bound"] is not None:
-            node.attributes["core"] = Core(self.target, node)
-            return Placement(True, "the bound asks for the chain")
-        if node.op in ("matmul", "attention"):
-            return self._product(node)
-        if node.op == "astype" and (self.policy != "npu" or not self.grouping.follows_chain(node)):
-            return Placement(False, "a cast on its own only moves data")
-        if self.policy != "npu" and node.dtype in FLOATS:
-            if node.dtype == np.float16 and node.op in ("add", "mul", "scale", "row_max"):
+        op, is_asked = node.op, self.policy == "npu"
+        if weighed := op.weigh(node, self.target):
+            placement = weighed if self.policy == "auto" else _ASKED
+            return self._product(node, placement) if _is_product(node) else placement
+        if op.access is Access.CAST:
+            of_floats = node.dtype in FLOATS and node.inputs["x"].dtype in FLOATS
+            if not (is_asked and of_floats and self.grouping.follows_chain(node)):
+                return Placement(False, "a cast on its own only moves data")
+        if type(op).npu is Op.npu:
+            raise Refusal("the NPU has no task for it")
+        if not is_asked and (loss := op.npu_loses(node)):
+            if node.dtype == np.float16 and op.exact_in_fp16:
                 return Placement(False, _chain_cost([node], self.target).reason)
-            return Placement(False, "the NPU would round it to fp16, which auto never does unasked")
+            return Placement(False, f"{loss}, which auto never does unasked")
         self.grouping.add(node)
         return _ASKED
 
-    def _product(self, node: Tensor) -> Placement:
-        if objection := _objection(node, self.target):
-            raise Refusal(objection)
-        placement = _ASKED
-        if self.policy == "auto":
-            placement = (_place_matmul if node.op == "matmul" else _place_attention)(
-                node, self.target
-            )
-        if node.op != "matmul" or not placement.on_npu or not can_chain(node):
-            return placement
-        on_chip = node.attributes["on_chip"]
-        if on_chip or self.grouping.follows_chain(node):
+    def _product(self, node: Tensor, placement: Placement) -> Placement:
+        on_chip = node.op.settings["on_chip"]
+        if placement.on_npu and can_chain(node) and (on_chip or self.grouping.follows_chain(node)):
             try:
                 self.grouping.add(node, alone=on_chip and self.policy != "npu")
             except Refusal as refusal:
@@ -169,25 +124,35 @@ class _Placer:
         return placement
 
 
-def place(
-    nodes: Sequence[Tensor],
+def _contracted(chain: Chain, placement: Placement) -> dict[Tensor, Tensor]:
+    """Puts one node in a chain's place. The members that others read become its results."""
+    inputs = {str(number): x for number, x in enumerate(chain.tensors())}
+    results = tuple(Type(member.shape, member.dtype) for member in chain.exported)
+    node = Tensor(Chained(chain), *results[0], inputs, results, placement)
+    pairs = zip(chain.exported, parts(node), strict=True)
+    return {member: replace(part, serial=member.serial) for member, part in pairs}
+
+
+def placed(
     outputs: Sequence[Tensor],
     target: Target,
     policy: str,
     pace: Callable[[Sequence[object]], None] = lambda kept: None,
-) -> tuple[dict[Tensor, Placement], list[Chain]]:
-    """Where each computed node runs, and the chains that some of those on the NPU form."""
-    placer = _Placer(nodes, outputs, target, policy)
-    placements = {}
+) -> list[Tensor]:
+    """The outputs of a graph whose computed nodes have placements, and whose chains are nodes."""
+    nodes = ordered(outputs)
+    placer, placements = _Placer(nodes, outputs, target, policy), {}
     for node in nodes:
-        if node.op not in LEAVES + VIEWS:
+        if node.is_computed:
             pace(())
             placements[node] = placer.place(node)
-    chains = []
+    chained: dict[Tensor, Tensor] = {}
     for chain in placer.grouping.finish():
-        others = [node for node in chain.members if node.op != "matmul"]
+        members = sorted(chain.members, key=lambda member: member.serial)
+        others = [node for node in members if not _is_product(node)]
         if policy == "auto" and others:
             placements |= dict.fromkeys(others, _chain_cost(list(chain.members), target))
         if all(placements[node].on_npu for node in others):
-            chains.append(chain)
-    return placements, chains
+            chained |= _contracted(chain, placements[(others or members)[0]])
+    alone = {node: replace(node, placement=where) for node, where in placements.items()}
+    return substituted(outputs, alone | chained)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.backend import HOST, Backend
-from pumice.compiler.lower.hybrid import States
 from pumice.compiler.pages import PAGE, Pages
 from pumice.daemon import fields
 from pumice.daemon.graphs import Graph
@@ -24,6 +23,7 @@ from pumice.errors import DeviceError
 from pumice.host.types import Array, named_type
 from pumice.isa.encoding import encoded_size
 from pumice.isa.task import Task
+from pumice.opset.hybrid import States
 from pumice.runtime.context import SCRATCH_BYTES
 from pumice.runtime.local import stats_of
 from pumice.runtime.remote import protocol

@@ -10,73 +10,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pumice import ops
-from pumice.compiler.graph import Tensor, lift, tracing
-from pumice.compiler.lower.hybrid import DeltaLayer, DeltaShape, States, sigmoid_gate
 from pumice.compiler.pages import Pages
 from pumice.compiler.place import POLICIES, PREFER_NPU
 from pumice.compiler.view import View
 from pumice.daemon import fields
 from pumice.daemon.holdings import Block, Holdings, Weight
 from pumice.errors import OutOfMemoryError
+from pumice.graph import wire
+from pumice.graph.leaves import Constant, Memory, PackedWeight, Part
+from pumice.graph.node import Tensor, lift, make_node, parts
 from pumice.host.call import Argument
-from pumice.host.sizes import round_up
-from pumice.host.types import Array, named_type
-from pumice.runtime.kv_cache import CacheLayer
+from pumice.host.types import Array
+from pumice.opset.attention import CacheLayer
+from pumice.opset.hybrid import States
 from pumice.runtime.remote.protocol import check_graph_size
 
 _T = TypeVar("_T")
 
-MOST_MATRICES = 1 << 16
-MOST_HEADS = 1 << 12
-"""In the batch of one matmul, and in one attention, which are planned without a pause."""
-
-MOST_MACS = 1 << 40
-"""Of one node, which may run without a pause."""
-
-
-def _macs(node: Tensor) -> int:
-    if node.op == "matmul":
-        return node.size * node.inputs["a"].shape[-1]
-    if node.op == "attention":
-        rows, heads, head_dim = node.shape
-        return 2 * rows * heads * round_up(head_dim, 32) * node.inputs["k"].shape[0]
-    if node.op == "delta_layer":
-        shape: DeltaShape = node.attributes["layer"].shape
-        return 3 * shape.key_dim * node.size
-    return 0
-
-
-def _index_part(part: Any) -> Any:
-    if isinstance(part, list) and len(part) == 3:
-        return slice(*(end if end is None else fields.typed(end, int, "a slice") for end in part))
-    return ... if part == "..." else part
-
-
-def _reshape(x: Tensor, *, shape: Any) -> Tensor:
-    return x.reshape(fields.integers(shape, "a shape"))
-
-
-def _transpose(x: Tensor, *, axes: Any) -> Tensor:
-    return x.transpose(*fields.typed(axes, list, "axes"))
-
-
-def _index(x: Tensor, *, key: Any) -> Tensor:
-    return x[tuple(map(_index_part, fields.typed(key, list, "an index")))]
-
-
-_CONSTRUCTORS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(ops, name) for name in ops.__all__},
-    "reshape": _reshape,
-    "transpose": _transpose,
-    "index": _index,
-    "astype": Tensor.astype,
-    "sigmoid_gate": sigmoid_gate,
-}
-_OPERANDS = {
-    **dict.fromkeys(("matmul", "add", "mul", "scale", "rms_norm", "sigmoid_gate"), 2),
-    **dict.fromkeys(("rope", "attention"), 3),
-}
+LIMITS = {"matrices": 1 << 16, "heads": 1 << 12, "MACs": 1 << 40}
+"""Of what one node counts. The first two are planned without a pause, and the last run without."""
 
 
 class Graph:
@@ -98,8 +50,7 @@ class Graph:
         self.handles: set[int] = set()
         self._stateful: dict[int, Pages | States] = {}
         self._nodes: list[Tensor] = []
-        with tracing():
-            self._read(**description)
+        self._read(**description)
 
     def _read(self, nodes: Any, outputs: Any, destinations: Any, moving: Any, policy: Any) -> None:
         if policy not in (*POLICIES, PREFER_NPU):
@@ -111,9 +62,6 @@ class Graph:
             op, settings = fields.typed(op, str, "an op"), fields.typed(settings, dict, "settings")
             self._nodes.append(self._node(op, self._earlier(inputs), settings))
             self._check_size(self._nodes[-1])
-            kept = self._nodes[-1].attributes
-            entries = kept["table"].entries if "table" in kept else None
-            self._pace([entries, kept.get("results"), kept.get("samples")])
 
         self.outputs = self._earlier(outputs)
         self.destinations = [self._view(**x) for x in fields.typed(destinations, list, "results")]
@@ -133,24 +81,17 @@ class Graph:
 
     def _check_size(self, node: Tensor) -> None:
         size = math.prod(max(n, 1) for n in node.shape) * node.dtype.itemsize
-        if size > self._limit and node.op != "weight":
+        if size > self._limit and not isinstance(node.op, PackedWeight):
             raise OutOfMemoryError(
                 f"{node} is beyond the {self._limit:,} bytes that the daemon allows each client: "
                 "compute it in parts, or raise `pumice daemon --client-memory`"
             )
-        if node.op == "reshape":  # as a matmul may come back
-            node = node.inputs["x"]
-        if node.op == "matmul" and math.prod(node.shape[:-2]) > MOST_MATRICES:
-            raise ValueError(
-                f"the daemon takes batches of up to {MOST_MATRICES:,} matrices: split {node}"
-            )
-        if node.op == "attention" and node.shape[1] > MOST_HEADS:
-            raise ValueError(f"the daemon takes up to {MOST_HEADS:,} heads: split {node}")
-        if _macs(node) > MOST_MACS:
-            raise ValueError(
-                f"the daemon takes up to {MOST_MACS:,} MACs in one node, for which other clients "
-                f"wait, but {node} has {_macs(node):,}: compute it in parts"
-            )
+        for what, count in node.op.counts(node).items():
+            if count > LIMITS[what]:
+                raise ValueError(
+                    f"the daemon takes up to {LIMITS[what]:,} {what} in one node, for which other "
+                    f"clients wait, but {node} has {count:,}: compute it in parts"
+                )
 
     def _held(self, handle: Any, kind: type[_T]) -> _T:
         value = self._holdings.get(handle, kind)
@@ -178,45 +119,28 @@ class Graph:
 
     def _node(self, op: str, inputs: list[Tensor], settings: dict[str, Any]) -> Tensor:
         match op:
-            case "input" | "array":
+            case Memory.name:
                 view = self._view(**settings)
-                return Tensor(
-                    "array" if view.buffer else "input", view.shape, view.dtype, view=view
-                )
-            case "constant":
+                return Tensor(Memory(view), view.shape, view.dtype)
+            case Constant.name:
                 return lift(self._constant(settings))
-            case "weight":
+            case PackedWeight.name:
                 weight = self._held(settings.get("handle"), Weight)
-                resident = weight.stored.resident
-                return Tensor("weight", resident.shape, weight.dtype, weight=resident)
-            case "delta_layer":
-                return self._delta_layer(**settings)(*inputs)
-        if op not in _CONSTRUCTORS:
-            raise ValueError(f"no op is called {op[:40]!r}")
-        # Operands come as inputs alone, so that each is a tensor whose size was checked.
-        if len(inputs) != (count := _OPERANDS.get(op, 1)):
-            raise TypeError(f"{op} takes {count} operand(s), not {len(inputs)}")
-        return _CONSTRUCTORS[op](*inputs, **{k: self._setting(k, v) for k, v in settings.items()})
+                held = weight.stored.resident
+                return Tensor(PackedWeight(held.encoding, held), held.shape, weight.dtype)
+            case Part.name:
+                (whole,) = inputs
+                last = len(whole.results) - 1
+                return parts(whole)[fields.integer(settings.get("index"), "a result", 0, last)]
+        return make_node(wire.decode(op, settings, self._setting), *inputs)
 
-    def _setting(self, name: str, value: Any) -> Any:
-        if name == "dtype":
-            return named_type(value)
-        if name == "cache" and value is not None:
-            handle, layer = fields.integers(value, "a cache")
+    def _setting(self, kind: str, content: Any) -> Any:
+        if kind == "cache":
+            handle, layer = fields.integers(content, "a cache")
             pages = self._held(handle, Pages)
             return CacheLayer(pages, fields.integer(layer, "a layer", 0, pages.layers - 1))
-        if name == "function":
-            points, values = self._constant(value).view(np.float64).reshape(2, -1)
-            return lambda x: np.interp(x, points, values)
-        return value
-
-    def _delta_layer(self, shape: Any, arrays: Any, states: Any, offset: Any) -> DeltaLayer:
-        weight, rate, step_bias = fields.typed(arrays, list, "a layer's arrays")
-        return DeltaLayer(
-            DeltaShape(*fields.integers(shape, "a layer's size", 1, 1 << 20)),
-            self._constant(weight),
-            self._constant(rate),
-            self._constant(step_bias),
-            self._held(states, States),
-            fields.integer(offset, "an offset"),
-        )
+        if kind == "states":
+            return self._held(content, States)
+        if kind not in ("float32", "float64"):
+            raise ValueError(f"no kind of setting is called {kind[:40]!r}")
+        return self._constant(content).view(kind)

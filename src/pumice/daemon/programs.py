@@ -6,13 +6,13 @@ from functools import cached_property
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.compile import compile_graph
-from pumice.compiler.lower.hybrid import States
 from pumice.compiler.pages import PAGE, Pages
 from pumice.daemon import fields
 from pumice.daemon.graphs import Graph
 from pumice.daemon.holdings import Block
 from pumice.daemon.ledger import Charge
 from pumice.host.program import Loop, Post, Program, Repeat, Step, Wait, complete
+from pumice.opset.hybrid import States
 from pumice.runtime.explain import explain
 
 STRETCH_MACS = 1 << 29

@@ -11,9 +11,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from pumice.compiler.graph import Tensor
 from pumice.compiler.pages import PAGE
 from pumice.errors import ModelError
+from pumice.graph.node import Tensor
 from pumice.host.types import Floats
 from pumice.nn.decoder import Decoder
 from pumice.runtime.device import Device

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pumice import ops
-from pumice.compiler.graph import Tensor
-from pumice.compiler.lower.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, States, sigmoid_gate
+from pumice.graph.node import Tensor
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig, Recurrent, count_layers
 from pumice.nn.layers import MLP, Linear, RMSNorm
 from pumice.nn.loader import Loader
-from pumice.runtime.kv_cache import CacheLayer
+from pumice.opset.attention import CacheLayer
+from pumice.opset.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, States, sigmoid_gate
 from pumice.store.settings import Settings
 
 _KINDS = {"linear_attention": True, "full_attention": False}

@@ -1,11 +1,11 @@
 """A decoder's causal attention, with rotary positions and groups of heads that share keys."""
 
 from pumice import ops
-from pumice.compiler.graph import Tensor
+from pumice.graph.node import Tensor
 from pumice.nn.decoder import DecoderConfig, KeysAndValues
 from pumice.nn.layers import Linear
 from pumice.nn.loader import Loader
-from pumice.runtime.kv_cache import CacheLayer
+from pumice.opset.attention import CacheLayer
 
 
 class Attention:

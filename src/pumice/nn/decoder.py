@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pumice.compiler.graph import Tensor
+from pumice.graph.node import Tensor
 from pumice.nn.layers import MLP, Embedding, Linear, RMSNorm
 from pumice.nn.loader import Listing, Loader
 from pumice.nn.recurrence import Recurrence

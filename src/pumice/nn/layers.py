@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice import ops
-from pumice.compiler.graph import Tensor
+from pumice.graph.node import Tensor
 from pumice.host.types import Floats
 from pumice.nn.loader import Loader
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pumice.compiler.lower.hybrid import States
+from pumice.opset.hybrid import States
 
 SNAPSHOTS = 4
 STATES = SNAPSHOTS + 2

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 import numpy as np
 
-from pumice.compiler.graph import is_tracing
+from pumice.graph.node import is_tracing
 from pumice.runtime.compiled import Compiled
 from pumice.runtime.opening import context_for
 
@@ -26,25 +26,27 @@ def _is_fixed(setting: Any) -> bool:
     return not callable(setting) or isinstance(setting, type | np.ufunc)
 
 
-def op(build: Callable[P, Any]) -> Callable[P, Any]:
-    """Marks a function that checks its operands and adds their node to the graph.
+def eager(build: Callable[P, Any]) -> Callable[P, Any]:
+    """Wraps a function of `pumice.opset`, which adds its node to the graph that is being traced.
 
-    Parameters of type `Any` are operands. The others are settings, which are compiled in.
+    Parameters of type `Any` are operands, and so are the items of a `Sequence[Any]`. The others
+    are settings, which are compiled in.
     """
     untyped: Callable[..., Any] = build
     signature = inspect.signature(build)
-    operands = [name for name, known in signature.parameters.items() if known.annotation is Any]
+    types = {name: known.annotation for name, known in signature.parameters.items()}
+    operands = [name for name, kind in types.items() if kind in (Any, Sequence[Any])]
+    takes_list = types[operands[0]] is not Any
 
     @functools.wraps(build)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         values = [given.pop(name) for name in operands]
+        values = list(values[0]) if takes_list else values
         settings = {name: _setting(value) for name, value in given.items()}
 
         def function(*tensors: Any) -> Any:
-            node = untyped(*tensors, **settings)
-            node.settings = settings
-            return node
+            return untyped(*[tensors] if takes_list else tensors, **settings)
 
         if is_tracing():
             return function(*values)
@@ -54,4 +56,5 @@ def op(build: Callable[P, Any]) -> Callable[P, Any]:
         context = context_for([*values, *settings.values()])
         return Compiled(context, function, "auto", token=token)(*values)
 
+    call.__module__ = "pumice.ops"
     return call

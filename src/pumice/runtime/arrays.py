@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from pumice.compiler.graph import Tensor, basic_index, is_tracing
 from pumice.compiler.view import View
+from pumice.graph.arrays import basic_index
+from pumice.graph.leaves import Memory
+from pumice.graph.node import Tensor, is_tracing
 from pumice.host.types import Array, Precision
 from pumice.runtime import dispatch
 from pumice.runtime.context import Context
@@ -158,7 +160,7 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def _as_tensor(self) -> Tensor:
         owner = self._context.site.owner
-        return Tensor("array", self.shape, self.dtype, view=self._view(), backend=owner)
+        return Tensor(Memory(self._view(), owner), self.shape, self.dtype)
 
 
 def empty(context: Context, shape: int | Iterable[int], dtype: Any) -> DeviceArray:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler import numerics
-from pumice.compiler.graph import as_array, is_tracing, matmul
 from pumice.compiler.place import PREFER_NPU
 from pumice.compiler.view import View
+from pumice.graph.arrays import as_array, native
+from pumice.graph.node import is_tracing
 from pumice.host.types import Array
+from pumice.opset.attention import CacheLayer
+from pumice.opset.product import matmul
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.context import Context
 from pumice.runtime.float64 import is_wide
 from pumice.runtime.graphs import Graph, Graphs
-from pumice.runtime.kv_cache import CacheLayer
 from pumice.runtime.traced import Traced
 from pumice.runtime.weight import Weight
 
@@ -27,7 +28,7 @@ def _prepared(value: Any, widens: bool) -> Any:
     if is_plain or isinstance(value, Weight | DeviceArray):
         return value
     array = as_array(value)
-    return array if widens and is_wide(array) else numerics.native(array)
+    return array if widens and is_wide(array) else native(array)
 
 
 def _kind(value: Any) -> object:

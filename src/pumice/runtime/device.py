@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
-from pumice.compiler.graph import as_array
 from pumice.compiler.place import POLICIES
+from pumice.graph.arrays import as_array, native
 from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled, matmul_on
@@ -73,7 +72,7 @@ class Device:
         """A copy in device memory, unless it is there already."""
         if isinstance(a, DeviceArray) and a._allocation.context is self._context:
             return a
-        values = numerics.native(as_array(a))
+        values = native(as_array(a))
         array = self.empty(values.shape, values.dtype)
         array[...] = values
         return array

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler import graph
+from pumice.graph.arrays import without_dispatch
+from pumice.graph.node import is_tracing
 from pumice.host.types import Precision
+from pumice.opset import arithmetic
 from pumice.runtime.context import Context
 
 # NumPy would sum these products in the operands' type, where int8 wraps and float16 overflows.
@@ -31,7 +33,7 @@ _OF_SHAPES = (
     *(np.reshape, np.transpose, np.swapaxes, np.moveaxis, np.flip, np.split, np.array_split),
 )
 
-_TRACED = {np.add: "add", np.multiply: "mul"}
+_TRACED: dict[np.ufunc, Callable[..., Any]] = {np.add: arithmetic.add, np.multiply: arithmetic.mul}
 
 _PLAIN_AXES = (None, [(-2, -1)] * 3, [(-1,), (-2, -1), (-1,)])  # the last two are those of `@=`
 
@@ -56,7 +58,7 @@ def _matmul(context: Context, a: Any, b: Any, *, out: Any = (None,), **options: 
     (out,), dtype = out, options.pop("dtype", None)
     if options.pop("axes", None) not in _PLAIN_AXES or options:
         raise TypeError("on a device, numpy.matmul takes no other keywords than out and dtype")
-    if out is not None and graph.is_tracing():
+    if out is not None and is_tracing():
         raise TypeError("out= and @= can't be used inside a compiled function: write x = x @ b")
     result = matmul_on(context, a, b)
     for wanted in (dtype, getattr(out, "dtype", None)):
@@ -79,8 +81,8 @@ def call_ufunc(
     """`__array_ufunc__`, through which the operators go too."""
     if method == "__call__" and ufunc is np.matmul:
         return _matmul(context, *inputs, **kwargs)
-    if method == "__call__" and ufunc in _TRACED and not kwargs and graph.is_tracing():
-        return graph.elementwise(_TRACED[ufunc], *inputs)
+    if method == "__call__" and ufunc in _TRACED and not kwargs and is_tracing():
+        return _TRACED[ufunc](*inputs)
     operands = _on_host(inputs, widened=ufunc.__name__ in _PRODUCTS)
     results = getattr(ufunc, method)(*operands, **{k: _on_host(v) for k, v in kwargs.items()})
     if not (outs := kwargs.get("out")):
@@ -95,7 +97,7 @@ def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any
     if function.__name__ == "matmul":  # that of numpy.linalg
         return np.matmul(*args, **kwargs)
     if function in _OF_SHAPES:
-        return graph.without_dispatch(function, args, kwargs)
+        return without_dispatch(function, args, kwargs)
     operands = _on_host(args, widened=function.__name__ in _PRODUCTS)
-    result = graph.without_dispatch(function, operands, {k: _on_host(v) for k, v in kwargs.items()})
+    result = without_dispatch(function, operands, {k: _on_host(v) for k, v in kwargs.items()})
     return kwargs["out"] if kwargs.get("out") is not None else result

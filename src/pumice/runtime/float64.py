@@ -5,31 +5,21 @@ beyond recognition: (1e9 + 1) - 1e9 would be 0. So where all operands of such an
 NumPy computes it before the program runs. Any other op gets its float64 operands as float32.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pumice.compiler.graph import VIEWS, Tensor
+from pumice.graph.interpret import interpret
+from pumice.graph.leaves import Constant
+from pumice.graph.node import Tensor
+from pumice.graph.op import Access
 from pumice.host.types import Array
 
 
-def _softmax(_node: Tensor, x: Array) -> Any:
-    powers = np.exp(x - x.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
-
-
-_OPS: dict[str, Callable[..., Any]] = {
-    "add": lambda _, a, b: a + b,
-    "mul": lambda _, a, b: a * b,
-    "scale": lambda _, a, b: a * b,
-    "row_max": lambda _, x: x.max(axis=-1),
-    "exp": lambda node, x: np.exp(x - node.attributes["bound"]),
-    "softmax": _softmax,
-    "reshape": lambda node, x: x.reshape(node.shape),
-    "transpose": lambda node, x: x.transpose(*node.attributes["axes"]),
-    "index": lambda node, x: x[node.attributes["key"]],
-}
+def exact_value(node: Tensor) -> Array | None:
+    """That of a float64 constant."""
+    return node.op.exact if isinstance(node.op, Constant) else None
 
 
 def is_wide(value: Any) -> bool:
@@ -44,9 +34,10 @@ class WidePart:
         fixed: set[Tensor] = set()  # constants and their views, which a program holds as float32
         for node in nodes:
             inputs = node.inputs.values()
-            if "exact" in node.attributes or (node.op in VIEWS and fixed.issuperset(inputs)):
+            is_view = node.op.access is Access.VIEW
+            if exact_value(node) is not None or (is_view and fixed.issuperset(inputs)):
                 fixed.add(node)
-            if node in fixed or (node.op in _OPS and wide.issuperset(inputs)):
+            if node in fixed or (node.op.keeps_float64 and wide.issuperset(inputs)):
                 wide.add(node)
         needed = (wide - fixed) | wide.intersection(outputs)
         for node in reversed(nodes):
@@ -58,16 +49,10 @@ class WidePart:
         """Those that the program reads, as further arguments."""
 
     def compute(self, arguments: Mapping[Tensor, Any]) -> dict[Tensor, Array]:
-        values: dict[Tensor, Array] = {}
-        with np.errstate(all="ignore"):
-            for node in self.nodes:
-                if node.inputs:
-                    value = _OPS[node.op](node, *(values[x] for x in node.inputs.values()))
-                else:
-                    value = arguments[node] if node in arguments else node.attributes["exact"]
-                values[node] = np.asarray(value, np.float64)
-        return values
+        leaves = [node for node in self.nodes if not node.inputs]
+        given = {x: np.asarray(arguments.get(x, exact_value(x)), np.float64) for x in leaves}
+        return dict(zip(self.nodes, interpret(list(self.nodes), given), strict=True))
 
     def explain(self) -> str:
-        computed = [node for node in self.nodes if node.inputs and node.op not in VIEWS]
-        return "".join(f"{n.op} -> float64{list(n.shape)}\n   CPU: by NumPy\n" for n in computed)
+        titles = [node.op.title(node) for node in self.nodes if node.is_computed]
+        return "".join(f"{x.replace('float32', 'float64')}\n   CPU: by NumPy\n" for x in titles)

@@ -9,16 +9,20 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from pumice.compiler.graph import Tensor, ordered, tracing
 from pumice.errors import PumiceError
+from pumice.graph.leaves import Constant, Leaf, Memory
+from pumice.graph.node import Tensor, tracing
+from pumice.graph.op import Access
+from pumice.graph.rewrite import ordered, substituted
 from pumice.host.types import Array
 from pumice.runtime.appends import Appends
-from pumice.runtime.float64 import WidePart, is_wide
+from pumice.runtime.float64 import WidePart, exact_value, is_wide
 
 _GRAPHS = 1024
 _CONSTANT_BYTES = 256 << 20  # beyond those of the newest graph
@@ -27,21 +31,19 @@ _CONSTANT_BYTES = 256 << 20  # beyond those of the newest graph
 def _leaf(value: Any) -> Tensor | None:
     """What stands for an argument while the function runs, or None if it gets the value itself."""
     if isinstance(value, np.ndarray):
-        return Tensor("input", value.shape, np.float32 if is_wide(value) else value.dtype)
-    return value._as_tensor() if hasattr(value, "_as_tensor") else None
-
-
-def resource_of(node: Tensor) -> object:
-    """The weight, buffer or pages that a node reads, if any."""
-    if node.op == "array":
-        return node.attributes["view"].buffer
-    return node.attributes.get("weight") or node.attributes.get("pages")
+        return Tensor(
+            Memory(), value.shape, np.dtype(np.float32) if is_wide(value) else value.dtype
+        )
+    if not hasattr(value, "_as_tensor"):
+        return None
+    leaf = value._as_tensor()
+    return Tensor(leaf.op.placeholder(), leaf.shape, leaf.dtype)
 
 
 def _appended_layers(nodes: Iterable[Tensor]) -> list[tuple[Appends, frozenset[int]]]:
     found: dict[Appends, dict[int, tuple[int, int]]] = {}
     for node in nodes:
-        if (cache := node.settings.get("cache")) and cache.appends and node.size:
+        if (cache := node.op.settings.get("cache")) and cache.appends and node.size:
             source = id(node.inputs["k"]), id(node.inputs["v"])
             if found.setdefault(cache.appends, {}).setdefault(cache.layer, source) != source:
                 raise ValueError(
@@ -75,49 +77,42 @@ class Graph:
             )
         self._nodes = ordered(self.outputs)
         own = {leaf for leaf in self.leaves if leaf is not None}
-        for leaf in own:
-            leaf.attributes = {}
         closed_over = [node for node in self._nodes if node not in own]
-        if any(n.op in ("input", "array", "weight") and not n.attributes for n in closed_over):
+        if any(isinstance(node.op, Leaf) and node.op.is_placeholder for node in closed_over):
             raise TypeError(
                 "a compiled function uses a tensor from another trace, which has no data here: "
                 "pass the value as an argument"
             )
         given = [leaf for leaf, value in pairs if leaf is not None and is_wide(value)]
         self.wide = WidePart(self._nodes if widens else [], self.outputs, given)
-        for node in self._nodes:
-            if node not in self.wide.nodes:
-                node.attributes.pop("exact", None)
+        # To save memory, a float64 array that NumPy won't need is kept only as float32.
+        spare = [x for x in closed_over if x.size > 1 and x not in self.wide.nodes]
+        if narrow := {x: _narrowed(x) for x in spare if exact_value(x) is not None}:
+            self.outputs = substituted(self.outputs, narrow)
+            self._nodes = ordered(self.outputs)
+            self.wide = WidePart(self._nodes if widens else [], self.outputs, given)
         self.appended = _appended_layers(self._nodes)
-        self.holds = frozenset(id(x) for x in map(resource_of, closed_over) if x is not None)
+        self.holds = frozenset(id(x.op.resource) for x in closed_over if x.op.resource is not None)
         """The ids of the weights, buffers and pages that the function closes over."""
         self.sizes: dict[int, int] = {}
         """The bytes of each constant, by its id."""
 
-    def copy(self, outputs: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
-        """New nodes for the compiler, which rewrites them. `leaves` replaces some of the old."""
-        needed = set(outputs)
-        for node in reversed(self._nodes):
-            if node in needed and node not in leaves:
-                needed.update(node.inputs.values())
-        new = dict(leaves)
-        for node in self._nodes:
-            if node in new or node not in needed:
-                continue
-            inputs = {name: new[x] for name, x in node.inputs.items()}
-            if node.op == "astype" and inputs["x"].dtype == node.dtype:
-                new[node] = inputs["x"]
-            else:
-                new[node] = Tensor(node.op, node.shape, node.dtype, inputs, **node.attributes)
-                new[node].settings = node.settings
-        return [new[output] for output in outputs]
+    def with_leaves(
+        self, outputs: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]
+    ) -> list[Tensor]:
+        """What the compiler gets. float64 is gone there, so a cast to a node's own type is too."""
+        casts = [(x, x.inputs["x"]) for x in self._nodes if x.op.access is Access.CAST]
+        return substituted(
+            outputs, {cast: x for cast, x in casts if cast.dtype == x.dtype} | dict(leaves)
+        )
 
     def share_arrays(self, pool: WeakValueDictionary[bytes, Array]) -> None:
         """Makes all the graphs of a pool hold each constant once, and fills `sizes`."""
         for node in self._nodes:
-            for name, value in node.attributes.items():
+            for name, value in node.op.settings.items():
                 if isinstance(value, np.ndarray):
-                    shared = node.attributes[name] = pool.setdefault(_array_digest(value), value)
+                    shared = pool.setdefault(_array_digest(value), value)
+                    object.__setattr__(node.op, name, shared)  # which changes no value
                     self.sizes[id(shared)] = shared.nbytes
 
     def digest(self) -> bytes:
@@ -126,12 +121,15 @@ class Graph:
         numbers = {node: i for i, node in enumerate(self._nodes)} | numbers
         digest = hashlib.sha256(repr([numbers[output] for output in self.outputs]).encode())
         for node in self._nodes:
-            parts = [node.op, node.shape, node.dtype, [numbers[x] for x in node.inputs.values()]]
-            for value in (*node.attributes.values(), *node.settings.values()):
-                if not callable(value):
-                    parts.append(_array_digest(value) if isinstance(value, np.ndarray) else value)
+            parts = [type(node.op), node, [numbers[x] for x in node.inputs.values()]]
+            for value in node.op.settings.values():
+                parts.append(_array_digest(value) if isinstance(value, np.ndarray) else value)
             digest.update(repr(parts).encode())
         return digest.digest()
+
+
+def _narrowed(constant: Tensor) -> Tensor:
+    return replace(constant, op=Constant(constant.op.reference()))
 
 
 def _array_digest(array: Array) -> bytes:

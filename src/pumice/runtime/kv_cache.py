@@ -3,20 +3,11 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
+from pumice.opset.attention import CacheLayer
 from pumice.runtime.appends import Appends
 from pumice.runtime.context import Context
-from pumice.runtime.site import HeldPages
-
-
-class CacheLayer(NamedTuple):
-    """What `ops.attention` takes as `cache`."""
-
-    pages: HeldPages
-    layer: int
-    context: Context | None = None
-    appends: Appends | None = None
 
 
 class KVCache:

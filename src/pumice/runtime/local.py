@@ -9,7 +9,6 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.compile import Executable, compile_graph
-from pumice.compiler.graph import Tensor
 from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.pages import Pages
 from pumice.compiler.target import Target
@@ -17,6 +16,7 @@ from pumice.compiler.view import View
 from pumice.compiler.weights import Resident, Source
 from pumice.driver.base import Buffer, Driver, Role
 from pumice.errors import DeviceError
+from pumice.graph.node import Tensor
 from pumice.host.library import INSTRUCTION_SET
 from pumice.host.types import Array
 from pumice.runtime.explain import explain

@@ -16,10 +16,10 @@ from pumice.driver.linux import LinuxSystem
 from pumice.driver.port import System
 from pumice.errors import DeviceError
 from pumice.isa.geometry import workload
+from pumice.opset.attention import CacheLayer
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.context import Context
 from pumice.runtime.device import Device
-from pumice.runtime.kv_cache import CacheLayer
 from pumice.runtime.local import LocalSite, backend_for
 from pumice.runtime.recovery import install_recovery
 from pumice.runtime.selftest.record import load
@@ -174,7 +174,8 @@ def context_for(values: Iterable[Any]) -> Context:
         if isinstance(value, DeviceArray):
             return value._allocation.context
         if isinstance(value, CacheLayer) and value.context:
-            return value.context
+            context: Context = value.context
+            return context
     return default_device()._context
 
 

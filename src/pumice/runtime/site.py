@@ -14,12 +14,12 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.graph import Tensor
 from pumice.compiler.numerics import Encoding
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.view import View
 from pumice.compiler.weights import Source
 from pumice.driver.base import Buffer
+from pumice.graph.node import Tensor
 from pumice.host.types import Array
 
 _T = TypeVar("_T")

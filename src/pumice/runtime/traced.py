@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler import numerics
-from pumice.compiler.graph import Tensor, ordered
 from pumice.compiler.view import View
 from pumice.errors import OutOfMemoryError
+from pumice.graph.arrays import native
+from pumice.graph.leaves import Memory
+from pumice.graph.node import Tensor
+from pumice.graph.rewrite import ordered
 from pumice.host.call import Argument
 from pumice.host.types import Array
 from pumice.runtime.float64 import is_wide
-from pumice.runtime.graphs import Graph, resource_of
+from pumice.runtime.graphs import Graph
 from pumice.runtime.site import Site
 
 
@@ -50,16 +52,16 @@ class Traced:
                 held.append(getattr(value, "pages", None))
             elif _travels(value):
                 view = View.of(value)._replace(address=Argument(position))
-                leaves[leaf] = Tensor("input", view.shape, view.dtype, view=view)
+                leaves[leaf] = Tensor(Memory(view), view.shape, view.dtype)
                 position += 1
             elif not is_wide(value):
                 leaves[leaf] = value._as_tensor()
-                held.append(resource_of(leaves[leaf]))  # the key holds it even if no node uses it
+                held.append(leaves[leaf].op.resource)  # the key holds it even if no node uses it
         for node in graph.wide.fed:
-            view = View.dense(Argument(position), node.shape, np.float32)
-            leaves[node] = Tensor("input", view.shape, view.dtype, view=view)
+            view = View.dense(Argument(position), node.shape, node.dtype)
+            leaves[node] = Tensor(Memory(view), view.shape, view.dtype)
             position += 1
-        outputs = graph.copy([x for x in graph.outputs if x not in graph.wide.nodes], leaves)
+        outputs = graph.with_leaves([x for x in graph.outputs if x not in graph.wide.nodes], leaves)
 
         self._results = [(output.shape, output.dtype) for output in outputs]
         if out is not None:
@@ -71,9 +73,8 @@ class Traced:
             views = [
                 out if isinstance(out, View) else View.of(out)._replace(address=Argument(position))
             ]
-        spans = [
-            n.attributes["view"].span() for n in ordered(outputs) if n.op == "array" and n.size
-        ]
+        read = [x.op.view for x in ordered(outputs) if isinstance(x.op, Memory) and x.size]
+        spans = [view.span() for view in read if view.buffer]
         self.arrays = [buffer.data[offset : offset + size] for buffer, offset, size in spans]
         """The bytes of device arrays that it reads."""
         self._has_program = bool(outputs)
@@ -111,7 +112,7 @@ class Traced:
         if graph := self._graph:
             given = zip(graph.leaves, arguments, strict=True)
             wide = graph.wide.compute({leaf: x for leaf, x in given if leaf is not None})
-            inputs += [np.asarray(numerics.native(wide[x]), order="C") for x in graph.wide.fed]
+            inputs += [np.asarray(native(wide[x]), order="C") for x in graph.wide.fed]
         results = self._allocate() if out is None else [out] if isinstance(out, np.ndarray) else []
         if self._has_program:
             for appends, layers in self._appended:

@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pumice.compiler import numerics
-from pumice.compiler.graph import COMPARING_FUNCTIONS, Tensor, as_array, without_dispatch
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.weights import Source, shape_of
+from pumice.graph.arrays import COMPARING_FUNCTIONS, as_array, native, without_dispatch
+from pumice.graph.leaves import PackedWeight
+from pumice.graph.node import Tensor
 from pumice.host.types import Array
 from pumice.runtime import dispatch
 from pumice.runtime.context import Context
@@ -20,7 +22,7 @@ def _source(b: Any, quant: str | None) -> tuple[Source, np.dtype[Any], numerics.
     if isinstance(b, Tiles):
         return b, b.dtype, b.encoding
     joined = isinstance(b, list | tuple) and b and all(getattr(x, "ndim", 0) == 2 for x in b)
-    parts = [numerics.native(as_array(part)) for part in (b if joined else [b])]
+    parts = [native(as_array(part)) for part in (b if joined else [b])]
     if parts[0].ndim != 2:
         raise ValueError(f"a weight is a [K, N] matrix, but the shape is {parts[0].shape}")
     if len({part.shape[0] for part in parts}) > 1:
@@ -110,4 +112,6 @@ class Weight:
 
     def _as_tensor(self) -> Tensor:
         owner = self._context.site.owner
-        return Tensor("weight", self.shape, self.dtype, weight=self._resident, backend=owner)
+        return Tensor(
+            PackedWeight(self._resident.encoding, self._resident, owner), self.shape, self.dtype
+        )

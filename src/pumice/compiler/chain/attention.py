@@ -13,18 +13,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pumice.compiler.builder import Builder
 from pumice.compiler.chain import guards, sources
-from pumice.compiler.chain.forms import FP16, Forms, Refusal, fixed
+from pumice.compiler.chain.forms import FP16, Forms, fixed
 from pumice.compiler.chain.guards import Guard
 from pumice.compiler.chain.run import Run
 from pumice.compiler.chain.share import Output
 from pumice.compiler.chain.values import Bounds, Input, Source, Value
-from pumice.compiler.graph import Tensor
 from pumice.compiler.target import Target
 from pumice.compiler.tasks import gains
 from pumice.compiler.tasks.output import Operation
 from pumice.compiler.tasks.tables import float_table, integer_table
 from pumice.compiler.view import View
 from pumice.errors import PumiceError
+from pumice.graph.node import Tensor
+from pumice.graph.op import Refusal
 from pumice.host.call import Call
 from pumice.host.types import Array, Precision
 
@@ -65,7 +66,7 @@ class Core:
             raise Refusal(f"the chain takes up to {MOST_TOKENS} tokens, in heads up to 2048 wide")
         self._ones = np.ones((tokens, 1), self._precision.dtype)
         self._visible = np.arange(rows) + tokens - rows + 1
-        if not node.attributes["causal"]:
+        if not node.op.settings["causal"]:
             self._visible = np.full(rows, tokens)
         keys = [self._matrix(self._k, head, transposed=True) for head in range(kv_heads)]
         values = [self._matrix(self._v, head) for head in range(kv_heads)]
@@ -88,13 +89,13 @@ class Core:
         """A value for each query and token. Its rows are windows on a single line."""
         rows, tokens = self._node.shape[0], self._k.shape[0]
         line = np.full(tokens + rows - 1, hidden, self._precision.dtype)
-        line[: tokens if self._node.attributes["causal"] else None] = seen
+        line[: tokens if self._node.op.settings["causal"] else None] = seen
         mask = sliding_window_view(line, tokens)[::-1]
         return Input(precision=self._precision, width=tokens, source=fixed(mask), largest=seen)
 
     def _sums(self, planes: dict[Value, float], v: Source, alarm: Value | None = None) -> _Head:
         forms, width = self._forms, self._node.shape[2]
-        v_scale = self._node.attributes["v_scale"]
+        v_scale = self._node.op.settings["v_scale"]
         head = _Head([], [], alarm and forms.product(alarm, self._ones))
         for x, unit in planes.items():
             head.mixes.append(replace(forms.product(x, v, width), unit=unit * v_scale))
@@ -103,7 +104,7 @@ class Core:
 
     def _fp16_head(self, scores: Value, v: Source) -> _Head:
         """The table holds exp's square root. Its top entry squares to infinity, as an alarm."""
-        forms, settings = self._forms, self._node.attributes
+        forms, settings = self._forms, self._node.op.settings
         scale, bound = settings["scale"], settings["bound"]
         if not 2.0**-20 < abs(scale) < 32:
             raise Refusal("its scale is beyond what a table's index can apply")
@@ -118,7 +119,7 @@ class Core:
         return self._sums({weights: 2.0**-14}, v)
 
     def _int8_head(self, scores: Value, v: Source) -> _Head:
-        forms, settings = self._forms, self._node.attributes
+        forms, settings = self._forms, self._node.op.settings
         gain, zero_point = settings["scale"] * _STEPS, _AT_BOUND - settings["bound"] * _STEPS
         if not gains.SMALLEST <= gain <= gains.LARGEST or abs(zero_point) >= 2**15:
             raise Refusal("its scales or its bound are beyond the output converter's range")

@@ -29,15 +29,12 @@ from pumice.compiler.tasks.output import Operation
 from pumice.compiler.tasks.tables import STEP, Table
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
+from pumice.graph.op import Refusal
 from pumice.host.sizes import even_step
 from pumice.host.types import Array, Precision
 
 FP16 = Precision.FLOAT16
 V = TypeVar("V", bound=Value)
-
-
-class Refusal(Exception):
-    """Why something can't run on the NPU."""
 
 
 def held(builder: Builder, array: Array) -> View:

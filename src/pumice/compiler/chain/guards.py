@@ -12,10 +12,10 @@ import numpy as np
 from pumice.compiler.builder import Builder
 from pumice.compiler.chain.forms import held
 from pumice.compiler.chain.values import CURE, Bounds, Input, Value, walk
-from pumice.compiler.graph import FLOATS
 from pumice.compiler.view import Address, View
 from pumice.errors import PumiceError
 from pumice.host.call import Call
+from pumice.host.types import FLOATS
 
 _TINY = 2  # as check_range reports it
 

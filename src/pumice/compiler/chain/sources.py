@@ -8,8 +8,8 @@ from pumice.compiler.builder import Builder
 from pumice.compiler.chain.composites import NORM_EXPONENT
 from pumice.compiler.chain.forms import held
 from pumice.compiler.chain.values import FP16_NORMAL, Bounds, Source
-from pumice.compiler.graph import Tensor
 from pumice.compiler.view import View
+from pumice.graph.node import Tensor
 
 FP32_MAX = float(np.finfo(np.float32).max)
 

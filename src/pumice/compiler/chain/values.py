@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pumice.compiler.graph import Tensor
 from pumice.compiler.tasks.gains import ONE, PLAIN, Gain, Gains
 from pumice.compiler.tasks.output import Operation
 from pumice.compiler.tasks.tables import STEP, Table
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
+from pumice.graph.node import Tensor
 from pumice.host.sizes import round_up
 from pumice.host.types import Array, Precision
 
@@ -231,7 +231,7 @@ class Lookup(Value):
 
 
 def _table_peak(table: Table) -> float:
-    return STEP * float(table.entries.max() + 1)
+    return STEP * float(int(table.entries.max()) + 1)
 
 
 def _joined_peak(operation: Operation, a: float, b: float) -> float:

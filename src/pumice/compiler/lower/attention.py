@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.compiler.builder import Builder
-from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.page_walk import BLOCK_ROWS, PageWalk, Queries, heads_per_tile
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
+from pumice.graph.node import Tensor
+from pumice.graph.op import Work
 from pumice.host.sizes import ceil_div, cut, even_step, round_up
 from pumice.host.types import Array, Precision
 from pumice.isa.geometry import Workload
@@ -19,19 +20,17 @@ NPU_HEAD_DIM = 256
 """The widest head whose product with V is a tile that is reported to run."""
 
 
-class Cost(NamedTuple):
-    """Predicted for a board. `waits` counts submits in a row: several cores' at once are one."""
+def _cached(node: Tensor) -> Any:
+    return node.op.resource
 
-    npu_us: float
-    cpu_us: float
-    tasks: int
-    submits: int
-    waits: int
+
+def _layer(node: Tensor) -> int:
+    return int(cache.layer) if (cache := node.op.settings["cache"]) else 0
 
 
 def _block_rows(node: Tensor) -> int:
     """All programs on a cache use one size of block, so that they share its pages' steps."""
-    return BLOCK_ROWS if node.attributes["pages"] else even_step(node.shape[0], BLOCK_ROWS, 4)
+    return BLOCK_ROWS if _cached(node) else even_step(node.shape[0], BLOCK_ROWS, 4)
 
 
 class _Block(NamedTuple):
@@ -52,10 +51,10 @@ class _Block(NamedTuple):
 def _blocks(node: Tensor) -> list[_Block]:
     skip = node.inputs["k"].shape[0] - node.shape[0]
     parts = cut(range(node.shape[0]), _block_rows(node))
-    return [_Block(rows, skip, node.attributes["causal"]) for rows in parts]
+    return [_Block(rows, skip, node.op.settings["causal"]) for rows in parts]
 
 
-def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Cost:
+def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Work:
     """Of a run that appends `count` tokens from `start`."""
     (_, heads, head_dim), kv_heads = node.shape, node.inputs["k"].shape[1]
     profile, fp16, group = target.profile, Precision.FLOAT16, heads // kv_heads
@@ -68,7 +67,7 @@ def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Cost:
     npu_us = 2 * profile.submit_us + pair_us * ceil_div(kv_heads, cores) * group / sharing
     cpu_us = tiles * (scores.output_bytes + values.output_bytes) / profile.host_rate
     visits = sum(block.cursor(start, count)[-1] for block in _blocks(node))
-    return Cost(
+    return Work(
         visits * npu_us, visits * cpu_us, 2 * visits * tiles, 2 * visits * cores, 2 * visits
     )
 
@@ -105,12 +104,22 @@ class _Follower:
             pages.backend.varying_macs[on_npu] += macs * (count - skip) * (start + count)
 
 
-def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
+def _as_floats(builder: Builder, x: View, scale: float) -> View:
+    """Only the chain of a bounded attention takes int8 operands."""
+    if x.dtype != np.int8:
+        return x
+    codes, out = builder.dense(x), builder.temporary(x.shape, np.float32)
+    builder.call("dequantize", x=codes.address, scale=scale, out=out.address, count=out.size)
+    return out
+
+
+def lower(builder: Builder, node: Tensor) -> View:
     if not node.size:
         return builder.result(node)
-    views = {name: builder.views[tensor] for name, tensor in node.inputs.items()}
+    on_npu, scales = node.on_npu, {"q": 1, "k": 1, "v": node.op.settings["v_scale"]}
+    views = {n: _as_floats(builder, builder.views[x], scales[n]) for n, x in node.inputs.items()}
     (rows, heads, head_dim), (tokens, kv_heads, _) = node.shape, views["k"].shape
-    pages: Pages | None = node.attributes["pages"]
+    pages: Pages | None = _cached(node)
     if pages is None:  # the keys and values of this call alone, written over the last call's
         pages = Pages(builder.backend, 1, kv_heads, head_dim, scratch=True)
         pages.point_at(0, tokens)
@@ -123,9 +132,9 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
     q = builder.rows(views["q"], heads * head_dim)
     k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
     cache: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim, "cursor": pages.cursor}
-    cache["pages"] = pages.tables[node.attributes["layer"] :]
+    cache["pages"] = pages.tables[_layer(node) :]
     queries: dict[str, Any] = {"q": q.address, "q_stride": q.strides[0], "skip": tokens - rows}
-    queries["scale"] = node.attributes["scale"]
+    queries["scale"] = node.op.settings["scale"]
     builder.call(
         "kv_append",
         **cache,
@@ -135,7 +144,7 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
         v=v.address,
         v_stride=v.strides[0],
         group=heads // kv_heads,
-        one_run=node.attributes["pages"] is None,
+        one_run=_cached(node) is None,
     )
     out = builder.result(node)
     if on_npu:
@@ -145,7 +154,7 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
         "attention",
         **cache,
         **queries,
-        causal=node.attributes["causal"],
+        causal=node.op.settings["causal"],
         rows=rows,
         heads=heads,
         out=out.address,
@@ -156,7 +165,7 @@ def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
 def _walk_blocks(
     builder: Builder, node: Tensor, pages: Pages, follower: _Follower, q: View, out: View
 ) -> None:
-    layer, causal, scale = (node.attributes[name] for name in ("layer", "causal", "scale"))
+    layer, causal, scale = _layer(node), node.op.settings["causal"], node.op.settings["scale"]
     queries = Queries(_block_rows(node), node.shape[1], causal, scale)
     walk = pages.walks[queries] = pages.walks.get(queries) or PageWalk(pages, queries)
     follower.walks.add(walk)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
-from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.operands import Blocks, Features, Sums, Survey, in_place, matrices
 from pumice.compiler.lower.passes import Passes
-from pumice.compiler.lower.route import Route, route, schedule, zone_of
+from pumice.compiler.lower.route import Route, encodings_of, resident, route, schedule, zone_of
 from pumice.compiler.numerics import SCALED
 from pumice.compiler.schedule import Box
 from pumice.compiler.target import CPU
@@ -23,21 +22,18 @@ from pumice.compiler.view import Address, View
 from pumice.compiler.weights import Packed
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
+from pumice.graph.node import Tensor
 from pumice.host.sizes import round_up
 from pumice.host.types import Piece
 from pumice.isa.registers import CNA
 
 
-def is_empty(node: Tensor) -> bool:
-    return not node.size or not node.inputs["a"].shape[-1]
-
-
-def lower(builder: Builder, node: Tensor, on_npu: bool) -> View:
-    if is_empty(node):
+def lower(builder: Builder, node: Tensor) -> View:
+    if not node.size or not node.inputs["a"].size:
         out = builder.result(node)
         builder.call("fill_bytes", out=out.address, size=node.size * node.dtype.itemsize)
         return out
-    encodings = node.attributes["encodings"]
+    encodings, on_npu = encodings_of(node), node.on_npu
     checked = SCALED in encodings or (on_npu and encodings[0].copies_floats)
     return _Lowering(builder, node, on_npu, checked).run()
 
@@ -63,9 +59,9 @@ class _Lowering:
         self.builder = builder
         self.on_npu = on_npu
         self.checked = checked
-        self.features = Features(builder, node, checked)
+        a_encoding, self.encoding = encodings_of(node)
+        self.features = Features(builder, node, a_encoding, checked)
         self.sums = Sums(builder, node)
-        self.encoding = node.attributes["encodings"][1]
         self.depth, self.columns = node.inputs["b"].shape[-2:]
         self.zone = zone_of(node)
         self.schedule, self.reads_in_place, self.writes_in_place = (
@@ -79,8 +75,7 @@ class _Lowering:
 
         b = node.inputs["b"]
         self.packed: Packed | None = None
-        if b.op == "weight":
-            weight = b.attributes["weight"]
+        if weight := resident(b):
             self.packed = weight.packed(self.encoding, weight.packing(self.encoding))
         else:
             self.b = matrices(builder.views[b], node.shape[:-2])

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.builder import Builder, table
-from pumice.compiler.graph import Tensor
 from pumice.compiler.numerics import SCALED, Encoding, Mode
 from pumice.compiler.tasks.matmul import Matrix
 from pumice.compiler.view import Address, View, shifted
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
+from pumice.graph.node import Tensor
 from pumice.host.sizes import round_up
 from pumice.host.types import Piece, Precision
 
@@ -121,9 +121,9 @@ class Survey:
 class Features:
     """A, with the norm or the gate that was fused into its staging."""
 
-    def __init__(self, builder: Builder, node: Tensor, checked: bool) -> None:
+    def __init__(self, builder: Builder, node: Tensor, encoding: Encoding, checked: bool) -> None:
         self._builder = builder
-        self.encoding: Encoding = node.attributes["encodings"][0]
+        self.encoding = encoding
         a = builder.views[node.inputs["a"]]
         self._gate: View | None = None
         self._norm: dict[str, Any] = {}
@@ -133,7 +133,7 @@ class Features:
                 a, self._gate = builder.dense(a), builder.dense(self._gate)
         if "norm_weight" in node.inputs:
             weight = builder.dense(builder.views[node.inputs["norm_weight"]], np.float32)
-            self._norm = {"norm_weight": weight.address, "eps": node.attributes["eps"]}
+            self._norm = {"norm_weight": weight.address, "eps": node.op.settings["eps"]}
         self.matrices = matrices(a, node.shape[:-2])
         self.is_plain = self.encoding.mode is Mode.COPY and not self._gate and not self._norm
         self._measured: set[tuple[int, range]] = set()

@@ -11,9 +11,10 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.builder import Builder
-from pumice.compiler.graph import Tensor, matmul
 from pumice.compiler.view import View
 from pumice.errors import OutOfMemoryError
+from pumice.graph.leaves import Memory
+from pumice.graph.node import Tensor
 from pumice.host.call import Call
 from pumice.host.program import MissingStepsError, Program, Repeat, Step
 
@@ -52,10 +53,10 @@ class Passes:
         builder = Builder(self._backend, pool="passes")
         a_band = builder.temporary((rows, depth), np.float32)
         b_band = builder.temporary((columns, depth), np.float32).transpose()
-        a, b = (Tensor("input", band.shape, band.dtype) for band in (a_band, b_band))
+        a, b = (Tensor(Memory(), band.shape, band.dtype) for band in (a_band, b_band))
         builder.views |= {a: a_band, b: b_band}
         builder.call("take_bands", passes=self.state, a=a_band.address, b=b_band.address)
-        part = self._lower(builder, matmul(a, b))
+        part = self._lower(builder, a @ b)
         builder.call("add_pass", passes=self.state, part=part.address)
         self._repeat.fill(Program(builder.steps, keep=builder.kept), _MOST_PASSES)
         self.state[_BUILT] = 1

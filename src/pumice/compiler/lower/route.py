@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pumice.compiler import numerics
 from pumice.compiler.backend import HOST
-from pumice.compiler.graph import Tensor
 from pumice.compiler.lower.operands import Features, Sums
+from pumice.compiler.numerics import Encoding
 from pumice.compiler.planner import Problem, plan
 from pumice.compiler.schedule import Schedule
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout
 from pumice.compiler.view import View
 from pumice.driver.abi import CACHE_LINE
+from pumice.graph.leaves import PackedWeight
+from pumice.graph.node import Tensor
 from pumice.host.types import ATOM, Precision
 
 
@@ -22,22 +25,38 @@ class Route(NamedTuple):
     writes_in_place: bool = False
 
 
+def encodings(a: Tensor, b: Tensor) -> tuple[Encoding, Encoding]:
+    """Those of A and B in their product. Raises if the types have none."""
+    packed = b.op.encoding if isinstance(b.op, PackedWeight) else None
+    return numerics.encodings(
+        a.dtype, packed or numerics.weight_encoding(b.dtype, None), a.shape[-1]
+    )
+
+
+def encodings_of(node: Tensor) -> tuple[Encoding, Encoding]:
+    return encodings(node.inputs["a"], node.inputs["b"])
+
+
+def resident(b: Tensor) -> Any:
+    """The `Resident` that holds B, if B is a packed weight."""
+    return b.op.held if isinstance(b.op, PackedWeight) else None
+
+
 def schedule(node: Tensor, target: Target, *, rows_layout: bool = False) -> Schedule:
     """A node's best schedule. `rows_layout` asks for tasks that read and write plain rows."""
     a, b = node.inputs["a"], node.inputs["b"]
-    encoding = node.attributes["encodings"][1]
+    encoding = encodings(a, b)[1]
     forms = target.forms(encoding.precision)
     if rows_layout:
         forms = [form for form in forms if form.output_layout is Layout.ROWS]
     batch = math.prod(node.shape[:-2])
     problem = Problem(node.shape[-2], a.shape[-1], node.shape[-1], batch, encoding.depth_unit)
-    packing = b.attributes["weight"].packing(encoding) if b.op == "weight" else None
+    packing = weight.packing(encoding) if (weight := resident(b)) else None
     return plan(target, forms[0], problem, packing)
 
 
 def zone_of(node: Tensor) -> int:
-    b = node.inputs["b"]
-    return int(b.attributes["weight"].zone) if b.op == "weight" else 0
+    return int(weight.zone) if (weight := resident(node.inputs["b"])) else 0
 
 
 def route(node: Tensor, target: Target, features: Features, sums: Sums) -> Route:
@@ -64,7 +83,7 @@ def _on_rows(node: Tensor, target: Target, precision: Precision) -> Schedule | N
     if not any(form.output_layout is Layout.ROWS for form in target.forms(precision)):
         return None
     if not target.shares_memory:  # the arrays are in the first core's file
-        if node.inputs["b"].op == "weight":
+        if resident(node.inputs["b"]):
             return None
         target = replace(target, cores=target.cores[:1])
     rows = schedule(node, target, rows_layout=True)
@@ -75,7 +94,7 @@ def _can_write(node: Tensor, rows: Schedule, sums: Sums) -> bool:
     """A task writes whole rows, and can't scale its sums or add them to what is there."""
     depth, columns = node.inputs["b"].shape[-2:]
     whole = rows.tile.depth >= depth and rows.tile.columns == columns
-    unscaled = not any(encoding.mode for encoding in node.attributes["encodings"])
+    unscaled = not any(encoding.mode for encoding in encodings_of(node))
     dense = all(m.is_dense and m.span().offset % CACHE_LINE == 0 for m in sums.matrices)
     return whole and unscaled and dense
 

@@ -40,7 +40,8 @@ def sigmoid(x: Array) -> Array:
 
 
 def normal_cdf(x: Array) -> Array:
-    return np.array([0.5 * math.erfc(-value / math.sqrt(2)) for value in x])
+    values = [0.5 * math.erfc(-value / math.sqrt(2)) for value in x.ravel().tolist()]
+    return np.reshape(values, x.shape)
 
 
 GATES = {"silu": sigmoid, "gelu": normal_cdf}
@@ -68,13 +69,6 @@ class Table:
             writes.append((port.offset, selection))
             writes += [(data.offset, data.lut_access_data.insert(0, e)) for e in entries.tolist()]
         return tuple(writes)
-
-    def results(self, dtype: np.dtype[Any]) -> Array:
-        """What the NPU makes of every integer of a type, from the lowest up. It rounds down."""
-        limits = np.iinfo(dtype)
-        indices = np.rint(np.arange(limits.min, limits.max + 1) * self.multiplier / 2**self.shift)
-        results: Array = self.at(indices).astype(dtype)
-        return results
 
     def at(self, indices: Array) -> Array:
         """The interpolated entries, rounded down as the NPU rounds them."""

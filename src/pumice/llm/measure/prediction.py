@@ -7,30 +7,30 @@ credit for overlap, and a pass of the CPU over some memory costs the bytes that 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
-from pumice.compiler.fuse import fuse
-from pumice.compiler.graph import LEAVES, VIEWS, Tensor, ordered, tracing
-from pumice.compiler.lower import attention, route
-from pumice.compiler.lower.hybrid import States
+from pumice.compiler.fuse import fused
 from pumice.compiler.pages import PAGE, Pages
-from pumice.compiler.place import place
+from pumice.compiler.place import placed
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
+from pumice.graph.leaves import Memory, PackedWeight
+from pumice.graph.node import Tensor, tracing
+from pumice.graph.op import Work
+from pumice.graph.rewrite import ordered
 from pumice.host.sizes import round_up
 from pumice.host.types import Precision
-from pumice.isa.geometry import Workload
 from pumice.llm.packs.matrices import matrix_format
 from pumice.llm.runner import bucket, chunk_sizes
 from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
 from pumice.nn.loader import Loader
 from pumice.nn.recurrence import STATES
-from pumice.runtime.kv_cache import CacheLayer
+from pumice.opset.attention import CacheLayer
+from pumice.opset.hybrid import States
 
 SLOW_SUBMIT_US = 130.0
 """Between the best and the worst that other stacks measure."""
@@ -40,20 +40,6 @@ MOST_MEMORY = 32 << 30
 
 _SCRATCH_BYTES = 256 << 20
 _FLOAT = np.dtype(np.float32)
-
-
-class Work(NamedTuple):
-    """`waits` counts submits one after another: those of several cores at once are one."""
-
-    npu_us: float = 0.0
-    cpu_us: float = 0.0
-    tasks: int = 0
-    submits: int = 0
-    waits: int = 0
-
-    def plus(self, other: "Work", times: int = 1) -> "Work":
-        sums: list[Any] = [own + times * more for own, more in zip(self, other, strict=True)]
-        return Work(*sums)
 
 
 @dataclass(frozen=True)
@@ -99,66 +85,14 @@ class _Weight:
         return self._packing
 
     def _as_tensor(self) -> Tensor:
-        return Tensor("weight", self.shape, _FLOAT, weight=self)
-
-
-def _matmul(node: Tensor, target: Target, on_npu: bool) -> Work:
-    profile, a = target.profile, node.inputs["a"]
-    schedule = route.schedule(node, target if on_npu else CPU)
-    precision, cost = schedule.form.precision, schedule.cost
-    floats = [node.inputs[name] for name in ("a", "gate", "addend") if name in node.inputs]
-    read = sum(x.size for x in floats) * _FLOAT.itemsize
-    if not on_npu:
-        work = Workload(precision, node.size * a.shape[-1], 0, cost.weight_bytes, 0)
-        read += node.size * _FLOAT.itemsize
-        return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
-    # The schedule's own host time has A once, in the NPU's type.
-    host_us = cost.call_us - cost.device_us + (read - precision.nbytes(a.size)) / profile.host_rate
-    waits = len(schedule.waves)
-    return Work(cost.device_us, host_us, cost.tasks, cost.submits, waits)
-
-
-def _attention(node: Tensor, target: Target, on_npu: bool, tokens: range) -> Work:
-    """`tokens` are the positions that this call appends to the cache."""
-    profile, fp16, k = target.profile, Precision.FLOAT16, node.inputs["k"]
-    _, kv_heads, head_dim = k.shape
-    read = (node.size + 2 * k.size) * _FLOAT.itemsize
-    if not on_npu:
-        cache_bytes = fp16.nbytes(2 * tokens.stop * kv_heads * head_dim)
-        work = Workload(fp16, 2 * node.size * tokens.stop, 0, cache_bytes, 0)
-        return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
-
-    walk = Work(*attention.npu_cost(node, target, tokens.start, len(tokens)))
-    return walk.plus(Work(cpu_us=read / profile.host_rate))
-
-
-def _delta_layer(node: Tensor, target: Target, tokens: range) -> Work:
-    """A token takes four fp32 operations for each element of the state."""
-    shape, profile = node.attributes["layer"].shape, target.profile
-    macs = 4 * len(tokens) * shape.key_dim * shape.values
-    work = Workload(Precision.FLOAT16, macs, 0, 2 * shape.state_size * _FLOAT.itemsize, 0)
-    read = node.inputs["x"].size * _FLOAT.itemsize
-    return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
+        return Tensor(PackedWeight(self.encoding, self), self.shape, _FLOAT)
 
 
 def _priced(output: Tensor, target: Target, tokens: range) -> Work:
-    def computed() -> list[Tensor]:
-        return [node for node in ordered([output]) if node.op not in LEAVES + VIEWS]
-
-    placements, _ = place(ordered([output]), [output], target, "auto")
-    fuse([output], placements)
     total = Work()
-    for node in computed():
-        if node.op == "matmul":
-            work = _matmul(node, target, placements[node].on_npu)
-        elif node.op == "attention":
-            work = _attention(node, target, placements[node].on_npu, tokens)
-        elif node.op == "delta_layer":
-            work = _delta_layer(node, target, tokens)
-        else:
-            read = sum(x.size * x.dtype.itemsize for x in node.inputs.values())
-            work = Work(cpu_us=read / target.profile.host_rate)
-        total = total.plus(work)
+    for node in ordered(fused(placed([output], target, "auto"))):
+        if node.is_computed:
+            total = total.plus(node.op.work(node, target, tokens))
     return total
 
 
@@ -180,12 +114,12 @@ class _Sketch:
         self._kinds: dict[object, list[Layer]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace(layer, 1)])
-            encodings = [x.attributes["weight"].encoding for x in nodes if x.op == "weight"]
+            encodings = [x.op.encoding for x in nodes if isinstance(x.op, PackedWeight)]
             self._kinds.setdefault((layer.state, *map(repr, nodes), *encodings), []).append(layer)
 
     def _trace(self, layer: Layer, rows: int) -> Tensor:
-        x = Tensor("input", (rows, self.config.hidden_size), _FLOAT)
-        angles = Tensor("input", (rows, len(self.config.rope.frequencies)), _FLOAT)
+        x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)
+        angles = Tensor(Memory(), (rows, len(self.config.rope.frequencies)), _FLOAT)
         is_recurrent = isinstance(layer.state, Recurrent)
         memory = (
             (States(self.network.state_size), 0) if is_recurrent else CacheLayer(self._pages, 0)
@@ -202,7 +136,7 @@ class _Sketch:
 
     def head(self) -> Work:
         with tracing():
-            output = self.network.head(Tensor("input", (1, self.config.hidden_size), _FLOAT))
+            output = self.network.head(Tensor(Memory(), (1, self.config.hidden_size), _FLOAT))
         return _priced(output, self.target, range(0))
 
     def speed(self, work: Work, tokens: int, context: int) -> Speed:

@@ -4,20 +4,22 @@ A node is `[op, inputs, settings]`, where the inputs number earlier nodes. An ar
 an offset, a shape, strides and a type, in the mailbox or in the memory that a handle names.
 """
 
-import numbers
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler.graph import Tensor, ordered
-from pumice.compiler.lower.hybrid import States
 from pumice.compiler.view import View
 from pumice.driver.abi import CACHE_LINE
+from pumice.graph import wire
+from pumice.graph.leaves import Constant, Memory, PackedWeight
+from pumice.graph.node import Tensor
+from pumice.graph.rewrite import ordered
 from pumice.host.call import Argument
 from pumice.host.sizes import round_up
 from pumice.host.types import Array, type_name
+from pumice.opset.attention import CacheLayer
+from pumice.opset.hybrid import States
 from pumice.runtime.remote import protocol
 from pumice.runtime.remote.held import RemotePages
 from pumice.runtime.remote.link import Handle, Shared
@@ -52,24 +54,6 @@ class Layout:
         return Place(offset, view.shape, tuple(strides), view.dtype)
 
 
-def _plain(value: Any) -> Any:
-    """A setting that its op has accepted, as JSON holds it."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return [_plain(item) for item in value]
-    if value is None or isinstance(value, bool):
-        return value
-    return int(value) if isinstance(value, numbers.Integral) else float(value)
-
-
-def _index_part(part: Any) -> Any:
-    if isinstance(part, slice):
-        ends = part.start, part.stop, part.step
-        return [end if end is None else int(operator.index(end)) for end in ends]
-    return "..." if part is ... else _plain(part)
-
-
 class Description:
     """`text` and `constants` are sent once. `inputs` and `results` travel at each run."""
 
@@ -92,12 +76,14 @@ class Description:
         """What has a position that each run must tell, and its handle."""
 
         nodes = ordered(outputs)
-        if any(node.attributes.get("backend", owner) is not owner for node in nodes):
+        if any((node.op.owner or owner) is not owner for node in nodes):
             raise ValueError("a weight, device array or KV cache belongs to another device")
         protocol.check_graph_size(len(nodes), 0)
         index = {node: number for number, node in enumerate(nodes)}
         graph = {
-            "nodes": [[n.op, [index[x] for x in n.inputs.values()], self._node(n)] for n in nodes],
+            "nodes": [
+                [n.op.name, [index[x] for x in n.inputs.values()], self._node(n)] for n in nodes
+            ],
             "outputs": [index[output] for output in outputs],
             "destinations": [self._place(view, self.results) for view in destinations],
             "moving": list(self.moving.values()),
@@ -119,45 +105,22 @@ class Description:
         return self.constants[-1][0].fields()
 
     def _node(self, node: Tensor) -> dict[str, Any]:
-        attributes = node.attributes
-        match node.op:
-            case "input":
-                return self._place(attributes["view"], self.inputs)
-            case "array":
-                self.resources.append(attributes["view"].buffer)
-                return self._place(attributes["view"], self.inputs)
-            case "constant":
-                return self._constant(attributes["value"])
-            case "weight":
-                self.resources.append(attributes["weight"])
-                return {"handle": attributes["weight"].handle.number}
-            case "reshape":
-                return {"shape": node.shape}
-            case "transpose":
-                return {"axes": _plain(attributes["axes"])}
-            case "index":
-                return {"key": [_index_part(part) for part in attributes["key"]]}
-            case "astype":
-                return {"dtype": node.dtype.name}
-            case "matmul":
-                return {"accumulate_on_chip": bool(attributes["on_chip"])}
-            case "delta_layer":
-                layer = attributes["layer"]
-                self.moving[layer.states] = self._states_handle(layer.states).number
-                arrays = [self._constant(x) for x in (layer.weight, layer.rate, layer.step_bias)]
-                where = {"states": self.moving[layer.states], "offset": layer.offset}
-                return {"shape": layer.shape, "arrays": arrays, **where}
-        return {name: self._setting(node, name, value) for name, value in node.settings.items()}
+        op = node.op
+        if op.resource is not None:
+            self.resources.append(op.resource)
+        if isinstance(op, Memory):
+            return self._place(op.view, self.inputs)
+        if isinstance(op, Constant):
+            return self._constant(op.value)
+        if isinstance(op, PackedWeight):
+            return {"handle": op.held.handle.number}
+        return wire.encode(op, self._setting)
 
-    def _setting(self, node: Tensor, name: str, value: Any) -> Any:
-        if name == "dtype":
-            return node.dtype.name
-        if name == "causal":
-            return bool(value)
-        if name == "cache" and value is not None:
-            self.resources.append(value.pages)
+    def _setting(self, value: Array | CacheLayer | States) -> dict[str, Any]:
+        if isinstance(value, CacheLayer):
             self.moving[value.pages] = value.pages.handle.number
-            return [value.pages.handle.number, value.layer]
-        if name == "function":  # its samples, as the bytes of float64s
-            return self._constant(node.attributes["samples"].view("i1"))
-        return _plain(value)
+            return {"cache": [value.pages.handle.number, value.layer]}
+        if isinstance(value, States):
+            self.moving[value] = self._states_handle(value).number
+            return {"states": self.moving[value]}
+        return {value.dtype.name: self._constant(value.view("i1"))}

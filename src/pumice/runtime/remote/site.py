@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.graph import Tensor
-from pumice.compiler.lower.hybrid import States
 from pumice.compiler.view import View
 from pumice.compiler.weights import Source
 from pumice.driver.base import Buffer
 from pumice.errors import DeviceError
+from pumice.graph.node import Tensor
 from pumice.host.types import Array
+from pumice.opset.hybrid import States
 from pumice.runtime.remote.description import Description
 from pumice.runtime.remote.held import RemotePages, RemoteWeight
 from pumice.runtime.remote.link import Handle, Link, Shared

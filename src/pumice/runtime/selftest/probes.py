@@ -6,15 +6,16 @@ are allowed. Its control is the same run with the first input's last column chan
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler import graph
-from pumice.compiler.graph import Tensor
-from pumice.compiler.tasks.gains import Gain, Gains, for_sum
-from pumice.compiler.tasks.tables import integer_table, sigmoid, sums_table
+from pumice.compiler.tasks.tables import sigmoid
+from pumice.graph.node import Tensor
 from pumice.host.types import Array, Precision
+from pumice.opset import activations, arithmetic, reductions
+from pumice.opset.product import matmul
 
 
 class Probe(NamedTuple):
@@ -47,7 +48,7 @@ def _matmul(precision: Precision, rows: int, depth: int, columns: int, **options
     def inputs(rng: np.random.Generator) -> Sequence[Array]:
         return values(rng, (rows, depth), precision), values(rng, (depth, columns), precision)
 
-    return Probe(graph.matmul, inputs, product, 1e-4 if precision.is_float else 0.0, **options)
+    return Probe(matmul, inputs, product, 1e-4 if precision.is_float else 0.0, **options)
 
 
 def _matmuls(precision: Precision, *without: str) -> tuple[Probe, ...]:
@@ -73,12 +74,8 @@ def _saturated(x: Array, precision: Precision) -> Array:
 def _pair(op: str, precision: Precision, *shapes: tuple[int, ...]) -> Probe:
     """add, mul or scale. Integers get scales that keep most results in range."""
     step = 2.0 ** (1 - precision.bits)
-    gains = for_sum(0.5, 0.25) if op == "add" else Gains(out=Gain.of(step))
-
-    def function(a: Tensor, b: Tensor) -> Tensor:
-        node = graph.elementwise(op, a, b)
-        node.attributes |= {} if precision.is_float else {"gains": gains}
-        return node
+    scales = {"a_scale": 0.5, "b_scale": 0.25} if op == "add" else {"scale": step}
+    function = partial(getattr(arithmetic, op), **{} if precision.is_float else scales)
 
     def reference(a: Array, b: Array) -> Array:
         if precision.is_float:
@@ -90,19 +87,16 @@ def _pair(op: str, precision: Precision, *shapes: tuple[int, ...]) -> Probe:
 
 
 def _row_max(precision: Precision) -> Probe:
-    def function(x: Tensor) -> Tensor:
-        return Tensor("row_max", x.shape[:-1], x.dtype, {"x": x})
-
-    return Probe(function, _operands(precision, (48, 8)), lambda x: x.max(-1))
+    return Probe(reductions.row_max, _operands(precision, (48, 8)), lambda x: x.max(-1))
 
 
 def _pairs(precision: Precision) -> tuple[Probe, ...]:
     return _pair("add", precision, (8, 64), (8, 64)), _pair("mul", precision, (99, 333), (99, 333))
 
 
-def _requantized(x: Tensor, precision: Precision = _INT8) -> Tensor:
-    gain = Gain.of(2.0 ** (precision.bits - 18))
-    return Tensor("requantize", x.shape, precision.dtype, {"x": x}, gain=gain, zero_point=3)
+def _requantized(x: Tensor, precision: Precision = _INT8) -> Any:
+    scale = 2.0 ** (precision.bits - 18)
+    return arithmetic.requantize(x, scale, dtype=precision.dtype, zero_point=3)
 
 
 def _narrowed(x: Array, precision: Precision = _INT8) -> Array:
@@ -114,13 +108,13 @@ def _wave(x: Array) -> Array:
     return result
 
 
-def _float_table(x: Tensor) -> Tensor:
-    return Tensor("lut", x.shape, x.dtype, {"x": x}, curve=_wave, domain=(-64, 64))
+def _float_table(x: Tensor) -> Any:
+    return activations.lut(x, _wave, domain=(-64, 64))
 
 
-def _integer_table(x: Tensor) -> Tensor:
-    table = integer_table(lambda codes: codes * sigmoid(codes / np.iinfo(x.dtype).max), x.dtype)
-    return Tensor("lut", x.shape, x.dtype, {"x": x}, table=table)
+def _integer_table(x: Tensor) -> Any:
+    scale = 1 / np.iinfo(x.dtype).max
+    return activations.silu(x, in_scale=scale, out_scale=scale)
 
 
 def _gated(x: Array, precision: Precision = _INT8) -> Array:
@@ -149,8 +143,8 @@ def _halved(a: Tensor, b: Tensor) -> Tensor:
     return (a @ b).astype(np.float16)
 
 
-def _table_of_sums(x: Tensor, _: Tensor) -> Tensor:
-    return Tensor("silu", x.shape, np.int8, {"x": x}, table=sums_table("silu", 2.0**-14, 2.0**-4))
+def _table_of_sums(x: Tensor, _: Tensor) -> Any:
+    return activations.silu(x, in_scale=2.0**-14, out_scale=2.0**-4)
 
 
 def _silu_of_sums(x: Array, _: Array) -> Array:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pumice.compiler.lower.hybrid import MOST_TAPS
+from pumice.opset.hybrid import MOST_TAPS
 from pumice.torch.fallback import suits_a_kernel, twin_gradients
 from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
 

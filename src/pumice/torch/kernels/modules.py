@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from pumice.compiler.lower.hybrid import MOST_TAPS
+from pumice.opset.hybrid import MOST_TAPS
 from pumice.torch.fallback import has_old_backward_hook, hooks, is_plain
 from pumice.torch.kernels.delta import causal_conv, delta_rule
 from pumice.torch.kernels.rowwise import rms_norm, swiglu

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler.graph import FLOATS, Tensor, lift
 from pumice.compiler.tasks import gains
+from pumice.graph.node import Tensor, lift
+from pumice.host.types import FLOATS, INTEGERS, Shape
 
 
 def floats(op: str, x: Any) -> Tensor:
@@ -15,6 +16,46 @@ def floats(op: str, x: Any) -> Tensor:
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{op} takes floats, not {tensor.dtype}: use .astype(numpy.float32)")
     return tensor
+
+
+def arithmetic(op: str, x: Tensor) -> None:
+    if x.dtype not in FLOATS + INTEGERS:
+        raise TypeError(
+            f"{op} takes floats, int8, int16 or int32, not {x.dtype}: cast with .astype()"
+        )
+
+
+def one_type(op: str, a: Tensor, b: Tensor) -> np.dtype[Any]:
+    if a.dtype != b.dtype:
+        raise TypeError(f"{op}: {a.dtype} and {b.dtype} differ; cast one to the other")
+    return a.dtype
+
+
+def broadcast(op: str, *operands: Tensor) -> Shape:
+    shapes = [x.shape for x in operands]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{op}: shapes {' and '.join(map(str, shapes))} don't broadcast") from None
+
+
+def dtype(op: str, value: Any) -> np.dtype[Any]:
+    if not isinstance(value, np.dtype):
+        raise TypeError(f"{op}: dtype must be an element type, not {type(value).__name__}")
+    return value
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{op}: {name} must be an integer, not {value!r}")
+    return int(value)
+
+
+def axis(op: str, value: Any, x: Tensor) -> int:
+    """An axis of x, counted from the first."""
+    if not -x.ndim <= integer(op, "axis", value) < x.ndim:
+        raise ValueError(f"{op}: the shape {x.shape} has no axis {value}")
+    return int(value) % x.ndim
 
 
 def with_rows(op: str, x: Tensor) -> Tensor:

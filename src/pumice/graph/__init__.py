@@ -1,0 +1,1 @@
+"""Graphs of tensors: what an op is, how nodes are made and replaced, and how NumPy runs them."""

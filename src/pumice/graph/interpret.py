@@ -1,0 +1,43 @@
+"""Runs a graph in NumPy, through each op's `reference`. It shares no arithmetic with a device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pumice.graph.leaves import PackedWeight
+from pumice.graph.node import Tensor
+from pumice.graph.rewrite import count_uses, ordered
+from pumice.host.types import FLOATS, Array
+
+
+def _operand(x: Tensor, value: Any) -> Any:
+    """A weight is left as it is stored, since a matmul widens it a block at a time."""
+    widens = x.dtype in FLOATS and not x.results and not isinstance(x.op, PackedWeight)
+    return value.astype(np.float32, copy=False) if widens and value.itemsize < 4 else value
+
+
+def _evaluate(node: Tensor, operands: list[Any]) -> Any:
+    with np.errstate(all="ignore"):
+        result = node.op.reference(*operands)
+        if node.results:
+            return tuple(map(np.asarray, result, (dtype for _, dtype in node.results)))
+        is_wide = any(getattr(x, "dtype", None) == np.float64 for x in operands)
+        as_it_is = not operands or (is_wide and node.op.keeps_float64 and node.dtype == np.float32)
+        return np.asarray(result, None if as_it_is else node.dtype)
+
+
+def interpret(outputs: Sequence[Tensor], given: Mapping[Tensor, Array]) -> list[Array]:
+    """The outputs' values. `given` has those of the arguments, and may have any other node's.
+
+    A value is dropped after its last use, so only one weight at a time is in memory.
+    """
+    nodes = [node for node in ordered(outputs, given) if node not in given]
+    values, uses = dict(given), count_uses(nodes, outputs)
+    for node in nodes:
+        values[node] = _evaluate(node, [_operand(x, values[x]) for x in node.inputs.values()])
+        for x in node.inputs.values():
+            uses[x] -= 1
+            if not uses[x]:
+                del values[x]
+    return [values[output] for output in outputs]

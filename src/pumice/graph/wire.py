@@ -1,0 +1,53 @@
+"""An op's settings as JSON, in which a graph travels to the daemon.
+
+Numbers, strings and None are themselves, and a tuple is a list. Anything else is an object with
+one key, which says what it is. The caller supplies those for arrays and handles.
+"""
+
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pumice.graph.op import OPS, Op
+from pumice.host.types import named_type
+
+
+def encode(op: Op, other: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        if isinstance(value, np.dtype):
+            return {"dtype": value.name}
+        if isinstance(value, slice):
+            ends = value.start, value.stop, value.step
+            return {"slice": [end if end is None else operator.index(end) for end in ends]}
+        if value is ...:
+            return {"ellipsis": None}
+        return [plain(item) for item in value] if isinstance(value, tuple) else other(value)
+
+    return {name: plain(value) for name, value in op.settings.items()}
+
+
+def decode(name: str, settings: dict[str, Any], other: Callable[[str, Any], Any]) -> Op:
+    """Nothing here is trusted. The op checks its settings when a node is made of it."""
+
+    def value(given: Any) -> Any:
+        if isinstance(given, list):
+            return tuple(map(value, given))
+        if not isinstance(given, dict):
+            return given
+        ((kind, content),) = given.items()
+        if kind == "dtype":
+            return named_type(content)
+        if kind == "slice":
+            return slice(*content)
+        return ... if kind == "ellipsis" else other(kind, content)
+
+    if name not in OPS:
+        raise ValueError(f"no op is called {name[:40]!r}")
+    return OPS[name](**{key: value(given) for key, given in settings.items()})

@@ -1,0 +1,18 @@
+"""The only place where ops are defined: each is a subclass of `Op`, and a function that traces it.
+
+Importing this package registers them all.
+"""
+
+from pumice.opset import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    fusions,
+    hybrid,
+    logic,
+    moves,
+    norms,
+    product,
+    reductions,
+    views,
+)

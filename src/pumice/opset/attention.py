@@ -1,0 +1,215 @@
+"""Attention, and the rotary embedding that precedes it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.compiler.builder import Builder
+from pumice.compiler.chain import composites, sources
+from pumice.compiler.chain.attention import Core
+from pumice.compiler.chain.expand import Expansion
+from pumice.compiler.chain.forms import FP16
+from pumice.compiler.chain.values import Input, Value
+from pumice.compiler.lower import attention as paged
+from pumice.compiler.lower.host import Cpu
+from pumice.compiler.place import by_cost, require_forms
+from pumice.compiler.target import Target
+from pumice.compiler.view import View
+from pumice.graph.node import Tensor, lift, make_node
+from pumice.graph.op import Access, Op, Placement, Refusal, Type, Work
+from pumice.host.sizes import round_up
+from pumice.host.types import Array
+from pumice.isa.geometry import Workload
+from pumice.opset import checks
+
+_WIDEST_ROPE = 1024
+_FLOAT_BYTES = 4
+
+
+class Rope(Op):
+    name = "rope"
+    operands = ("x", "cos", "sin")
+    access = Access.ROWS
+    examples = ((lambda x, a, b: rope(x, a, b), "float32[5, 3, 40]", *2 * ["float16[5, 16]"]),)
+
+    def infer(self, x: Tensor, cos: Tensor, sin: Tensor) -> Type:
+        x, cos, sin = (checks.floats(self.name, value) for value in (x, cos, sin))
+        fits = x.ndim == 3 and cos.ndim == 2 and cos.shape == sin.shape and len(cos) == len(x)
+        if not fits or not 0 < 2 * cos.shape[1] <= x.shape[2]:
+            raise ValueError(
+                "rope takes x [tokens, heads, D] and cos, sin [tokens, R / 2] with R up to D, "
+                f"not {x.shape}, {cos.shape} and {sin.shape}"
+            )
+        return Type(x.shape, x.dtype)
+
+    def reference(self, x: Array, cos: Array, sin: Array) -> Array:
+        first, second, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    def cpu(self, cpu: Cpu) -> None:
+        _, heads, head_dim = cpu.node.shape
+        fields = cpu.rows(width=heads * head_dim) | {"heads": heads, "head_dim": head_dim}
+        fields |= {"cos": cpu.dense("cos"), "sin": cpu.dense("sin"), "out": cpu.out().address}
+        cpu.call("rope", rotary=2 * cpu.view("cos").shape[1], **fields)
+
+    def npu(self, chain: Expansion) -> Value:
+        (_, heads, head_dim), inputs = chain.node.shape, chain.node.inputs
+        if head_dim > _WIDEST_ROPE:
+            raise Refusal(f"its heads are wider than {_WIDEST_ROPE}")
+        half = inputs["cos"].shape[1]
+        width = head_dim + 6 * half
+        source = sources.rope_factors(inputs["cos"], inputs["sin"], heads, width)
+        factors = Input(precision=FP16, width=width, source=source)
+        return composites.rope(chain.forms, chain.operand(), factors, half)
+
+
+def rope(x: Any, cos: Any, sin: Any) -> Any:
+    """Rotates x [tokens, heads, D] by cos and sin [tokens, R / 2], pairing i with i + R / 2."""
+    return make_node(Rope(), x, cos, sin)
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """What `ops.attention` takes as `cache`. The last two fields are the runtime's."""
+
+    pages: Any
+    layer: int
+    context: Any = None
+    appends: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """`scale` includes those of an int8 q and k."""
+
+    causal: bool
+    scale: float
+    bound: float | None
+    v_scale: float
+    cache: CacheLayer | None
+    name = "attention"
+    operands = ("q", "k", "v")
+    examples = (
+        (lambda q, k, v: attention(q, k, v), "float32[5, 4, 24]", *2 * ["float32[300, 2, 24]"]),
+        (lambda q, k: attention(q, k, -k, causal=False, bound=6), *2 * ["float16[9, 2, 16]"]),
+    )
+
+    @property
+    def resource(self) -> object:
+        return self.cache and self.cache.pages
+
+    @property
+    def owner(self) -> object:
+        return self.cache and self.cache.context and self.cache.context.site.owner
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Type:
+        shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
+        if self.bound is None or any(x.dtype != np.int8 for x in (q, k, v)):
+            q, k, v = (checks.floats(self.name, x) for x in (q, k, v))
+            checks.unscaled(self.name, q.dtype, 1, v_scale=self.v_scale)
+        checks.positive(self.name, "v_scale", self.v_scale)
+        checks.finite(self.name, "scale", self.scale)
+        if self.bound is not None:
+            checks.finite(self.name, "bound", self.bound)
+            if self.cache is not None:
+                raise ValueError("attention takes a bound or a cache, not both")
+        if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[2] != k.shape[2]:
+            raise ValueError(
+                "attention takes q [queries, heads, D] and k, v [tokens, kv_heads, D], "
+                f"not {shapes}"
+            )
+        if not all(k.shape[1:]) or q.shape[1] % k.shape[1]:
+            raise ValueError(f"attention: the heads aren't a multiple of the KV heads in {shapes}")
+        if len(q) > len(k) and (self.causal or not len(k)):
+            raise ValueError(f"attention: there are more queries than tokens in {shapes}")
+        if self.cache is not None:
+            if not isinstance(self.cache, CacheLayer):
+                raise TypeError("attention: give one layer of a KV cache, as cache[layer]")
+            if k.shape != (held := (len(q), self.cache.pages.heads, self.cache.pages.head_dim)):
+                raise ValueError(
+                    f"attention: this cache takes k and v of shape {held}, not {k.shape}"
+                )
+        return Type(q.shape, np.float32)
+
+    def reference(self, q: Array, k: Array, v: Array) -> Array:
+        """As if the cache were empty."""
+        q, k, v = (x.astype(np.float32, copy=False) for x in (q, k, v))
+        seen = np.tri(len(q), len(k), len(k) - len(q) if self.causal else len(k), bool)
+        out = np.empty_like(q)
+        for head in range(q.shape[1]):
+            shared = head * k.shape[1] // q.shape[1]
+            scores = np.where(seen, q[:, head] @ k[:, shared].T * self.scale, -np.inf)
+            odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+            out[:, head] = odds @ v[:, shared] / odds.sum(axis=1, keepdims=True) * self.v_scale
+        return out
+
+    def weigh(self, node: Tensor, target: Target) -> Placement:
+        if self.bound is not None:
+            Core(target, node)  # which raises if the target lacks a primitive
+            return Placement(True, "the bound asks for the chain")
+        if node.shape[-1] > paged.NPU_HEAD_DIM:
+            raise Refusal(f"its heads are wider than {paged.NPU_HEAD_DIM}")
+        require_forms(target, FP16)
+        if self.cache:
+            if len(node) == 1:
+                return Placement(False, "one query can't repay two submits for each page")
+            return Placement(True, "prefill")
+        tokens = len(node.inputs["k"])
+        cpu_us = target.profile.on_cpu(Workload(FP16, 2 * node.size * tokens, 0, 0, 0))
+        # Either side pays for the softmax.
+        return by_cost(paged.npu_cost(node, target, 0, tokens).npu_us, cpu_us)
+
+    def lower(self, builder: Builder, node: Tensor) -> list[View]:
+        if self.bound is not None and node.on_npu:
+            return [Core(builder.target, node).lower(builder)]
+        return [paged.lower(builder, node)]
+
+    def work(self, node: Tensor, target: Target, tokens: range) -> Work:
+        profile, k = target.profile, node.inputs["k"]
+        reading = Work(cpu_us=(node.size + 2 * k.size) * _FLOAT_BYTES / profile.host_rate)
+        if node.on_npu:
+            return paged.npu_cost(node, target, tokens.start, len(tokens)).plus(reading)
+        cache_bytes = FP16.nbytes(2 * tokens.stop * k.shape[1] * k.shape[2])
+        work = Workload(FP16, 2 * node.size * tokens.stop, 0, cache_bytes, 0)
+        return Work(cpu_us=profile.on_cpu(work)).plus(reading)
+
+    def counts(self, node: Tensor) -> dict[str, int]:
+        rows, heads, head_dim = node.shape
+        macs = 2 * rows * heads * round_up(head_dim, 32) * len(node.inputs["k"])
+        return {"heads": heads, "MACs": macs}
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    cache: CacheLayer | None = None,
+    bound: float | None = None,
+    q_scale: float = 1,
+    k_scale: float = 1,
+    v_scale: float = 1,
+) -> Any:
+    """softmax(q k^T * scale) v for each head, as float32 [queries, heads, D].
+
+    q is [queries, heads, D], and k and v are [tokens, kv_heads, D], where each KV head serves
+    heads / kv_heads consecutive heads. The queries are the last of the tokens. `scale` defaults to
+    1 / sqrt(D). With `cache`, a layer of a `KVCache`, k and v are appended to it and the queries
+    attend to all that it holds.
+
+    `bound` promises that no scaled score is larger, and that each row's come near it. The NPU then
+    runs the whole core as one chain, and raises if the promise is broken. That chain also takes
+    int8 operands, which stand for q * q_scale, k * k_scale and v * v_scale.
+    """
+    q, scales = lift(q), {"q_scale": q_scale, "k_scale": k_scale}
+    if bound is None or q.dtype != np.int8:
+        checks.unscaled("attention", checks.floats("attention", q).dtype, 1, **scales)
+    q_scale, k_scale = (checks.positive("attention", *item) for item in scales.items())
+    if scale is None:
+        scale = max((*q.shape[-1:], 1)) ** -0.5
+    scale = checks.finite("attention", "scale", scale) * (q_scale * k_scale)
+    return make_node(Attention(bool(causal), scale, bound, v_scale, cache), q, k, v)

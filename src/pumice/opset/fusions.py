@@ -1,0 +1,57 @@
+"""The table of fusions: CPU work that folds into the passes that a matmul makes anyway.
+
+A norm or a SwiGLU gate happens while A is staged, and a bias or a residual while sums are gathered.
+Each keeps its fp32 arithmetic, so fusing changes no accuracy.
+"""
+
+from dataclasses import replace
+
+from pumice.compiler.fuse import FUSIONS, Fusion, Pattern
+from pumice.compiler.lower.route import encodings_of
+from pumice.graph.node import Tensor
+from pumice.opset.activations import Silu
+from pumice.opset.arithmetic import Add, Mul
+from pumice.opset.norms import RmsNorm
+from pumice.opset.product import FusedMatmul, Matmul
+
+
+def _with(product: Tensor, eps: float = 0, **operands: Tensor) -> Tensor:
+    inputs, settings = {**product.inputs, **operands}, product.op.settings
+    op = FusedMatmul(settings["on_chip"], tuple(inputs)[2:], settings.get("eps") or eps)
+    return replace(product, op=op, inputs=inputs)
+
+
+def _is_staged(product: Tensor) -> bool:
+    """Whether the CPU goes through A's rows one by one, to scale them."""
+    return product.ndim == 2 and bool(encodings_of(product)[0].mode)
+
+
+def _normed(product: Tensor, norm: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    a = x.reshape(product.inputs["a"].shape)
+    eps = norm.op.settings["eps"]
+    return _with(product, eps, a=a, norm_weight=weight) if _is_staged(product) else None
+
+
+def _gated(product: Tensor, gate: Tensor, up: Tensor, **_: Tensor) -> Tensor | None:
+    shape = product.inputs["a"].shape
+    fits = _is_staged(product) and gate.size == up.size == product.inputs["a"].size
+    return _with(product, a=up.reshape(shape), gate=gate.reshape(shape)) if fits else None
+
+
+def _added(total: Tensor, product: Tensor, term: Tensor) -> Tensor | None:
+    name = {total.shape: "addend", total.shape[-1:]: "bias"}.get(term.shape)
+    fits = product.ndim == 2 and product.size == total.size and product.inputs["a"].size
+    if not name or not fits or {name, "addend"} & set(product.inputs):
+        return None
+    fused = _with(product, 0, **{name: term if name == "bias" else term.reshape(product.shape)})
+    return replace(fused, serial=total.serial).reshape(total.shape)
+
+
+_NORM = Pattern(RmsNorm, "norm", ("x", "weight"))
+_SWIGLU = Pattern(Mul, "gated", (Pattern(Silu, "opened", ("gate",)), "up"), commutes=True)
+
+FUSIONS += [
+    Fusion(Pattern(Matmul, "product", (_NORM,)), _normed),
+    Fusion(Pattern(Matmul, "product", (_SWIGLU,)), _gated),
+    Fusion(Pattern(Add, "total", (Pattern(Matmul, "product"), "term"), commutes=True), _added),
+]

@@ -1,0 +1,56 @@
+"""Gives the operands of an element-wise op one type, where that changes no value."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pumice.graph.node import Tensor, lift
+from pumice.host.types import FLOATS, Array
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+def _number(op: str, value: Any, dtype: np.dtype[Any], may_vanish: bool) -> Tensor:
+    try:
+        with np.errstate(all="ignore"):
+            number = np.array(value, np.float64).astype(dtype)
+    except OverflowError:
+        raise ValueError(f"{op}: {dtype} can't hold an integer of that size") from None
+    if dtype in FLOATS:
+        lost = np.isinf(number) != math.isinf(value) or (value and not number and not may_vanish)
+    else:
+        lost = number != value
+    if lost:
+        raise ValueError(f"{op}: {dtype} can't hold {value}")
+    return lift(float(value) if dtype == np.float32 else number)  # it may meet a float64
+
+
+def like_typed(op: str, a: Any, b: Any, *, may_vanish: bool = False) -> list[Tensor]:
+    """A number or a mask takes the other operand's type, if that can hold it.
+
+    With `may_vanish`, a number may round to zero: such a term changes no sum, but such a factor
+    would wipe out a product.
+    """
+    values = [x if is_number(x) else lift(x) for x in (a, b)]
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    types = [x.dtype for x in tensors if x.dtype != bool]
+    if not types and len(tensors) == 2:
+        return tensors
+    counts = tensors and all(isinstance(x, Tensor | int | np.integer) for x in values)
+    dtype = np.dtype(types[0] if types else np.int32 if counts else np.float32)
+    return [
+        _number(op, x, dtype, may_vanish)
+        if is_number(x)
+        else (x.astype(dtype) if x.dtype == bool else x)
+        for x in values
+    ]
+
+
+def saturated(values: Any, dtype: np.dtype[Any]) -> Array:
+    """The nearest integers that the type holds."""
+    limits = np.iinfo(dtype)
+    result: Array = np.clip(np.rint(values), limits.min, limits.max).astype(dtype)
+    return result
