@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pumice
+from pumice.board.bench.check import operands, verify
 from pumice.compiler import pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.target import Target
@@ -20,7 +21,6 @@ from pumice.host.types import Precision
 from pumice.isa.registers import CNA
 from pumice.isa.task import Task
 from pumice.opset.product import matmul
-from pumice.runtime.bench.check import operands, verify
 from pumice.runtime.device import backend_of
 from pumice.runtime.traced import Traced
 

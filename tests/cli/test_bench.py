@@ -6,6 +6,8 @@ from support import models
 from support.cli import COMMAND, run_pumice
 
 import pumice
+from pumice.board.bench import check, matmuls
+from pumice.board.bench.matmuls import Case
 from pumice.cli import main
 from pumice.compiler import timing
 from pumice.driver import linux
@@ -14,8 +16,6 @@ from pumice.host.types import Precision
 from pumice.isa.geometry import workload
 from pumice.llm.measure import speed
 from pumice.runtime import opening
-from pumice.runtime.bench import check, matmuls
-from pumice.runtime.bench.matmuls import Case
 
 SLOW_BOARD = {"submit_us": 130, "core_rate": 4000, "bus_rate": 9000, "efficiency": 0.7}
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from pumice.board.doctor import examine
 from pumice.driver.discovery import open_driver
 from pumice.driver.linux import LinuxSystem
 from pumice.driver.port import Ownership
 from pumice.emulator.machine import Machine
 from pumice.errors import DeviceError
-from pumice.runtime.doctor import examine
 
 RULES = Path(__file__).parents[2] / "packaging/60-pumice.rules"
 

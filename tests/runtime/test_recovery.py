@@ -10,6 +10,7 @@ from support.numbers import BFLOAT16, product, random
 
 import pumice
 from pumice import ops
+from pumice.board.replay.run import replay
 from pumice.compiler.target import Target
 from pumice.driver import rknpu
 from pumice.driver.base import Role
@@ -18,7 +19,6 @@ from pumice.emulator.machine import Machine
 from pumice.isa.geometry import workload
 from pumice.isa.trace import Trace
 from pumice.runtime.opening import device_on
-from pumice.runtime.replay.run import replay
 
 A, B = random((8, 512), np.int8), random((512, 960), np.int8)
 DRIVERS = ["rknpu", "rocket"]

@@ -10,9 +10,9 @@ from pumice.cli import subjects
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json
 
 if TYPE_CHECKING:
+    from pumice.board.bench.matmuls import Case
     from pumice.driver.port import System
     from pumice.host.executor import Event
-    from pumice.runtime.bench.matmuls import Case
     from pumice.runtime.device import Device
 
     Runs = dict[str, list[Event]]
@@ -43,8 +43,8 @@ def command(
 
     With no subject it runs four matmuls, and on a board it stores a refit of the timing model.
     """
+    from pumice.board.bench import perfetto
     from pumice.driver.linux import LinuxSystem
-    from pumice.runtime.bench import perfetto
     from pumice.runtime.opening import open_device, resolve
 
     words = words or []
@@ -77,7 +77,7 @@ def command(
 
 
 def _cases(words: list[str], dtype: str | None) -> list["Case"]:
-    from pumice.runtime.bench.matmuls import SUITE, Case
+    from pumice.board.bench.matmuls import SUITE, Case
 
     if not words:
         subjects.refuse_options("the standard matmuls", dtype=dtype)
@@ -87,7 +87,7 @@ def _cases(words: list[str], dtype: str | None) -> list["Case"]:
 
 
 def _usable(npu: "Device", cases: list["Case"]) -> list["Case"]:
-    from pumice.runtime.bench.matmuls import runs_on
+    from pumice.board.bench.matmuls import runs_on
 
     if usable := [case for case in cases if runs_on(npu, case)]:
         return usable
@@ -98,7 +98,7 @@ class _Board:
     """Watches a board's settings and its kernel log from the start of the measurements."""
 
     def __init__(self, system: "System", npu: "Device") -> None:
-        from pumice.runtime.doctor import examine, kernel_faults
+        from pumice.board.doctor import examine, kernel_faults
 
         self._system, self._npu = system, npu
         findings = examine(system)
@@ -110,8 +110,8 @@ class _Board:
         self._faults = set(kernel_faults(system)[1] or ())
 
     def facts(self, refit: bool) -> dict[str, Any]:
-        from pumice.runtime.bench import board
-        from pumice.runtime.doctor import kernel_faults
+        from pumice.board.bench import board
+        from pumice.board.doctor import kernel_faults
 
         calibration = board.calibrate(self._system, self._npu, note) if refit else None
         lines = kernel_faults(self._system)[1]
@@ -127,7 +127,7 @@ class _Board:
 
 
 def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
-    from pumice.runtime.bench.matmuls import measure
+    from pumice.board.bench.matmuls import measure
     from pumice.runtime.device import backend_of
     from pumice.runtime.opening import open_device
 

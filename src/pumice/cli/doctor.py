@@ -14,9 +14,9 @@ def command(device: DeviceOption = None, as_json: JsonOption = False) -> None:
 
     Changes nothing and needs no root. Exits with 1 if the NPU can't be used.
     """
+    from pumice.board.doctor import examine
     from pumice.driver.discovery import DRIVERS
     from pumice.driver.linux import LinuxSystem
-    from pumice.runtime.doctor import examine
 
     name = device or os.environ.get("PUMICE_DEVICE") or "auto"
     if driver := _EMULATORS.get(name.removesuffix("+selftest")):

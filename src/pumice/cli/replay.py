@@ -38,9 +38,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Run traces under their own kernel driver and check them. Exits with 0 only if all pass."""
+    from pumice.board.replay.run import Outcome, replay
     from pumice.isa.program import parse_edit
     from pumice.isa.trace import Trace
-    from pumice.runtime.replay.run import Outcome, replay
 
     edits = [parse_edit(text) for text in settings or ()]
     paths = [path for given in traces for path in _files(given)]

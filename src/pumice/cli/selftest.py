@@ -120,7 +120,7 @@ def _progress(step: "Step") -> None:
 
 
 def _report(system: "System", session: "Session", record: "Record") -> dict[str, Any]:
-    from pumice.runtime.doctor import examine
+    from pumice.board.doctor import examine
     from pumice.runtime.selftest.run import in_order
 
     target = record.target(session.driver, session.cores)

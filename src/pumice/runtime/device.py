@@ -10,6 +10,7 @@ import numpy as np
 from pumice.compiler.backend import Backend
 from pumice.compiler.place import POLICIES
 from pumice.graph.arrays import as_array, native
+from pumice.host.executor import Event
 from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled, matmul_on
@@ -122,6 +123,18 @@ class Device:
 def backend_of(device: Device) -> Backend:
     """Its target, driver and executor. Raises `DeviceError` for a daemon's client."""
     return device._context.backend
+
+
+@contextmanager
+def timeline(device: Device) -> Iterator[list[Event]]:
+    """Collects the calls that a device runs."""
+    executor = backend_of(device).executor
+    events: list[Event] = []
+    executor.timeline = events
+    try:
+        yield events
+    finally:
+        executor.timeline = None
 
 
 def memory_limit_of(device: Device) -> int | None:

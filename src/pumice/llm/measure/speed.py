@@ -11,7 +11,7 @@ from pumice.errors import DeviceError
 from pumice.host.executor import Event
 from pumice.host.types import Floats
 from pumice.llm.model import Model, runner_of
-from pumice.runtime.bench.matmuls import timeline
+from pumice.runtime.device import timeline
 
 DECODED = 32
 """The tokens over which decoding is timed."""

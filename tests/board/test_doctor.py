@@ -4,9 +4,9 @@ import pytest
 from support.boards import COMPATIBLE, container, personal_computer
 from support.cli import assert_refused, run_pumice
 
+from pumice.board.doctor import examine
 from pumice.driver.abi import Action
 from pumice.emulator.machine import Machine
-from pumice.runtime.doctor import examine
 
 NPU = "/sys/class/devfreq/fdab0000.npu"
 DDR = "/sys/class/devfreq/dmc"
@@ -109,7 +109,7 @@ def test_problems_of_the_driver(monkeypatch):
     del machine.nodes["/dev/accel/accel0"]
     assert_only(machine, "driver", "error", "no NPU node", "modprobe rocket")
     assert [found.cure for found in problems(healthy(), "rocket")] == ["use the device rknpu"]
-    monkeypatch.setattr("pumice.runtime.doctor.query", lambda port, action: 0)
+    monkeypatch.setattr("pumice.board.doctor.query", lambda port, action: 0)
     assert_only(healthy(), "IOMMU", "warning", "CMA", "rknpu_mmu")
 
 
@@ -139,7 +139,7 @@ def test_a_container_with_only_the_node(driver):
 
 def test_in_a_container_the_driver_tells_a_slow_clock(monkeypatch):
     answers = {Action.GET_FREQ: 300_000_000}
-    monkeypatch.setattr("pumice.runtime.doctor.query", lambda port, action: answers.get(action))
+    monkeypatch.setattr("pumice.board.doctor.query", lambda port, action: answers.get(action))
     assert_only(container("rknpu"), "NPU clock", "warning", "300 of 1000", "on the host")
 
 

@@ -6,11 +6,11 @@ from support.raw_tasks import changed, edited, without
 from support.shared import SHARED, needs_shared
 from support.traces import OUTPUTS, small_trace
 
+from pumice.board.replay.run import replay
 from pumice.emulator.machine import Machine
 from pumice.isa.program import parse_edit
 from pumice.isa.registers import CNA, DPU
 from pumice.isa.trace import Trace
-from pumice.runtime.replay.run import replay
 
 INDEX = SHARED / "traces/index.json"
 CASES = json.loads(INDEX.read_text())["cases"] if INDEX.exists() else []

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pumice.board.bench import matmuls
+from pumice.board.bench.check import operands
+from pumice.board.bench.matmuls import Case
 from pumice.compiler import fitting, timing
 from pumice.driver.port import System
 from pumice.host import threads
 from pumice.host.types import Precision
-from pumice.runtime.bench import matmuls
-from pumice.runtime.bench.check import operands
-from pumice.runtime.bench.matmuls import Case
 from pumice.runtime.device import Device, backend_of
 from pumice.runtime.opening import open_board, open_device
 from pumice.runtime.selftest.record import Identity, load, locked

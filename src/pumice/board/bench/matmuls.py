@@ -3,20 +3,19 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from pumice.board.bench.check import operands, verify
 from pumice.compiler import pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.schedule import Schedule
 from pumice.compiler.target import Target
 from pumice.host.executor import CALLER, Event
 from pumice.host.types import Precision
-from pumice.runtime.bench.check import operands, verify
-from pumice.runtime.device import Device, backend_of
+from pumice.runtime.device import Device, backend_of, timeline
 
 MAX_BYTES = 2 << 30
 """Of the two operands and the result together."""
@@ -64,18 +63,6 @@ class Timing(NamedTuple):
 def runs_on(npu: Device, case: Case) -> bool:
     """False where every family of the case's type has failed the self-test."""
     return bool(backend_of(npu).target.forms(case.precision))
-
-
-@contextmanager
-def timeline(device: Device) -> Iterator[list[Event]]:
-    """Collects the calls that a device runs."""
-    executor = backend_of(device).executor
-    events: list[Event] = []
-    executor.timeline = events
-    try:
-        yield events
-    finally:
-        executor.timeline = None
 
 
 def busy_us(device: Device, run: Callable[[], object]) -> tuple[float, float, list[Event]]:

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from pumice.board.replay.ports import Mapped, RknpuSubmitter, RocketSubmitter, Submitter
 from pumice.driver import abi
 from pumice.driver.discovery import Node, find_node
 from pumice.driver.lock import run_locked
@@ -25,7 +26,6 @@ from pumice.isa.program import Edit, Fetched, Program
 from pumice.isa.registers import PC
 from pumice.isa.rules import scope
 from pumice.isa.trace import Checks, Submit, Trace, merged
-from pumice.runtime.replay.ports import Mapped, RknpuSubmitter, RocketSubmitter, Submitter
 
 _CHAINING_ROCKET = (1, 1, 0)
 _RELOCATED = (*(address.offset for address in ADDRESSES), PC.BASE_ADDRESS.offset)

@@ -1,0 +1,1 @@
+"""Tools that examine a board: its set-up, its speed, and what it makes of recorded programs."""
