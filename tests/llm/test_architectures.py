@@ -10,7 +10,7 @@ from support.models import edit_json, edit_tensors, logits_of, relative_error, s
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm import load
 from pumice.llm.folder import open_folder
-from pumice.llm.measure.reference import Reference
+from pumice.llm.measure.quality import reference_logits
 
 IDS = models.random_ids(21)
 F16_ERROR = 4e-3
@@ -24,7 +24,7 @@ def assert_matches(folder, device="emulator", ids=IDS, expected=None):
     if expected is None:
         expected = logits_of(models.transformers_model(folder), ids)
     source = open_folder(folder)
-    assert relative_error(Reference(source.config, source.checkpoint).logits(ids), expected) < 1e-4
+    assert relative_error(reference_logits(source, ids), expected) < 1e-4
     with load(folder, "f16", device) as model:
         assert relative_error(model.logits(ids), expected) < F16_ERROR
     return expected

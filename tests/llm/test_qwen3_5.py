@@ -14,7 +14,7 @@ from pumice.errors import ModelError
 from pumice.llm import load
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.prediction import predict
-from pumice.llm.measure.reference import Reference
+from pumice.llm.measure.quality import reference_logits
 from pumice.llm.model import runner_of
 from pumice.models import read_config
 from pumice.nn import recurrence
@@ -59,7 +59,7 @@ def hybrid(tmp_path_factory):
 
 def assert_matches(folder, expected, ids=IDS, device="emulator"):
     source = open_folder(folder)
-    assert relative_error(Reference(source.config, source.checkpoint).logits(ids), expected) < 1e-4
+    assert relative_error(reference_logits(source, ids), expected) < 1e-4
     with load(folder, "f16", device) as model:
         assert relative_error(model.logits(ids), expected) < F16_ERROR
 

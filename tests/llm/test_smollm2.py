@@ -7,7 +7,7 @@ from support import models
 
 from pumice.llm import load
 from pumice.llm.folder import open_folder
-from pumice.llm.measure.reference import Reference
+from pumice.llm.measure.quality import reference_logits
 
 LICENCE = Path(__file__).parents[2] / "LICENSE"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -73,5 +73,5 @@ def test_w8a8_is_close_to_transformers_and_runs_on_the_npu(device, expected, sou
 
 def test_the_reference_matches_transformers(expected, source):
     ids, logits, _ = expected
-    ours = Reference(source.config, source.checkpoint).logits(ids[:64])
+    ours = reference_logits(source, ids[:64])
     assert models.relative_error(ours, logits[:64]) < 1e-4

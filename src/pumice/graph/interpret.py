@@ -12,12 +12,16 @@ from pumice.host.types import FLOATS, Array
 
 
 def _operand(x: Tensor, value: Any) -> Any:
-    """A weight is left as it is stored, since a matmul widens it a block at a time."""
-    widens = x.dtype in FLOATS and not x.results and not isinstance(x.op, PackedWeight)
+    """A weight is read at its use and left as stored, since a matmul widens it block by block."""
+    if isinstance(x.op, PackedWeight):
+        return x.op.reference() if value is None else value
+    widens = x.dtype in FLOATS and not x.results
     return value.astype(np.float32, copy=False) if widens and value.itemsize < 4 else value
 
 
 def _evaluate(node: Tensor, operands: list[Any]) -> Any:
+    if isinstance(node.op, PackedWeight):
+        return None
     with np.errstate(all="ignore"):
         result = node.op.reference(*operands)
         if node.results:
@@ -30,7 +34,7 @@ def _evaluate(node: Tensor, operands: list[Any]) -> Any:
 def interpret(outputs: Sequence[Tensor], given: Mapping[Tensor, Array]) -> list[Array]:
     """The outputs' values. `given` has those of the arguments, and may have any other node's.
 
-    A value is dropped after its last use, so only one weight at a time is in memory.
+    A value is dropped after its last use, and only one weight at a time is in memory.
     """
     nodes = [node for node in ordered(outputs, given) if node not in given]
     values, uses = dict(given), count_uses(nodes, outputs)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -113,17 +113,17 @@ class _Loading(NamedTuple):
     def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
         return self.from_tiles(lambda name: tiles_of(checkpoint, name, self.quant))
 
-    def _network(self, pack: Callable[[Iterable[str]], Weight]) -> Loaded:
+    def _network(self, pack: Callable[[Sequence[str]], Weight]) -> Loaded:
         config, checkpoint = self.folder.config, self.folder.checkpoint
         total = sum(map(math.prod, config.tensors.matrices.values()))
         done = size = 0
 
-        def pack_and_count(names: Iterable[str]) -> Weight:
+        def pack_and_count(names: Sequence[str], shape: tuple[int, int]) -> Weight:
             nonlocal done, size
             if self.folder.coming_tokenizer.done():
                 self.folder.coming_tokenizer.result()  # a damaged one ends the load now
             weight = pack(names)
-            done += math.prod(weight.shape)
+            done += math.prod(shape)
             size += weight.nbytes
             if self.progress:
                 self.progress(done, total)

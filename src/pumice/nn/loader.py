@@ -18,9 +18,6 @@ from pumice.host.types import Array, Floats, Shape
 # A dry run has no file whose size would bound what a mistyped config makes it allocate.
 _MOST_ARRAY_VALUES = 1 << 26
 
-Pack = Callable[[Mapping[str, tuple[int, int]]], Any]
-"""Joins matrices, given as their names and [K, N], side by side into one operand of a matmul."""
-
 
 class Table(Protocol):
     """A tensor whose rows are looked up by number."""
@@ -54,7 +51,8 @@ class Loader:
     """Gives the tensors whose names start with `prefix`. Without a checkpoint they are zeros."""
 
     checkpoint: Tensors | None = None
-    pack: Pack = lambda matrices: None
+    pack: Callable[[Sequence[str], tuple[int, int]], Any] = lambda names, shape: None
+    """Joins the named matrices side by side, into the operand of a matmul with that [K, N]."""
     prefix: str = ""
     listing: Listing = field(default_factory=Listing)
 
@@ -66,7 +64,7 @@ class Loader:
         """One weight for a matmul, made of the named [outputs, inputs] matrices side by side."""
         parts = {self._ask(name, (size, inputs)): (inputs, size) for name, size in outputs.items()}
         self.listing.matrices |= parts
-        return self.pack(parts)
+        return self.pack(list(parts), (inputs, sum(outputs.values())))
 
     def table(self, name: str, shape: Shape) -> Table:
         """A tensor that stays in this process, in its stored type."""

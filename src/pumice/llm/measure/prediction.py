@@ -5,8 +5,9 @@ passes place, fuse and schedule it. Each node is then priced by the timing model
 credit for overlap, and a pass of the CPU over some memory costs the bytes that it reads.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -70,22 +71,14 @@ class Prediction:
     decode: Speed
 
 
-class _Weight:
-    """Stands in for a `Weight` and for its `Resident`."""
+@dataclass(frozen=True)
+class _Planned:
+    """All that the compiler needs of a weight to schedule a matmul: how it would be packed."""
 
-    def __init__(self, target: Target, shape: tuple[int, int], quant: str) -> None:
-        self.shape = shape
-        self.encoding = numerics.weight_encoding(_FLOAT, quant)
-        precision = self.encoding.precision
-        self._packing = resident_packing(target, shape, self.encoding)
-        elements = sum(len(depth) * len(columns) for depth, columns in self._packing.shares)
-        self.nbytes = precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
+    chosen: Packing
 
     def packing(self, _: numerics.Encoding) -> Packing:
-        return self._packing
-
-    def _as_tensor(self) -> Tensor:
-        return Tensor(PackedWeight(self.encoding, self), self.shape, _FLOAT)
+        return self.chosen
 
 
 def _priced(output: Tensor, target: Target, tokens: range) -> Work:
@@ -101,21 +94,20 @@ class _Sketch:
 
     def __init__(self, config: DecoderConfig, quant: str, target: Target) -> None:
         self.config, self.target, self.weight_bytes = config, target, 0
-
-        def pack(matrices: Mapping[str, tuple[int, int]]) -> _Weight:
-            name, (depth, _) = next(iter(matrices.items()))
-            shape = (depth, sum(columns for _, columns in matrices.values()))
-            weight = _Weight(target, shape, matrix_format(name, quant))
-            self.weight_bytes += weight.nbytes
-            return weight
-
-        self.network = config.network(Loader(pack=pack))
+        self.network = config.network(Loader(pack=partial(self._weight, quant)))
         self._pages = Pages(Backend(CPU, None), 1, *self.network.cache_shape[1:])
         self._kinds: dict[object, list[Layer]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace(layer, 1)])
             encodings = [x.op.encoding for x in nodes if isinstance(x.op, PackedWeight)]
             self._kinds.setdefault((layer.state, *map(repr, nodes), *encodings), []).append(layer)
+
+    def _weight(self, quant: str, names: Sequence[str], shape: tuple[int, int]) -> Tensor:
+        encoding = numerics.weight_encoding(_FLOAT, matrix_format(names[0], quant))
+        packing = resident_packing(self.target, shape, encoding)
+        elements = sum(len(depth) * len(columns) for depth, columns in packing.shares)
+        self.weight_bytes += encoding.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
+        return Tensor(PackedWeight(encoding, _Planned(packing)), shape, _FLOAT)
 
     def _trace(self, layer: Layer, rows: int) -> Tensor:
         x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)

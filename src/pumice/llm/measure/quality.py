@@ -1,17 +1,21 @@
 """How far a model on a device is from the same weights in float32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pumice.compiler.numerics import weight_encoding
 from pumice.errors import ModelError
-from pumice.host.types import Floats
+from pumice.graph.interpret import interpret
+from pumice.graph.leaves import PackedWeight
+from pumice.graph.node import Tensor, lift, tracing
+from pumice.host.types import Array, Floats, Shape
 from pumice.llm.folder import Folder
-from pumice.llm.measure.reference import Reference
 from pumice.llm.model import Model
 from pumice.llm.runner import Progress
+from pumice.nn.loader import Loader, Tensors
 from pumice.store.checkpoint import Checkpoint
 
 # A long text is scored in windows of this many tokens, each from an empty context.
@@ -30,15 +34,40 @@ class Quality:
     top1_agreement: float
 
 
+@dataclass(frozen=True)
+class _Stored:
+    """Matrices that stay in their file until the interpreter multiplies by them."""
+
+    checkpoint: Tensors
+    names: Sequence[str]
+
+    def read(self) -> Array:
+        parts = [self.checkpoint.read(name) for name in self.names]
+        return (np.concatenate(parts, dtype=np.float32) if len(parts) > 1 else parts[0]).T
+
+
+def reference_logits(folder: Folder, ids: Sequence[int]) -> Floats:
+    """Runs the model's own network in float32 NumPy, with one weight at a time in memory."""
+
+    def unread(names: Sequence[str], shape: Shape) -> Tensor:
+        floats, held = np.dtype(np.float32), _Stored(folder.checkpoint, names)
+        return Tensor(PackedWeight(weight_encoding(floats, None), held), shape, floats)
+
+    network = folder.config.network(Loader(folder.checkpoint, unread))
+    x, cos, sin = map(lift, (network.embedding(ids), *folder.config.rope.cos_sin(0, len(ids))))
+    with tracing():
+        logits = network.head(network.body(x, cos, sin, None))
+    del network  # and with it the embedding, which is as large as the head
+    return interpret([logits], {})[0]
+
+
 def measure_quality(model: Model, folder: Folder, ids: list[int], progress: Progress) -> Quality:
-    reference = Reference(folder.config, folder.checkpoint)
     window = min(WINDOW, model.context_length)
     losses, divergences, agreements = [], [], []
     for start in range(0, len(ids), window):
         progress(start, len(ids))
         part = ids[start : start + window]
-        with np.errstate(all="ignore"):
-            expected = reference.logits(part)
+        expected = reference_logits(folder, part)
         if not np.isfinite(expected).all():
             raise ModelError(
                 f"{folder.path} gives non-finite logits in float32 on the CPU too, so its weights "
