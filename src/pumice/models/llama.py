@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pumice.nn.attention import Attention
-from pumice.nn.decoder import Block, DecoderConfig
+from pumice.nn.decoder import Block, DecoderConfig, Layer
 from pumice.nn.layers import MLP
 from pumice.nn.loader import Loader
 from pumice.store.settings import Settings
@@ -18,12 +18,19 @@ class Config(DecoderConfig):
 
     def layer(self, load: Loader, index: int) -> Block:
         bias = self.attention_bias
-        return Block(
-            self.norm(load / "input_layernorm", self.hidden_size),
-            Attention(load / "self_attn", self, qkv_bias=bias, output_bias=bias),
-            self.norm(load / "post_attention_layernorm", self.hidden_size),
-            MLP(load / "mlp", self.hidden_size, self.intermediate_size, self.mlp_bias),
-        )
+        attention = Attention(load / "self_attn", self, qkv_bias=bias, output_bias=bias)
+        return block(load, self, attention, self.mlp_bias)
+
+
+def block(load: Loader, config: DecoderConfig, mixer: Layer, mlp_bias: bool = False) -> Block:
+    """Llama's norms and MLP around any mixer."""
+    size = config.hidden_size
+    return Block(
+        config.norm(load / "input_layernorm", size),
+        mixer,
+        config.norm(load / "post_attention_layernorm", size),
+        MLP(load / "mlp", size, config.intermediate_size, mlp_bias),
+    )
 
 
 def read_config(settings: Settings) -> Config:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from pumice.models.llama import block
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig
-from pumice.nn.layers import MLP
 from pumice.nn.loader import Loader
 from pumice.store.settings import Settings
 
@@ -13,12 +13,7 @@ DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embe
 
 class Config(DecoderConfig):
     def layer(self, load: Loader, index: int) -> Block:
-        return Block(
-            self.norm(load / "input_layernorm", self.hidden_size),
-            Attention(load / "self_attn", self, qkv_bias=True),
-            self.norm(load / "post_attention_layernorm", self.hidden_size),
-            MLP(load / "mlp", self.hidden_size, self.intermediate_size),
-        )
+        return block(load, self, Attention(load / "self_attn", self, qkv_bias=True))
 
 
 def read_config(settings: Settings) -> DecoderConfig:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from pumice.models.llama import block
 from pumice.models.qwen2 import DEFAULTS, within_sliding_window
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig
-from pumice.nn.layers import MLP
 from pumice.nn.loader import Loader
 from pumice.store.settings import Settings
 
@@ -16,12 +16,7 @@ class Config(DecoderConfig):
 
     def layer(self, load: Loader, index: int) -> Block:
         bias = self.attention_bias
-        return Block(
-            self.norm(load / "input_layernorm", self.hidden_size),
-            Attention(load / "self_attn", self, qkv_bias=bias, output_bias=bias, head_norms=True),
-            self.norm(load / "post_attention_layernorm", self.hidden_size),
-            MLP(load / "mlp", self.hidden_size, self.intermediate_size),
-        )
+        return block(load, self, Attention(load / "self_attn", self, bias, bias, head_norms=True))
 
 
 def read_config(settings: Settings) -> DecoderConfig:

@@ -10,9 +10,10 @@ import numpy as np
 
 from pumice import ops
 from pumice.graph.node import Tensor
+from pumice.models.llama import block
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig, Recurrent, count_layers
-from pumice.nn.layers import MLP, Linear, RMSNorm
+from pumice.nn.layers import Linear, RMSNorm
 from pumice.nn.loader import Loader
 from pumice.opset.attention import CacheLayer
 from pumice.opset.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, States, sigmoid_gate
@@ -38,15 +39,11 @@ class Config(DecoderConfig):
     """For each layer, whether it is Gated DeltaNet."""
 
     def layer(self, load: Loader, index: int) -> Block:
+        if self.recurrent[index]:
+            return block(load, self, DeltaNet(load / "linear_attn", self))
         bias = self.attention_bias
-        return Block(
-            self.norm(load / "input_layernorm", self.hidden_size),
-            DeltaNet(load / "linear_attn", self)
-            if self.recurrent[index]
-            else GatedAttention(load / "self_attn", self, bias, bias, head_norms=True),
-            self.norm(load / "post_attention_layernorm", self.hidden_size),
-            MLP(load / "mlp", self.hidden_size, self.intermediate_size),
-        )
+        attention = GatedAttention(load / "self_attn", self, bias, bias, head_norms=True)
+        return block(load, self, attention)
 
     def norm(self, load: Loader, size: int) -> RMSNorm:
         return RMSNorm(load, size, self.norm_eps, zero_centred=True)
