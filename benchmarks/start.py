@@ -20,7 +20,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from pumice.llm.hub import find_folder
+from pumice.store.hub import find_folder
 
 PUMICE = [sys.executable, "-m", "pumice"]
 PROMPT = "What is the capital of France?"

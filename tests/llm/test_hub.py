@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+import os
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from support.models import edit_json, save_tiny_model
 
 from pumice.errors import ModelError
 from pumice.llm.folder import open_folder
+from pumice.store.small import SMALL_FILES
 
 NAME = "someone/tiny"
 COMMIT = "a" * 40
@@ -22,6 +27,11 @@ class Hub(BaseHTTPRequestHandler):
         folder, file = self.server.folder, self.path.rpartition("/")[2]
         if self.server.status != 200:
             self.reply(self.server.status, b"")
+        elif "/tree/" in self.path:
+            files = [{"path": path.name, "size": path.stat().st_size} for path in folder.iterdir()]
+            self.reply(
+                200, json.dumps([f | {"type": "file", "oid": COMMIT} for f in files]).encode()
+            )
         elif self.path.startswith("/api/models/"):
             files = [{"rfilename": path.name} for path in folder.iterdir()]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
@@ -79,17 +89,31 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert hub.requests == []
 
 
-def test_an_interrupted_download_is_completed(hub):
-    shard = next(open_folder(NAME).path.glob("*.safetensors"))
-    shard.unlink()
+@pytest.mark.parametrize("pattern", ["*.safetensors", "tokenizer_config.json"])
+def test_an_interrupted_download_is_completed(pattern, hub):
+    file = next(open_folder(NAME).path.glob(pattern))
+    file.unlink()
     open_folder(NAME)
-    assert shard.is_file()
+    assert file.is_file()
+
+
+def download_singly(files):
+    """As transformers does, which leaves no listing in the cache."""
+    for file in files:
+        with suppress(EntryNotFoundError):
+            path = hf_hub_download(NAME, file)
+    return Path(path).parent
+
+
+def test_what_transformers_downloaded_is_used_without_asking(hub):
+    path = download_singly([*SMALL_FILES, *os.listdir(hub.folder)])
+    hub.requests.clear()
+    assert open_folder(NAME).path == path
+    assert hub.requests == []
 
 
 def test_the_cache_serves_when_the_hub_is_down(hub):
-    path = open_folder(NAME).path
-    for marker in path.parents[1].glob(".no_exist/*/*"):
-        marker.unlink()
+    path = download_singly(os.listdir(hub.folder))
     hub.requests.clear()
     hub.status = 503
     assert open_folder(NAME).path == path

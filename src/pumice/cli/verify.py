@@ -74,10 +74,10 @@ def command(
 def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
     """The weights that a pack was made from, which its digests must confirm, under its config."""
     from pumice.llm.folder import open_folder
-    from pumice.llm.hub import find_pack
     from pumice.llm.packs.pack import Pack
     from pumice.models import read_config
     from pumice.store.checkpoint import INDEX_FILE, Checkpoint
+    from pumice.store.hub import find_pack
 
     if not (path := find_pack(name)):
         raise ValueError(f"--original is for a pack, and {name} is not one. Drop it.")

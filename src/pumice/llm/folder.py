@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.host.background import submit
-from pumice.llm.hub import find_config_folder, find_folder, find_pack
 from pumice.llm.packs.matrices import DEFAULT_QUANT
 from pumice.llm.packs.pack import Pack
 from pumice.llm.rules import Rules, generation_settings
@@ -18,6 +17,7 @@ from pumice.models import read_config
 from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
 from pumice.store.adapter import open_adapter
 from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
+from pumice.store.hub import find_config_folder, find_folder, find_pack
 from pumice.store.overlay import overlaid, with_vocabulary
 from pumice.store.settings import Settings
 from pumice.store.small import Bundled, is_present, read_small_files
@@ -67,7 +67,7 @@ def open_folder(
         config = read_config(files)
         checkpoint.require(config.tensors)
     else:
-        path = find_folder(name_or_folder)
+        path = find_folder(name_or_folder, check=read_config)
         files, checkpoint = _read_folder(path, adapter)
         config = read_config(files)
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pumice.host import threads
-from pumice.llm.hub import find_folder
 from pumice.runtime.opening import open_device
+from pumice.store.hub import find_folder
 from pumice.store.small import TOKENIZER_FILES, Bundled, read_json
 from pumice.torch.finetune import output as files
 from pumice.torch.finetune import ownership
@@ -84,7 +84,7 @@ def finetune(job: Job, note: Callable[[str], None]) -> dict[str, Any] | None:
 
 def _prepare(job: Job, team: Team) -> tuple[Base, Recipe, Examples, dict[str, Any]]:
     data = read_data(job.data)
-    folder = find_folder(job.model, any_architecture=True)
+    folder = find_folder(job.model)
     if folder.resolve() == job.output.resolve():
         raise ValueError(f"{job.output} is the model's own folder. Choose another for the output.")
     base = Base(folder)

@@ -3,13 +3,12 @@
 A model that is wholly in the cache is used as it is, with no connection.
 """
 
-import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from pumice.errors import ModelError
-from pumice.models import read_config
 from pumice.runtime.packs.container import is_pack
 from pumice.store.checkpoint import (
     read_index,
@@ -18,9 +17,6 @@ from pumice.store.checkpoint import (
 )
 from pumice.store.small import SMALL_FILES, check_is_not_a_stand_in
 
-_OPTIONAL_FILES = [name for name in SMALL_FILES if name != "config.json"]
-# Without these a cached model counts as partly downloaded. Few models have files in a subfolder.
-_USUAL_FILES = [name for name in _OPTIONAL_FILES if "/" not in name]
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
 
@@ -31,7 +27,10 @@ def find_pack(name: str | os.PathLike[str]) -> Path | None:
     return path if is_pack(path) else None
 
 
-def find_folder(name_or_folder: str | os.PathLike[str], *, any_architecture: bool = False) -> Path:
+def find_folder(
+    name_or_folder: str | os.PathLike[str], check: Callable[[Path], object] | None = None
+) -> Path:
+    """`check` sees a download when only its config is there, and may raise to spare the rest."""
     name = os.fspath(name_or_folder)
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
@@ -54,7 +53,7 @@ def find_folder(name_or_folder: str | os.PathLike[str], *, any_architecture: boo
         raise ModelError(
             f"There is no folder or pack '{name}'. Give one, or a Hub name as OWNER/MODEL."
         )
-    return _from_hub(name, any_architecture)
+    return _from_hub(name, check)
 
 
 def find_config_folder(name: str) -> Path:
@@ -69,23 +68,19 @@ def find_config_folder(name: str) -> Path:
 
 
 def _cached_snapshot(name: str) -> Path | None:
-    """The cache's folder for the main branch, if it has the config.
+    """The cache's folder for the main branch, if it has the config."""
+    from huggingface_hub import try_to_load_from_cache
 
-    The cache's layout is documented, and the client that reads it is slow to import.
-    """
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    with contextlib.suppress(OSError, ValueError):
-        snapshot = repository / "snapshots" / (repository / "refs/main").read_text("ascii").strip()
-        if (snapshot / "config.json").is_file():
-            return snapshot
-    return None
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except (OSError, ValueError):  # the download then says what is wrong with the name or the disk
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
-def _from_hub(name: str, any_architecture: bool) -> Path:
+def _from_hub(name: str, check: Callable[[Path], object] | None) -> Path:
     cached = _cached_snapshot(name)
-    if cached and _has_weights(cached) and _knows_optional_files(cached):
+    if cached and _has_weights(cached) and _has_small_files(name, cached):
         return cached
     from huggingface_hub import HfApi
 
@@ -97,7 +92,7 @@ def _from_hub(name: str, any_architecture: bool) -> Path:
             return cached
         raise _download_failure(name, error) from error
     files = {file.rfilename for file in listing.siblings or ()}
-    return _download(name, listing.sha, files, any_architecture)
+    return _download(name, files, check)
 
 
 def _shards(file: Path) -> list[str]:
@@ -111,42 +106,37 @@ def _has_weights(folder: Path) -> bool:
     return False
 
 
-def _knows_optional_files(snapshot: Path) -> bool:
-    """Whether the cache holds each optional file, or the Hub's word that there is none."""
-    places = (snapshot, _absences(snapshot))
-    return all(any((place / file).is_file() for place in places) for file in _USUAL_FILES)
+def _has_small_files(name: str, snapshot: Path) -> bool:
+    """Whether the cache holds each small file, or the Hub's word that there is none."""
+    from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        listed = {file.path for file in get_cached_repo_tree(name)}
+    except CachedRepoTreeNotFoundError:
+        # transformers stores no listing. It leaves a mark for each file that it asked for in vain.
+        return all(try_to_load_from_cache(name, file) for file in SMALL_FILES if "/" not in file)
+    return all((snapshot / file).is_file() for file in SMALL_FILES if file in listed)
 
 
-def _absences(snapshot: Path) -> Path:
-    return snapshot.parents[1] / ".no_exist" / snapshot.name
+def _download(name: str, files: set[str], check: Callable[[Path], object] | None) -> Path:
+    from huggingface_hub import snapshot_download
 
-
-def _download(name: str, commit: str | None, files: set[str], any_architecture: bool) -> Path:
     if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
         raise refusal_of_other_formats(name, files)
     folder = _fetch(name, "config.json", revision=None).parent
-    # A model that can't run is refused before its weights are fetched.
-    if not any_architecture:
-        read_config(folder)
+    if check:
+        check(folder)
     weights = next((file for file in weight_files(folder / "config.json") if file in files), None)
     if weights is None:
         raise refusal_of_other_formats(name, files)
-    for file in _OPTIONAL_FILES:
-        if file in files:
-            _fetch(name, file, revision=folder.name)
-        elif folder.name == commit and file in _USUAL_FILES:
-            _note_absence(folder, file)
+    try:  # this call also stores the repository's listing
+        snapshot_download(name, revision=folder.name, allow_patterns=list(SMALL_FILES))
+    except Exception as error:
+        raise _download_failure(name, error) from error
     for shard in _shards(_fetch(name, weights, revision=folder.name)):
         _fetch(name, shard, revision=folder.name)
     return folder
-
-
-def _note_absence(snapshot: Path, file: str) -> None:
-    """Leaves the cache's own mark for a file that a commit lacks, unless it is read-only."""
-    marks = _absences(snapshot)
-    with contextlib.suppress(OSError):
-        marks.mkdir(parents=True, exist_ok=True)
-        (marks / file).touch()
 
 
 def _fetch(name: str, file: str, revision: str | None) -> Path:
