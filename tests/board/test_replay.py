@@ -10,7 +10,7 @@ from pumice.board.replay.run import replay
 from pumice.emulator.machine import Machine
 from pumice.isa.program import parse_edit
 from pumice.isa.registers import CNA, DPU
-from pumice.isa.trace import Trace
+from pumice.isa.trace_reader import load_trace
 
 INDEX = SHARED / "traces/index.json"
 CASES = json.loads(INDEX.read_text())["cases"] if INDEX.exists() else []
@@ -25,7 +25,7 @@ def board(driver):
 @needs_shared
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_other_drivers_programs(case):
-    trace = Trace.load(SHARED / "traces" / case["file"])
+    trace = load_trace(SHARED / "traces" / case["file"])
     outcome = replay(trace)
     refusals = [name for feature, name in OUT_OF_SCOPE.items() if feature in case["features"]]
     if refusals:
@@ -47,7 +47,7 @@ def test_other_drivers_programs(case):
     ],
 )
 def test_a_changed_field_fails_the_case(name, setting):
-    outcome = replay(Trace.load(SHARED / f"traces/{name}.npz"), edits=[parse_edit(setting)])
+    outcome = replay(load_trace(SHARED / f"traces/{name}.npz"), edits=[parse_edit(setting)])
     assert outcome.failure
 
 

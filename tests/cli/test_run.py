@@ -13,7 +13,7 @@ import pytest
 from support.cli import COMMAND, assert_refused, environment, run_pumice
 
 from pumice.cli import main
-from pumice.isa.trace import Trace
+from pumice.isa.trace_reader import load_trace
 
 TESTS = Path(__file__).parents[1]
 
@@ -146,7 +146,7 @@ def test_on_a_board_it_forwards_and_records(run, tmp_path, driver):
     forwarding = [*COMMAND, "run", "--device", driver, "--record", inner, *program]
     result = run("--driver", driver, "--strict", "--record", outer, "--json", "--", *forwarding)
     assert (report(result)["tasks"], report(result)["warnings"]) == (2, [])
-    first, second = Trace.load(outer), Trace.load(inner)
+    first, second = load_trace(outer), load_trace(inner)
     assert first.submits[0].jobs == second.submits[0].jobs and first.abi == driver
     assert second.checks[0].expected.any()
     assert (first.checks[0].expected == second.checks[0].expected).all()

@@ -6,15 +6,18 @@ from support.raw_tasks import changed
 from support.traces import INPUTS, small_trace
 
 from pumice.cli import main
+from pumice.isa.trace_writer import save_trace
 
 
 @pytest.fixture(autouse=True)
 def traces(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PUMICE_DEVICE", "emulator")
-    small_trace().save("good.npz")
-    small_trace("rocket").save("mainline.npz")
-    small_trace(change=lambda task: changed(task, {0x1040: 0x1B1, 0x1070: INPUTS})).save("bad.npz")
+    save_trace(small_trace(), "good.npz")
+    save_trace(small_trace("rocket"), "mainline.npz")
+    save_trace(
+        small_trace(change=lambda task: changed(task, {0x1040: 0x1B1, 0x1070: INPUTS})), "bad.npz"
+    )
 
 
 @pytest.fixture
@@ -101,7 +104,7 @@ def test_diff_names_fields_and_leaves_addresses_aside(run):
 def test_diff_reports_a_missing_task(run):
     shorter = small_trace()
     shorter.submits[0].jobs[0].tasks.pop()
-    shorter.save("short.npz")
+    save_trace(shorter, "short.npz")
     status, lines, _ = run("diff good.npz short.npz")
     assert status == 1 and lines[0].startswith("task 1: task: matmul 8x64x32 of fp16")
 

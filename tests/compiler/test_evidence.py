@@ -13,9 +13,9 @@ from support.submits import recorded
 import pumice
 from pumice import ops
 from pumice.compiler.families import FAMILIES
-from pumice.isa import trace_reader
 from pumice.isa.disassembly import listing
 from pumice.isa.registers import DPU, REGISTERS
+from pumice.isa.trace_reader import load_trace
 from pumice.runtime.selftest.probes import PROBES
 
 SOURCES = script("tools/source_programs.py")
@@ -121,7 +121,7 @@ def test_each_listed_difference_is_one():
     ],
 )
 def test_the_recorded_values_are_those_of_the_sources_own_generator(name, trace):
-    *_, last = listing(trace_reader.read(SHARED / "traces" / f"{trace}.npz"))
+    *_, last = listing(load_trace(SHARED / "traces" / f"{trace}.npz"))
     assert not unequal(last.fetched.task, SOURCES.PROGRAMS[name], as_pumice=False)
 
 

@@ -14,7 +14,7 @@ from pumice.emulator.npu.core import Core
 from pumice.errors import DeviceError, TraceError
 from pumice.host.types import Precision
 from pumice.isa import encoding
-from pumice.isa.trace import Trace
+from pumice.isa.trace_reader import load_trace
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_jobs_built_earlier_are_recorded_and_only_changes_are_stored(name, path,
         chain.check(job)
         run(job.calls)
     chain.check(job)
-    trace = Trace.load(path)
+    trace = load_trace(path)
     assert [stored(submit) for submit in trace.submits[1:]] == [HALVES.nbytes, 0]
     assert not any(w.iova == chain.written["a"].iova for w in trace.submits[0].writes)
     assert trace.checks[0].expected.size == 3 * 3 * HALVES.rows * HALVES.columns
@@ -75,7 +75,7 @@ def test_what_an_unrecorded_job_left_is_stored_and_a_recorded_result_is_not(name
     run(jobs[0].calls)
     with driver.record(path):
         run(jobs[1].calls + jobs[2].calls)
-    trace = Trace.load(path)
+    trace = load_trace(path)
     places = [{write.iova for write in submit.writes} for submit in trace.submits]
     assert chain.written["a"].iova in places[0] and chain.written["b"].iova not in places[1]
     checks = trace.checks[0]
@@ -92,7 +92,7 @@ def test_three_cores_and_buffers_that_come_and_go(name, path):
 
     with driver.record(path), ThreadPoolExecutor(3) as pool:
         list(pool.map(work, driver.cores))
-    trace = Trace.load(path)
+    trace = load_trace(path)
     places = [submit.fd if name == "rocket" else submit.jobs[0].core for submit in trace.submits]
     assert sorted(places) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
     assert wrong_elements(trace) == 0
@@ -120,7 +120,7 @@ def test_a_program_that_makes_its_own_ioctls(name, path, flags):
         else:
             program.submit(listed, [features, weights, commands], [output])
         program.free(weights)
-    trace = Trace.load(path)
+    trace = load_trace(path)
     assert trace.checks[0].expected.tobytes() == as_cube(2 * a).tobytes()
     assert wrong_elements(trace) == 0
 
@@ -131,7 +131,7 @@ def test_a_failed_job_is_kept_without_checks(name, path):
     machine.faults.timeouts = 1
     with pytest.raises(DeviceError, match="results are lost"), driver.record(path):
         chain.check()
-    trace = Trace.load(path)
+    trace = load_trace(path)
     assert len(trace.submits) == 1 and not trace.checks
 
 
@@ -143,7 +143,7 @@ def test_past_the_limit_the_program_goes_on_and_the_start_is_kept(name, path, mo
     with pytest.raises(TraceError, match=r"at most 1 MiB.*has the first"), driver.record(path):
         for _ in range(130):
             chain.check(job)
-    trace = Trace.load(path)
+    trace = load_trace(path)
     assert 50 < len(trace.submits) < 130 and wrong_elements(trace) == 0
 
 

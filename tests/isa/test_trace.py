@@ -12,14 +12,16 @@ from support.traces import OUTPUTS, rewrite, small_trace
 
 from pumice.errors import TraceError
 from pumice.isa import trace as limits
-from pumice.isa.trace import Checks, Trace
+from pumice.isa.trace import Checks
+from pumice.isa.trace_reader import load_trace
+from pumice.isa.trace_writer import save_trace
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture
 def path(tmp_path):
-    small_trace().save(tmp_path / "case.npz")
+    save_trace(small_trace(), tmp_path / "case.npz")
     return tmp_path / "case.npz"
 
 
@@ -28,8 +30,8 @@ def test_a_saved_trace_loads_unchanged(abi, tmp_path):
     saved = small_trace(abi)
     halves = np.array([1.5, -3e30], ml_dtypes.bfloat16)
     saved.checks.append(Checks(np.array([OUTPUTS, OUTPUTS + 2]), np.zeros(2), halves, 0, 0.5))
-    saved.save(tmp_path / "näme without suffix")
-    loaded = Trace.load(tmp_path / "näme without suffix")
+    save_trace(saved, tmp_path / "näme without suffix")
+    loaded = load_trace(tmp_path / "näme without suffix")
     assert (loaded.regions, loaded.about, loaded.abi) == (saved.regions, saved.about, abi)
     np.testing.assert_equal(vars(loaded.submits[0]), vars(saved.submits[0]))
     for ours, theirs in zip(loaded.checks, saved.checks, strict=True):
@@ -46,7 +48,7 @@ def test_the_first_checks_are_where_other_readers_look(path):
 
 def test_a_file_without_a_version_is_version_one(path):
     rewrite(path, lambda meta, _: (meta.pop("format_version"), meta.pop("more_checks")))
-    assert len(Trace.load(path).checks) == 1
+    assert len(load_trace(path).checks) == 1
 
 
 def test_a_failed_save_keeps_the_old_file(path):
@@ -54,7 +56,7 @@ def test_a_failed_save_keeps_the_old_file(path):
     broken = small_trace()
     broken.regions.pop()
     with pytest.raises(TraceError, match=r"case\.npz: a check lies outside"):
-        broken.save(path)
+        save_trace(broken, path)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
 
 
@@ -92,21 +94,21 @@ DAMAGE = {
 def test_an_inconsistent_trace_is_refused(path, message):
     rewrite(path, DAMAGE[message])
     with pytest.raises(TraceError, match=message):
-        Trace.load(path)
+        load_trace(path)
 
 
 @pytest.mark.parametrize("content", [b"", b"<html>", b"PK\x03\x04" + bytes(40)])
 def test_another_kind_of_file_is_refused(path, content):
     path.write_bytes(content)
     with pytest.raises(TraceError, match="not a trace"):
-        Trace.load(path)
+        load_trace(path)
 
 
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     with pytest.raises(TraceError, match="No such file"):
-        Trace.load(tmp_path / "absent.npz")
+        load_trace(tmp_path / "absent.npz")
     with pytest.raises(TraceError, match="not a file"):
-        Trace.load(tmp_path)
+        load_trace(tmp_path)
 
 
 def test_a_zip_bomb_is_refused_unread(path):
@@ -114,7 +116,7 @@ def test_a_zip_bomb_is_refused_unread(path):
         file.writestr("in_a.npy", b"")
         file.getinfo("in_a.npy").file_size = limits.MOST_DATA_BYTES
     with pytest.raises(TraceError, match=r"too large: .* bytes of arrays"):
-        Trace.load(path)
+        load_trace(path)
 
 
 def test_a_header_is_not_believed(path):
@@ -124,13 +126,13 @@ def test_a_header_is_not_believed(path):
     with zipfile.ZipFile(path, "w") as file:
         file.writestr("meta.npy", header.getvalue())
     with pytest.raises(TraceError, match="not as long as its header says"):
-        Trace.load(path)
+        load_trace(path)
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     path = tmp_path_factory.mktemp("fuzz") / "case.npz"
-    small_trace().save(path)
+    save_trace(small_trace(), path)
     rewrite(path, lambda *_: None)
     return path, path.read_bytes()
 
@@ -144,7 +146,7 @@ def test_a_damaged_byte_is_harmless_or_refused(original, data):
     damaged[position] ^= data.draw(st.integers(1, 255))
     path.write_bytes(damaged)
     with contextlib.suppress(TraceError):
-        np.testing.assert_equal(vars(Trace.load(path).submits[0]), vars(small_trace().submits[0]))
+        np.testing.assert_equal(vars(load_trace(path).submits[0]), vars(small_trace().submits[0]))
 
 
 def slots(node):
@@ -165,4 +167,4 @@ def test_any_value_in_the_metadata_loads_or_is_refused(original, data, value):
 
     rewrite(path, change)
     with contextlib.suppress(TraceError):
-        assert Trace.load(path).abi == "rknpu"
+        assert load_trace(path).abi == "rknpu"

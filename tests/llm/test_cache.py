@@ -20,8 +20,8 @@ from support.cli import COMMAND, assert_refused, environment
 import pumice
 from pumice.errors import ModelError
 from pumice.llm import load
+from pumice.llm import pack_cache as cache
 from pumice.llm.folder import open_folder
-from pumice.llm.packs import cache
 from pumice.store import sources
 from pumice.store.checkpoint import Checkpoint
 

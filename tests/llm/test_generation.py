@@ -13,7 +13,7 @@ from support.models import edit_json, edit_tensors, random_ids, save_tiny_model
 
 from pumice.errors import ContextOverflowError, DeviceError, ModelError
 from pumice.llm import load
-from pumice.llm.packs.cache import finish_writes
+from pumice.llm.pack_cache import finish_writes
 from pumice.llm.runner import chunk_sizes
 
 PROMPT = random_ids(12)

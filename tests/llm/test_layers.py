@@ -14,7 +14,7 @@ from pumice.llm.folder import open_folder
 from pumice.llm.measure.prediction import predict
 from pumice.llm.measure.quality import measure_quality, reference_logits
 from pumice.llm.model import runner_of
-from pumice.llm.packs.packer import write_pack
+from pumice.llm.packer import write_pack
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import EMBEDDING, Block, DecoderConfig
 from pumice.nn.layers import MLP

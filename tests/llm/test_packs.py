@@ -18,8 +18,8 @@ from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
 from pumice.llm import footprint, load
 from pumice.llm.folder import open_folder
+from pumice.llm.packer import write_pack
 from pumice.llm.packs.matrices import joined, tiles_of
-from pumice.llm.packs.packer import write_pack
 from pumice.store.checkpoint import row_blocks
 
 IDS = models.random_ids(8)

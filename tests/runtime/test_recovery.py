@@ -17,7 +17,7 @@ from pumice.driver.base import Role
 from pumice.driver.discovery import open_driver
 from pumice.emulator.machine import Machine
 from pumice.isa.geometry import workload
-from pumice.isa.trace import Trace
+from pumice.isa.trace_reader import load_trace
 from pumice.runtime.opening import device_on
 
 A, B = random((8, 512), np.int8), random((512, 960), np.int8)
@@ -157,7 +157,7 @@ def test_a_recording_of_a_recovery_replays(npu, tmp_path):
     with npu.record(tmp_path / "case.npz"):
         arm(npu._machine, "timeouts")
         assert is_right(npu) and npu.stats.retries == 1
-    outcome = replay(Trace.load(tmp_path / "case.npz"))
+    outcome = replay(load_trace(tmp_path / "case.npz"))
     assert outcome.checked and not outcome.failure
 
 

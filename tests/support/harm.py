@@ -19,7 +19,7 @@ import numpy as np
 import pumice
 from pumice import cli
 from pumice.errors import PumiceError
-from pumice.isa.trace import Trace
+from pumice.isa.trace_reader import load_trace
 from support.cli import environment
 
 HEADROOM = 256 << 20
@@ -73,7 +73,7 @@ def _model(path, cpu):
 
 
 def _trace(path, cpu):
-    trace = Trace.load(path)
+    trace = load_trace(path)
     return trace.regions, trace.about, [*map(vars, [*trace.submits, *trace.checks])]
 
 
@@ -132,7 +132,7 @@ def kill(watched, old, *words):
 
     Before a run, the folder gets the files of `old`, and keeps only its leftovers otherwise.
     """
-    for module in ("pumice.llm.packs.packer", "huggingface_hub.constants", "numpy.random"):
+    for module in ("pumice.llm.packer", "huggingface_hub.constants", "numpy.random"):
         importlib.import_module(module)  # once, for all the children
     cli.main([words[0], "--help"])
     cli.main(["cache", "--json"])

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from pumice.isa import trace_reader
 from pumice.isa.program import Program
+from pumice.isa.trace_reader import load_trace
 
 
 class Submit(NamedTuple):
@@ -19,7 +19,7 @@ def recorded(npu, function, *arguments):
         path = Path(folder, "trace.npz")
         with npu.record(path):
             result = npu.compile(function, place="npu")(*arguments)
-        trace = trace_reader.read(path)
+        trace = load_trace(path)
     program = Program(trace)
     return result, [
         Submit(s.abi == "rknpu" and s.pingpong, [x.task for x in program.advance(s)])

@@ -10,7 +10,7 @@ from support import models
 import pumice
 from pumice.cli import main
 from pumice.llm.folder import open_folder
-from pumice.llm.packs.packer import write_pack
+from pumice.llm.packer import write_pack
 
 IDS = models.random_ids(12)
 

@@ -11,7 +11,7 @@ from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
 from pumice.errors import PackError
 
 if TYPE_CHECKING:
-    from pumice.llm.packs.cache import Stored
+    from pumice.llm.pack_cache import Stored
 
 
 def command(
@@ -23,12 +23,12 @@ def command(
 
     $PUMICE_CACHE_GB bounds its size, and 0 turns it off.
     """
-    from pumice.llm.packs import cache
+    from pumice.llm import pack_cache
 
     if action not in ("list", "clear"):
         raise ValueError(f"cache takes list or clear, not {action!r}")
-    folder = cache.cache_folder()
-    entries = cache.shrink(0) if action == "clear" else cache.stored()
+    folder = pack_cache.cache_folder()
+    entries = pack_cache.shrink(0) if action == "clear" else pack_cache.stored()
     size = sum(entry.nbytes for entry in entries)
     held = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} of {size / 1e6:.0f} MB"
     facts: dict[str, Any] = {"folder": str(folder), "bytes": size}
@@ -36,9 +36,11 @@ def command(
         facts["deleted"] = len(entries)
         lines = [f"Deleted {held} from {folder}"]
     else:
-        limit = cache.cache_limit()
+        limit = pack_cache.cache_limit()
         facts |= {"limit_bytes": limit, "entries": [*map(_facts, entries)]}
-        bound = f"the limit is {limit / 1e9:g} GB" if limit else f"${cache.VARIABLE} turns it off"
+        bound = (
+            f"the limit is {limit / 1e9:g} GB" if limit else f"${pack_cache.VARIABLE} turns it off"
+        )
         lines = [*map(_line, facts["entries"]), f"{held} in {folder}; {bound}"]
     if as_json:
         print_json(facts)

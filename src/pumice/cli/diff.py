@@ -40,9 +40,9 @@ def command(
 
 def _tasks(path: Path) -> list["Task"]:
     from pumice.isa.program import Program
-    from pumice.isa.trace import Trace
+    from pumice.isa.trace_reader import load_trace
 
-    trace = Trace.load(path)
+    trace = load_trace(path)
     program = Program(trace)
     try:
         return [fetched.task for submit in trace.submits for fetched in program.advance(submit)]

@@ -21,9 +21,9 @@ def command(
 ) -> None:
     """Print a trace's tasks, with their hazards and fields."""
     from pumice.isa.disassembly import listing
-    from pumice.isa.trace import Trace
+    from pumice.isa.trace_reader import load_trace
 
-    tasks = (_describe(listed, brief, zeros) for listed in listing(Trace.load(trace)))
+    tasks = (_describe(listed, brief, zeros) for listed in listing(load_trace(trace)))
     if as_json:
         print_json({"tasks": list(tasks)})
         return

@@ -108,7 +108,7 @@ def loaded(
     """Loads a model, and says what runs where. `warm` compiles decoding before it is needed."""
     from pumice.llm.folder import open_folder
     from pumice.llm.model import Model, origin_of, runner_of
-    from pumice.llm.packs.cache import finish_writes
+    from pumice.llm.pack_cache import finish_writes
     from pumice.llm.packs.matrices import check_quant
     from pumice.runtime.opening import open_device
 

@@ -28,8 +28,8 @@ def command(
     The model commands take the file as their MODEL, on every device. Packing needs no NPU.
     """
     from pumice.llm.folder import open_folder
+    from pumice.llm.packer import write_pack
     from pumice.llm.packs.matrices import check_quant
-    from pumice.llm.packs.packer import write_pack
 
     check_quant(quant)
     path = Path(os.path.expanduser(output))

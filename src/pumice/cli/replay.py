@@ -40,7 +40,7 @@ def command(
     """Run traces under their own kernel driver and check them. Exits with 0 only if all pass."""
     from pumice.board.replay.run import Outcome, replay
     from pumice.isa.program import parse_edit
-    from pumice.isa.trace import Trace
+    from pumice.isa.trace_reader import load_trace
 
     edits = [parse_edit(text) for text in settings or ()]
     paths = [path for given in traces for path in _files(given)]
@@ -49,7 +49,7 @@ def command(
     cases = []
     for path in paths:
         try:
-            outcome = replay(Trace.load(path), board, edits=edits, repeat=repeat, unsafe=unsafe)
+            outcome = replay(load_trace(path), board, edits=edits, repeat=repeat, unsafe=unsafe)
         except TraceError as error:
             report_error(error)
             outcome = Outcome(failure=str(error) if as_json else "it can't be loaded")

@@ -24,6 +24,7 @@ from pumice.driver.port import IOCTL, Port
 from pumice.errors import TraceError
 from pumice.host.types import ATOM
 from pumice.isa.trace import Submit, TraceJob, TraceTask
+from pumice.isa.trace_writer import save_trace
 from pumice.version import VERSION
 
 _Struct = TypeVar("_Struct", bound=ctypes.Structure)
@@ -132,7 +133,7 @@ class Recorder:
         if capture.submits:
             about = {"name": self._path.stem, "expected_from": "recording", "recorder": VERSION}
             try:
-                capture.trace(about).save(self._path)
+                save_trace(capture.trace(about), self._path)
             except OSError as error:
                 raise TraceError(f"can't write {self._path}: {error.strerror}") from error
         if isinstance(self._failure, TraceError):

@@ -3,15 +3,11 @@
 A trace is a NumPy .npz archive; docs/formats.md describes it. Loading trusts nothing in it.
 """
 
-import json
-import os
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.host.draft import replacing
 from pumice.host.types import Array
 
 FORMAT_VERSION = 1
@@ -102,58 +98,10 @@ class Trace:
     def abi(self) -> str:
         return self.submits[0].abi
 
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Trace":
-        """Raises `TraceError` if the file is unreadable, malformed, inconsistent or too large."""
-        from pumice.isa.trace_reader import read
-
-        return read(Path(path))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Replaces `path` in one step. Raises `TraceError` rather than write what can't load."""
-        from pumice.isa.trace_reader import read
-
-        target = Path(path)
-        with replacing(target, check=lambda draft: read(draft, shown_as=target)) as file:
-            np.savez(file, **self._arrays())
-
-    def _arrays(self) -> dict[str, Any]:
-        memories: dict[str, Array] = {}
-        submits = [_submit_meta(submit, memories) for submit in self.submits]
-        nothing = np.zeros(0, np.uint8)
-        arrays, kinds = dict(memories), []
-        for index, checks in enumerate(self.checks or [Checks(nothing, nothing, nothing)]):
-            suffix, dtype = str(index or ""), checks.expected.dtype
-            arrays["check_iova" + suffix] = checks.iova.astype("<u4").ravel()
-            arrays["check_submit" + suffix] = checks.submit.astype("<u2").ravel()
-            arrays["expected" + suffix] = checks.expected.ravel().view(stored_type(dtype))
-            kinds.append({"dtype": dtype.name, "atol": checks.atol, "rtol": checks.rtol})
-        meta = self.about | kinds[0] | {"more_checks": kinds[1:], "format_version": FORMAT_VERSION}
-        meta |= {"regions": self.regions, "submits": submits}
-        text = json.dumps(meta, separators=(",", ":"), default=int)
-        return arrays | {"meta": np.frombuffer(text.encode(), np.uint8)}
-
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """An archive can't name bfloat16, so it holds the bits."""
     return np.dtype("<u2") if dtype.name == "bfloat16" else dtype
-
-
-def _submit_meta(submit: Submit, memories: dict[str, Array]) -> dict[str, Any]:
-    writes = []
-    for iova, data in submit.writes:
-        name = f"mem{len(memories)}"
-        memories[name] = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        writes.append({"iova": iova, "data": name})
-    jobs = [asdict(job) for job in submit.jobs]
-    if submit.abi == "rocket":
-        for job in jobs:
-            job["tasks"] = [{"regcmd": t["regcmd"], "amount": t["amount"]} for t in job["tasks"]]
-        return {"abi": submit.abi, "fd": submit.fd, "jobs": jobs, "writes": writes}
-    for job in jobs:
-        del job["flags"]
-    ioctl = ("abi", "flags", "core_mask", "task_start", "task_number", "subcore_task")
-    return {name: getattr(submit, name) for name in ioctl} | {"jobs": jobs, "writes": writes}
 
 
 def merged(regions: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Reads a trace file, checking every size before it allocates and every value before it is used."""
 
 import json
+import os
 import zipfile
 import zlib
 from itertools import pairwise
@@ -26,7 +27,9 @@ _STRUCTURE = ("format_version", "regions", "submits", "dtype", "atol", "rtol", "
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, TokenError)
 
 
-def read(path: Path, shown_as: Path | None = None) -> Trace:
+def load_trace(path: str | os.PathLike[str], shown_as: Path | None = None) -> Trace:
+    """Raises `TraceError` if the file is unreadable, malformed, inconsistent or too large."""
+    path = Path(path)
     name = shown_as or path
     try:
         if path.exists() and not path.is_file():
@@ -148,7 +151,7 @@ class _Regions:
 
 def _trace(archive: _Archive) -> Trace:
     text = archive.array("meta", _TYPES["uint8"], trace.MOST_META_BYTES).tobytes()
-    meta = _Node(json.loads(text.decode("utf-8-sig")), "meta")
+    meta = _Node(json.loads(text), "meta")
     version = max(meta.get(key, 1).integer(1) for key in ("format_version", "format"))
     if version > trace.FORMAT_VERSION:
         raise TraceError(

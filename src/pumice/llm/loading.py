@@ -13,7 +13,7 @@ from pumice.errors import ModelError, PackError
 from pumice.host.background import submit
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
-from pumice.llm.packs.cache import CacheEntry, cache_limit
+from pumice.llm.pack_cache import CacheEntry, cache_limit
 from pumice.llm.packs.matrices import joined, matrix_forms, tiles_of
 from pumice.llm.packs.pack import Pack
 from pumice.llm.runner import Progress

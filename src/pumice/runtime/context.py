@@ -32,8 +32,9 @@ def _forget(context: "weakref.ref[Context]", weight: object) -> None:
 class Context:
     """Enter it to use the site: one thread at a time, after the calls submitted so far."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, matmul_on: Callable[["Context", Any, Any], Any]) -> None:
         self.site = site
+        self._matmul_on = matmul_on
         self.closed = False
         self.arrays = Keeper(site)
         self._process = os.getpid()
@@ -58,6 +59,10 @@ class Context:
         self.collect()
         with nullcontext() if self.site.counts_freely else self._lock:
             return self.site.stats
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        """The `@` of this device's weights and arrays."""
+        return self._matmul_on(self, a, b)
 
     def __enter__(self) -> Site:
         self._check_open()

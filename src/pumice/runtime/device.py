@@ -30,7 +30,7 @@ class Device:
         self.name = name
         """rknpu, rocket, emulator, emulator:rocket or cpu. Through the daemon, what that drives."""
         self._machine = machine  # the emulated board, where tests inject faults
-        self._context = Context(site)
+        self._context = Context(site, matmul_on)
 
     @property
     def emulated(self) -> bool:

@@ -53,14 +53,12 @@ def _on_host(value: Any, *, widened: bool = False) -> Any:
 
 
 def _matmul(context: Context, a: Any, b: Any, *, out: Any = (None,), **options: Any) -> Any:
-    from pumice.runtime.compiled import matmul_on  # which imports this module
-
     (out,), dtype = out, options.pop("dtype", None)
     if options.pop("axes", None) not in _PLAIN_AXES or options:
         raise TypeError("on a device, numpy.matmul takes no other keywords than out and dtype")
     if out is not None and is_tracing():
         raise TypeError("out= and @= can't be used inside a compiled function: write x = x @ b")
-    result = matmul_on(context, a, b)
+    result = context.matmul(a, b)
     for wanted in (dtype, getattr(out, "dtype", None)):
         casting: Any = "safe" if result.dtype == np.int32 else "same_kind"
         if wanted is not None and not np.can_cast(result.dtype, wanted, casting):
