@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from support import models, packs
 from support.cli import COMMAND, assert_refused, environment
 
@@ -156,6 +157,34 @@ def test_a_source_that_is_met_in_the_middle_of_a_save(folder, start, state, limi
     with pumice.open("cpu") as cpu:
         assert not start(folder, None, cpu, None, lambda *_: held.append(cpu.stats.bytes_allocated))
     assert met and held[-9] == held[0] and not cache.stored()
+
+
+def test_a_save_that_pauses_between_two_shards_is_waited_for(tmp_path, monkeypatch):
+    def logits():
+        with load(folder, device="cpu") as model:
+            return model.logits(IDS)
+
+    def save(paths):
+        for path in paths:
+            if path.suffix == ".json":
+                path.write_bytes(path.read_bytes())
+            else:
+                save_file({name: -values for name, values in load_file(path).items()}, path)
+
+    folder = models.save_tiny_model(tmp_path / "model", shard_size="100KB")
+    paths = [*sorted(folder.glob("*.safetensors")), folder / "model.safetensors.index.json"]
+    for path in paths:
+        os.utime(path, (1, 1))
+    save(paths[:1])
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "_SAVE_PAUSE_SECONDS", 0)
+        mixed = logits()
+    paths[0].touch()
+    clock = SimpleNamespace(time=time.time, sleep=lambda _: save(paths[1:]))
+    monkeypatch.setattr(sources, "time", clock)
+    monkeypatch.setattr(sources, "_settle", lambda _: None)
+    found = logits()
+    assert np.array_equal(found, logits()) and not np.array_equal(found, mixed)
 
 
 def move_tensors(path):

@@ -21,7 +21,7 @@ from pumice.store.small import (
     read_json,
     read_small_files,
 )
-from pumice.store.sources import Sources, reading_found_files
+from pumice.store.sources import Sources, await_save, reading_found_files
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -115,6 +115,7 @@ class Checkpoint:
             return self._read_header(self.folder / name)
         self.paths.append(self.folder / name)
         shards, found = read_index(read_small_files(self.folder, self.sources, [name]) / name), {}
+        await_save(self.folder / name, {self.folder / shard for shard in shards.values()})
         for shard in sorted(set(shards.values())):
             if not is_present(self.folder / shard):
                 raise damaged(self.folder / shard, f"is missing, though {name} lists it")
