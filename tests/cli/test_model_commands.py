@@ -237,3 +237,19 @@ def test_progress_is_a_bar_on_a_terminal_and_rare_lines_elsewhere(capsys, monkey
     with ProgressBar("Reading") as progress:
         progress(1, 4)
     assert "━" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
+def test_the_models_own_limit_comes_before_the_commands(command, tiny, tmp_path, run):
+    def length(*flags):
+        words = [command[0], folder, *command[1:], "--json", *flags]
+        return len(json.loads(run(*words, stdin=b"Hi\n", device="cpu").stdout)["token_ids"])
+
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    models.edit_json(folder / "generation_config.json", max_new_tokens=3)
+    assert (length(), length("-n", 5)) == (3, 5)
+
+
+def test_chat_refuses_an_endless_line_unread(tiny, run, monkeypatch):
+    monkeypatch.setattr("pumice.cli.models.MAX_TEXT_BYTES", 100)
+    assert_refused(run("chat", tiny, stdin=b"a" * 999, device="cpu"), "A line on stdin")

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from tqdm import tqdm
 
 from pumice import cli
 from pumice.cli import piped
-from pumice.cli.common import note, print_json, run_reporting_errors
+from pumice.cli.common import note, print_json, run_reporting_errors, write_file
 from pumice.cli.progress import ProgressBar
 from pumice.llm import Model
 
@@ -74,6 +75,28 @@ def test_a_full_disk_is_one_line(line, unbuffered):
         result = subprocess.run([*COMMAND, line], stdout=full, stderr=subprocess.PIPE, env=env)
     message = b"pumice: error: Can't write to stdout: No space left on device\n"
     assert (result.returncode, result.stderr) == (1, message)
+
+
+@pytest.mark.parametrize(
+    "line", ["bench 4 32 32 --trace", "selftest --family matmul.int8 --report"]
+)
+def test_a_result_that_finds_the_disk_full_is_named(line, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert cli.main([*line.split(), "/dev/full", "--device", "emulator"]) == 1
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last == "pumice: error: Can't write /dev/full: No space left on device"
+
+
+def test_a_result_that_can_not_be_written_leaves_the_older_one(tmp_path):
+    write_file(path := tmp_path / "report.json", "old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"report\.json"):
+            write_file(path, "new" * 10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
 @pytest.fixture(scope="module")

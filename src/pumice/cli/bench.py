@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pumice.cli import subjects
-from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json, write_file
 
 if TYPE_CHECKING:
     from pumice.board.bench.matmuls import Case
@@ -71,7 +71,7 @@ def command(
         facts |= board.facts(refit=not words) if board else {"note": _EMULATED}
     (print_json if as_json else _print)(facts)
     if trace:
-        trace.write_text(json.dumps(perfetto.trace(runs, facts["device"])), encoding="utf-8")
+        write_file(trace, json.dumps(perfetto.trace(runs, facts["device"])))
     if facts.get("kernel_faults"):
         raise typer.Exit(1)
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def command(
     name: models.ModelArgument,
     system: models.SystemOption = None,
-    max_new_tokens: models.MaxNewTokensOption = 2048,
+    max_new_tokens: models.MaxNewTokensOption = None,
     temperature: models.TemperatureOption = None,
     top_k: models.TopKOption = None,
     top_p: models.TopPOption = None,
@@ -47,7 +47,8 @@ def command(
         seed=seed,
     )
     failed = False
-    with models.loaded(name, quant, device, adapter) as (model, _), Interrupts() as interrupts:
+    with models.loaded(name, quant, device, adapter) as (model, folder), Interrupts() as interrupts:
+        options = models.with_limit(options, folder, 2048)
         messages = models.opening(system)
         # A model that can't chat says so before the user types anything.
         model.encode_chat([*messages, {"role": "user", "content": "Hello"}])
@@ -97,7 +98,10 @@ def _lines(interrupts: Interrupts) -> Iterator[str]:
     if not sys.stdin.isatty():
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-        while line := interrupts.allowing(sys.stdin.readline):
+        limit = models.MAX_TEXT_BYTES
+        while line := interrupts.allowing(lambda: sys.stdin.readline(limit + 1)):
+            if len(line) > limit:
+                raise ValueError(f"A line on stdin is larger than {limit >> 20} MiB. Shorten it.")
             yield line.rstrip("\n")
         return
     if isinstance(sys.stdin, io.TextIOWrapper):  # a stray byte costs its line, not the chat

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -45,6 +46,19 @@ def note(message: str) -> None:
 def print_json(result: object) -> None:
     """Prints a result as one line of JSON."""
     print(json.dumps(result, ensure_ascii=False), flush=True)
+
+
+def write_file(path: Path, text: str) -> None:
+    """Writes a result. If that fails, the error names the file, and an older one stays whole."""
+    from pumice.host.draft import replacing
+
+    is_stream = path.exists() and not path.is_file()  # such as /dev/stdout
+    try:
+        with path.open("wb") if is_stream else replacing(path) as file:
+            file.write(text.encode())
+    except OSError as error:
+        error.filename = f"Can't write {path}"
+        raise
 
 
 def report_error(error: BaseException, hint: str = "") -> None:

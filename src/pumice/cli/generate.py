@@ -35,7 +35,7 @@ def command(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
-    max_new_tokens: models.MaxNewTokensOption = 512,
+    max_new_tokens: models.MaxNewTokensOption = None,
     temperature: models.TemperatureOption = None,
     top_k: models.TopKOption = None,
     top_p: models.TopPOption = None,
@@ -73,6 +73,7 @@ def command(
         models.loaded(name, quant, device, adapter, warm=False) as (model, folder),
         ProgressBar("Reading the prompt") as progress,
     ):
+        options = models.with_limit(options, folder, 512)
         if piped and (before := piped.text().rstrip("\n")).strip():
             note(f"The prompt starts with {len(before)} characters from stdin.")
             text = f"{before}\n\n{text}"

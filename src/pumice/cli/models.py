@@ -37,9 +37,13 @@ SystemOption = Annotated[
     str | None, typer.Option("--system", metavar="TEXT", help="The system prompt.")
 ]
 MaxNewTokensOption = Annotated[
-    int,
+    int | None,
     typer.Option(
-        "--max-new-tokens", "-n", metavar="N", min=0, help="The most tokens in an answer."
+        "--max-new-tokens",
+        "-n",
+        metavar="N",
+        min=0,
+        help="The most tokens in an answer. Default: the model's, else 512, or 2048 in a chat.",
     ),
 ]
 TemperatureOption = Annotated[
@@ -94,6 +98,13 @@ def answer_options(stop: list[str] | None, **options: Any) -> dict[str, Any]:
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
     Sampling().overridden(**{name: options[name] for name in names})
     return options | {"stop": check_stops([typed_text(text) for text in stop or ()])}
+
+
+def with_limit(options: dict[str, Any], folder: "Folder", default: int) -> dict[str, Any]:
+    """Limits an answer to `default` tokens, unless the user or the model has set a limit."""
+    rules = folder.rules
+    is_set = options["max_new_tokens"] is not None or rules.max_new_tokens or rules.max_length
+    return options if is_set else options | {"max_new_tokens": default}
 
 
 @contextmanager

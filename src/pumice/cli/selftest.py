@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json, write_file
 
 if TYPE_CHECKING:
     from pumice.driver.port import System
@@ -60,7 +60,7 @@ def command(
             session.run(record, only or [], _progress)
         finally:
             facts = _report(system, session, record)
-            report.write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
+            write_file(report, json.dumps(facts, indent=1) + "\n")
 
     if as_json:
         print_json(facts | {"report": str(report)})
