@@ -8,6 +8,7 @@ from support import models
 from support.texts import (
     ALTERNATING,
     FORGETFUL,
+    KINDS,
     ONE_CALL,
     TEMPLATES,
     THINKING,
@@ -121,6 +122,25 @@ def test_control_tokens_in_any_variable_stay_text(name, form):
     ids = tokenizer.encode_rendered(chat.conversation([user("Hi")], {name: value}).text)
     assert [id for id in ids if id < 3] == [models.END]
     assert tokenizer.decode(ids) == (json.dumps(value) if form else repr(value)) + "Hi"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cut", range(1, len("<|turn|>")))
+def test_a_control_token_that_two_fields_spell_together_stays_text(kind, cut):
+    tokenizer, spelt = tokenizer_of(kind), "a <|turn|> b"
+    template = "{% for m in messages %}{{ m.content | trim }}{% endfor %} </s>"
+    chat = Chat(ChatTemplate(template, "test"), tokenizer)
+
+    def ids(*texts):
+        return tokenizer.encode_rendered(chat.conversation(list(map(user, texts))).text)
+
+    found = ids(spelt[: 2 + cut] + "\n", spelt[2 + cut :])
+    assert found == ids(spelt) and [id for id in found if id < 3] == [models.END]
+
+
+def test_a_function_may_have_returned_nothing():
+    history = [user("Q"), calling(call()), {"role": "function", "name": "find", "content": None}]
+    assert prompt(THINKING, history)[-1] == "tool: "
 
 
 @pytest.mark.parametrize("layout", ["files", "list", "object"])

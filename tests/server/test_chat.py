@@ -188,3 +188,10 @@ def test_what_a_template_would_ignore_is_refused(template, options, words, tiny_
         with pytest.raises(openai.BadRequestError, match=words):
             client.chat(**options)
         assert client.complete("the", max_tokens=1).usage.prompt_tokens
+
+
+def test_python_also_spells_out_the_marks_of_thinking_and_calls(tool_user):
+    with load(tool_user, device="cpu") as model:
+        Script(model).say(said := f"<think>Hm</think>{QWEN}")
+        answer = model.chat(HELLO, template_variables={"tools": TOOLS}, progress=lambda *_: None)
+        assert "".join(token.text for token in answer) == said

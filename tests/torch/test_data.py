@@ -76,6 +76,8 @@ BAD_LINES = {
     '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "'image' is not supported",
     '{"messages": [{"role": "assistant", "tool_calls": [{"name": ""}]}]}': 'empty "name"',
     '{"text": "Ahoy", "prompt": "Hi"}': '"prompt" would not be learnt',
+    json.dumps(ROWS[1] | {"history": [["Hi", "Ho"]]}): '"history" would not be learnt',
+    json.dumps(ROWS[1] | {"tool_calls": [{"name": "f"}]}): '"tool_calls" would not be learnt',
     '{"text": "Ahoy", "system": "Be brief"}': '"system" would not be learnt',
     json.dumps(ROWS[2] | {"completion": "Ahoy"}): '"completion" would not be learnt',
     json.dumps(ROWS[2] | {"text": "Ahoy"}): '"text" would not be learnt',
@@ -252,6 +254,7 @@ def test_the_forms_of_a_row_give_the_same_example(tmp_path):
     for row in [
         {"system": "Rule", "messages": [*given, answer], "prompt": "Q"},
         {"system": "Rule", "messages": json.dumps([rule, *given, answer])},
+        {"messages": [json.dumps(message) for message in (rule, *given, answer)], "history": []},
         {"system": "Rule", "prompt": [question, wrong, again], "completion": [answer]},
         {"messages": [rule, question, wrong | {"weight": "0", "tool_calls": []}, again, old]},
     ]:
@@ -268,6 +271,26 @@ def test_thinking_is_learnt_whatever_the_template_does_with_it(answer, template,
     found = encoded(tmp_path, [row], template=template).training
     learnt = "".join(spelt(example.labels) for example in found)
     assert learnt == "<think>\nHm\n</think>\n\nA</s>" * 2
+
+
+@pytest.mark.parametrize(
+    ("opening", "answer", "learnt"),
+    [
+        ("<think>\n", "A", "</think>\n\nA"),
+        ("<think>\n", "<think>Hm</think>A", "Hm</think>A"),
+        ("<think>\n", "Hm</think>A", "Hm</think>A"),
+        ("<think>\n\n</think>\n\n", "<b>A", "<b>A"),
+    ],
+)
+def test_an_answer_follows_the_thinking_that_its_prompt_begins(opening, answer, learnt, tmp_path):
+    """As DeepSeek R1's template does, and others' when thinking is off."""
+    template = texts.FORGETFUL.replace("assistant\n", f"assistant\n{opening}")
+    (found,) = encoded(tmp_path, [{"messages": turns("Q", answer)}], template=template).training
+    assert (
+        spelt(found.ids[found.labels == IGNORED])
+        == f"<|turn|>user\nQ</s><|turn|>assistant\n{opening}"
+    )
+    assert spelt(found.labels) == f"{learnt}</s>"
 
 
 def test_only_the_answer_is_learnt_if_the_last_question_is_written_differently(tmp_path):

@@ -222,16 +222,11 @@ def chat_of(model: Model) -> Chat:
     return model._chat
 
 
-def answer(
-    model: Model,
-    conversation: Conversation,
-    options: Mapping[str, Any],
-    shown: Collection[str] = (),
-) -> Generation:
-    """The second half of `Model.chat`. The text spells out the control tokens among `shown`."""
+def answer(model: Model, conversation: Conversation, options: Mapping[str, Any]) -> Generation:
+    """The second half of `Model.chat`."""
     tokenizer = model._folder.tokenizer
     turn = _NewTurn(tokenizer.encode_rendered(conversation.text))
-    turn.shown = shown
+    turn.shown = conversation.shown
     if runner_of(model).is_recurrent:
         # Templates write a past answer differently, without its thinking for one.
         later = [*conversation.messages, Message("assistant", "."), Message("user", ".")]

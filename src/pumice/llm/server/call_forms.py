@@ -12,7 +12,8 @@ from typing import Any
 from pumice.errors import ModelError
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import unsupported
-from pumice.llm.server.parser import END_THINK, THINK, Parser
+from pumice.llm.server.parser import Parser
+from pumice.llm.text.markers import END_THINK, THINK
 
 Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json] | None], str]

@@ -9,18 +9,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pumice.llm.server.argument_types import Schema, has_parameter, leading_json, typed_argument
+from pumice.llm.text.markers import CALL, END_CALL, END_FUNCTION, FUNCTIONS, PYTHON_TAG
 
 # The JSON Schema of each tool's arguments, by the tool's name.
 Tools = Mapping[str, Schema]
 
-_CALL, _END_CALL, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-_FUNCTIONS, _END_FUNCTION = ("<function=", "<function name="), "</function>"
-OPENERS = (_CALL, _PYTHON_TAG, *_FUNCTIONS)
-# The pieces of calls that a tokenizer may have as control tokens.
-MARKERS = (
-    *(*OPENERS, _END_CALL, "<function", _END_FUNCTION, "<parameter", "<parameter="),
-    *("</parameter>", "<param", "</param>", "<![CDATA[", "]]>"),
-)
+OPENERS = (CALL, PYTHON_TAG, *FUNCTIONS)
 
 _NAME = r"""\s*(?P<quote>["']?)(?P<name>[^<>"'\s](?:[^<>"'\n]*[^<>"'\s])?)(?P=quote)\s*>"""
 _FUNCTION = re.compile(rf"<function(?: name)?={_NAME}")
@@ -52,15 +46,15 @@ def read_calls(text: str, tools: Tools, ended: bool) -> Found | None:
 
     `ended` says that nothing follows. A call starts with one of `OPENERS`, or is bare JSON.
     """
-    opener = next((each for each in (_CALL, _PYTHON_TAG) if text.startswith(each)), "")
+    opener = next((each for each in (CALL, PYTHON_TAG) if text.startswith(each)), "")
     body = text[len(opener) :].lstrip()
-    is_tagged = body.startswith(_FUNCTIONS)
+    is_tagged = body.startswith(FUNCTIONS)
     if not (is_tagged or re.match(r"(\[\s*)?\{", body)):
-        may_start = body.rstrip() == "[" or any(each.startswith(body) for each in _FUNCTIONS)
+        may_start = body.rstrip() == "[" or any(each.startswith(body) for each in FUNCTIONS)
         return None if may_start and not ended else Found([], len(opener))
     reader = _Reader(text, len(text) - len(body), tools, ended)
     try:
-        if opener == _CALL:
+        if opener == CALL:
             calls = reader.wrapped()
         else:
             calls = reader.lone_function() if is_tagged else reader.lone_json()
@@ -72,11 +66,11 @@ def read_calls(text: str, tools: Tools, ended: bool) -> Found | None:
 
 def _end_of_broken(text: str, opener: str, is_tagged: bool) -> int:
     """Where a malformed call ends. A call that it quotes in an argument lies before that."""
-    if opener == _CALL:
+    if opener == CALL:
         strings = "" if is_tagged else r'|"(?:[^"\\\n]|\\.)*"?'
-        pattern = f"(?P<opens>{_CALL})|(?P<closes>{_END_CALL}){strings}"
+        pattern = f"(?P<opens>{CALL})|(?P<closes>{END_CALL}){strings}"
     elif is_tagged:
-        pattern = f"(?P<opens><function[= ])|(?P<closes>{_END_FUNCTION})"
+        pattern = f"(?P<opens><function[= ])|(?P<closes>{END_FUNCTION})"
     else:
         # A bare call has no end that could be trusted. Other text in braces is read as usual.
         return len(text) if _JSON_CALL.match(text, len(opener)) else len(opener)
@@ -103,10 +97,10 @@ class _Reader:
     def wrapped(self) -> list[Call | None]:
         """The calls after `<tool_call>`. Models are apt to leave out the tag that closes it."""
         calls: list[Call | None] = []
-        while not self._takes(_END_CALL):
-            if calls and (self._sees(_CALL) or (self._ended and not self._rest())):
+        while not self._takes(END_CALL):
+            if calls and (self._sees(CALL) or (self._ended and not self._rest())):
                 break
-            if self._sees(*_FUNCTIONS):
+            if self._sees(*FUNCTIONS):
                 calls.append(self._function())
             else:
                 calls += self._json_calls()
@@ -116,16 +110,16 @@ class _Reader:
 
     def lone_function(self) -> list[Call | None]:
         call = self._function()
-        self._refuse_sequel("<param", "</param", may_follow=_END_CALL)
-        self._takes(_END_CALL)
+        self._refuse_sequel("<param", "</param", may_follow=END_CALL)
+        self._takes(END_CALL)
         return [call]
 
     def lone_json(self) -> list[Call | None]:
         calls = self._json_calls()
         if all(call and call.name in self._tools for call in calls):
             end, self.at = self.at, self._after(_SPARE_BRACES)
-            self._refuse_sequel(*',:"]', may_follow=_END_CALL)
-            if not self._takes(_END_CALL):
+            self._refuse_sequel(*',:"]', may_follow=END_CALL)
+            if not self._takes(END_CALL):
                 self.at = max(end, len(self._text[: self.at].rstrip()))
         return calls
 
@@ -161,11 +155,11 @@ class _Reader:
         name = self._match(_FUNCTION)["name"]
         if self._sees("{"):
             call = self._json_call({"name": name, "arguments": self._json()})
-            if not self._takes(_END_FUNCTION):
+            if not self._takes(END_FUNCTION):
                 raise ValueError("The function isn't closed.")
             return call
         arguments: dict[str, Any] = {}
-        while not self._takes(_END_FUNCTION):
+        while not self._takes(END_FUNCTION):
             parameter = self._match(_PARAMETER)
             key, text = parameter["name"], self._value(parameter["tag"])
             value = typed_argument(key, text, self._tools.get(name, {}))

@@ -12,7 +12,7 @@ from pumice.llm.sampling import FILTERS
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import ApiError
 from pumice.llm.server.next_turn import next_start
-from pumice.llm.server.parser import Parser, Part, Text, markers
+from pumice.llm.server.parser import Parser, Part, Text
 from pumice.llm.server.prompt import make_prompt, opens_thinking
 from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
 
@@ -72,7 +72,7 @@ class Engine:
             raise ApiError(400, message, param="messages")
         prompt = make_prompt(request, chat_of(self.model), self.model.context_length)
         tools = {tool.function.name: tool.function.parameters for tool in request.offered_tools}
-        generation = answer(self.model, prompt, options, shown=markers(tools))
+        generation = answer(self.model, prompt, options)
         parser = Parser(tools, opens_thinking(prompt))
         return _reply(generation, parser, one_call=not request.parallel_tool_calls)
 

@@ -8,9 +8,8 @@ be no call is content.
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from pumice.llm.server.calls import MARKERS, OPENERS, Call, Tools, read_calls
-
-THINK, END_THINK = "<think>", "</think>"
+from pumice.llm.server.calls import OPENERS, Call, Tools, read_calls
+from pumice.llm.text.markers import END_THINK, THINK
 
 Field = Literal["content", "reasoning_content"]
 
@@ -25,11 +24,6 @@ Part = Text | Call
 
 def joined(parts: list[Part], field: Field) -> str:
     return "".join(part.text for part in parts if isinstance(part, Text) and part.field == field)
-
-
-def markers(tools: Tools) -> tuple[str, ...]:
-    """What the parser must see, even where the tokenizer has it as a control token."""
-    return (THINK, END_THINK, *(MARKERS if tools else ()))
 
 
 class Parser:

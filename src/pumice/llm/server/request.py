@@ -18,6 +18,7 @@ _HARMLESS = {
     "store",
     "service_tier",
     "prompt_cache_retention",
+    "prompt_cache_options",
     "prediction",
     "keep_alive",
     "cache_prompt",

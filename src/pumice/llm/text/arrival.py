@@ -12,9 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from pumice.errors import ModelError
+from pumice.llm.text.markers import END_THINK, THINK
 from pumice.llm.text.messages import Call, ConversationError, Message
-
-THINK, END_THINK = "<think>", "</think>"
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 

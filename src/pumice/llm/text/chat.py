@@ -1,6 +1,7 @@
 """The one way from a conversation to a prompt, for `Model.chat`, the server and fine-tuning."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,15 +10,17 @@ from typing import Any, NamedTuple
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.text import fitting
-from pumice.llm.text.arrival import END_THINK, THINK, DroppedError, check_arrival
+from pumice.llm.text.arrival import DroppedError, check_arrival
 from pumice.llm.text.endings import Ends, find_ends
 from pumice.llm.text.fitting import Fit
+from pumice.llm.text.markers import END_THINK, THINK, markers
 from pumice.llm.text.messages import Call, Message, is_standard, read_messages, read_tools
 from pumice.llm.text.template import ChatTemplate
 from pumice.llm.text.tokenizer import Tokenizer
 
 # A template that strips thinking doesn't recognise this. No valid text has a lone surrogate.
 _HIDDEN_END_THINK = "\udfff" + END_THINK[1:]
+_ENDS_IN_THINKING = re.compile(rf"{THINK}\s*(?P<closed>{END_THINK}\s*)?\Z")
 
 
 class Conversation(NamedTuple):
@@ -27,6 +30,11 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]
     text: str
     """The prompt, up to where the assistant starts to speak."""
+
+    @property
+    def shown(self) -> tuple[str, ...]:
+        """The control tokens that the answer's text spells out."""
+        return markers(bool(self.variables["tools"]))
 
 
 class Chat:
@@ -114,7 +122,7 @@ class Chat:
         answered = self.render(messages, variables)
         if not answered.startswith(prompt):
             answered = _behind_prompt(answered, prompt, self.render(before, variables))
-        return prompt, answered
+        return prompt, _behind_thinking(answered, prompt)
 
     @cached_property
     def ends(self) -> Ends:
@@ -189,3 +197,18 @@ def _behind_prompt(answered: str, prompt: str, unasked: str) -> str:
     if len(pieces) != earlier + 2:
         return answered
     return prompt[: prompt.rindex(opening)] + opening + pieces[-1]
+
+
+def _behind_thinking(answered: str, prompt: str) -> str:
+    """A prompt may open the thinking, or hold an empty one, where a written answer has none.
+
+    The answer must follow the whole prompt, and close what that has opened. Otherwise the tuned
+    model would give its answer inside its thinking.
+    """
+    tail = _ENDS_IN_THINKING.search(prompt)
+    if not tail or answered.startswith(prompt) or not answered.startswith(prompt[: tail.start()]):
+        return answered
+    said = answered[tail.start() :]
+    if END_THINK not in said:
+        return prompt + ("" if tail["closed"] else f"{END_THINK}\n\n") + said
+    return answered if tail["closed"] else prompt + said.removeprefix(THINK).lstrip()

@@ -33,6 +33,10 @@ class ControlTokens:
         self.ids = ids
         longest_first = sorted(ids, key=len, reverse=True)
         self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        # A role or a key must stay as it is, though it ends in the first letter of a spelling.
+        names = [name for name in ids if not re.match(r"[\w\s]", name)]
+        self._starts = {name[:end] for name in names for end in range(1, len(name))}
+        self._longest = max(map(len, names), default=0)
         firsts = sorted({name[0] for name in ids})
         self._originals = dict(enumerate(firsts, 0xD800))
         self._stand_ins = {first: chr(code) for code, first in self._originals.items()}
@@ -42,6 +46,11 @@ class ControlTokens:
         count = 1
         while count:  # one spelling may hold another
             text, count = self.pattern.subn(lambda m: self._stand_ins[m[0][0]] + m[0][1:], text)
+        # A template may trim a text, and write the rest of a spelling straight after it.
+        end = len(text.rstrip())
+        for at in range(max(end - self._longest, 0), end):
+            if text[at] in self._stand_ins and text[at:end] in self._starts:
+                text = text[:at] + self._stand_ins[text[at]] + text[at + 1 :]
         return text
 
     def unquote(self, rendered: str) -> str:

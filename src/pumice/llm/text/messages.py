@@ -17,8 +17,9 @@ _MEDIA = (
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLE_NAMES = {"developer": "system", "function": "tool"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_READ_HERE = ("role", "content", "tool_calls", "function_call", "refusal", "weight", *_REASONING)
+_READ_HERE = ("role", "content", "tool_calls", "function_call", "refusal", *_REASONING)
 _STANDARD = ("name", "tool_call_id")
+_WORDLESS = (*_STANDARD, "id", "weight")
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 """Those of OpenAI's API. In Python, a message may have any role that the template knows."""
@@ -118,9 +119,9 @@ def _message(value: Any, place: int) -> Message:
     fields = {name: item for name, item in given.items() if name not in _READ_HERE}
     content = given.get("content", given.get("refusal"))
     if content is None:
-        # An answer may be empty, unless it seems to have its words under another key.
-        has_words = any(item for name, item in fields.items() if name not in (*_STANDARD, "id"))
-        if role != "assistant" or (has_words and not calls and not reasoning):
+        # An answer or a result may be empty, unless it seems to have its words under another key.
+        has_words = any(item for name, item in fields.items() if name not in _WORDLESS)
+        if role not in ("assistant", *RESULT_ROLES) or (has_words and not calls and not reasoning):
             raise ConversationError(part, 'It has no "content". Put its text under that key.')
     content = _content(content, role in RESULT_ROLES, f"{part}.content")
     return Message(role, content or given.get("refusal", content), calls, reasoning, fields, place)

@@ -18,9 +18,11 @@ MAX_BYTES = 64 << 20
 _FORMS = 'Give "text", "messages", or "prompt" and "completion".'
 # Keys that hold an instruction or an answer. Data sets often repeat a row's words under them.
 _WORDS = (
-    *("text", "prompt", "completion", "system", "system_prompt"),
-    *("instruction", "input", "output", "response"),
+    *("text", "prompt", "completion", "system", "system_prompt", "system_message"),
+    *("instruction", "instructions", "input", "output", "response"),
 )
+# Keys that hold tools, calls or earlier turns, of which no text is a copy.
+_STRUCTURES = ("tools", "functions", "tool_calls", "function_call", "history")
 _WEIGHTS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".docx", ".pdf", ".gz", ".zip")
@@ -142,15 +144,15 @@ def _record(line: int, value: Any) -> Record:
 
 def _check_nothing_is_left(record: Record, rest: dict[str, Any]) -> None:
     """`rest` holds the keys that the record's form doesn't use. They may only repeat its words."""
-    left = [key for key in (*_WORDS, "tools") if rest.get(key)]
+    left = [key for key in (*_WORDS, *_STRUCTURES) if rest.get(key) and rest[key] != "[]"]
     if not left:
         return
     texts = _texts(list(record.messages)) if record.messages else [record.text]
     for key in left:
-        given = "" if key == "tools" else rest[key]
+        given = rest[key]
         # A "text" beside messages is their copy in some template. Anything else is a part of one.
         is_copy = key == "text" and isinstance(given, str) and _holds_in_order(given, texts)
-        is_part = key != "tools" and _holds_in_order("\n".join(texts), _texts(given))
+        is_part = key in _WORDS and _holds_in_order("\n".join(texts), _texts(given))
         if not (is_copy or is_part):
             form = '"text"' if record.text else "the conversation"
             raise ValueError(f'"{key}" would not be learnt. Move it into {form}, or remove it.')
@@ -187,7 +189,7 @@ def _conversation(line: int, values: Any, context: int, rest: dict[str, Any]) ->
         raise ValueError('"messages" must be a list like [{"role": "user", "content": "Hi"}].')
     # Errors count the messages as they stand in the file, so they are checked before any is added.
     messages = read_messages(values)
-    answers = [m.place for m in messages if _is_learnt(m, values[m.place]) and m.place >= context]
+    answers = [m.place for m in messages if _is_learnt(m) and m.place >= context]
     for place in answers:
         _check_answer(messages[place])
     if not answers:
@@ -212,14 +214,14 @@ def _variables(rest: dict[str, Any]) -> dict[str, Any]:
     return variables | ({"tools": tools} if tools else {})
 
 
-def _is_learnt(message: Message, given: Any) -> bool:
+def _is_learnt(message: Message) -> bool:
     name = f"messages[{message.place}]"
     if message.role not in ROLES:
         found = json.dumps(message.role)
         raise ValueError(f"{name} has the role {found:.40}. Use one of {', '.join(ROLES)}.")
     if isinstance(message.content, str):
         _string(message.content, f'the "content" of {name}')
-    weight = given.get("weight") if isinstance(given, dict) else None
+    weight = message.fields.get("weight")
     if message.role != "assistant" or weight in (None, ""):
         return message.role == "assistant"
     # A spreadsheet exports a number as text.

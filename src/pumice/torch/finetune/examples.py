@@ -4,7 +4,6 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from pumice.llm.text.endings import Ends
 from pumice.llm.text.template import read_template
 from pumice.llm.text.tokenizer import Tokenizer
 from pumice.store.settings import Settings
+from pumice.store.small import Place
 from pumice.torch.finetune.conversations import Labelled, Parts
 from pumice.torch.finetune.data import Data, Record
 
@@ -47,7 +47,7 @@ class Examples:
 class Encoder:
     """With `raw`, a prompt and its completion are joined as they are, with no chat template."""
 
-    def __init__(self, folder: Path, max_length: int, raw: bool) -> None:
+    def __init__(self, folder: Place, max_length: int, raw: bool) -> None:
         path = folder / "tokenizer_config.json"
         settings = Settings.read(path)
         self._tokenizer = Tokenizer(folder, settings)
@@ -135,7 +135,7 @@ class Encoder:
             done = stop
 
 
-def _end_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
+def _end_ids(folder: Place, tokenizer: Tokenizer) -> list[int]:
     """The tokens at which `generate` stops, with the tokenizer's own first if it is one."""
     own = tokenizer.named_id("eos_token")
     ids = Settings.read(folder / "generation_config.json").items("eos_token_id", int)

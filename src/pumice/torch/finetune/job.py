@@ -93,7 +93,7 @@ def _prepare(job: Job, team: Team) -> tuple[Base, Recipe, Examples, dict[str, An
     recipe = job.recipe
     if isinstance(context, int) and 2 <= context < recipe.max_length:
         recipe = dataclasses.replace(recipe, max_length=context)
-    encoder = Encoder(folder, recipe.max_length, recipe.raw)
+    encoder = Encoder(base.files, recipe.max_length, recipe.raw)
     examples = encoder.examples(data, recipe.held_out, recipe.seed)
     settings = recipe.decisive() | {"data": data.digest[:16], "processes": team.size}
     return base, recipe, examples, settings | {"base": base.digest()[:16]}

@@ -1,0 +1,18 @@
+"""The words with which models mark their thinking and their tool calls.
+
+A tokenizer may have these as control tokens, which an answer's text would otherwise leave out.
+"""
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+FUNCTIONS, END_FUNCTION = ("<function=", "<function name="), "</function>"
+
+_OF_CALLS = (
+    *(CALL, END_CALL, PYTHON_TAG, *FUNCTIONS, "<function", END_FUNCTION),
+    *("<parameter", "<parameter=", "</parameter>", "<param", "</param>", "<![CDATA[", "]]>"),
+)
+
+
+def markers(has_tools: bool) -> tuple[str, ...]:
+    """The control tokens that a chat's answer spells out."""
+    return (THINK, END_THINK, *(_OF_CALLS if has_tools else ()))
