@@ -37,7 +37,7 @@ def run(capsys, monkeypatch):
     """Like `run_pumice`, but within this process, which is quicker."""
 
     def run(*arguments, stdin=b"", device="emulator"):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
         capsys.readouterr()
         status = cli.main([*map(str, arguments), "--device", device])
         return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
@@ -74,6 +74,14 @@ def test_the_line_about_the_device_agrees_with_the_counts(device, tiny, run):
     short, long = (run("generate", tiny, "hi", "-n", n, "--json", device=device) for n in (1, 9))
     macs = [json.loads(result.stdout)["counted_npu_macs"] for result in (short, long)]
     assert ("decoding is placed on the CPU" in long.stderr) == (macs[0] == macs[1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_piped_chat_reads_text_as_windows_saves_it(encoding, tiny, run):
+    def answers(stdin):
+        return run("chat", tiny, "-n", 4, "--temperature", 0, stdin=stdin, device="cpu").stdout
+
+    assert answers("é\r\ntwo".encode(encoding)) == answers("é\ntwo\n".encode()) != answers(b"e")
 
 
 def test_generate_raw_from_stdin_as_json(tiny, run):
@@ -181,7 +189,7 @@ def test_ctrl_c_held_down_costs_one_answer(tiny, run, monkeypatch):
 
 
 def test_chat_refuses_utf16_lines(tiny, run):
-    result = run("chat", tiny, "-n", 2, stdin="one\n".encode("utf-16-le"))
+    result = run("chat", tiny, "-n", 2, stdin=b"one\0\n")
     assert result.returncode == 1 and not result.stdout
     assert "not UTF-8" in result.stderr
 

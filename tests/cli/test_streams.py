@@ -129,7 +129,7 @@ def pipe(tiny, monkeypatch, capsys):
         (b"One\ntwo\n", ["One\ntwo\n\nWhy?"]),
         ("One\r\ntwo".encode("utf-16"), ["One\ntwo\n\nWhy?"]),
         (b"\n", ["Why?"]),
-        (b"\xff\x00", []),
+        (b"\xff\xd8\xff\x00", []),
     ],
 )
 def test_piped_text_goes_before_the_prompt(content, asked, pipe):

@@ -2,9 +2,10 @@
 
 import contextlib
 import io
+import json
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import typer
 
@@ -97,7 +98,9 @@ def _try_turn(
 def _lines(interrupts: Interrupts) -> Iterator[str]:
     if not sys.stdin.isatty():
         if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+            start = interrupts.allowing(cast(io.BufferedReader, sys.stdin.buffer).peek)
+            encoding = json.detect_encoding(start)
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
         limit = models.MAX_TEXT_BYTES
         while line := interrupts.allowing(lambda: sys.stdin.readline(limit + 1)):
             if len(line) > limit:

@@ -1,21 +1,12 @@
 """Turns the bytes of a text file into text, however an editor saved it."""
 
-import codecs
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+import json
 
 
 def decode_text(content: bytes, source: str) -> str:
-    """Reads UTF-8, or what a byte-order mark announces, and makes every line end a newline."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
+    """Reads UTF-8, UTF-16 or UTF-32, and makes every line end a newline."""
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{source} is not UTF-8 text (line {line}). Save it as UTF-8.") from None

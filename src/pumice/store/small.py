@@ -73,10 +73,10 @@ def _check_size(path: Path, size: int) -> None:
 
 def check_is_not_a_stand_in(path: Place, start: bytes) -> None:
     """Refuses what a failed download leaves under a file's name, given the file's first bytes."""
-    start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if start.startswith(b"version https://git-lfs"):
+    text = start.decode(json.detect_encoding(start), "replace").lstrip().lower()
+    if text.startswith("version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer. Run 'git lfs pull' to get the file itself.")
-    if start.startswith((b"<!doctype html", b"<html")):
+    if text.startswith(("<!doctype html", "<html")):
         raise ModelError(f"{path} is an HTML page. Download the raw file, not the page about it.")
 
 
