@@ -1,7 +1,7 @@
-"""What is public stays: surface.txt lists every name, argument and flag that users may rely on.
+"""surface.txt lists every public name, argument and flag, so that none changes by accident.
 
-After adding one on purpose, rewrite the list with `python tests/test_surface.py`. A line may gain
-optional arguments, and must never lose anything.
+After a change on purpose, rewrite the list with `python tests/test_surface.py`. If a line loses
+something that the manual shows, the changelog needs the upgrade step.
 """
 
 import dataclasses
