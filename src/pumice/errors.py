@@ -58,7 +58,3 @@ class ModelError(PumiceError):
 
 class ContextOverflowError(ModelError):
     """A prompt is longer than the model's context."""
-
-
-class HazardWarning(UserWarning):
-    """Never issued: pumice refuses such programs of its own, and the emulator logs others'."""

@@ -107,9 +107,3 @@ def test_diff_reports_a_missing_task(run):
     save_trace(shorter, "short.npz")
     status, lines, _ = run("diff good.npz short.npz")
     assert status == 1 and lines[0].startswith("task 1: task: matmul 8x64x32 of fp16")
-
-
-@pytest.mark.parametrize("line", ["disasm good.npz", "diff good.npz good.npz"])
-def test_the_readers_take_a_device_as_every_command_does(run, line):
-    assert run(f"{line} --device emulator") == run(line)
-    assert run(line)[0] == 0

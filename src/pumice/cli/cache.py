@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
+from pumice.cli.common import JsonOption, print_json
 from pumice.errors import PackError
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 def command(
     action: Annotated[str, typer.Argument(metavar="list|clear", help="What to do.")] = "list",
-    device: UnusedDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List or clear the cache of packed weights.

@@ -26,10 +26,6 @@ DeviceOption = Annotated[
         "Default: $PUMICE_DEVICE, else auto.",
     ),
 ]
-UnusedDeviceOption = Annotated[
-    str | None,
-    typer.Option("--device", metavar="NAME", help="Has no effect: this command runs nothing."),
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 # Typer's releases take this class from Click or from a private copy of it, and export neither.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
+from pumice.cli.common import JsonOption, print_json
 from pumice.errors import HazardError
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ def command(
     b: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
     addresses: Annotated[bool, typer.Option("--addresses", help="Compare addresses too.")] = False,
     as_json: JsonOption = False,
-    device: UnusedDeviceOption = None,
 ) -> None:
     """Compare the programs of two traces field by field. Exits with 1 if they differ."""
     from pumice.isa.disassembly import differences, shown

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
+from pumice.cli.common import JsonOption, print_json
 
 if TYPE_CHECKING:
     from pumice.isa.disassembly import Listed
@@ -17,7 +17,6 @@ def command(
     brief: Annotated[bool, typer.Option("--brief", help="Leave out the fields.")] = False,
     zeros: Annotated[bool, typer.Option("--zeros", help="Show fields that are zero too.")] = False,
     as_json: JsonOption = False,
-    device: UnusedDeviceOption = None,
 ) -> None:
     """Print a trace's tasks, with their hazards and fields."""
     from pumice.isa.disassembly import listing

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pumice.cli import models
-from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
+from pumice.cli.common import JsonOption, print_json
 from pumice.cli.progress import ProgressBar
 
 
@@ -20,7 +20,6 @@ def command(
         typer.Option("--quant", metavar="w8a8|f16", help="The precision. Default: w8a8."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
-    device: UnusedDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Pack a model into one file, with its tokenizer.

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from pumice.cli.common import JsonOption, UnusedDeviceOption, print_json
+from pumice.cli.common import JsonOption, print_json
 from pumice.cli.daemon import SocketOption
 
 
@@ -28,9 +28,7 @@ def _print_client(client: dict[str, Any]) -> None:
     )
 
 
-def command(
-    socket: SocketOption = None, device: UnusedDeviceOption = None, as_json: JsonOption = False
-) -> None:
+def command(socket: SocketOption = None, as_json: JsonOption = False) -> None:
     """Show the daemon's device, clients and memory.
 
     Exits with 1 if no daemon answers.
