@@ -71,10 +71,10 @@ def multiplying(name: str, call: Call, macs: int) -> Case:
 def tiling(shape: tuple[int, int], order: str, x_type: Precision, mode: str) -> Case:
     depth, columns = shape
     b = filled(shape, x_type) if order == "[K,N]" else filled(shape[::-1], x_type).T
-    out_type = {"copy": x_type, "scale": FLOAT16, "quantize": INT8}[mode]
+    out_type = x_type if mode == "copy" else FLOAT16
     fields = {"x": b, "x_type": x_type, "k_stride": b.strides[0], "n_stride": b.strides[1]}
-    fields |= {"depth": depth, "columns": columns, "mode": MODES[mode]}
-    fields["scales"] = filled((columns,), FLOAT32)
+    fields |= {"depth": depth, "columns": columns}
+    fields["scales"] = None if mode == "copy" else filled((columns,), FLOAT32)
     padded = {"padded_depth": depth, "padded_columns": columns, "out_type": out_type}
     tile = Call("tile", out=filled(shape, out_type), **padded, **fields)
     calls = [tile] if mode == "copy" else [Call("measure", **fields), tile]
@@ -87,6 +87,7 @@ def staging(rows: int, width: int, order: str, mode: str) -> Case:
     fields = {"x": x, "x_type": FLOAT32, "row_stride": x.strides[0], "column_stride": x.strides[1]}
     fields |= {"rows": rows, "padded_rows": rows, "width": width, "out_type": out_type}
     fields |= {"mode": MODES[mode], "measure": 1, "scales": filled((rows,), FLOAT32)}
+    fields["rotation"] = 64 if mode == "quantize" else 0
     call = Call("stage", pieces=cube(filled(x.shape, out_type)), piece_count=1, **fields)
     return moving(f"stage {order} {rows}x{width} {mode}", x, call)
 
@@ -127,7 +128,6 @@ def cases() -> Iterator[tuple[Any, ...]]:
     for order in "[N,K]", "[K,N]":
         for shape in (4096, 4096), (3584, 18944), (576, 1536):
             yield from ((tiling, shape, order, x_type, "copy") for x_type in (INT8, FLOAT16))
-        yield tiling, (2048, 6144), order, Precision.BFLOAT16, "quantize"
         yield tiling, (2048, 6144), order, Precision.BFLOAT16, "scale"
         yield tiling, (2048, 6144), order, FLOAT32, "scale"
     for order, mode in ("rows", "quantize"), ("rows", "scale"), ("columns", "scale"):

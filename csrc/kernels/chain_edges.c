@@ -20,7 +20,7 @@ PM_KERNEL(check_range, const void *x; int64_t type; int64_t rows; int64_t width;
         for (int64_t first = 0; first < a->width; first += BLOCK) {
             const int64_t count = least(BLOCK, a->width - first);
             const void *start = row_at(a->x, row * a->width + first, size_of(a->type));
-            const float *x = prepared(COPY, start, a->type, count, spare);
+            const float *x = as_floats(start, a->type, count, spare);
             int outside = 0;
             for (int64_t i = 0; i < count; i++) outside |= !((x[i] >= low) & (x[i] <= high));
             if (outside) return REFUSED;

@@ -16,7 +16,7 @@
 enum {
     COPY,     /* a plain cast */
     SCALE,    /* to fp16, by the power of two that puts the largest value in [2^14, 2^15) */
-    QUANTIZE, /* to int8, after a rotation that spreads outliers over their block */
+    QUANTIZE, /* to int8, in steps of the largest magnitude over 127 */
 };
 
 enum { ROTATION = 64, INFINITY_BITS = 0x7f800000 };
@@ -79,18 +79,9 @@ void encode(int64_t mode, const float *x, int64_t count, float scale, void *out)
 /* Host elements to device elements: between floats, from int4 to int8, or to the same type. */
 void cast(const void *x, int64_t type, int64_t count, int64_t out_type, void *out);
 
-/* The values that `magnitude` and `encode` work on: x itself where it is fit, or else `spare`. */
-INLINE const float *prepared(int64_t mode, const void *x, int64_t type, int64_t count,
-                             float *spare) {
-    if (mode == QUANTIZE)
-        rotate(x, type, count, spare);
-    else if (type == PM_FLOAT32)
-        return x;
-    else
-        to_floats(x, type, count, spare);
+/* x itself if it is fp32, or else a copy in `spare`. */
+INLINE const float *as_floats(const void *x, int64_t type, int64_t count, float *spare) {
+    if (type == PM_FLOAT32) return x;
+    to_floats(x, type, count, spare);
     return spare;
-}
-
-INLINE int64_t prepared_count(int64_t mode, int64_t count) {
-    return mode == QUANTIZE ? round_up(count, ROTATION) : count;
 }

@@ -14,7 +14,9 @@ static int stage_all(const void *arguments);
 PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t column_stride;
           int64_t rows; int64_t width; const float *norm_weight; double eps; const float *gate;
           int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
-          const pm_piece *pieces; int64_t piece_count; uint8_t *marks; float *peak;) {
+          const pm_piece *pieces; int64_t piece_count; uint8_t *marks; float *peak;
+          int64_t rotation;) {
+    if (a->rotation && (a->rotation != ROTATION || a->mode != QUANTIZE)) return -EINVAL;
     if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
     if (a->gate && (a->x_type != PM_FLOAT32 || a->norm_weight)) return -EINVAL;
     if (a->norm_weight && !is_float(a->x_type)) return -EINVAL;
@@ -36,13 +38,27 @@ static int64_t device_bytes(const plan *p, int64_t count) {
     return divide_up(count * bits_of(p->a->out_type), 8);
 }
 
+static int64_t encoded_count(int64_t mode, int64_t count) {
+    return mode == QUANTIZE ? round_up(count, ROTATION) : count;
+}
+
+/* Rounding takes whole blocks, so zeros fill the last. */
+static const float *prepared(const stage_args *a, const void *x, int64_t type, int64_t count,
+                             float *spare) {
+    const int64_t padding = encoded_count(a->mode, count) - count;
+    if (!a->rotation && !padding) return as_floats(x, type, count, spare);
+    memset(spare + count, 0, padding * sizeof(float));
+    (a->rotation ? rotate : to_floats)(x, type, count, spare);
+    return spare;
+}
+
 /* Returns how many values it wrote. x and gate start at read_first. */
 static int64_t encode_row(const plan *p, int64_t row, const void *x, const float *gate,
                           float *floats, char *out) {
     const stage_args *a = p->a;
     int64_t type = a->x_type;
     if (a->norm_weight)
-        normalise_row(prepared(COPY, x, type, a->width, floats), a->norm_weight, a->eps, a->width,
+        normalise_row(as_floats(x, type, a->width, floats), a->norm_weight, a->eps, a->width,
                       floats);
     if (a->gate) gate_row(gate, x, p->read_count, floats);
     if (a->norm_weight || a->gate) {
@@ -51,13 +67,13 @@ static int64_t encode_row(const plan *p, int64_t row, const void *x, const float
     }
 
     const int64_t skipped = p->first - p->read_first,
-                  ready = prepared_count(a->mode, p->read_count);
+                  ready = encoded_count(a->mode, p->read_count);
     const int64_t count = most(0, least(p->count, ready - skipped));
     if (a->mode == COPY) {
         cast(row_at(x, skipped, size_of(type)), type, count, a->out_type, out);
         return count;
     }
-    const float *values = prepared(a->mode, x, type, p->read_count, floats);
+    const float *values = prepared(a, x, type, p->read_count, floats);
     if (a->measure && a->marks) {
         const extent found = extent_of(values, ready);
         a->scales[row] = scale_for(SCALE, found.largest);
@@ -119,7 +135,7 @@ static void choose_columns(plan *p) {
         end = most(end, a->pieces[i].first + a->pieces[i].count);
     }
     p->first = a->mode == QUANTIZE ? first - first % ROTATION : first;
-    p->count = prepared_count(a->mode, end - p->first);
+    p->count = encoded_count(a->mode, end - p->first);
     const bool whole = a->norm_weight || (a->measure && a->mode != COPY);
     p->read_first = whole ? 0 : p->first;
     p->read_count = whole ? a->width : most(0, least(p->count, a->width - p->first));

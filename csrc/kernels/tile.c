@@ -1,4 +1,5 @@
-/* Packs B[depth, columns] as NPU weights, and measures its columns for that.
+/* Packs B[depth, columns] as NPU weights. With `scales`, which `measure` finds, it scales each
+ * column into fp16. Without, it only casts.
  *
  * Both work on blocks of B's transpose, in which a column is a row like those of `stage`.
  * `marks` and `peak` are optional, and mean what they do there.
@@ -17,20 +18,19 @@ static int measure_columns(const void *context, int64_t first, int64_t end);
 static int tile_all(const void *arguments);
 
 PM_KERNEL(measure, const void *x; int64_t x_type; int64_t k_stride; int64_t n_stride; int64_t depth;
-          int64_t columns; int64_t mode; float *scales; uint8_t *marks;) {
-    if (!is_float(a->x_type) || (a->mode != SCALE && a->mode != QUANTIZE)) return -EINVAL;
+          int64_t columns; float *scales; uint8_t *marks;) {
+    if (!is_float(a->x_type)) return -EINVAL;
     const int64_t step = a->k_stride == size_of(a->x_type) ? 16 : 2 * BLOCK_COLUMNS;
     return share(a->columns, step, 4 * a->depth, measure_columns, a);
 }
 
 static void conclude(const measure_args *a, int64_t column, extent found) {
-    a->scales[column] = scale_for(a->mode, found.largest);
-    if (a->marks) a->marks[column] = a->mode == SCALE ? marks_for(found, a->scales[column]) : 0;
+    a->scales[column] = scale_for(SCALE, found.largest);
+    if (a->marks) a->marks[column] = marks_for(found, a->scales[column]);
 }
 
-static void widen(extent *e, int64_t mode, const float *x, int64_t count) {
-    const extent part =
-        mode == SCALE ? extent_of(x, count) : (extent){magnitude(mode, x, count), 0, true};
+static void widen(extent *e, const float *x, int64_t count) {
+    const extent part = extent_of(x, count);
     if (part.largest > e->largest) e->largest = part.largest;
     if (part.smallest > 0 && part.smallest < e->smallest) e->smallest = part.smallest;
     e->finite &= part.finite;
@@ -51,17 +51,14 @@ static void measure_down(const measure_args *a, int64_t first, int64_t end) {
             const int64_t depth = least(down, a->depth - k);
             const strided x =
                 with_dense_rows(offset_by(b, column, k), columns, depth, spare, BLOCK_PITCH);
-            for (int64_t i = 0; i < columns; i++) {
-                const float *values =
-                    prepared(a->mode, offset_by(x, i, 0).base, x.type, depth, floats);
-                widen(&found[i], a->mode, values, prepared_count(a->mode, depth));
-            }
+            for (int64_t i = 0; i < columns; i++)
+                widen(&found[i], as_floats(offset_by(x, i, 0).base, x.type, depth, floats), depth);
         }
         for (int64_t i = 0; i < columns; i++) conclude(a, column + i, found[i]);
     }
 }
 
-/* Without a rotation, rows that lie densely need no transposing. They are read four at a time. */
+/* Rows that lie densely need no transposing. They are read four at a time. */
 static void measure_across(const measure_args *a, int64_t column, int64_t columns) {
     _Alignas(CACHE_LINE) float floats[4][4 * BLOCK_DEPTH];
     vi top[4 * BLOCK_DEPTH / LANES], bottom[4 * BLOCK_DEPTH / LANES];
@@ -72,7 +69,7 @@ static void measure_across(const measure_args *a, int64_t column, int64_t column
             const char *x = row_at(a->x, least(k + j, a->depth - 1), a->k_stride);
             x += column * a->n_stride;
             prefetch(x + 4 * a->k_stride, least(columns * a->n_stride, 8 * CACHE_LINE));
-            rows[j] = prepared(SCALE, x, a->x_type, columns, floats[j]);
+            rows[j] = as_floats(x, a->x_type, columns, floats[j]);
         }
         EACH_VECTOR(columns, {
             vi v[4];
@@ -93,7 +90,7 @@ static void measure_across(const measure_args *a, int64_t column, int64_t column
 
 static int measure_columns(const void *context, int64_t first, int64_t end) {
     const measure_args *a = context;
-    if (a->mode != SCALE || a->n_stride != size_of(a->x_type) || a->columns < LANES)
+    if (a->n_stride != size_of(a->x_type) || a->columns < LANES)
         measure_down(a, first, end);
     else
         for (; first < end; first += 4 * BLOCK_DEPTH)
@@ -102,12 +99,12 @@ static int measure_columns(const void *context, int64_t first, int64_t end) {
 }
 
 PM_KERNEL(tile, const void *x; int64_t x_type; int64_t k_stride; int64_t n_stride; int64_t depth;
-          int64_t columns; int64_t mode; const float *scales; int64_t out_type;
+          int64_t columns; const float *scales; int64_t out_type;
           int64_t padded_depth; int64_t padded_columns; void *out; float *peak;) {
-    if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
+    if (!can_encode(a->scales ? SCALE : COPY, a->x_type, a->out_type)) return -EINVAL;
     if (a->padded_depth % run_of(a->out_type) || a->padded_columns % group_of(a->out_type))
         return -EINVAL;
-    if (a->padded_depth < prepared_count(a->mode, a->depth) || a->padded_columns < a->columns)
+    if (a->padded_depth < a->depth || a->padded_columns < a->columns)
         return -EINVAL;
     if (a->peak && size_of(a->out_type) != 2) return -EINVAL;
     return tile_all(a);
@@ -145,28 +142,20 @@ static void write_column(const tile_args *a, const block *b, int64_t i, const ch
         spread_runs(64, x, b->runs, out, stride);
 }
 
-/* Returns how many values it wrote. */
-static int64_t encode_column(const tile_args *a, const block *b, int64_t i, const char *x,
-                             char *out) {
-    if (a->mode == COPY) {
-        cast(x, a->x_type, b->depth, a->out_type, out);
-        return b->depth;
-    }
-    _Alignas(CACHE_LINE) float floats[BLOCK_DEPTH];
-    const int64_t count = prepared_count(a->mode, b->depth);
-    encode(a->mode, prepared(a->mode, x, a->x_type, b->depth, floats), count,
-           a->scales[b->column + i], out);
-    return count;
-}
-
 static void encode_block(const tile_args *a, const block *b) {
     _Alignas(CACHE_LINE) char spare[BLOCK_COLUMNS * BLOCK_PITCH], encoded[BLOCK_PITCH];
+    _Alignas(CACHE_LINE) float floats[BLOCK_DEPTH];
     const strided x = with_dense_rows(b->x, b->columns, b->depth, spare, BLOCK_PITCH);
     for (int64_t i = 0; i < b->padded_columns; i++) {
         if (has_dense_rows(b->x))
             prefetch(offset_by(x, i, BLOCK_DEPTH).base, b->depth * size_of(x.type));
-        const bool live = i < b->columns && b->depth > 0;
-        const int64_t count = live ? encode_column(a, b, i, offset_by(x, i, 0).base, encoded) : 0;
+        const int64_t count = i < b->columns ? b->depth : 0;
+        const char *values = offset_by(x, i, 0).base;
+        if (count && a->scales)
+            encode(SCALE, as_floats(values, x.type, count, floats), count, a->scales[b->column + i],
+                   encoded);
+        else if (count)
+            cast(values, x.type, count, a->out_type, encoded);
         const int64_t bytes = divide_up(count * bits_of(a->out_type), 8);
         memset(encoded + bytes, 0, b->runs * run_bytes(a->out_type) - bytes);
         write_column(a, b, i, encoded);
@@ -283,7 +272,7 @@ static int tile_all(const void *arguments) {
     const tile_args *a = arguments;
     const int size = size_of(a->x_type);
     plan p = {a, {a->x, a->x_type, a->n_stride, a->k_stride}, false, BLOCK_COLUMNS, BLOCK_DEPTH};
-    p.plain = a->mode == COPY && a->x_type == a->out_type && a->x_type != PM_INT4 && size <= 2 &&
+    p.plain = !a->scales && a->x_type == a->out_type && a->x_type != PM_INT4 && size <= 2 &&
               (a->k_stride == size || a->n_stride == size);
     /* Plain blocks are long in the direction in which x lies, as only memory slows them. */
     if (p.plain && has_dense_rows(p.x)) p.block_depth = 8 * BLOCK_DEPTH;
@@ -295,5 +284,5 @@ static int tile_all(const void *arguments) {
         divide_up(a->padded_depth, p.block_depth) * divide_up(a->padded_columns, p.block_columns);
     const int64_t values =
         least(a->padded_depth, p.block_depth) * least(a->padded_columns, p.block_columns);
-    return share(blocks, 1, values * (a->mode == COPY ? 2 : 8), tile_blocks, &p);
+    return share(blocks, 1, values * (a->scales ? 8 : 2), tile_blocks, &p);
 }

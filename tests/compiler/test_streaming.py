@@ -5,9 +5,9 @@ import pytest
 from support.numbers import error
 
 import pumice
-from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.planner import resident_packing
 from pumice.compiler.target import Target
+from pumice.graph.formats import format_of
 from pumice.host.types import Precision
 
 SHAPES = [(64, 6048, 64), (64, 2016, 64), (130, 960, 1200), (2, 2700, 3000), (70, 600, 2100)]
@@ -30,8 +30,8 @@ def test_products_are_exact(device, precision):
 @pytest.mark.parametrize("quant", [None, "w8a8"])
 def test_a_padded_weight_has_zeros_in_memory_that_was_used_before(quant, tmp_path):
     k, n = 960, 4096
-    encoding = weight_encoding(np.dtype(np.float32), quant)
-    assert resident_packing(Target("rknpu"), (k, n), encoding).shares[0][0].stop > k
+    format = format_of(np.dtype(np.float32), quant)
+    assert resident_packing(Target("rknpu"), (k, n), format).shares[0][0].stop > k
     rng = np.random.default_rng(1)
     a, b = rng.standard_normal((5, k), np.float32), rng.standard_normal((k, n), np.float32)
     with pumice.open("emulator") as npu:

@@ -23,6 +23,7 @@ def stage(x, out_type, ranges, padded_rows=None, **fields):
     ]
     fields |= {"x_type": Precision.of(x.dtype), "out_type": out_type, "padded_rows": padded_rows}
     fields |= {"row_stride": x.strides[0], "column_stride": x.strides[1], "pieces": table(*pieces)}
+    fields.setdefault("rotation", 64 if fields.get("mode") == QUANTIZE else 0)
     Call("stage", x=x, rows=rows, width=width, piece_count=len(pieces), **fields).run()
     return np.hstack([piece.read() for piece in pieces])
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import layouts
-from support.layouts import POISON, QUANTIZE, SCALE, random_matrix
+from support.layouts import POISON, SCALE, random_matrix
 
 from pumice.errors import PumiceError
 from pumice.host.call import Call
@@ -10,7 +10,6 @@ from pumice.host.types import Precision
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 FLOATS = [Precision.FLOAT32, Precision.FLOAT16, Precision.BFLOAT16]
-OUT_TYPES = {SCALE: Precision.FLOAT16, QUANTIZE: Precision.INT8}
 
 
 def described(b):
@@ -36,9 +35,9 @@ def tile(b, out_type, shape, **fields):
     return out
 
 
-def measure(b, mode):
+def measure(b):
     scales = np.full(b.shape[1], np.nan, np.float32)
-    Call("measure", **described(b), mode=mode, scales=scales).run()
+    Call("measure", **described(b), scales=scales).run()
     return scales
 
 
@@ -69,34 +68,30 @@ def test_a_broadcast_matrix_is_packed():
     assert np.array_equal(tile(b, Precision.INT8, b.shape), layouts.packed(b, Precision.INT8))
 
 
-@pytest.mark.parametrize("mode", [SCALE, QUANTIZE])
 @pytest.mark.parametrize("x_type", FLOATS)
-def test_columns_are_measured_and_encoded(x_type, mode):
+def test_columns_are_measured_and_encoded(x_type):
     b = random_matrix((1101, 75), x_type)
     for view in layouts.views(b):
-        scales = measure(view, mode)
-        np.testing.assert_allclose(scales, layouts.scales_of(b.T, mode), rtol=1e-6)
-        weights = tile(view, OUT_TYPES[mode], (1152, 96), mode=mode, scales=scales)
-        result = layouts.unpacked(weights, 1152, OUT_TYPES[mode]).T
-        assert layouts.is_encoding(result, b.T, mode)
-    assert not layouts.is_encoding(result, b[::-1].T, mode)
+        scales = measure(view)
+        np.testing.assert_allclose(scales, layouts.scales_of(b.T, SCALE), rtol=1e-6)
+        weights = tile(view, Precision.FLOAT16, (1152, 96), scales=scales)
+        result = layouts.unpacked(weights, 1152, Precision.FLOAT16).T
+        assert layouts.is_encoding(result, b.T, SCALE)
+    assert not layouts.is_encoding(result, b[::-1].T, SCALE)
 
 
 def test_values_that_are_not_finite():
     b = random_matrix((600, 19), Precision.FLOAT32)
     b[0, 0], b[300, 1], b[:, 2] = np.nan, -np.inf, 0
     for view in layouts.views(b):
-        assert np.array_equal(np.isnan(measure(view, QUANTIZE)), np.arange(19) < 2)
-        scales = measure(view, SCALE)
+        scales = measure(view)
         assert np.array_equal(scales[:2], layouts.scales_of(b.T, SCALE)[:2])
         assert 0 < scales[2] < np.inf
 
 
 def test_threads_do_not_change_the_weights(on_any_threads):
     b = random_matrix((600, 200), Precision.BFLOAT16)
-    on_any_threads(
-        lambda: tile(b, Precision.INT8, (640, 224), mode=QUANTIZE, scales=measure(b, QUANTIZE))
-    )
+    on_any_threads(lambda: tile(b, Precision.FLOAT16, (640, 224), scales=measure(b)))
 
 
 @pytest.mark.parametrize("shape", [(32, 32), (48, 32), (64, 16), (64, 0)])

@@ -19,7 +19,7 @@ from pumice.errors import ModelError, PackError
 from pumice.llm import footprint, load
 from pumice.llm.folder import open_folder
 from pumice.llm.packer import write_pack
-from pumice.llm.packs.matrices import joined, tiles_of
+from pumice.llm.packs.matrices import tiles_of
 from pumice.store.checkpoint import row_blocks
 
 IDS = models.random_ids(8)
@@ -80,7 +80,7 @@ def test_a_pack_runs_through_a_daemon(pack, tiny, strict_daemon):
 @pytest.mark.parametrize("widths", [[32, 64, 5], [7, 50, 1], [16, 16]])
 def test_any_matrices_can_be_fused_after_packing(quant, widths):
     parts = [random((70, width), seed=index) for index, width in enumerate(widths)]
-    whole = joined([Tiles.of([part], quant) for part in parts])
+    whole = Tiles.joined([Tiles.of([part], quant) for part in parts])
     np.testing.assert_equal(vars(whole), vars(Tiles.of(parts, quant)))
 
 

@@ -57,13 +57,13 @@ def refuse_options(subject: str, **options: object) -> None:
 
 def precision(dtype: str | None, depth: int) -> "Precision":
     """The type of a matmul's operands. It refuses a depth that `matmul` would."""
-    from pumice.compiler import numerics
+    from pumice.graph.formats import format_of, product_formats
     from pumice.host.types import Precision
 
     if dtype is not None and dtype not in _DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     found = Precision[(dtype or "int8").upper()]
-    numerics.encodings(found.dtype, numerics.weight_encoding(found.dtype, None), depth)
+    product_formats(found.dtype, format_of(found.dtype), depth)
     return found
 
 

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
 from pumice.compiler.builder import Builder
 from pumice.compiler.chain.lowering import Chained
 from pumice.compiler.fuse import fused
 from pumice.compiler.lower.host import Cpu
-from pumice.compiler.lower.route import encodings_of
+from pumice.compiler.lower.route import formats_of
 from pumice.compiler.place import placed
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
 from pumice.driver.base import Buffer
+from pumice.graph.formats import format_of
 from pumice.graph.leaves import Constant, Memory, PackedWeight, Part
 from pumice.graph.node import Tensor, root
 from pumice.graph.op import Access, Placement
@@ -70,8 +70,8 @@ def _with_packed_constants(backend: Backend, outputs: Sequence[Tensor]) -> list[
     for node in ordered(outputs):
         b = node.inputs["b"] if node.op.access is Access.PRODUCT else None
         if b is not None and isinstance(root(b).op, Constant) and b.ndim == 2 <= root(b).ndim:
-            held = Resident(backend, [_constant_value(b)], encodings_of(node)[1])
-            op = PackedWeight(numerics.weight_encoding(b.dtype, None), held)
+            held = Resident(backend, [_constant_value(b)], formats_of(node)[1])
+            op = PackedWeight(format_of(b.dtype), held)
             new[node] = replace(node, inputs={**node.inputs, "b": Tensor(op, b.shape, b.dtype)})
     return substituted(outputs, new)
 

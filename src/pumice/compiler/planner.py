@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pumice.compiler.families import Form
-from pumice.compiler.numerics import Encoding
 from pumice.compiler.schedule import Box, Schedule, Steps
 from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import CPU, Target
 from pumice.compiler.tasks.matmul import Layout, Matrix, rows_that_fit
+from pumice.graph.formats import Format
 from pumice.host.sizes import ceil_div, deal, even_step, round_up
 from pumice.isa.rules.streaming import has_streamed
 
@@ -193,11 +193,11 @@ def choose_packing(target: Target, form: Form, problem: Problem) -> Packing:
     return min(packings, key=score)
 
 
-def resident_packing(target: Target, shape: tuple[int, int], encoding: Encoding) -> Packing:
+def resident_packing(target: Target, shape: tuple[int, int], format: Format) -> Packing:
     """That of a [K, N] weight, which is the CPU's if the target can't multiply by it."""
     if not all(shape):
         return Packing(32, "N", ())
-    if not target.forms(encoding.precision):
+    if not target.forms(format.precision):
         target = CPU
-    problem = Problem(1, *shape, depth_unit=encoding.depth_unit)
-    return choose_packing(target, target.forms(encoding.precision)[0], problem)
+    problem = Problem(1, *shape, depth_unit=format.depth_unit)
+    return choose_packing(target, target.forms(format.precision)[0], problem)

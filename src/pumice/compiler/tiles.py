@@ -6,18 +6,18 @@ plan, so it is what files and sockets carry; a device cuts its own K slices and 
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntFlag
 from typing import Any
 
 import numpy as np
 
-from pumice.compiler import numerics
-from pumice.compiler.numerics import Encoding, Mark, Mode
 from pumice.compiler.view import Address, View, shifted
+from pumice.graph.formats import SCALED, Format, format_of
 from pumice.host.call import Call
 from pumice.host.sizes import ceil_div, round_up
-from pumice.host.types import Array, Precision
+from pumice.host.types import ATOM, Array, Floats, Piece, Precision
 
 TILE_DEPTH = 32
 
@@ -26,24 +26,32 @@ NO_FAINT = np.zeros((0, 3), np.int32)
 _SEARCHED_VALUES = 1 << 20  # at a time, which bounds NumPy's temporaries
 
 
-def measure_call(b: View, mode: Mode, scales: Address, marks: Address | None = None) -> Call:
-    """Finds the scale of each column of a matrix, and the byte of its `Mark`."""
+class Mark(IntFlag):
+    """What scaling notes about a row of A or a column of B, as `csrc/kernels/encode.h` has it."""
+
+    FAINT = 1  # a value is so far below the largest that it loses bits in fp16
+    EMPTY = 2  # every value is zero
+    NOT_FINITE = 4
+
+
+def measure_call(b: View, scales: Address, marks: Address | None = None) -> Call:
+    """Finds each column's scale for fp16, and the byte of its `Mark`."""
     (depth, columns), (k_stride, n_stride) = b.shape, b.strides
     strides = {"x_type": b.precision, "k_stride": k_stride, "n_stride": n_stride}
     found = {"scales": scales, "marks": marks}
-    return Call("measure", x=b.address, **strides, depth=depth, columns=columns, mode=mode, **found)
+    return Call("measure", x=b.address, **strides, depth=depth, columns=columns, **found)
 
 
 def tile_call(
     b: View,
-    encoding: Encoding,
-    scales: Address,
+    precision: Precision,
     depth: range,
     columns: range,
     out: int,
+    scales: Address | None = None,
     peak: Address | None = None,
 ) -> Call:
-    """Packs a block of a matrix. What lies past its edges is zero.
+    """Packs a block of a matrix, scaled into fp16 if `scales` is given. Zeros pad it.
 
     The float at `peak` rises to the largest magnitude that is packed.
     """
@@ -55,9 +63,8 @@ def tile_call(
         n_stride=b.strides[1],
         depth=len(range(b.shape[0])[depth.start : depth.stop]),
         columns=len(range(b.shape[1])[columns.start : columns.stop]),
-        mode=encoding.mode,
-        scales=shifted(scales, 4 * columns.start) if encoding.mode else None,
-        out_type=encoding.precision,
+        scales=None if scales is None else shifted(scales, 4 * columns.start),
+        out_type=precision,
         padded_depth=len(depth),
         padded_columns=len(columns),
         out=out,
@@ -65,34 +72,50 @@ def tile_call(
     )
 
 
-def faint_values(parts: Sequence[Array], scales: Array, marks: Array) -> Array:
+def tiled(lines: Array, precision: Precision, scales: Address | None = None) -> Array:
+    """An [N, K] matrix as the bytes of a block."""
+    data = np.empty(grid(precision, *lines.shape[::-1]), np.uint8)
+    depth, columns = range(data.shape[1] * TILE_DEPTH), range(len(data) * precision.group)
+    tile_call(View.of(lines.T), precision, depth, columns, data.ctypes.data, scales).run()
+    return data
+
+
+def untiled(data: Array, precision: Precision) -> Array:
+    """The [N, K] codes of a block, with its padding. 4-bit codes come as int8."""
+    groups, depth, _ = data.shape
+    if precision is Precision.INT4:
+        data = np.stack([data << 4, data], axis=-1).view(np.int8) >> 4
+    else:
+        data = data.view(precision.dtype)
+    runs = data.reshape(groups, depth, precision.group, TILE_DEPTH).swapaxes(1, 2)
+    return runs.reshape(groups * precision.group, depth * TILE_DEPTH)
+
+
+def _rounded(b: Array, format: Format) -> tuple[Array, Floats]:
+    """`format.quantize(b.T)`, by the kernel that rounds the rows of A."""
+    (depth, count), x = b.shape, View.of(b)
+    codes = np.empty((count, round_up(depth, format.depth_unit)), np.int8)
+    scales, piece = np.empty(count, np.float32), Piece(codes.ctypes.data, 1, 0, ATOM, 0, 0)
+    pieces = np.array(piece._replace(line=codes.shape[1], columns=codes.shape[1]), np.int64)
+    lines = {"x": b, "x_type": x.precision, "rows": count, "width": depth}
+    lines |= {"row_stride": x.strides[1], "column_stride": x.strides[0]}
+    how = {"mode": format.mode, "rotation": format.rotation, "out_type": format.precision}
+    Call("stage", **lines, **how, measure=1, scales=scales, pieces=pieces, piece_count=1).run()
+    return codes, scales
+
+
+def faint_values(b: Array, scales: Array, marks: Array) -> Array:
     """The values that scaling into fp16 robs of bits, as `Tiles.faint` lists them."""
-    found = [NO_FAINT]
-    for part, start in side_by_side(parts):
-        marked = np.flatnonzero(marks[start : start + part.shape[1]] == Mark.FAINT)
-        step = max(1, _SEARCHED_VALUES // max(1, len(part)))
-        for first in range(0, len(marked), step):
-            columns = marked[first : first + step]
-            values = part.T[columns].astype(np.float32)
-            least_normal = scales[start + columns, None] * np.float32(2**-14)
-            which, rows = np.nonzero((np.abs(values) < least_normal) & (values != 0))
-            entries = (start + columns[which], rows, values[which, rows].view(np.int32))
-            found.append(np.stack(entries, axis=1, dtype=np.int32))
+    found, marked = [NO_FAINT], np.flatnonzero(marks == Mark.FAINT)
+    step = max(1, _SEARCHED_VALUES // max(1, len(b)))
+    for first in range(0, len(marked), step):
+        columns = marked[first : first + step]
+        values = b.T[columns].astype(np.float32)
+        least_normal = scales[columns, None] * np.float32(2**-14)
+        which, rows = np.nonzero((np.abs(values) < least_normal) & (values != 0))
+        entries = (columns[which], rows, values[which, rows].view(np.int32))
+        found.append(np.stack(entries, axis=1, dtype=np.int32))
     return np.concatenate(found)
-
-
-def on_groups(parts: Sequence[Array], precision: Precision) -> Sequence[Array]:
-    """Matrices that stand side by side, joined unless all but the last end on a whole group."""
-    if not any(part.shape[1] % precision.group for part in parts[:-1]):
-        return parts
-    same = len({part.dtype for part in parts}) == 1
-    return [np.hstack([part if same else part.astype(np.float32) for part in parts])]
-
-
-def side_by_side(parts: Sequence[Array]) -> Iterator[tuple[Array, int]]:
-    """Each matrix with its first column."""
-    starts = itertools.accumulate((part.shape[1] for part in parts), initial=0)
-    return zip(parts, starts, strict=False)
 
 
 def grid(precision: Precision, depth: int, columns: int) -> tuple[int, int, int]:
@@ -123,7 +146,7 @@ class Tiles:
     """
 
     def __post_init__(self) -> None:
-        shapes = self.layout(self.shape, self.encoding)
+        shapes = self.layout(self.shape, self.format)
         for array, dtype, shape in zip((self.data, self.scales), ("u1", "f4"), shapes, strict=True):
             if array.dtype != dtype or array.shape != shape:
                 raise ValueError(
@@ -137,48 +160,94 @@ class Tiles:
             inside = rows.min() >= 0 and rows.max() < self.shape[0]
             inside = inside and columns[0] >= 0 and columns[-1] < self.shape[1]
             in_order = (columns[1:] >= columns[:-1]).all()
-            if not inside or not in_order or self.encoding != numerics.SCALED:
+            if not inside or not in_order or self.format != SCALED:
                 raise ValueError("the faint values of a packed weight don't fit it")
 
     @property
-    def encoding(self) -> Encoding:
-        return numerics.weight_encoding(self.dtype, self.quant)
+    def format(self) -> Format:
+        return format_of(self.dtype, self.quant)
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes + self.scales.nbytes + self.faint.nbytes
 
     @staticmethod
-    def layout(
-        shape: tuple[int, int], encoding: Encoding
-    ) -> tuple[tuple[int, int, int], tuple[int]]:
+    def layout(shape: tuple[int, int], format: Format) -> tuple[tuple[int, int, int], tuple[int]]:
         """The shapes of `data` and `scales`."""
         depth, columns = shape
         if min(shape) < 0:
             raise ValueError(f"a weight can't have the shape {list(shape)}")
-        tiles = grid(encoding.precision, round_up(depth, encoding.depth_unit), columns)
-        return tiles, (columns if encoding.mode else 0,)
+        tiles = grid(format.precision, round_up(depth, format.depth_unit), columns)
+        return tiles, (columns if format.mode else 0,)
 
     @staticmethod
     def blank(shape: tuple[int, int], dtype: np.dtype[Any], quant: str | None) -> "Tiles":
         """A matrix of zeros."""
-        data, scales = Tiles.layout(shape, numerics.weight_encoding(dtype, quant))
+        data, scales = Tiles.layout(shape, format_of(dtype, quant))
         return Tiles(shape, dtype, quant, np.zeros(data, np.uint8), np.ones(scales, np.float32))
 
     @staticmethod
     def of(parts: Sequence[Array], quant: str | None) -> "Tiles":
         """Packs matrices side by side, without a device."""
-        shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
-        tiles = Tiles.blank(shape, parts[0].dtype, quant)
-        encoding = tiles.encoding
-        group, depth = encoding.precision.group, range(tiles.data.shape[1] * TILE_DEPTH)
-        marks = np.zeros(shape[1], np.uint8)
-        for part, start in side_by_side(on_groups(parts, encoding.precision)):
-            if not part.size:
-                continue
-            b, scales = View.of(part), tiles.scales.ctypes.data + 4 * start
-            if encoding.mode:
-                measure_call(b, encoding.mode, scales, marks.ctypes.data + start).run()
-            columns, out = range(round_up(part.shape[1], group)), tiles.data[start // group :]
-            tile_call(b, encoding, scales, depth, columns, out.ctypes.data).run()
-        return replace(tiles, faint=faint_values(parts, tiles.scales, marks))
+        if len(parts) > 1:
+            return Tiles.joined([Tiles.of([part], quant) for part in parts])
+        b, format = parts[0], format_of(parts[0].dtype, quant)
+        if format.is_rounded:
+            return Tiles.from_codes(*_rounded(b, format), format, depth=len(b), dtype=b.dtype)
+        scales = np.ones(b.shape[1] if format.mode else 0, np.float32)
+        marks = np.zeros(len(scales), np.uint8)
+        if format.mode:
+            measure_call(View.of(b), scales.ctypes.data, marks.ctypes.data).run()
+        data = tiled(b.T, format.precision, scales.ctypes.data if format.mode else None)
+        return Tiles(
+            (len(b), b.shape[1]), b.dtype, quant, data, scales, faint_values(b, scales, marks)
+        )
+
+    @staticmethod
+    def from_codes(
+        codes: Array,
+        scales: Floats,
+        format: Format,
+        *,
+        depth: int | None = None,
+        dtype: Any = np.float32,
+    ) -> "Tiles":
+        """Lays out [N, K] codes as they are. `depth` is K without the padding of a rotation."""
+        shape = (codes.shape[1] if depth is None else depth, len(codes))
+        padded = round_up(shape[0], format.depth_unit)
+        least = padded if format.rotation else shape[0]
+        if codes.dtype != format.precision.dtype or not least <= codes.shape[1] <= padded:
+            wanted, given = f"{format.precision.dtype}[N, {padded}]", list(codes.shape)
+            raise ValueError(f"{format.name} needs codes of {wanted}, not {codes.dtype}{given}")
+        data, scales = tiled(codes, format.precision), np.array(scales, np.float32)
+        return Tiles(shape, np.dtype(dtype), format.name, data, scales)
+
+    def codes(self) -> Array:
+        """What `from_codes` takes."""
+        return untiled(self.data, self.format.precision)[: self.shape[1]]
+
+    def values(self) -> Floats:
+        """The [N, K] values that the codes and scales stand for."""
+        return self.format.dequantize(self.codes(), self.scales)[:, : self.shape[0]]
+
+    @staticmethod
+    def joined(parts: Sequence["Tiles"]) -> "Tiles":
+        """Matrices of one format side by side."""
+        first, precision = parts[0], parts[0].format.precision
+        if len(parts) == 1:
+            return first
+        if any((part.format, part.shape[0]) != (first.format, first.shape[0]) for part in parts):
+            raise ValueError("matrices that are joined must have one format and one depth")
+        if any(part.shape[1] % precision.group for part in parts[:-1]):
+            data = tiled(
+                np.concatenate([part.codes() for part in parts]).view(precision.dtype), precision
+            )
+        else:
+            data = np.concatenate([part.data for part in parts])
+        shape = (first.shape[0], sum(part.shape[1] for part in parts))
+        scales = np.concatenate([part.scales for part in parts])
+        starts = itertools.accumulate((part.shape[1] for part in parts), initial=0)
+        faint = [
+            part.faint + np.array([n, 0, 0], "i4") for part, n in zip(parts, starts, strict=False)
+        ]
+        return Tiles(shape, first.dtype, first.quant, data, scales, np.concatenate(faint))

@@ -5,25 +5,25 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.numerics import SCALED, Encoding, Mark, Mode
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.tiles import (
     NO_FAINT,
     TILE_DEPTH,
+    Mark,
     Tiles,
     faint_values,
     grid,
     measure_call,
-    on_groups,
-    side_by_side,
     tile_call,
+    untiled,
 )
 from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role
 from pumice.errors import DeviceError
+from pumice.graph.formats import SCALED, Format
 from pumice.host.call import Call
-from pumice.host.sizes import cut, round_up
-from pumice.host.types import Array, Precision
+from pumice.host.sizes import cut
+from pumice.host.types import Array
 
 Source = Sequence[Array] | Tiles
 """Matrices that stand side by side, or one that is packed already."""
@@ -42,22 +42,22 @@ class Packed:
         self,
         backend: Backend,
         shape: tuple[int, int],
-        encoding: Encoding,
+        format: Format,
         packing: Packing,
         zone: int,
     ) -> None:
         self.backend = backend
         self.shape = shape
-        self.encoding = encoding
+        self.format = format
         self.packing = packing
-        self.scales = np.ones(shape[1] if encoding.mode else 0, np.float32)
-        sizes = [encoding.precision.nbytes(len(k) * len(n)) for k, n in packing.shares]
+        self.scales = np.ones(shape[1] if format.mode else 0, np.float32)
+        sizes = [format.precision.nbytes(len(k) * len(n)) for k, n in packing.shares]
         self.buffers = [
             backend.allocate(size, backend.window(hand, zone), Role.WEIGHT)
             for hand, size in enumerate(sizes)
         ]
         # The rest is what the check after a float product reads.
-        self.marks = np.zeros(shape[1] if encoding == SCALED else 0, np.uint8)
+        self.marks = np.zeros(shape[1] if format == SCALED else 0, np.uint8)
         self.peak = np.zeros(1, np.float32)
         """The largest magnitude that was copied in, or infinity if any value was not finite."""
         self.faint = NO_FAINT
@@ -75,25 +75,23 @@ class Packed:
         for buffer, (k, n) in zip(self.buffers, self.packing.shares, strict=True):
             if depth.start in k and column in n:
                 before = (depth.start - k.start) * len(n) + (column - n.start) * len(depth)
-                return buffer, self.encoding.precision.nbytes(before)
+                return buffer, self.format.precision.nbytes(before)
         raise AssertionError(f"no share holds row {depth.start}, column {column}")
 
     def write(self, source: Source) -> None:
-        calls: list[Call] = []
         self.peak[:] = 0
+        if not isinstance(source, Tiles) and (self.format.is_rounded or len(source) > 1):
+            source = Tiles.of(source, self.format.name if self.format.mode else None)
         if isinstance(source, Tiles):
             self.scales[:] = source.scales
             for own, theirs in self._overlaps(source):
                 own[...] = theirs
-            calls += self._survey(source) if self.encoding.precision.is_float else []
-        else:
-            for part, start in side_by_side(on_groups(source, self.encoding.precision)):
-                calls += self._packing_calls(part, start) if part.size else []
-        self.backend.run(calls + self._flushes())
-        if isinstance(source, Tiles):
+            calls = self._survey(source) if self.format.precision.is_float else []
+            self.backend.run(calls + self._flushes())
             self._keep_faint(source.faint.copy())
-        elif self.encoding == SCALED:
-            self._keep_faint(faint_values(source, self.scales, self.marks))
+        else:  # straight into the buffers, since training does this at every step
+            self.backend.run([*self._packing_calls(View.of(source[0])), *self._flushes()])
+            self._keep_faint(faint_values(source[0], self.scales, self.marks))
 
     def _keep_faint(self, faint: Array) -> None:
         # In one statement, so that Ctrl-C can't leave programs reading a freed list.
@@ -101,8 +99,8 @@ class Packed:
 
     def _survey(self, tiles: Tiles) -> list[Call]:
         """Finds what packing would have noted about float tiles that came ready-made."""
-        precision = self.encoding.precision
-        if self.encoding == SCALED:
+        precision = self.format.precision
+        if self.format == SCALED:
             self.marks[:] = 0
             self.marks[tiles.faint[:, 0]] = Mark.FAINT
             columns = np.flatnonzero(self.scales == 1)  # the scale that a column of zeros gets
@@ -124,7 +122,7 @@ class Packed:
 
     def moved(self, zone: int) -> "Packed":
         """A copy in another zone."""
-        copy = Packed(self.backend, self.shape, self.encoding, self.packing, zone)
+        copy = Packed(self.backend, self.shape, self.format, self.packing, zone)
         copy.scales[:], copy.marks[:], copy.peak[:] = self.scales, self.marks, self.peak
         copy._keep_faint(self.faint)
         for new, old in zip(copy.buffers, self.buffers, strict=True):
@@ -139,17 +137,14 @@ class Packed:
 
     def read(self) -> Array:
         """The matrix again, exactly as it is held. A rotation can't be undone exactly."""
-        assert self.encoding.mode is not Mode.QUANTIZE
-        precision = self.encoding.precision
+        assert not self.format.is_rounded
+        precision = self.format.precision
         whole = np.zeros(self.shape, precision.dtype)
         for depth, n, data in self._slices():
-            if precision is Precision.INT4:
-                data = np.stack([data & 15, data >> 4], axis=-1)
-            tiles = data.view(precision.dtype).reshape(*data.shape[:2], -1, TILE_DEPTH)
-            block = tiles.transpose(1, 3, 0, 2).reshape(len(depth), len(n))
+            block = untiled(data, precision).T
             into = whole[depth.start : depth.stop, n.start : n.stop]
             into[...] = block[: into.shape[0], : into.shape[1]]
-        if not self.encoding.mode:
+        if not self.format.mode:
             return whole
         whole = whole.astype(np.float32) * self.scales
         columns, rows, bits = self.faint.T
@@ -161,7 +156,7 @@ class Packed:
 
     def _slices(self) -> Iterator[tuple[range, range, Array]]:
         """The rows and columns of each K slice of each share, and its tiles."""
-        precision = self.encoding.precision
+        precision = self.format.precision
         for k, n in self.packing.shares:
             for depth in cut(k, self.packing.slice):
                 buffer, offset = self.locate(depth, n.start)
@@ -170,39 +165,31 @@ class Packed:
 
     def _overlaps(self, tiles: Tiles) -> Iterator[tuple[Array, Array]]:
         """The same tiles here and there. A slice may end in more padding, which stays zero."""
-        group = self.encoding.precision.group
+        group = self.format.precision.group
         for depth, n, data in self._slices():
             rows = slice(depth.start // TILE_DEPTH, depth.stop // TILE_DEPTH)
             theirs = tiles.data[n.start // group : n.stop // group, rows]
             yield data[:, : theirs.shape[1]], theirs
 
-    def _packing_calls(self, part: Array, start: int) -> Iterator[Call]:
-        """Packs a matrix whose first column is `start`, the first of a group."""
-        b, scales = View.of(part), self.scales.ctypes.data + 4 * start
-        stop = start + round_up(part.shape[1], self.encoding.precision.group)
-        if self.encoding.mode:
-            marks = self.marks.ctypes.data + start if self.marks.size else None
-            yield measure_call(b, self.encoding.mode, scales, marks)
-        peak = self.peak.ctypes.data if self.encoding.copies_floats else None
-        for k, n in self.packing.shares:
-            columns = range(max(n.start, start) - start, min(n.stop, stop) - start)
-            for depth in cut(k, self.packing.slice) if columns else ():
-                buffer, offset = self.locate(depth, start + columns.start)
-                yield tile_call(
-                    b, self.encoding, scales, depth, columns, buffer.address + offset, peak
-                )
+    def _packing_calls(self, b: View) -> Iterator[Call]:
+        scales = self.scales.ctypes.data if self.format.mode else None
+        if scales:
+            yield measure_call(b, scales, self.marks.ctypes.data)
+        peak = self.peak.ctypes.data if self.format.copies_floats else None
+        for depth, n, data in self._slices():
+            yield tile_call(b, self.format.precision, depth, n, data.ctypes.data, scales, peak)
 
 
 class Resident:
     """A weight on a device. A use that can't read its first packing gets another, kept in step."""
 
     def __init__(
-        self, backend: Backend, source: Source, encoding: Encoding, *, spread: bool = True
+        self, backend: Backend, source: Source, format: Format, *, spread: bool = True
     ) -> None:
         """Without `spread` it stays in the first zone."""
         self.backend = backend
         self.shape = shape_of(source)
-        self.encoding = encoding
+        self.format = format
         self.version = 0
         """Counts the writes, so that copies can tell when they are stale."""
         if spread:
@@ -213,8 +200,8 @@ class Resident:
         self.write(source)
 
     def _allocate(self, zone: int) -> None:
-        packing = resident_packing(self.backend.target, self.shape, self.encoding)
-        self._packed = [Packed(self.backend, self.shape, self.encoding, packing, zone)]
+        packing = resident_packing(self.backend.target, self.shape, self.format)
+        self._packed = [Packed(self.backend, self.shape, self.format, packing, zone)]
         self.zone = zone
 
     @property
@@ -251,23 +238,23 @@ class Resident:
         return self._packed[0].read()
 
     def copy_to(self, tiles: Tiles) -> None:
-        """Fills tiles of this shape and encoding."""
+        """Fills tiles of this shape and format."""
         self._require_whole()
         self._packed[0].copy_to(tiles)
 
-    def packing(self, encoding: Encoding) -> Packing:
+    def packing(self, format: Format) -> Packing:
         """The packing that a plain matmul uses."""
         first = self._packed[0]
-        if encoding == first.encoding:
+        if format == first.format:
             return first.packing
-        return resident_packing(self.backend.target, self.shape, encoding)
+        return resident_packing(self.backend.target, self.shape, format)
 
-    def packed(self, encoding: Encoding, packing: Packing) -> Packed:
+    def packed(self, format: Format, packing: Packing) -> Packed:
         self._require_whole()
         for packed in self._packed:
-            if (packed.encoding, packed.packing) == (encoding, packing):
+            if (packed.format, packed.packing) == (format, packing):
                 return packed
-        packed = Packed(self.backend, self.shape, encoding, packing, self.zone)
+        packed = Packed(self.backend, self.shape, format, packing, self.zone)
         packed.write([self._packed[0].read()])
         self._packed.append(packed)
         return packed

@@ -111,8 +111,8 @@ class Client:
         memory, dtype = self._holdings.get(mailbox, Block).data, named_type(dtype)
         count = fields.integer(faint, "a count of faint values")
         shared = protocol.tiles_in(memory, (depth, columns), dtype, quant, count)
-        before, form = old.stored if old else None, (shared.shape, shared.encoding)
-        if before and form != (before.resident.shape, before.resident.encoding):
+        before, form = old.stored if old else None, (shared.shape, shared.format)
+        if before and form != (before.resident.shape, before.resident.format):
             raise ValueError("an update must have its weight's shape and type")
         charge = Charge(self.ledger, shared.nbytes + _HANDLE_BYTES)
         with self._turn.aside():

@@ -127,7 +127,7 @@ class Graph:
             case PackedWeight.name:
                 weight = self._held(settings.get("handle"), Weight)
                 held = weight.stored.resident
-                return Tensor(PackedWeight(held.encoding, held), held.shape, weight.dtype)
+                return Tensor(PackedWeight(held.format, held), held.shape, weight.dtype)
             case Part.name:
                 (whole,) = inputs
                 last = len(whole.results) - 1

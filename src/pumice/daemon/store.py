@@ -14,7 +14,7 @@ def identity(tiles: Tiles, spread: bool) -> Hashable:
     digest = hashlib.sha256(tiles.data.reshape(-1).data)
     digest.update(tiles.scales.data)
     digest.update(tiles.faint.tobytes())
-    return tiles.shape, tiles.encoding, spread, digest.digest()
+    return tiles.shape, tiles.format, spread, digest.digest()
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class Store:
             self._rename(instead, key)
             return instead
         if not stored:
-            resident = Resident(self._backend, tiles, tiles.encoding, spread=spread)
+            resident = Resident(self._backend, tiles, tiles.format, spread=spread)
             stored = self._weights[key] = Stored(resident, key)
         stored.holders += 1
         if instead:

@@ -56,9 +56,9 @@ class Constant(Leaf):
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight(Leaf):
-    """A matrix that `device` holds in the NPU's layout, with that `encoding`."""
+    """A matrix that `device` holds in the NPU's layout, with that `format`."""
 
-    encoding: Any
+    format: Any
     held: Any = None
     device: object = None
     name = "weight"
@@ -68,7 +68,7 @@ class PackedWeight(Leaf):
         return self.held is None
 
     def placeholder(self) -> Leaf:
-        return PackedWeight(self.encoding)
+        return PackedWeight(self.format)
 
     @property
     def resource(self) -> object:

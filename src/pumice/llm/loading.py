@@ -14,7 +14,7 @@ from pumice.host.background import submit
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
 from pumice.llm.pack_cache import CacheEntry, cache_limit
-from pumice.llm.packs.matrices import joined, matrix_forms, tiles_of
+from pumice.llm.packs.matrices import matrix_forms, tiles_of
 from pumice.llm.packs.pack import Pack
 from pumice.llm.runner import Progress
 from pumice.nn.decoder import Decoder
@@ -108,7 +108,7 @@ class _Loading(NamedTuple):
             return started.pop(name).result()
 
         with ThreadPoolExecutor(1) as reader:
-            return self._network(lambda names: self.device.pack(joined([*map(take, names)])))
+            return self._network(lambda names: self.device.pack(Tiles.joined([*map(take, names)])))
 
     def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
         return self.from_tiles(lambda name: tiles_of(checkpoint, name, self.quant))

@@ -7,7 +7,7 @@ Each keeps its fp32 arithmetic, so fusing changes no accuracy.
 from dataclasses import replace
 
 from pumice.compiler.fuse import FUSIONS, Fusion, Pattern
-from pumice.compiler.lower.route import encodings_of
+from pumice.compiler.lower.route import formats_of
 from pumice.graph.node import Tensor
 from pumice.opset.activations import Silu
 from pumice.opset.arithmetic import Add, Mul
@@ -23,7 +23,7 @@ def _with(product: Tensor, eps: float = 0, **operands: Tensor) -> Tensor:
 
 def _is_staged(product: Tensor) -> bool:
     """Whether the CPU goes through A's rows one by one, to scale them."""
-    return product.ndim == 2 and bool(encodings_of(product)[0].mode)
+    return product.ndim == 2 and bool(formats_of(product)[0].mode)
 
 
 def _normed(product: Tensor, norm: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:

@@ -12,10 +12,10 @@ from pumice.compiler.chain.expand import Expansion
 from pumice.compiler.chain.values import Value
 from pumice.compiler.lower import matmul as lowering
 from pumice.compiler.lower import route
-from pumice.compiler.numerics import Mode
 from pumice.compiler.place import by_cost, require_forms
 from pumice.compiler.target import CPU, Target
 from pumice.compiler.view import View
+from pumice.graph.formats import Mode
 from pumice.graph.node import Tensor, lift, make_node, method
 from pumice.graph.op import Access, Op, Placement, Type, Work
 from pumice.host.types import FLOATS, Array
@@ -61,8 +61,8 @@ class Matmul(Op):
             raise TypeError(f"matmul: accumulate_on_chip is for floats, not {a.dtype}")
         if self.on_chip and b.ndim > 2:
             raise ValueError(f"matmul: accumulate_on_chip takes one matrix as b, not {b.shape}")
-        encoding = route.encodings(a, b)[0]
-        exact = not encoding.precision.is_float and encoding.mode is Mode.COPY
+        format = route.formats(a, b)[0]
+        exact = not format.precision.is_float and format.mode is Mode.COPY
         return Type((*batch, a.shape[-2], b.shape[-1]), np.int32 if exact else np.float32)
 
     def reference(self, a: Array, b: Array) -> Any:
@@ -77,7 +77,7 @@ class Matmul(Op):
         return chain.forms.narrow(product) if self.on_chip else product
 
     def weigh(self, node: Tensor, target: Target) -> Placement:
-        precision = route.encodings_of(node)[0].precision
+        precision = route.formats_of(node)[0].precision
         require_forms(target, precision)
         schedule, profile = route.schedule(node, target), target.profile
         depth, columns = node.inputs["b"].shape[-2:]

@@ -36,7 +36,7 @@ def _kind(value: Any) -> object:
     if isinstance(value, np.ndarray | DeviceArray):
         return value.shape, value.dtype
     if isinstance(value, Weight):
-        return value.shape, value.dtype, value._resident.encoding
+        return value.shape, value.dtype, value._resident.format
     return _signature(value)
 
 

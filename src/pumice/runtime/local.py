@@ -9,13 +9,13 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.compile import Executable, compile_graph
-from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.pages import Pages
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident, Source
 from pumice.driver.base import Buffer, Driver, Role
 from pumice.errors import DeviceError
+from pumice.graph.formats import format_of
 from pumice.graph.node import Tensor
 from pumice.host.library import INSTRUCTION_SET
 from pumice.host.types import Array
@@ -99,7 +99,7 @@ class LocalSite(Site):
     def weight(
         self, source: Source, dtype: np.dtype[Any], quant: str | None, spread: bool
     ) -> Resident:
-        return Resident(self._backend, source, weight_encoding(dtype, quant), spread=spread)
+        return Resident(self._backend, source, format_of(dtype, quant), spread=spread)
 
     def pages(self, layers: int, heads: int, head_dim: int) -> Pages:
         return Pages(self._backend, layers, heads, head_dim)

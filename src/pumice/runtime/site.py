@@ -14,11 +14,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pumice.compiler.backend import Backend
-from pumice.compiler.numerics import Encoding
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.view import View
 from pumice.compiler.weights import Source
 from pumice.driver.base import Buffer
+from pumice.graph.formats import Format
 from pumice.graph.node import Tensor
 from pumice.host.types import Array
 
@@ -42,7 +42,7 @@ class HeldWeight(Protocol):
     """What a `Weight` needs of `Resident`."""
 
     shape: tuple[int, int]
-    encoding: Encoding
+    format: Format
 
     @property
     def nbytes(self) -> int: ...

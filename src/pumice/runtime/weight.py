@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from pumice.compiler import numerics
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.weights import Source, shape_of
 from pumice.graph.arrays import COMPARING_FUNCTIONS, as_array, native, without_dispatch
+from pumice.graph.formats import Format, format_of
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor
 from pumice.host.types import Array
@@ -17,20 +17,20 @@ from pumice.runtime import dispatch
 from pumice.runtime.context import Context
 
 
-def _source(b: Any, quant: str | None) -> tuple[Source, np.dtype[Any], numerics.Encoding]:
+def _source(b: Any, quant: str | None) -> tuple[Source, np.dtype[Any], Format]:
     """What a weight is packed from, checked, with its type and how it will be held."""
     if isinstance(b, Tiles):
-        return b, b.dtype, b.encoding
+        return b, b.dtype, b.format
     joined = isinstance(b, list | tuple) and b and all(getattr(x, "ndim", 0) == 2 for x in b)
     parts = [native(as_array(part)) for part in (b if joined else [b])]
     if parts[0].ndim != 2:
         raise ValueError(f"a weight is a [K, N] matrix, but the shape is {parts[0].shape}")
     if len({part.shape[0] for part in parts}) > 1:
         raise ValueError(f"the parts of a weight differ in K: {[part.shape for part in parts]}")
-    encodings = {numerics.weight_encoding(part.dtype, quant) for part in parts}
-    if len(encodings) > 1:
+    formats = {format_of(part.dtype, quant) for part in parts}
+    if len(formats) > 1:
         raise TypeError("the parts of a weight differ in type: cast them to one with .astype()")
-    return parts, parts[0].dtype, encodings.pop()
+    return parts, parts[0].dtype, formats.pop()
 
 
 class Weight:
@@ -55,10 +55,10 @@ class Weight:
 
     def update(self, b: Any) -> None:
         """Packs new values in place. Functions compiled with this weight see them."""
-        source, dtype, encoding = _source(b, self.quant)
+        source, dtype, format = _source(b, self.quant)
         if (shape := shape_of(source)) != self.shape:
             raise ValueError(f"the weight has shape {self.shape}, but the update has {shape}")
-        if encoding != self._resident.encoding:
+        if format != self._resident.format:
             raise TypeError(
                 f"the weight is {self.dtype}, but the update is {dtype}: "
                 f"cast it with .astype({self.dtype})"
@@ -113,5 +113,5 @@ class Weight:
     def _as_tensor(self) -> Tensor:
         owner = self._context.site.owner
         return Tensor(
-            PackedWeight(self._resident.encoding, self._resident, owner), self.shape, self.dtype
+            PackedWeight(self._resident.format, self._resident, owner), self.shape, self.dtype
         )

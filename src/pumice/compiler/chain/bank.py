@@ -12,7 +12,6 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.chain.values import CURE, FP16_MAX, FP16_NORMAL, Source
-from pumice.compiler.numerics import Encoding, Mode
 from pumice.compiler.tiles import tile_call
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
@@ -44,8 +43,7 @@ class Block(NamedTuple):
         return self.precision, len(depth), len(columns), part.shape, part.tobytes()
 
     def packing(self, matrix: View, out: int) -> Call:
-        encoding = Encoding(self.precision, Mode.COPY)
-        return tile_call(matrix, encoding, 0, self.depth, self.columns, out)
+        return tile_call(matrix, self.precision, self.depth, self.columns, out)
 
 
 def _require_fp16(weight: Array) -> None:
@@ -78,7 +76,7 @@ class Bank:
                 continue
             matrix = weights.read() if isinstance(weights, Resident) else weights
             assert isinstance(matrix, np.ndarray)
-            if isinstance(weights, Resident) and weights.encoding.precision.is_float:
+            if isinstance(weights, Resident) and weights.format.precision.is_float:
                 _require_fp16(matrix)
             calls = [
                 block.packing(View.of(matrix), self.buffer.address + offset)

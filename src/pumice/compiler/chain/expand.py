@@ -5,8 +5,7 @@ import math
 from pumice.compiler.chain import sources
 from pumice.compiler.chain.forms import FP16, Forms
 from pumice.compiler.chain.values import FP16_MAX, Bounds, Input, Source, Value
-from pumice.compiler.lower.route import encodings_of
-from pumice.compiler.numerics import Mode
+from pumice.compiler.lower.route import formats_of
 from pumice.graph.node import Tensor
 from pumice.graph.op import Access, Refusal
 from pumice.host.types import FLOATS, INTEGERS, Precision
@@ -21,7 +20,7 @@ def domain(node: Tensor) -> tuple[int, ...]:
 
 def can_chain(product: Tensor) -> bool:
     """Whether a matmul has one B, and operands that need no rotation."""
-    return product.inputs["b"].ndim == 2 and encodings_of(product)[1].mode is not Mode.QUANTIZE
+    return product.inputs["b"].ndim == 2 and not formats_of(product)[1].is_rounded
 
 
 def _precision(x: Tensor) -> Precision:

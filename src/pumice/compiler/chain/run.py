@@ -16,9 +16,9 @@ from pumice.compiler.chain.share import Output
 from pumice.compiler.chain.submits import Submits
 from pumice.compiler.chain.values import Product, Source, Value, stored, walk
 from pumice.compiler.lower.operands import stage
-from pumice.compiler.numerics import Encoding, Mode
 from pumice.compiler.view import View
 from pumice.driver.base import Role
+from pumice.graph.formats import Format
 from pumice.host.types import Precision
 from pumice.isa.registers import CNA
 from pumice.isa.task import Enable
@@ -150,8 +150,8 @@ class Run:
             area.buffer = builder.scratch(area.size, self._windows[hand], role)
         for source, rows, column, matrix, spot in load.stagings:
             x = self._view(source).index(slice(rows.start, rows.stop))
-            encoding = Encoding(matrix.precision, Mode.COPY)
-            stage(builder, x, encoding, [matrix.piece(spot.address, column)], matrix.rows)
+            format = Format.plain(matrix.precision)
+            stage(builder, x, format, [matrix.piece(spot.address, column)], matrix.rows)
         builder.flush(load.inputs.buffer.span(0, load.inputs.size))
 
     def _post(self, hand: int, load: Load, job: list[Step], *, is_last: bool) -> None:

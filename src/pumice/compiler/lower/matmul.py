@@ -12,8 +12,7 @@ from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.lower.operands import Blocks, Features, Sums, Survey, in_place, matrices
 from pumice.compiler.lower.passes import Passes
-from pumice.compiler.lower.route import Route, encodings_of, resident, route, schedule, zone_of
-from pumice.compiler.numerics import SCALED
+from pumice.compiler.lower.route import Route, formats_of, resident, route, schedule, zone_of
 from pumice.compiler.schedule import Box
 from pumice.compiler.target import CPU
 from pumice.compiler.tasks.matmul import Matrix, matmul_task
@@ -22,6 +21,7 @@ from pumice.compiler.view import Address, View
 from pumice.compiler.weights import Packed
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
+from pumice.graph.formats import SCALED
 from pumice.graph.node import Tensor
 from pumice.host.sizes import round_up
 from pumice.host.types import Piece
@@ -33,8 +33,8 @@ def lower(builder: Builder, node: Tensor) -> View:
         out = builder.result(node)
         builder.call("fill_bytes", out=out.address, size=node.size * node.dtype.itemsize)
         return out
-    encodings, on_npu = encodings_of(node), node.on_npu
-    checked = SCALED in encodings or (on_npu and encodings[0].copies_floats)
+    formats, on_npu = formats_of(node), node.on_npu
+    checked = SCALED in formats or (on_npu and formats[0].copies_floats)
     return _Lowering(builder, node, on_npu, checked).run()
 
 
@@ -59,8 +59,8 @@ class _Lowering:
         self.builder = builder
         self.on_npu = on_npu
         self.checked = checked
-        a_encoding, self.encoding = encodings_of(node)
-        self.features = Features(builder, node, a_encoding, checked)
+        a_format, self.format = formats_of(node)
+        self.features = Features(builder, node, a_format, checked)
         self.sums = Sums(builder, node)
         self.depth, self.columns = node.inputs["b"].shape[-2:]
         self.zone = zone_of(node)
@@ -76,10 +76,10 @@ class _Lowering:
         b = node.inputs["b"]
         self.packed: Packed | None = None
         if weight := resident(b):
-            self.packed = weight.packed(self.encoding, weight.packing(self.encoding))
+            self.packed = weight.packed(self.format, weight.packing(self.format))
         else:
             self.b = matrices(builder.views[b], node.shape[:-2])
-            self.b_survey = Survey(builder, self.encoding, (len(self.b), self.columns), checked)
+            self.b_survey = Survey(builder, self.format, (len(self.b), self.columns), checked)
             self.measured: set[int] = set()
 
     def run(self) -> View:
@@ -111,7 +111,7 @@ class _Lowering:
 
     def _check(self) -> None:
         rows, passes = self.sums.view.shape[-2], None
-        if SCALED in (self.features.encoding, self.encoding):
+        if SCALED in (self.features.format, self.format):
             lower_pass = partial(_lower_pass, on_npu=self.on_npu)
             passes = Passes(self.builder.backend, (rows, self.depth, self.columns), lower_pass)
         for batch in range(len(self.sums.matrices)):
@@ -125,7 +125,7 @@ class _Lowering:
     def _describe_b(self, batch: int) -> dict[str, Any]:
         fields: dict[str, Any] = {"column_scales": self._column_scales(batch)}
         if packed := self.packed:
-            fields |= {"packed": packed.description, "b_type": self.encoding.precision}
+            fields |= {"packed": packed.description, "b_type": self.format.precision}
             marks = packed.marks if packed.marks.size else None
             return fields | {"column_marks": marks, "b_peak": packed.peak}
         b = self.b[batch]
@@ -186,14 +186,15 @@ class _Lowering:
             self.features.stage(batch, rows, padded_rows, pieces)
 
     def _pack(self, keys: list[tuple[Any, int]]) -> None:
+        precision = self.format.precision
         for key in keys:
             (batch, depth, columns), (buffer, offset) = key[0], self.b_blocks.places[key]
             b, survey, steps = self.b[batch], self.b_survey, self.builder.steps
-            scales, out = survey.scales(batch) or 0, buffer.address + offset
-            if self.encoding.mode and batch not in self.measured:
+            scales, out = survey.scales(batch), buffer.address + offset
+            if scales and batch not in self.measured:
                 self.measured.add(batch)
-                steps.append(measure_call(b, self.encoding.mode, scales, survey.marks(batch)))
-            steps.append(tile_call(b, self.encoding, scales, depth, columns, out, survey.peak))
+                steps.append(measure_call(b, scales, survey.marks(batch)))
+            steps.append(tile_call(b, precision, depth, columns, out, scales, survey.peak))
 
     def _input(self, tile: _Tile) -> tuple[Matrix, Buffer, int]:
         if self.reads_in_place:
@@ -279,7 +280,7 @@ class _Lowering:
         )
 
     def _column_scales(self, batch: int) -> Address | None:
-        if not self.encoding.mode:
+        if not self.format.mode:
             return None
         return self.packed.scales.ctypes.data if self.packed else self.b_survey.scales(batch)
 

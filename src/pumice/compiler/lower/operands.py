@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.builder import Builder, table
-from pumice.compiler.numerics import SCALED, Encoding, Mode
 from pumice.compiler.tasks.matmul import Matrix
 from pumice.compiler.view import Address, View, shifted
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
+from pumice.graph.formats import SCALED, Format, Mode
 from pumice.graph.node import Tensor
 from pumice.host.sizes import round_up
 from pumice.host.types import Piece, Precision
@@ -71,7 +71,7 @@ def matrices(view: View, batch: tuple[int, ...]) -> list[View]:
 def stage(
     builder: Builder,
     x: View,
-    encoding: Encoding,
+    format: Format,
     pieces: Sequence[Piece],
     padded_rows: int,
     **fields: Any,
@@ -85,8 +85,9 @@ def stage(
         column_stride=x.strides[1],
         rows=x.shape[0],
         width=x.shape[1],
-        mode=encoding.mode,
-        out_type=encoding.precision,
+        mode=format.mode,
+        rotation=format.rotation,
+        out_type=format.precision,
         padded_rows=padded_rows,
         pieces=table(pieces),
         piece_count=len(pieces),
@@ -102,12 +103,12 @@ class Survey:
     """
 
     def __init__(
-        self, builder: Builder, encoding: Encoding, shape: tuple[int, int], checked: bool
+        self, builder: Builder, format: Format, shape: tuple[int, int], checked: bool
     ) -> None:
-        self._scales = builder.temporary(shape, np.float32) if encoding.mode else None
-        self._marks = builder.temporary(shape, np.uint8) if checked and encoding == SCALED else None
+        self._scales = builder.temporary(shape, np.float32) if format.mode else None
+        self._marks = builder.temporary(shape, np.uint8) if checked and format == SCALED else None
         self.peak: Address | None = None
-        if checked and encoding.copies_floats:
+        if checked and format.copies_floats:
             self.peak = builder.temporary((1,), np.float32).address
             builder.call("fill_bytes", out=self.peak, size=4)
 
@@ -121,9 +122,9 @@ class Survey:
 class Features:
     """A, with the norm or the gate that was fused into its staging."""
 
-    def __init__(self, builder: Builder, node: Tensor, encoding: Encoding, checked: bool) -> None:
+    def __init__(self, builder: Builder, node: Tensor, format: Format, checked: bool) -> None:
         self._builder = builder
-        self.encoding = encoding
+        self.format = format
         a = builder.views[node.inputs["a"]]
         self._gate: View | None = None
         self._norm: dict[str, Any] = {}
@@ -135,9 +136,9 @@ class Features:
             weight = builder.dense(builder.views[node.inputs["norm_weight"]], np.float32)
             self._norm = {"norm_weight": weight.address, "eps": node.op.settings["eps"]}
         self.matrices = matrices(a, node.shape[:-2])
-        self.is_plain = self.encoding.mode is Mode.COPY and not self._gate and not self._norm
+        self.is_plain = self.format.mode is Mode.COPY and not self._gate and not self._norm
         self._measured: set[tuple[int, range]] = set()
-        self.survey = Survey(builder, self.encoding, (len(self.matrices), a.shape[-2]), checked)
+        self.survey = Survey(builder, self.format, (len(self.matrices), a.shape[-2]), checked)
 
     def survey_in_place(self) -> None:
         """Finds the peak of matrices that the NPU reads where they lie."""
@@ -168,14 +169,14 @@ class Features:
         stage(
             self._builder,
             a._replace(address=a.at(rows.start), shape=(len(rows), a.shape[1])),
-            self.encoding,
+            self.format,
             pieces,
             padded_rows,
             gate=self._gate and self._gate.at(rows.start),
             scales=self.survey.scales(batch, rows.start),
             marks=self.survey.marks(batch, rows.start),
             peak=self.survey.peak,
-            measure=bool(self.encoding.mode) and (batch, rows) not in self._measured,
+            measure=bool(self.format.mode) and (batch, rows) not in self._measured,
             **self._norm,
         )
         self._measured.add((batch, rows))

@@ -14,11 +14,11 @@ from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.families import Form
 from pumice.compiler.lower.operands import stage
-from pumice.compiler.numerics import SCALED
 from pumice.compiler.pages import PAGE, Pages
 from pumice.compiler.tasks.matmul import Matrix, matmul_task
 from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role, Span
+from pumice.graph.formats import SCALED
 from pumice.host.program import Loop, Program
 from pumice.host.types import Array, Piece, Precision
 

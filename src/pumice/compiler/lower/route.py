@@ -4,16 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pumice.compiler import numerics
 from pumice.compiler.backend import HOST
 from pumice.compiler.lower.operands import Features, Sums
-from pumice.compiler.numerics import Encoding
 from pumice.compiler.planner import Problem, plan
 from pumice.compiler.schedule import Schedule
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout
 from pumice.compiler.view import View
 from pumice.driver.abi import CACHE_LINE
+from pumice.graph.formats import Format, format_of, product_formats
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor
 from pumice.host.types import ATOM, Precision
@@ -25,33 +24,31 @@ class Route(NamedTuple):
     writes_in_place: bool = False
 
 
-def encodings(a: Tensor, b: Tensor) -> tuple[Encoding, Encoding]:
+def formats(a: Tensor, b: Tensor) -> tuple[Format, Format]:
     """Those of A and B in their product. Raises if the types have none."""
-    packed = b.op.encoding if isinstance(b.op, PackedWeight) else None
-    return numerics.encodings(
-        a.dtype, packed or numerics.weight_encoding(b.dtype, None), a.shape[-1]
-    )
+    given = b.op.format if isinstance(b.op, PackedWeight) else format_of(b.dtype)
+    return product_formats(a.dtype, given, a.shape[-1])
 
 
-def encodings_of(node: Tensor) -> tuple[Encoding, Encoding]:
-    return encodings(node.inputs["a"], node.inputs["b"])
+def formats_of(node: Tensor) -> tuple[Format, Format]:
+    return formats(node.inputs["a"], node.inputs["b"])
 
 
 def resident(b: Tensor) -> Any:
-    """The `Resident` that holds B, if B is a packed weight."""
+    """The `Resident` that holds B, if B is a given weight."""
     return b.op.held if isinstance(b.op, PackedWeight) else None
 
 
 def schedule(node: Tensor, target: Target, *, rows_layout: bool = False) -> Schedule:
     """A node's best schedule. `rows_layout` asks for tasks that read and write plain rows."""
     a, b = node.inputs["a"], node.inputs["b"]
-    encoding = encodings(a, b)[1]
-    forms = target.forms(encoding.precision)
+    format = formats(a, b)[1]
+    forms = target.forms(format.precision)
     if rows_layout:
         forms = [form for form in forms if form.output_layout is Layout.ROWS]
     batch = math.prod(node.shape[:-2])
-    problem = Problem(node.shape[-2], a.shape[-1], node.shape[-1], batch, encoding.depth_unit)
-    packing = weight.packing(encoding) if (weight := resident(b)) else None
+    problem = Problem(node.shape[-2], a.shape[-1], node.shape[-1], batch, format.depth_unit)
+    packing = weight.packing(format) if (weight := resident(b)) else None
     return plan(target, forms[0], problem, packing)
 
 
@@ -94,7 +91,7 @@ def _can_write(node: Tensor, rows: Schedule, sums: Sums) -> bool:
     """A task writes whole rows, and can't scale its sums or add them to what is there."""
     depth, columns = node.inputs["b"].shape[-2:]
     whole = rows.tile.depth >= depth and rows.tile.columns == columns
-    unscaled = not any(encoding.mode for encoding in encodings_of(node))
+    unscaled = not any(format.mode for format in formats_of(node))
     dense = all(m.is_dense and m.span().offset % CACHE_LINE == 0 for m in sums.matrices)
     return whole and unscaled and dense
 

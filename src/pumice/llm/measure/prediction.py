@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 
-from pumice.compiler import numerics
 from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fused
 from pumice.compiler.pages import PAGE, Pages
@@ -19,6 +18,7 @@ from pumice.compiler.place import placed
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
+from pumice.graph.formats import Format, format_of
 from pumice.graph.leaves import Memory, PackedWeight
 from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Work
@@ -77,7 +77,7 @@ class _Planned:
 
     chosen: Packing
 
-    def packing(self, _: numerics.Encoding) -> Packing:
+    def packing(self, _: Format) -> Packing:
         return self.chosen
 
 
@@ -99,15 +99,15 @@ class _Sketch:
         self._kinds: dict[object, list[Layer]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace(layer, 1)])
-            encodings = [x.op.encoding for x in nodes if isinstance(x.op, PackedWeight)]
-            self._kinds.setdefault((layer.state, *map(repr, nodes), *encodings), []).append(layer)
+            formats = [x.op.format for x in nodes if isinstance(x.op, PackedWeight)]
+            self._kinds.setdefault((layer.state, *map(repr, nodes), *formats), []).append(layer)
 
     def _weight(self, quant: str, names: Sequence[str], shape: tuple[int, int]) -> Tensor:
-        encoding = numerics.weight_encoding(_FLOAT, matrix_format(names[0], quant))
-        packing = resident_packing(self.target, shape, encoding)
+        format = format_of(_FLOAT, matrix_format(names[0], quant))
+        packing = resident_packing(self.target, shape, format)
         elements = sum(len(depth) * len(columns) for depth, columns in packing.shares)
-        self.weight_bytes += encoding.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
-        return Tensor(PackedWeight(encoding, _Planned(packing)), shape, _FLOAT)
+        self.weight_bytes += format.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
+        return Tensor(PackedWeight(format, _Planned(packing)), shape, _FLOAT)
 
     def _trace(self, layer: Layer, rows: int) -> Tensor:
         x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)

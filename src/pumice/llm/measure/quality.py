@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.compiler.numerics import weight_encoding
 from pumice.errors import ModelError
+from pumice.graph.formats import format_of
 from pumice.graph.interpret import interpret
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor, lift, tracing
@@ -51,7 +51,7 @@ def reference_logits(folder: Folder, ids: Sequence[int]) -> Floats:
 
     def unread(names: Sequence[str], shape: Shape) -> Tensor:
         floats, held = np.dtype(np.float32), _Stored(folder.checkpoint, names)
-        return Tensor(PackedWeight(weight_encoding(floats, None), held), shape, floats)
+        return Tensor(PackedWeight(format_of(floats), held), shape, floats)
 
     network = folder.config.network(Loader(folder.checkpoint, unread))
     x, cos, sin = map(lift, (network.embedding(ids), *folder.config.rope.cos_sin(0, len(ids))))

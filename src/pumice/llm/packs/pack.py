@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pumice.compiler.numerics import QUANTS
 from pumice.errors import ModelError
+from pumice.graph.formats import FORMATS
 from pumice.host.types import Array, Floats
-from pumice.llm.packs.matrices import matrix_format, unpacked
+from pumice.llm.packs.matrices import matrix_format
 from pumice.nn.loader import Listing
 from pumice.runtime.packs.safetensors import MALFORMED
 from pumice.runtime.packs.weights import WeightReader
@@ -32,7 +32,7 @@ class Pack:
             self.adapter_name = source.get("adapter")
         except MALFORMED:
             raise file.damaged("it doesn't say what it was packed from") from None
-        if self.quant not in QUANTS:
+        if self.quant not in FORMATS:
             raise file.too_new(f"quant={self.quant!r}")
         present = (name for name in SMALL_FILES if f"files/{name}" in file.entries)
         self.files = Bundled(path, {name: self._small_file(name) for name in present})
@@ -61,7 +61,7 @@ class Pack:
 
     def read(self, name: str) -> Floats:
         """A matrix as a checkpoint has it, but rounded."""
-        return unpacked(self.file.tiles(name))
+        return self.file.tiles(name).values()
 
     def table(self, name: str) -> Array:
         return self.file.read(f"tensors/{name}")

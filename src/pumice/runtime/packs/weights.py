@@ -7,12 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from pumice.compiler import numerics
 from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
+from pumice.graph.formats import FORMATS, OPERANDS, format_of
 from pumice.runtime.device import Device
 from pumice.runtime.packs.container import Reader, Spec, Writer
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED
@@ -20,10 +19,7 @@ from pumice.runtime.weight import Weight
 
 LAYOUT = "rk3588-tiles"
 
-_TYPES = {
-    np.dtype(kind).name: np.dtype(kind)
-    for kind in (np.int8, ml_dtypes.int4, np.float16, ml_dtypes.bfloat16, np.float32)
-}
+_TYPES = {dtype.name: dtype for dtype in OPERANDS}
 
 
 class WeightForm(NamedTuple):
@@ -36,7 +32,7 @@ class WeightForm(NamedTuple):
     """How many of `Tiles.faint` the pack keeps. With none, it has no tensor for them."""
 
     def specs(self, name: str) -> dict[str, Spec]:
-        data, scales = Tiles.layout(self.shape, numerics.weight_encoding(self.dtype, self.quant))
+        data, scales = Tiles.layout(self.shape, format_of(self.dtype, self.quant))
         specs = {
             f"tiles/{name}": Spec(DTYPES["U8"], data),
             f"scales/{name}": Spec(DTYPES["F32"], scales),
@@ -103,7 +99,7 @@ class WeightReader(Reader):
     def _form(
         self, name: str, /, shape: Any, dtype: str, quant: str | None, faint: Any = 0, **_: Any
     ) -> WeightForm:
-        if dtype not in _TYPES or quant not in (None, *numerics.QUANTS):
+        if dtype not in _TYPES or quant not in (None, *FORMATS):
             raise self.too_new(f"a weight of type {dtype!r} with quant={quant!r}")
         depth, columns = shape
         if not all(type(side) is int and side < 1 << 31 for side in shape):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.pages import PAGE
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.weights import Source, shape_of
+from pumice.graph.formats import format_of
 from pumice.host.sizes import ceil_div
 from pumice.host.types import type_name
 from pumice.runtime.remote.link import Link
@@ -23,7 +23,7 @@ class RemoteWeight:
         quant: str | None,
         spread: bool,
     ) -> None:
-        self.shape, self.encoding = shape_of(source), weight_encoding(dtype, quant)
+        self.shape, self.format = shape_of(source), format_of(dtype, quant)
         self.handle = link.handle()
         self._link, self._quant = link, quant
         self._form: dict[str, Any] = {

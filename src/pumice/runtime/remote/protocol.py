@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from pumice import errors
-from pumice.compiler.numerics import weight_encoding
 from pumice.compiler.tiles import Tiles
+from pumice.graph.formats import format_of
 from pumice.host.types import Array
 
 VERSION = 2
@@ -71,7 +71,7 @@ def tiles_in(
     memory: Array, shape: tuple[int, int], dtype: np.dtype[Any], quant: str | None, faint: int = 0
 ) -> Tiles:
     """A weight as it travels: its tiles, its scales, then that many faint values."""
-    grid, (columns,) = Tiles.layout(shape, weight_encoding(dtype, quant))
+    grid, (columns,) = Tiles.layout(shape, format_of(dtype, quant))
     size = math.prod(grid)
     scales_end = size + 4 * columns
     if scales_end + 12 * faint > memory.size:
