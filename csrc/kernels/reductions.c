@@ -30,8 +30,8 @@ static int sum_rows(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
-/* The k largest of each row, from the largest down. NaN is the largest, and of equal values the first
- * comes first. The type is fp32, or an integer that fits an int32. */
+/* The k largest of each row, from the largest down. NaN is the largest, and of equal values the
+ * first comes first. The type is fp32, or an integer that fits an int32. */
 PM_KERNEL(top_k, const void *x; int64_t x_stride; int64_t type; int64_t k; void *values;
           int32_t *indices; int64_t rows; int64_t width;) {
     if (!is_element(a->type) || a->type == PM_UINT32 || a->type == PM_INT64) return -EINVAL;

@@ -26,8 +26,8 @@ static int cast_range(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
-/* x is [outer, length] and the result is [outer, count], of items that have `size` bytes. A negative
- * index counts from the end. */
+/* x is [outer, length] and the result is [outer, count], of items that have `size` bytes. A
+ * negative index counts from the end. */
 PM_KERNEL(take, const char *x; int64_t outer; int64_t length; int64_t size; const void *indices;
           int64_t index_type; int64_t count; char *out;) {
     if (!is_whole(a->index_type)) return -EINVAL;

@@ -66,6 +66,8 @@ _CODES: dict[np.dtype[Any], int] = {
 }
 _NAMED = {dtype.name: dtype for dtype in sorted(_CODES, key=str)}
 
+ELEMENTS = tuple(_NAMED.values())
+"""Every type that has an `element_code`."""
 FLOATS = (Precision.FLOAT16.dtype, Precision.BFLOAT16.dtype, Precision.FLOAT32.dtype)
 QUANTIZED = (Precision.INT8.dtype, Precision.INT16.dtype)
 INTEGERS = (*QUANTIZED, Precision.INT32.dtype)

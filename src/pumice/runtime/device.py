@@ -69,11 +69,20 @@ class Device:
         """An array in device memory."""
         return arrays.empty(self._context, shape, dtype)
 
-    def asarray(self, a: Any) -> DeviceArray:
-        """A copy in device memory, unless it is there already."""
-        if isinstance(a, DeviceArray) and a._allocation.context is self._context:
-            return a
-        values = native(as_array(a))
+    def zeros(self, shape: int | Iterable[int], dtype: Any = np.float32) -> DeviceArray:
+        """An array of zeros in device memory."""
+        array = self.empty(shape, dtype)
+        array[...] = 0
+        return array
+
+    def asarray(self, a: Any, dtype: Any = None) -> DeviceArray:
+        """A copy in device memory, unless it is there already with that type."""
+        is_here = isinstance(a, DeviceArray) and a._allocation.context is self._context
+        if is_here and (dtype is None or a.dtype == dtype):
+            same: DeviceArray = a
+            return same
+        given = as_array(a)
+        values = native(given) if dtype is None else np.asarray(a, dtype)
         array = self.empty(values.shape, values.dtype)
         array[...] = values
         return array

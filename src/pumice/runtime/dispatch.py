@@ -3,6 +3,7 @@
 A matmul runs on the device. NumPy computes everything else itself, on the array's own memory.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 from pumice.graph.arrays import without_dispatch
 from pumice.graph.node import is_tracing
 from pumice.host.types import Precision
-from pumice.opset import arithmetic
 from pumice.runtime.context import Context
 
 # NumPy would sum these products in the operands' type, where int8 wraps and float16 overflows.
@@ -33,7 +33,23 @@ _OF_SHAPES = (
     *(np.reshape, np.transpose, np.swapaxes, np.moveaxis, np.flip, np.split, np.array_split),
 )
 
-_TRACED: dict[np.ufunc, Callable[..., Any]] = {np.add: arithmetic.add, np.multiply: arithmetic.mul}
+# While a function is being traced, these go to the operators of a tensor.
+_TRACED: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.negative: operator.neg,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.invert: operator.invert,
+}
 
 _PLAIN_AXES = (None, [(-2, -1)] * 3, [(-1,), (-2, -1), (-1,)])  # the last two are those of `@=`
 
@@ -80,7 +96,7 @@ def call_ufunc(
     if method == "__call__" and ufunc is np.matmul:
         return _matmul(context, *inputs, **kwargs)
     if method == "__call__" and ufunc in _TRACED and not kwargs and is_tracing():
-        return _TRACED[ufunc](*inputs)
+        return _TRACED[ufunc](*(x._as_tensor() if _is_on_device(x) else x for x in inputs))
     operands = _on_host(inputs, widened=ufunc.__name__ in _PRODUCTS)
     results = getattr(ufunc, method)(*operands, **{k: _on_host(v) for k, v in kwargs.items()})
     if not (outs := kwargs.get("out")):
