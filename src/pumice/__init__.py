@@ -16,6 +16,7 @@ from pumice.errors import (
     PumiceError,
     TraceError,
 )
+from pumice.version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from pumice import llm, ops

@@ -55,6 +55,19 @@ def check_activation(within, x, result, reference):
     within(np.abs(result[x < -8]).max(), 0.004)
 
 
+@pytest.mark.parametrize(
+    ("op", "reference", "limit"),
+    [
+        (ops.relu, lambda v: np.maximum(v, 0), 0),
+        (ops.sigmoid, lambda v: (1 + np.tanh(v / 2)) / 2, 5e-4),
+        (ops.tanh, np.tanh, 5e-4),
+    ],
+)
+def test_fp16_relu_sigmoid_and_tanh_on_every_value(npu, within, op, reference, limit):
+    x = np.random.default_rng(0).permutation(FINITE).reshape(-1, 64)
+    within(np.abs(npu.compile(op, place="npu")(x) - reference(wide(x))).max(), limit)
+
+
 @pytest.mark.parametrize("name", ["silu", "gelu"])
 def test_fp16_activations_on_every_value(npu, within, name):
     op, reference = CURVES[name][:2]

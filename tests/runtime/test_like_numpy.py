@@ -113,12 +113,11 @@ def test_no_product_wraps_or_overflows(plain, multiply, dtype, value):
 @pytest.mark.parametrize(
     "use",
     [
-        *(lambda x, f=f: f(x, 0) for f in COMPARISONS),
-        *(lambda x, f=f: f(VALUES, x) for f in COMPARISONS),
         lambda x: 0 in x,
+        lambda x: 1 if x[0, 0] == 0 else 2,
         lambda x: np.array_equal(x, VALUES),
         lambda x: np.dot(VALUES.T, x),
-        lambda x: VALUES - x,
+        lambda x: np.maximum(VALUES, x),
     ],
 )
 def test_what_needs_values_raises_on_a_tensor_or_a_weight(plain, use):
@@ -130,6 +129,13 @@ def test_what_needs_values_raises_on_a_tensor_or_a_weight(plain, use):
     ):
         with pytest.raises(TypeError, match=r"compar|data|each call|weight|Weight|Tensor"):
             call()
+
+
+@pytest.mark.parametrize("relation", [*COMPARISONS, operator.sub])
+def test_a_weight_is_not_compared(plain, relation):
+    for operands in ((plain.pack(VALUES), 0), (VALUES, plain.pack(VALUES))):
+        with pytest.raises(TypeError, match=r"[wW]eight"):
+            relation(*operands)
 
 
 def test_a_tensor_has_rows(plain):
@@ -173,3 +179,79 @@ def test_hidden_values_of_a_masked_array_are_not_used(plain):
     ):
         with pytest.raises(TypeError, match="masked"):
             use(masked)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.tolist(),
+        lambda x: float(x[0, 1]),
+        lambda x: x[1:, 2:].item(),
+        lambda x: x.astype(np.int8),
+        lambda x: x.T.astype(np.float64),
+        lambda x: x[::-1].T.copy().reshape(6),
+        lambda x: (x.sum(), x.mean(), x.max(), x.min(), x.argmax(), x.argmin(), x.any(), x.all()),
+        lambda x: x.sum(axis=-1, keepdims=True),
+        lambda x: (x + 1, x + x, 2 * x, -x),
+        lambda x: x[[1, 0], -1],
+        lambda x: x[x > 0],
+        lambda x: copy.deepcopy(x),
+        lambda x: np.from_dlpack(x[:, ::2]),
+    ],
+)
+def test_a_device_array_has_numpy_s_methods(device, use):
+    ours, numpys = (np.asarray(use(x)) for x in (device.asarray(VALUES), VALUES.copy()))
+    assert ours.dtype == numpys.dtype and np.array_equal(ours, numpys)
+
+
+def test_a_device_array_prints_its_values(plain):
+    assert str(VALUES) in str(plain.asarray(VALUES)) and "float32[2, 3]" in repr(
+        plain.zeros((2, 3))
+    )
+    assert len(repr(plain.zeros((1000, 1000)))) < 500
+
+
+def test_copies_lie_on_the_device_and_share_nothing(plain):
+    x = plain.asarray(VALUES)
+    copies = [x.copy(), x.astype(np.float32), copy.deepcopy([x])[0], plain.asarray(x, np.float16)]
+    x[...] = 7
+    assert all(isinstance(y, pumice.DeviceArray) and np.array_equal(y, VALUES) for y in copies)
+    assert x.astype(np.float32, copy=False) is x and plain.asarray(x, np.float32) is x
+    assert plain.asarray([1.5, 2], dtype=np.float16).dtype == np.float16
+    assert plain.zeros(3).tolist() == [0, 0, 0] and plain.zeros((), bool).dtype == bool
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int64", "bool"])
+def test_pytorch_takes_a_device_array(dtype):
+    torch = pytest.importorskip("torch")
+    with pumice.open("emulator", strict=True) as npu:
+        x = npu.asarray(VALUES, dtype)
+        views = [x, x.T, x[::-1], x[:0], x[0, 1, ...]]
+        tensors = [take(y) for y in views for take in (torch.from_dlpack, torch.as_tensor)]
+        expected = [y.tolist() for y in views for _ in range(2)]
+        tensors[0][0, 0] = 0
+    del x, views, npu
+    assert [tensor.tolist() for tensor in tensors] == expected
+    assert {tensor.dtype for tensor in tensors} == {getattr(torch, dtype)}
+
+
+def test_a_write_through_dlpack_reaches_the_npu(npu):
+    x = npu.zeros((2, 64), np.int8)
+    shared = np.from_dlpack(x)
+    assert not (x @ TWOS).any()
+    np.asarray(x)[0] = 3
+    assert (shared[0] == 3).all() and (x @ TWOS)[:, 0].tolist() == [384, 0]
+
+
+def test_a_compiled_function_reads_a_device_array_at_each_call(plain):
+    x = plain.asarray(VALUES)
+    f = plain.compile(lambda: (1 - x).sum(0) / np.max(x) + (x > 0).astype(np.float32)[[1]][0])
+    for values in (VALUES, 1 - VALUES):
+        x[...] = values
+        assert np.allclose(f(), (1 - values).sum(0) / values.max() + (values > 0)[1])
+    with pytest.raises(TypeError, match="each call"):
+        plain.compile(lambda y: y + np.asarray(x))(VALUES)
+
+
+def test_the_package_has_a_version():
+    assert pumice.__version__[0].isdigit()

@@ -7,6 +7,7 @@ import numpy as np
 
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor
+from pumice.graph.op import Access
 from pumice.graph.rewrite import count_uses, ordered
 from pumice.host.types import FLOATS, Array
 
@@ -22,13 +23,18 @@ def _operand(x: Tensor, value: Any) -> Any:
 def _evaluate(node: Tensor, operands: list[Any]) -> Any:
     if isinstance(node.op, PackedWeight):
         return None
+    is_wide = any(getattr(x, "dtype", None) == np.float64 for x in operands)
+
+    def typed(value: Any, dtype: np.dtype[Any]) -> Array:
+        stays_wide = is_wide and node.op.keeps_float64 and dtype == np.float32
+        is_computed = operands and node.op.access is not Access.PART
+        return np.asarray(value, dtype if is_computed and not stays_wide else None)
+
     with np.errstate(all="ignore"):
         result = node.op.reference(*operands)
         if node.results:
-            return tuple(map(np.asarray, result, (dtype for _, dtype in node.results)))
-        is_wide = any(getattr(x, "dtype", None) == np.float64 for x in operands)
-        as_it_is = not operands or (is_wide and node.op.keeps_float64 and node.dtype == np.float32)
-        return np.asarray(result, None if as_it_is else node.dtype)
+            return tuple(map(typed, result, (dtype for _, dtype in node.results)))
+        return typed(result, node.dtype)
 
 
 def interpret(outputs: Sequence[Tensor], given: Mapping[Tensor, Array]) -> list[Array]:

@@ -87,6 +87,7 @@ class Part(Op):
     index: int
     access = Access.PART
     name = "result"
+    keeps_float64 = True
 
     def reference(self, results: tuple[Array, ...]) -> Array:
         return results[self.index]

@@ -106,7 +106,9 @@ class Tensor:
         return self.transpose(axes)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("a traced tensor has no data: use pumice.ops and + * @ on it, not NumPy")
+        raise TypeError(
+            "a traced tensor has no data: use pumice.ops and operators on it, not NumPy"
+        )
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
         if function in COMPARING_FUNCTIONS:

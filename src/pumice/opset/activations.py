@@ -21,6 +21,7 @@ from pumice.graph.node import Tensor, lift, make_node
 from pumice.graph.op import Access, Op, Refusal, Type
 from pumice.host.types import FLOATS, QUANTIZED, Array, Precision
 from pumice.opset import checks, sampling
+from pumice.opset.logic import where
 from pumice.opset.operands import saturated
 
 _KERNEL_FUNCTIONS = ("silu", "gelu", "exp", "rsqrt", "relu", "sigmoid", "tanh")  # of `activate`
@@ -132,9 +133,9 @@ def _look_up_sums(cpu: Cpu, table: Table) -> None:
 def _in_one_table(chain: Expansion, curve: Function, low: float, high: float) -> Value:
     """Also tells the chain below which size a row of results can't be trusted."""
     table = float_table(curve, low, high)
-    where, miss = tables.worst_miss(table, curve, low, high)
+    point, miss = tables.worst_miss(table, curve, low, high)
     if miss > _WORST_MISS:
-        raise Refusal(f"one table can't follow its curve near {where:g}, so narrow its domain")
+        raise Refusal(f"one table can't follow its curve near {point:g}, so narrow its domain")
     result = chain.forms.look_up(chain.operand(limits=Bounds()), table)
     chain.faintest = table.least_resolved * STEP * result.unit
     chain.vanishing = min((high - low) / (len(INDICES) - 1), 1)
@@ -196,11 +197,14 @@ class Relu(_Activation):
 def relu(x: Any) -> Any:
     """max(x, 0)."""
     x = lift(x)
+    if x.dtype not in FLOATS + QUANTIZED:  # such as a matmul's int32 sums, which no table spans
+        return where(x > 0, x, 0)
     return make_node(Relu(*2 * [1 if x.dtype in QUANTIZED else None]), x)
 
 
 class Sigmoid(_Activation):
     name = "sigmoid"
+    keeps_float64 = True
     examples = ((lambda x: sigmoid(x), "float32[5, 37]"),)
 
     def curve(self, x: Array) -> Any:
@@ -217,6 +221,7 @@ def sigmoid(x: Any, *, in_scale: float | None = None, out_scale: float | None = 
 
 class Tanh(_Activation):
     name = "tanh"
+    keeps_float64 = True
     examples = ((lambda x: tanh(x), "float16[5, 37]"), (lambda x: tanh(x, **_SCALES), "int8[37]"))
 
     def curve(self, x: Array) -> Any:
@@ -395,8 +400,8 @@ def lut(
         too_large = is_float & (np.abs(values) > np.finfo(np.float32).max)
         failed = np.isnan(values) | too_large
         if (wrong := failed & np.logical_not(may_fail)).any():
-            where = f"{values[wrong][0]} at {inputs[wrong][0]:g}"
-            raise ValueError(f"lut: the function gives {where}; give a domain that avoids it")
+            found = f"{values[wrong][0]} at {inputs[wrong][0]:g}"
+            raise ValueError(f"lut: the function gives {found}; give a domain that avoids it")
         return np.where(failed, np.nan, values)
 
     points = _points(x.dtype, low, high, in_scale)

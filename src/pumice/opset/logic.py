@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.lower.host import Cpu
+from pumice.graph.arrays import as_array
+from pumice.graph.leaves import Constant
 from pumice.graph.node import Tensor, lift, make_node, method
 from pumice.graph.op import Access, Op, Type
 from pumice.host.types import FLOATS, Array, element_code
 from pumice.opset import checks
-from pumice.opset.operands import is_number, like_typed
+from pumice.opset.operands import like_typed, typed_number
 
 _RELATIONS = {"==": np.equal, "<": np.less, "<=": np.less_equal}  # in the kernel's order
+_FAR = 2**40  # beyond every integer of 32 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,22 +45,43 @@ class Compare(Op):
         cpu.call("compare", relation=list(_RELATIONS).index(self.relation), **fields)
 
 
-def _side(value: Any, other: Any) -> Tensor:
-    """As in NumPy, a Python number takes a float operand's type. Integers compare exactly."""
-    if type(value) not in (int, float):
+def _threshold(exact: Array, dtype: np.dtype[Any], relation: str, side: int) -> Array:
+    """Stands in for float64 values, and compares with any value of `dtype` as they do.
+
+    `side` is 1 on the right of the relation and -1 on its left. With that, the relation says which
+    way to round. For ==, a value that would be rounded becomes one that equals nothing.
+    """
+    way = side * {"==": 0, "<": 1, "<=": -1}[relation]
+    whole = np.ceil(exact) if way > 0 else np.floor(exact)
+    fails = np.isnan(exact) if way else whole != exact
+    if dtype not in FLOATS and dtype.itemsize < 8:
+        return np.array(np.where(fails, -side * _FAR, whole.clip(-_FAR, _FAR)), np.int64)
+    if dtype not in FLOATS and (np.abs(exact) < 2**63).all() and not fails.any():
+        return np.array(whole, np.int64)
+    near = exact.astype(np.float32)
+    if not way:
+        return np.where(near == exact, near, np.float32(np.nan))
+    is_short = near < exact if way > 0 else near > exact
+    return np.where(is_short, np.nextafter(near, np.float32(way * np.inf)), near)
+
+
+def _side(value: Any, other: Any, relation: str, side: int) -> Tensor:
+    """As in NumPy, a Python number takes a float operand's type. All else compares exactly."""
+    if isinstance(value, Tensor) or hasattr(value, "_as_tensor"):
         return lift(value)
-    dtype = lift(other).dtype
-    if dtype in FLOATS:
-        with np.errstate(all="ignore"):
-            rounded = np.array(value, np.float64).astype(dtype)
-        is_faithful = dtype == np.float32 and np.isfinite(rounded) and abs(rounded) >= 2.0**-126
-        return lift(float(value) if is_faithful else rounded)  # it may meet a float64
-    is_whole = abs(value) < 2**63 and value == int(value)
-    return lift(np.int64(value) if is_whole else float(value))
+    dtype, given = lift(other).dtype, as_array(value)
+    is_weak = type(value) in (int, float) and dtype in FLOATS
+    if not is_weak and given.dtype != np.float64:
+        return lift(value)
+    exact = np.array(given, np.float64, order="C")
+    with np.errstate(all="ignore"):
+        held = exact.astype(dtype) if is_weak else _threshold(exact, dtype, relation, side)
+    may_meet_float64 = held.dtype == np.float32
+    return Tensor(Constant(held, exact if may_meet_float64 else None), held.shape, held.dtype)
 
 
 def _compared(relation: str, a: Any, b: Any) -> Tensor:
-    return make_node(Compare(relation), _side(a, b), _side(b, a))
+    return make_node(Compare(relation), _side(a, b, relation, -1), _side(b, a, relation, 1))
 
 
 @method
@@ -106,9 +130,9 @@ def _mask(op: str, value: Any) -> Tensor:
 
 def where(mask: Any, a: Any, b: Any) -> Any:
     """a where the mask is true and b elsewhere, with broadcasting."""
-    if is_number(a) and is_number(b) and not isinstance(a + b, float | np.floating):
-        a = np.asarray(a, bool if isinstance(a, bool) and isinstance(b, bool) else np.int32)
     a, b = (np.asarray(x) if isinstance(x, bool) else x for x in (a, b))
+    if isinstance(a, int | np.integer) and isinstance(b, int | np.integer):
+        a = typed_number("where", a, np.dtype(np.int32))
     return make_node(Where(), mask, *like_typed("where", a, b, may_vanish=True))
 
 

@@ -16,6 +16,7 @@ from pumice.graph.node import Tensor, lift, make_node, method
 from pumice.graph.op import Access, Op, Type
 from pumice.host.types import FLOATS, Array, element_code
 from pumice.opset import checks
+from pumice.opset.logic import equal
 from pumice.opset.views import sliced
 
 
@@ -63,6 +64,8 @@ class Cast(Op):
 def astype(x: Tensor, dtype: Any) -> Tensor:
     # A float32 tensor may stand for float64 values, which a cast to float32 then rounds.
     may_be_wide = x.dtype == np.float32 and not isinstance(x.op, PackedWeight)
+    if may_be_wide and np.dtype(dtype) == bool:
+        return ~equal(x, 0)
     is_same = np.dtype(dtype) == x.dtype and not may_be_wide
     return x if is_same else make_node(Cast(np.dtype(dtype)), x)
 
@@ -114,6 +117,7 @@ class Take(Op):
     axis: int
     name = "take"
     operands = ("x", "indices")
+    keeps_float64 = True
     examples = (
         (lambda x, i: x[i], "float16[128, 5]", "int8[3, 4]"),
         (lambda x, i: x[1:, i], "int8[3, 256, 2]", "uint8[7]"),
@@ -150,9 +154,15 @@ class Take(Op):
         call.explain = lambda _: IndexError(problem)
 
 
+def _indices(value: Any) -> Tensor:
+    """An empty list has no type of its own."""
+    is_empty = isinstance(value, list | tuple) and not np.size(value)
+    return lift(np.array(value, np.int64) if is_empty else value)
+
+
 def take(x: Any, indices: Any, axis: int = 0) -> Any:
     """As `numpy.take`. Inside a compiled function, `x[indices]` does the same."""
-    return make_node(Take(axis), x, indices)
+    return make_node(Take(axis), x, _indices(indices))
 
 
 @method
@@ -169,7 +179,7 @@ def index(x: Tensor, key: Any) -> Tensor:
     if len(arrays) > 1 or joined[-1] - joined[0] >= len(joined):
         raise TypeError("an index takes one array, and integers only beside it: index in two steps")
     at = arrays[0]
-    indices, parts[at] = lift(parts[at]), slice(None)
+    indices, parts[at] = _indices(parts[at]), slice(None)
     if isinstance(indices.op, Constant) and indices.dtype == bool and indices.ndim == 1:
         mask = indices.op.value
     else:

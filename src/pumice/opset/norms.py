@@ -108,6 +108,7 @@ class LayerNorm(_OfRows):
     eps: float
     name = "layer_norm"
     operands = ("x", "weight", "bias")
+    keeps_float64 = True
     examples = (
         (
             lambda x, w, b: layer_norm(x, w, b, 0.1),
@@ -130,8 +131,8 @@ class LayerNorm(_OfRows):
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, in x's type. Either may be None."""
     x = lift(x)
-    weight = np.ones(x.shape[-1:], np.float32) if weight is None else weight
-    bias = np.zeros(x.shape[-1:], np.float32) if bias is None else bias
+    weight = np.ones(x.shape[-1:]) if weight is None else weight
+    bias = np.zeros(x.shape[-1:]) if bias is None else bias
     return make_node(LayerNorm(eps), x, weight, bias)
 
 

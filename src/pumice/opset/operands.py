@@ -13,10 +13,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def _number(op: str, value: Any, dtype: np.dtype[Any], may_vanish: bool) -> Tensor:
+def typed_number(op: str, value: Any, dtype: np.dtype[Any], may_vanish: bool = False) -> Tensor:
+    is_whole = isinstance(value, int | np.integer) and dtype not in FLOATS
     try:
         with np.errstate(all="ignore"):
-            number = np.array(value, np.float64).astype(dtype)
+            number = np.array(value, np.int64 if is_whole else np.float64).astype(dtype)
     except OverflowError:
         raise ValueError(f"{op}: {dtype} can't hold an integer of that size") from None
     if dtype in FLOATS:
@@ -42,7 +43,7 @@ def like_typed(op: str, a: Any, b: Any, *, may_vanish: bool = False) -> list[Ten
     counts = tensors and all(isinstance(x, Tensor | int | np.integer) for x in values)
     dtype = np.dtype(types[0] if types else np.int32 if counts else np.float32)
     return [
-        _number(op, x, dtype, may_vanish)
+        typed_number(op, x, dtype, may_vanish)
         if is_number(x)
         else (x.astype(dtype) if x.dtype == bool else x)
         for x in values

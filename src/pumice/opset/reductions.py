@@ -84,8 +84,17 @@ class RowSum(Op):
         cpu.call("row_sum", divisor=width if self.averages else 1, **fields)
 
 
-def _over(axis: Any, keepdims: bool, x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-    """Moves the axes to the end as one, and reduces that."""
+def _over(
+    reduce: Callable[[Tensor], Tensor],
+    x: Tensor,
+    axis: Any = None,
+    dtype: None = None,
+    out: None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """Moves the axes to the end as one, and reduces that. The arguments are `numpy.sum`'s."""
+    if dtype is not None or out is not None:
+        raise TypeError("a compiled reduction takes no dtype or out: cast x with .astype() first")
     given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     axes = [checks.axis("a reduction", one, x) for one in given]
     if len(set(axes)) < len(axes):
@@ -98,18 +107,18 @@ def _over(axis: Any, keepdims: bool, x: Tensor, reduce: Callable[[Tensor], Tenso
 
 
 @method
-def total(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return _over(axis, keepdims, x, lambda rows: make_node(RowSum(False), rows))
+def total(x: Tensor, *args: Any, **options: Any) -> Tensor:
+    return _over(lambda rows: make_node(RowSum(False), rows), x, *args, **options)
 
 
 @method
-def mean(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return _over(axis, keepdims, x, lambda rows: make_node(RowSum(True), rows))
+def mean(x: Tensor, *args: Any, **options: Any) -> Tensor:
+    return _over(lambda rows: make_node(RowSum(True), rows), x, *args, **options)
 
 
 @method
-def largest(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return _over(axis, keepdims, x, row_max)
+def largest(x: Tensor, axis: Any = None, **options: Any) -> Tensor:
+    return _over(row_max, x, axis, **options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +126,7 @@ class TopK(Op):
     k: int
     name = "top_k"
     access = Access.ROWS
+    keeps_float64 = True
     examples = (
         (lambda x: top_k(x, 4), "float16[3, 5, 37]"),
         (lambda x: top_k(x, 300)[1], "int8[300]"),

@@ -11,14 +11,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from pumice.compiler.view import View
 from pumice.errors import DeviceError
-from pumice.graph.arrays import basic_index, is_basic
+from pumice.graph.arrays import basic_index, is_basic, stand_in
 from pumice.graph.leaves import Memory
 from pumice.graph.node import Tensor, is_tracing
 from pumice.host.types import ELEMENTS, Array, Precision
 from pumice.runtime import dispatch
 from pumice.runtime.context import Context
 
-# From dlpack.h: the numbers of the CPU and of bfloat16, and where each capsule has its type's number.
+# From dlpack.h: the codes of the CPU and of bfloat16, and where each capsule has its type's code.
 _DLPACK_CPU, _DLPACK_BFLOAT = 1, 4
 _DLPACK_TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
@@ -101,7 +101,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return DeviceArray(self._allocation, self._array.swapaxes(first, second))
 
     def reshape(self, *shape: Any) -> Any:
-        wanted = np.broadcast_to(np.int8(0), self.shape).reshape(*shape).shape
+        wanted = stand_in(self.shape).reshape(*shape).shape
         if self._view().reshape(wanted):
             return DeviceArray(self._allocation, self._array.reshape(wanted))
         if is_tracing():
@@ -196,7 +196,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         values = self._values()
         if min(values.strides, default=0) < 0:  # on which PyTorch aborts the process
             if options.get("copy") is False:
-                raise BufferError("a reversed view of a device array can't be exported without a copy")
+                raise BufferError("a reversed device array can't be exported without a copy")
             values = values.copy()
         if self.dtype != Precision.BFLOAT16.dtype:
             return values.__dlpack__(**options)

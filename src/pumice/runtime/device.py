@@ -92,7 +92,7 @@ class Device:
         return KVCache(self._context, layers, kv_heads, head_dim)
 
     def compile(self, function: Callable[..., Any], place: str = "auto") -> Compiled:
-        """Compiles a function of arrays that uses `pumice.ops` and `+`, `*` and `@`.
+        """Compiles a function of arrays that uses `pumice.ops` and operators.
 
         `place` is "npu", which raises `PlacementError` for a node that can't run there, "cpu", or
         "auto", which goes by predicted cost.

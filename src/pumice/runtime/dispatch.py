@@ -33,7 +33,8 @@ _OF_SHAPES = (
     *(np.reshape, np.transpose, np.swapaxes, np.moveaxis, np.flip, np.split, np.array_split),
 )
 
-# While a function is being traced, these go to the operators of a tensor.
+# While a function is being traced, these go to the methods and operators of a tensor.
+_OF_TENSORS = (np.sum, np.mean, np.max)
 _TRACED: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -110,7 +111,7 @@ def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any
     """`__array_function__`."""
     if function.__name__ == "matmul":  # that of numpy.linalg
         return np.matmul(*args, **kwargs)
-    if function in _OF_SHAPES:
+    if function in _OF_SHAPES or (function in _OF_TENSORS and is_tracing()):
         return without_dispatch(function, args, kwargs)
     operands = _on_host(args, widened=function.__name__ in _PRODUCTS)
     result = without_dispatch(function, operands, {k: _on_host(v) for k, v in kwargs.items()})

@@ -72,8 +72,8 @@ class Graph:
         self.outputs: list[Tensor] = list(returned) if self.is_sequence else [returned]
         if not self.outputs or not all(isinstance(output, Tensor) for output in self.outputs):
             raise TypeError(
-                "a compiled function must return a tensor, or a tuple of them, "
-                f"computed from its arguments with pumice.ops and + * @; it returned {returned!r}"
+                "a compiled function must return a tensor, or a tuple of them, computed from its "
+                f"arguments with pumice.ops and operators; it returned {returned!r}"
             )
         self._nodes = ordered(self.outputs)
         own = {leaf for leaf in self.leaves if leaf is not None}
@@ -83,7 +83,9 @@ class Graph:
                 "a compiled function uses a tensor from another trace, which has no data here: "
                 "pass the value as an argument"
             )
-        given = [leaf for leaf, value in pairs if leaf is not None and is_wide(value)]
+        given = {
+            x: is_wide(value) for x, value in pairs if x is not None and isinstance(x.op, Memory)
+        }
         self.wide = WidePart(self._nodes if widens else [], self.outputs, given)
         # To save memory, a float64 array that NumPy won't need is kept only as float32.
         spare = [x for x in closed_over if x.size > 1 and x not in self.wide.nodes]
