@@ -15,6 +15,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 
+from pumice.compiler.pages import blank_notes
 from pumice.host import library, threads
 from pumice.host.call import Call
 from pumice.host.types import ATOM, Array, Precision
@@ -114,9 +115,14 @@ def product(rows: int, depth: int, columns: int, precision: Precision) -> Case:
 def attending(rows: int, tokens: int, heads: int = 9, kv_heads: int = 3, size: int = 64) -> Case:
     pages = filled((-(-tokens // 256) * kv_heads, 2, 256 * size), FLOAT16)
     scales, q = np.full(512, 0.01, np.float32), filled((rows, heads * size), FLOAT32)
-    table = np.array([(k.ctypes.data, v.ctypes.data, scales.ctypes.data) for k, v in pages])
-    _addressed.extend([pages, scales, table])
-    fields = {"pages": np.array([table.ctypes.data]), "cursor": np.array([tokens - rows, rows])}
+    notes = blank_notes((1,), size)
+    beside = scales.ctypes.data, notes.ctypes.data, 0
+    table = np.array([(k.ctypes.data, v.ctypes.data, *beside) for k, v in pages])
+    starts = np.array([page.ctypes.data for page in table[::kv_heads]])
+    batch = np.zeros((2, 7), np.int64)
+    batch[0, :5], batch[1, 2] = (tokens - rows, rows, 0, 1, starts.ctypes.data), rows
+    _addressed.extend([pages, scales, notes, table, starts, batch])
+    fields: dict[str, Any] = {"batch": np.array([batch.ctypes.data])}
     fields |= {"rows": rows, "heads": heads, "kv_heads": kv_heads, "head_dim": size, "scale": 0.01}
     call = Call("attention", causal=1, q=q, q_stride=q.strides[0], out=q.copy(), **fields)
     macs = q.size * (2 * tokens - rows + 1)

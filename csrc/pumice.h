@@ -64,6 +64,13 @@ typedef struct {
     int64_t first, count;
 } pm_piece;
 
+/* Which bodies an `Each` step runs. Without `numbers` it runs body 0, `count` times. The executor
+ * reads `count` again after every body, and keeps its place in `at`, where the bodies may read it. */
+typedef struct {
+    const int64_t *numbers;
+    int64_t count, at;
+} pm_list;
+
 /* Calls work(context, i) for each i below count, over the pool's threads. Any thread may call it;
  * while the pool is busy the caller does all of the work itself. */
 void pm_parallel(int64_t count, void (*work)(void *context, int64_t index), void *context);

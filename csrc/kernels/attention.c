@@ -15,18 +15,31 @@ enum {
     BLOCK_VALUES = BLOCK_ROWS * 128,
 };
 
-static int attend(const void *arguments);
+static int attend(const void *arguments, const pm_sequence *sequence);
 
-PM_KERNEL(attention, const pm_page *const *pages; const int64_t *cursor; int64_t skip;
-          int64_t causal; const float *q; int64_t q_stride; int64_t rows; int64_t heads;
-          int64_t kv_heads; int64_t head_dim; double scale; float *out;) {
+/* Gives zeros to the rows after the last sequence. Rows that aren't a prompt's go one at a time, so
+ * a drafted token gets the same bits as a decoded one. */
+PM_KERNEL(attention, const pm_sequence *const *batch; int64_t layer; int64_t skips_prompt;
+          int64_t skip; int64_t causal; const float *q; int64_t q_stride; int64_t rows;
+          int64_t heads; int64_t kv_heads; int64_t head_dim; double scale; float *out;) {
     if (a->head_dim < 1 || a->head_dim > LARGEST_HEAD || a->kv_heads < 1 || a->heads % a->kv_heads)
         return -EINVAL;
-    return attend(a);
+    const pm_sequence *s = *a->batch;
+    for (int error; s->cursor[COUNT]; s++) {
+        if (s->is_prompt && !a->skips_prompt && (error = attend(a, s))) return error;
+        for (int64_t i = 0; !s->is_prompt && i < s->cursor[COUNT]; i++) {
+            const pm_sequence token = {{s->cursor[START] + i, 1}, s->row + i, .pages = s->pages};
+            if ((error = attend(a, &token))) return error;
+        }
+    }
+    const int64_t live = most(0, least(a->rows, s->row - a->skip)), width = a->heads * a->head_dim;
+    memset(a->out + live * width, 0, (a->rows - live) * width * sizeof(float));
+    return 0;
 }
 
 typedef struct {
     const attention_args *a;
+    const pm_sequence *sequence;
     int64_t group, depth;
     int64_t rows; /* the live ones of a product */
     int64_t block_rows, chunks;
@@ -52,8 +65,10 @@ static int64_t column_of(const plan *p, int64_t head, int64_t row) {
     return (head * p->group + row % p->group) * p->a->head_dim;
 }
 
+static int64_t row_of(const plan *p, int64_t row) { return p->sequence->row + row / p->group; }
+
 static const float *query_of(const plan *p, int64_t head, int64_t row) {
-    return row_at(p->a->q + column_of(p, head, row), row / p->group, p->a->q_stride);
+    return row_at(p->a->q + column_of(p, head, row), row_of(p, row), p->a->q_stride);
 }
 
 static void begin_block(const plan *p, block *b) {
@@ -65,7 +80,7 @@ static void begin_block(const plan *p, block *b) {
         const float *q = query_of(p, b->head, b->row + row);
         vf *out = tile_row(b->queries, row, p->depth);
         EACH_VECTOR(a->head_dim, out[i / LANES * TILE_ROWS] = vget(q + i, n));
-        b->visible[row] = visible_tokens(a->cursor, a->skip, a->causal, query);
+        b->visible[row] = visible_tokens(p->sequence->cursor, a->skip, a->causal, query);
         b->states[row] = NO_SCORES;
     }
 }
@@ -94,7 +109,7 @@ static void multiply(int64_t rows, const vf *tiles, int64_t depth, const char *w
 static void attend_chunk(const plan *p, block *b, int64_t first) {
     _Alignas(CACHE_LINE) float scores[BLOCK_ROWS][CHUNK];
     vf weights[BLOCK_ROWS * CHUNK / LANES];
-    const pm_page *page = *p->a->pages + first / PAGE * p->a->kv_heads + b->head;
+    const pm_page *page = p->sequence->pages[first / PAGE] + p->a->layer * p->a->kv_heads + b->head;
     const int64_t token = first % PAGE, tokens = least(CHUNK, b->visible[b->rows - 1] - first);
     for (int64_t i = 0; i < tokens; i += PANEL)
         multiply(b->rows, b->queries, p->depth, key_at(page, p->depth, token + i, 0), p->depth,
@@ -122,7 +137,7 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
 
 static void write_row(const plan *p, int64_t head, int64_t row, const float *sums, float total) {
     const attention_args *a = p->a;
-    float *out = a->out + row / p->group * a->heads * a->head_dim + column_of(p, head, row);
+    float *out = a->out + row_of(p, row) * a->heads * a->head_dim + column_of(p, head, row);
     EACH_VECTOR(a->head_dim, vput(out + i, n, vget(sums + i, n) * (1 / total)));
 }
 
@@ -191,16 +206,16 @@ static int attend_few_rows(plan *p, int64_t tokens) {
     return 0;
 }
 
-static int attend(const void *arguments) {
+static int attend(const void *arguments, const pm_sequence *sequence) {
     const attention_args *a = arguments;
-    const int64_t live = most(0, least(a->rows, a->cursor[COUNT] - a->skip)),
-                  width = a->heads * a->head_dim;
-    memset(a->out + live * width, 0, (a->rows - live) * width * sizeof(float));
-    plan p = {.a = a, .group = a->heads / a->kv_heads, .depth = round_up(a->head_dim, HALF_RUN)};
+    const int64_t *cursor = sequence->cursor;
+    const int64_t live = most(0, least(a->rows, cursor[COUNT] - a->skip));
+    plan p = {.a = a, .sequence = sequence, .group = a->heads / a->kv_heads};
+    p.depth = round_up(a->head_dim, HALF_RUN);
     p.rows = live * p.group;
     if (p.rows == 0) return 0;
     if (p.rows <= FEW_ROWS)
-        return attend_few_rows(&p, visible_tokens(a->cursor, a->skip, a->causal, live - 1));
+        return attend_few_rows(&p, visible_tokens(cursor, a->skip, a->causal, live - 1));
     /* Smaller blocks repack more often, but a short prompt would leave threads idle without them.
      */
     const int64_t wanted = p.rows * a->kv_heads < 12 * BLOCK_ROWS ? BLOCK_ROWS / 2 : BLOCK_ROWS;

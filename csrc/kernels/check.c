@@ -18,7 +18,6 @@
 #include "kernels/rowwise.h"
 
 enum {
-    STEPS_MISSING = 1,
     BAND_OCTAVES = 29, /* from 2^-14 to 2^15 */
     LISTED_TERMS = 32, /* of a line's values that are not finite; any more give NaN */
 };
@@ -44,10 +43,9 @@ typedef struct {
 } packed_matrix;
 
 typedef struct {
-    int64_t first, count; /* the executor runs the passes between them, and reads `count` anew */
-    int64_t built;
+    pm_list list;        /* how many passes the executor runs, and which one it is at */
     const void *product; /* the arguments of the check that asked for passes */
-    int64_t done, a_bands;
+    int64_t a_bands;
 } pass_state;
 
 static int check(const void *arguments);
@@ -302,9 +300,8 @@ static int check(const void *arguments) {
     const int marks = all_marks(rows_of(p)) | all_marks(columns_of(p));
     const int wanted = marks & FAINT ? needs_passes(p) : 0;
     if (wanted < 0) return wanted;
-    if (p->passes) *p->passes = (pass_state){0, wanted, p->passes->built, p, 0, 1};
-    if (wanted) return p->passes->built ? 0 : STEPS_MISSING;
-    return marks & NOT_FINITE ? spread_not_finite(p) : 0;
+    if (p->passes) *p->passes = (pass_state){{.count = wanted}, p, 1};
+    return !wanted && marks & NOT_FINITE ? spread_not_finite(p) : 0;
 }
 
 /* Writes one band of each line as a dense row, with zeros for the line's other values. Returns how
@@ -332,12 +329,12 @@ PM_KERNEL(take_bands, pass_state *passes; float *a; float *b;) {
     const product *p = s->product;
     void *spare = pm_scratch(p->depth * sizeof(float));
     if (!spare) return -ENOMEM;
-    const int64_t a_band = s->done % s->a_bands, b_band = s->done / s->a_bands;
+    const int64_t a_band = s->list.at % s->a_bands, b_band = s->list.at / s->a_bands;
     const int64_t a_bands = take_band(p, rows_of(p), a_band, a->a, spare);
     const int64_t b_bands = a_band ? 0 : take_band(p, columns_of(p), b_band, a->b, spare);
-    if (s->done == 0) {
+    if (s->list.at == 0) {
         s->a_bands = a_bands;
-        s->count = a_bands * b_bands;
+        s->list.count = a_bands * b_bands;
     }
     return 0;
 }
@@ -346,18 +343,17 @@ PM_KERNEL(take_bands, pass_state *passes; float *a; float *b;) {
 PM_KERNEL(add_pass, pass_state *passes; const float *part;) {
     pass_state *s = a->passes;
     const product *p = s->product;
-    const bool last = s->done + 1 == s->count;
+    const bool last = s->list.at + 1 == s->list.count;
     for (int64_t row = 0; row < p->rows; row++) {
         float *out = row_at(p->out, row, p->out_stride);
         const float *addend = p->addend ? row_at(p->addend, row, p->addend_stride) : NULL;
         EACH_VECTOR(p->columns, {
             vf v = vget(a->part + row * p->columns + i, n);
-            if (s->done) v += vget(out + i, n);
+            if (s->list.at) v += vget(out + i, n);
             if (last && p->bias) v += vget(p->bias + i, n);
             if (last && addend) v += vget(addend + i, n);
             vput(out + i, n, v);
         });
     }
-    s->done++;
     return last ? spread_not_finite(p) : 0;
 }

@@ -5,6 +5,7 @@
  */
 #include "kernels/causal_conv.h"
 #include "kernels/delta.h"
+#include "kernels/pages.h"
 
 enum { VECTORS = 4, STRIP = VECTORS * LANES };
 
@@ -68,12 +69,7 @@ int delta_by_steps(const delta_inputs *in, int64_t index, float *out, float *fin
     return 0;
 }
 
-/* What changes from run to run of a program. Rows from `tokens` on are padding. */
-typedef struct {
-    int64_t tokens;
-    const float *before;
-    float *after;
-} cursor;
+static int advance(const void *arguments, const pm_sequence *s);
 
 static float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
@@ -82,34 +78,42 @@ static float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
  * holds the convolution's history and then each head's S; `before` is only read. `work` has room
  * for the channels and the gates of each row. */
 PM_KERNEL(delta_layer, const float *x; int64_t x_stride; int64_t gates; const float *weight;
-          const float *rate; const float *step_bias; const void *cursor; int64_t offset;
-          float *work; float *out; int64_t rows; int64_t taps; int64_t key_heads; int64_t heads;
-          int64_t key_dim; int64_t value_dim;) {
-    const cursor *at = a->cursor;
-    const int64_t tokens = at->tokens, heads = a->heads, values = heads * a->value_dim;
+          const float *rate; const float *step_bias; const pm_sequence *const *batch;
+          int64_t offset; float *work; float *out; int64_t rows; int64_t taps; int64_t key_heads;
+          int64_t heads; int64_t key_dim; int64_t value_dim;) {
+    const pm_sequence *s = *a->batch;
+    for (int error; s->cursor[COUNT]; s++)
+        if ((error = advance(a, s))) return error;
+    const int64_t values = a->heads * a->value_dim;
+    memset(a->out + s->row * values, 0, (a->rows - s->row) * values * sizeof(float));
+    return 0;
+}
+
+static int advance(const void *arguments, const pm_sequence *s) {
+    const delta_layer_args *a = arguments;
+    const float *x = row_at(a->x, s->row, a->x_stride);
+    const int64_t tokens = s->cursor[COUNT], heads = a->heads, values = heads * a->value_dim;
     const int64_t channels = 2 * a->key_heads * a->key_dim + values, past = a->taps - 1;
-    if (tokens < 1 || tokens > a->rows) return -EINVAL;
-    const float *before = at->before + a->offset;
-    float *after = at->after + a->offset, *g = a->work + tokens * channels;
+    const float *before = s->before + a->offset;
+    float *after = s->after + a->offset, *g = a->work + tokens * channels;
     float *beta = g + tokens * heads;
 
-    const int result = convolve(&(convolution){a->x, a->weight, before, a->work, a->x_stride, 1,
+    const int result = convolve(&(convolution){x, a->weight, before, a->work, a->x_stride, 1,
                                                tokens, channels, a->taps});
     if (result) return result;
     for (int64_t row = tokens; row < tokens + past; row++) {
         const float *kept =
-            row < past ? before + row * channels : row_at(a->x, row - past, a->x_stride);
+            row < past ? before + row * channels : row_at(x, row - past, a->x_stride);
         memcpy(after + (row - tokens) * channels, kept, channels * sizeof(float));
     }
     for (int64_t row = 0; row < tokens; row++) {
-        const float *logits = (float *)row_at(a->x, row, a->x_stride) + a->gates;
+        const float *logits = (float *)row_at(x, row, a->x_stride) + a->gates;
         for (int64_t i = 0; i < heads; i++) {
             beta[row * heads + i] = 1 / (1 + expf(-logits[i]));
             g[row * heads + i] = -a->rate[i] * softplus(logits[heads + i] + a->step_bias[i]);
         }
     }
-    memset(a->out + tokens * values, 0, (a->rows - tokens) * values * sizeof(float));
     const delta_inputs in = {a->work,      g,     beta,       before + past * channels, tokens,
                              a->key_heads, heads, a->key_dim, a->value_dim};
-    return delta_forward(&in, 1, true, a->out, after + past * channels);
+    return delta_forward(&in, 1, true, a->out + s->row * values, after + past * channels);
 }

@@ -15,14 +15,22 @@ static int attend_rows(const void *context, int64_t first, int64_t end);
 
 /* The queries show which elements of the keys are outliers. With `one_run` these are all the
  * queries that the keys will meet; otherwise each token's own query stands for the later ones. */
-PM_KERNEL(kv_append, const pm_page *const *pages; const int64_t *cursor; const float *k;
+PM_KERNEL(kv_append, const pm_sequence *const *batch; int64_t layer; const float *k;
           int64_t k_stride; const float *v; int64_t v_stride; int64_t kv_heads; int64_t head_dim;
           const float *q; int64_t q_stride; int64_t group; int64_t skip; int64_t one_run;
           double scale;) {
     if (a->head_dim > LARGEST_HEAD) return -EINVAL;
-    const int64_t start = a->cursor[START], count = a->cursor[COUNT];
-    const int64_t pages = count ? (start + count - 1) / PAGE - start / PAGE + 1 : 0;
-    return share(pages * a->kv_heads, 1, 16 * least(count, PAGE) * a->head_dim, append_pages, a);
+    for (const pm_sequence *s = *a->batch; s->cursor[COUNT]; s++) {
+        kv_append_args own = *a;
+        own.batch = &s;
+        own.q = (const float *)row_at(a->q, s->row, a->q_stride);
+        own.k = (const float *)row_at(a->k, s->row, a->k_stride);
+        own.v = (const float *)row_at(a->v, s->row, a->v_stride);
+        const int64_t start = s->cursor[START], count = s->cursor[COUNT];
+        const int64_t pages = (start + count - 1) / PAGE - start / PAGE + 1;
+        share(pages * a->kv_heads, 1, 16 * least(count, PAGE) * a->head_dim, append_pages, &own);
+    }
+    return 0;
 }
 
 static void write_token(const pm_page *page, int64_t depth, int64_t token, const uint16_t *key,
@@ -76,9 +84,11 @@ static void append_rows(const kv_append_args *a, const pm_page *page, int64_t he
     const int64_t width = a->head_dim, queries = a->group * width;
     uint16_t key[LARGEST_HEAD] = {0}, value[LARGEST_HEAD] = {0};
     float reach[LARGEST_HEAD];
-    if (a->one_run) find_reach(a, head, 0, a->cursor[COUNT] - a->skip, reach);
+    const int64_t *cursor = (*a->batch)->cursor;
+    if (a->one_run) find_reach(a, head, 0, cursor[COUNT] - a->skip, reach);
     float q_top = a->one_run ? magnitude(SCALE, reach, width) : 0;
-    int64_t token = (a->cursor[START] + first) % PAGE;
+    int64_t token = (cursor[START] + first) % PAGE;
+    if (head == 0) *page->unsynced = 1;
     forget_from(page->notes, token, width);
     for (int64_t row = first; row < end; row++, token++) {
         const float *k = row_at(a->k + head * width, row, a->k_stride);
@@ -104,29 +114,13 @@ static void append_rows(const kv_append_args *a, const pm_page *page, int64_t he
 
 static int append_pages(const void *context, int64_t first, int64_t end) {
     const kv_append_args *a = context;
-    const int64_t start = a->cursor[START];
+    const pm_sequence *s = *a->batch;
+    const int64_t start = s->cursor[START];
     for (int64_t index = first; index < end; index++) {
         const int64_t page = start / PAGE + index / a->kv_heads, head = index % a->kv_heads;
-        append_rows(a, *a->pages + page * a->kv_heads + head, head, most(0, page * PAGE - start),
-                    least(a->cursor[COUNT], (page + 1) * PAGE - start));
-    }
-    return 0;
-}
-
-PM_KERNEL(kv_clear, const pm_page *const *pages; int64_t kv_heads; int64_t head_dim; int64_t page;
-          int64_t first;) {
-    static const uint16_t zeros[LARGEST_HEAD];
-    if (a->head_dim > LARGEST_HEAD || a->first < 0 || a->first > PAGE) return -EINVAL;
-    const int64_t depth = round_up(a->head_dim, HALF_RUN), whole = round_up(a->first, HALF_RUN);
-    for (int64_t head = 0; head < a->kv_heads; head++) {
-        const pm_page *page = *a->pages + a->page * a->kv_heads + head;
-        for (int64_t token = a->first; token < whole; token++)
-            write_token(page, depth, token, zeros, zeros);
-        memset(key_at(page, depth, whole, 0), 0, 2 * (PAGE - whole) * depth);
-        for (int64_t dim = 0; dim < depth; dim += HALF_GROUP)
-            memset(value_at(page, whole, dim), 0, 2 * (PAGE - whole) * HALF_GROUP);
-        for (int64_t token = a->first; token < PAGE; token++)
-            page->scales[token] = page->scales[PAGE + token] = 0;
+        append_rows(a, s->pages[page] + a->layer * a->kv_heads + head, head,
+                    most(0, page * PAGE - start),
+                    least(s->cursor[COUNT], (page + 1) * PAGE - start));
     }
     return 0;
 }
@@ -144,8 +138,9 @@ typedef struct {
     int64_t stride;
 } query_rows;
 
-PM_KERNEL(softmax_page, const pm_page *const *pages; const int64_t *cursor; int64_t skip;
-          int64_t causal; int64_t page; int64_t head; int64_t kv_heads; int64_t rows; int64_t group;
+/* `page` is that of KV head `head`, and `number` says which of its sequence's pages it is. */
+PM_KERNEL(softmax_page, const pm_page *page; const int64_t *number; const int64_t *cursor;
+          int64_t skip; int64_t causal; int64_t head; int64_t rows; int64_t group;
           int64_t padded_rows; double scale; const float *q_scales; const pm_piece *scores;
           const pm_piece *weights; float *state; const query_rows *q; int64_t head_dim;) {
     return share(a->padded_rows, BLOCK_ROWS, 16 * PAGE, softmax_rows, a);
@@ -158,16 +153,16 @@ static const float *query_of(const softmax_page_args *a, int64_t row) {
 
 static void softmax_row(const softmax_page_args *a, int64_t row, float *scores, uint16_t *out) {
     row_state *state = (row_state *)a->state + row;
-    const running_softmax before = a->page ? state->softmax : NO_SCORES;
+    const running_softmax before = *a->number ? state->softmax : NO_SCORES;
     *state = (row_state){before, .correction = 1};
     const bool is_padding = row >= a->group * a->rows;
     const int64_t tokens =
         is_padding ? 0 : visible_tokens(a->cursor, a->skip, a->causal, row % a->rows);
-    const int64_t visible = most(0, least(PAGE, tokens - a->page * PAGE)),
+    const int64_t visible = most(0, least(PAGE, tokens - *a->number * PAGE)),
                   count = round_up(visible, LANES);
     memset(out + count, 0, 2 * (PAGE - count));
     if (!visible) return;
-    const pm_page *page = *a->pages + a->page * a->kv_heads + a->head;
+    const pm_page *page = a->page;
     if (page->notes->has_outliers)
         mend_scores(page, 0, count, query_of(a, row), a->q_scales[row], a->head_dim, a->scale,
                     scores);
@@ -176,7 +171,7 @@ static void softmax_row(const softmax_page_args *a, int64_t row, float *scores, 
     state->weight_scale = scale_for(SCALE, magnitude(SCALE, scores, count));
     encode(SCALE, scores, count, state->weight_scale, out);
     /* A board makes finite scores of a query that isn't finite. */
-    if (a->page == 0 && isinf(magnitude(QUANTIZE, query_of(a, row), a->head_dim)))
+    if (*a->number == 0 && isinf(magnitude(QUANTIZE, query_of(a, row), a->head_dim)))
         state->softmax.sum = NAN;
 }
 
@@ -185,7 +180,7 @@ static int softmax_rows(const void *context, int64_t first, int64_t end) {
     _Alignas(CACHE_LINE) float scores[BLOCK_ROWS][PAGE + CACHE_LINE / 4];
     _Alignas(CACHE_LINE) uint16_t weights[BLOCK_ROWS][PAGE];
     const int64_t tokens =
-        most(0, least(PAGE, a->cursor[START] + a->cursor[COUNT] - a->page * PAGE));
+        most(0, least(PAGE, a->cursor[START] + a->cursor[COUNT] - *a->number * PAGE));
     for (int64_t row = first; row < end; row += BLOCK_ROWS) {
         const int64_t rows = least(BLOCK_ROWS, end - row);
         const atom_block from = {&a->scores->atoms, row, rows, 0,
@@ -198,10 +193,9 @@ static int softmax_rows(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
-PM_KERNEL(attend_page, const pm_page *const *pages; const int64_t *cursor; int64_t skip;
-          int64_t causal; int64_t page; int64_t head; int64_t kv_heads; int64_t rows; int64_t group;
-          int64_t head_dim; const pm_piece *products; float *state; float *out;
-          int64_t out_stride;) {
+PM_KERNEL(attend_page, const pm_page *page; const int64_t *number; const int64_t *cursor;
+          int64_t skip; int64_t causal; int64_t rows; int64_t group; int64_t head_dim;
+          const pm_piece *products; float *state; float *out; int64_t out_stride;) {
     if (a->head_dim > LARGEST_HEAD) return -EINVAL;
     return share(a->group * a->rows, BLOCK_ROWS, 12 * a->head_dim, attend_rows, a);
 }
@@ -211,9 +205,9 @@ static void attend_row(const attend_page_args *a, int64_t row, const float *prod
     float *out =
         (float *)row_at(a->out, row % a->rows, a->out_stride) + row / a->rows * a->head_dim;
     const bool live = a->skip + row % a->rows < a->cursor[COUNT];
-    if (!live || a->page == 0) memset(out, 0, a->head_dim * sizeof(float));
+    if (!live || *a->number == 0) memset(out, 0, a->head_dim * sizeof(float));
     if (!live) return;
-    const bool last = a->page == (a->cursor[START] + a->cursor[COUNT] - 1) / PAGE;
+    const bool last = *a->number == (a->cursor[START] + a->cursor[COUNT] - 1) / PAGE;
     const float inverse = last ? 1 / state.softmax.sum : 1;
     EACH_VECTOR(a->head_dim, {
         const vf sum =
@@ -224,7 +218,7 @@ static void attend_row(const attend_page_args *a, int64_t row, const float *prod
 
 static int attend_rows(const void *context, int64_t first, int64_t end) {
     const attend_page_args *a = context;
-    const pm_page *page = *a->pages + a->page * a->kv_heads + a->head;
+    const pm_page *page = a->page;
     _Alignas(CACHE_LINE) float products[BLOCK_ROWS][LARGEST_HEAD + CACHE_LINE / 4];
     for (int64_t row = first; row < end; row += BLOCK_ROWS) {
         const atom_block from = {&a->products->atoms, row, least(BLOCK_ROWS, end - row), 0,
@@ -232,7 +226,7 @@ static int attend_rows(const void *context, int64_t first, int64_t end) {
         read_atoms(&from, products, sizeof products[0]);
         for (int64_t i = 0; page->notes->has_spoilt && i < from.rows; i++) {
             const int64_t seen = visible_tokens(a->cursor, a->skip, a->causal, (row + i) % a->rows);
-            spoil_sums(page, seen - a->page * PAGE, a->head_dim, products[i]);
+            spoil_sums(page, seen - *a->number * PAGE, a->head_dim, products[i]);
         }
         for (int64_t i = 0; i < from.rows; i++) attend_row(a, row + i, products[i]);
     }

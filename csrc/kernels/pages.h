@@ -39,10 +39,21 @@ typedef struct {
     void *values;  /* [K = PAGE][N = D] */
     float *scales; /* [2][PAGE]: the power of two of each token's key, then of its value */
     page_notes *notes;
+    int64_t *unsynced; /* whether the NPU may not see a write yet; a layer's heads share it */
 } pm_page;
 
 /* A cursor says which tokens this run appends. */
 enum { START, COUNT };
+
+/* One sequence of a batch, which is an array of them. One with no tokens ends it. */
+typedef struct {
+    int64_t cursor[2];
+    int64_t row; /* the first of the run's rows that is this sequence's */
+    int64_t is_prompt;
+    const pm_page *const *pages; /* for each PAGE tokens: [layer][KV head] */
+    const float *before;         /* the state of its recurrent layers, which is only read */
+    float *after;
+} pm_sequence;
 
 INLINE char *half_at(void *weights, int64_t depth, int64_t k, int64_t column) {
     const int64_t block = column / HALF_GROUP * depth + k - k % HALF_RUN;

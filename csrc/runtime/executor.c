@@ -3,6 +3,7 @@
  * The calling thread runs the CPU steps. A job is posted to its core's worker, which sleeps in the
  * blocking submit while the caller goes on. Without workers, a job runs where it is posted.
  */
+#include <errno.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -17,7 +18,7 @@
 #include "pumice.h"
 
 enum { CORES = 3, CALLER = CORES, QUEUE = 4, COUNTS = 5 };
-enum { CALL, POST, WAIT, LOOP };
+enum { CALL, POST, WAIT, EACH };
 
 /* A decoded token posts a job every few hundred microseconds, and a wake-up from sleep costs tens. */
 static const int64_t SPIN_NANOSECONDS = 200000;
@@ -26,13 +27,14 @@ typedef struct program program;
 
 typedef struct {
     const program *const *bodies;
-    const int64_t *start, *stop;
-} loop;
+    uint64_t body_count;
+    pm_list *list;
+} each;
 
 typedef struct {
     int64_t kind, core;
     pm_function function;
-    const void *operand; /* a kernel's struct, a job's program, or a loop */
+    const void *operand; /* a kernel's struct, a job's program, or an `each` */
     int64_t counts[COUNTS];
 } step;
 
@@ -112,6 +114,12 @@ static void await(counter *c, uint32_t target) {
 
 static void run(executor *e, const program *p, int64_t thread);
 
+static void fail(executor *e, const step *s, int64_t thread, int result) {
+    e->report->results[thread] = result;
+    e->report->failed[thread] = s->operand;
+    e->stopping = true;
+}
+
 static void call(executor *e, const step *s, int64_t thread) {
     report *r = e->report;
     const int64_t start = r->events ? now() : 0;
@@ -120,10 +128,18 @@ static void call(executor *e, const step *s, int64_t thread) {
         const int64_t index = r->event_count++;
         if (index < r->event_capacity) r->events[index] = (event){s->operand, thread, start, now()};
     }
-    if (result) {
-        r->results[thread] = result;
-        r->failed[thread] = s->operand;
-        e->stopping = true;
+    if (result) fail(e, s, thread, result);
+}
+
+static void run_each(executor *e, const step *s, int64_t thread) {
+    const each *x = s->operand;
+    pm_list *l = x->list;
+    for (l->at = 0; l->at < l->count && !e->stopping; l->at++) {
+        const uint64_t number = l->numbers ? l->numbers[l->at] : 0;
+        if (number < x->body_count)
+            run(e, x->bodies[number], thread);
+        else
+            fail(e, s, thread, -ENOENT);
     }
 }
 
@@ -143,9 +159,8 @@ static void run(executor *e, const program *p, int64_t thread) {
         for (int c = 0; c < COUNTS; c++) e->report->counts[thread][c] += s->counts[c];
         if (s->kind == CALL) {
             call(e, s, thread);
-        } else if (s->kind == LOOP) {
-            const loop *l = s->operand;
-            for (int64_t body = *l->start; body < *l->stop; body++) run(e, l->bodies[body], thread);
+        } else if (s->kind == EACH) {
+            run_each(e, s, thread);
         } else if (!e->worker_count) {
             if (s->kind == POST) run(e, s->operand, s->core);
         } else if (s->kind == POST) {

@@ -20,7 +20,9 @@ from support.numbers import product, random
 
 import pumice
 from pumice import ops
-from pumice.opset.hybrid import DeltaLayer, DeltaShape, States, sigmoid_gate
+from pumice.compiler.pages import Entry, Geometry
+from pumice.opset.hybrid import DeltaLayer, DeltaShape, sigmoid_gate
+from pumice.runtime.device import pool_on
 from pumice.runtime.remote.protocol import HEADER, VERSION, Kind, to_json
 
 A, B = random((4, 64), np.int8), random((64, 32), np.int8)
@@ -79,8 +81,8 @@ def use_everything(device):
     weight, cache, x = device.pack(B), device.kv_cache(2, 1, 32), device.asarray(random((4, 64)))
     wide, out = device.pack(random((64, 96)), "f16"), device.empty((4, 64), np.int32)
     shape, ones = DeltaShape(2, 1, 2, 8, 8), np.ones(2, np.float32)
-    states = States(shape.state_size)
-    delta = DeltaLayer(shape, random((2, shape.channels)), ones, ones, states, 0)
+    states = pool_on(device, Geometry(1, 1, 1, shape.state_size))
+    delta = DeltaLayer(shape, random((2, shape.channels)), ones, ones, states[0], 0)
 
     def layer(x, angles):
         qkv = (ops.rms_norm(x, np.ones(64, np.float32), 1e-5) @ wide).reshape(4, 3, 1, 32)
@@ -98,7 +100,8 @@ def use_everything(device):
         return ops.lut(y, np.sin, domain=(-4, 4)), ops.attention(q, q, q, causal=False)
 
     functions = device.compile(layer), device.compile(integers, "npu"), device.compile(floats)
-    states.point_at(4, 0, 1)
+    states.grow(1)
+    states.point_at([Entry(0, 4, [0])])
     with cache.appending(4):
         functions[0](x, random((4, 16)))
     functions[1](A)
@@ -107,8 +110,7 @@ def use_everything(device):
     functions[1].explain(A)
     weight.update(B)
     weight._tiles()
-    cache.truncate(1)
-    return functions, x, out, device.stats
+    return functions, cache, states, x, out, device.stats
 
 
 class Tapped:
@@ -277,11 +279,18 @@ def test_an_array_must_lie_inside_its_memory(tapped, change, message):
 
 @pytest.mark.parametrize(
     ("word", "value", "message"),
-    [(2, 253, "count"), (2, -1, "position"), (4, 5, "delta_layer"), (6, 0, "another state")],
+    [
+        (3, 253, "a page|twice"),
+        (3, -1, "position"),
+        (8, 1, "a page"),
+        (11, 5, "4 rows"),
+        (14, 0, "another state"),
+        (9, 0, "no more"),
+    ],
 )
-def test_a_position_must_lie_inside_its_cacheor_state(tapped, word, value, message):
+def test_a_position_must_lie_inside_its_cache_or_state(tapped, word, value, message):
     words = array("q", next(iter(tapped.runs.values()))[0])
-    assert list(words[2:]) == [0, 4, 4, 0, 1] and tapped.send(Kind.RUN, words.tobytes())
+    assert list(words[2:]) == 2 * [1, 0, 4, 1, 0, 1, 0] and tapped.send(Kind.RUN, words.tobytes())
     words[word] = value
     with pytest.raises((ValueError, pumice.PumiceError), match=message):
         tapped.link.connection.exchange(Kind.RUN, words.tobytes())

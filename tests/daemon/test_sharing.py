@@ -74,8 +74,10 @@ def test_nothing_of_one_client_shows_in_anothers_padding_or_new_arrays(daemon):
         cache, x = device.kv_cache(1, 1, 32), np.full((8, 1, 32), value, np.float32)
         f = device.compile(lambda x: ops.attention(x, x, x, cache=cache[0]) * 1, "cpu")
         g = device.compile(lambda x: ops.attention(x, x, x, cache=cache[0]))
-        with cache.appending(count):
-            rows = f(x)[1:], g(x)[1:]
+        rows = []
+        for function in (f, g):
+            with cache.appending(count):
+                rows.append(function(x)[1:])
         array = device.empty(8 * 32, np.float32)
         fresh, array[...] = array.numpy(), value
         return np.concatenate([*rows, fresh], axis=None), (f, g)

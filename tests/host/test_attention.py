@@ -25,33 +25,41 @@ def as_halves(x):
 
 
 class Cache:
-    """Random keys and values in pages whose unused parts are NaN."""
+    """Random keys and values in pages whose unused parts hold junk."""
 
     def __init__(self, tokens, kv_heads, head_dim):
         self.depth = -(-head_dim // 32) * 32
         shape = (-(-tokens // PAGE), kv_heads)
         self.keys, self.values = np.full((2, *shape, self.depth * PAGE), np.nan, np.float16)
+        self.values[:] = 65504
         self.scales = np.full((*shape, 2, PAGE), np.nan, np.float32)
         self.notes = blank_notes(shape, head_dim)
-        parts = (self.keys, self.values, self.scales, self.notes)
+        self.unsynced = np.zeros((*shape, 1), np.int64)
+        parts = (self.keys, self.values, self.scales, self.notes, self.unsynced)
         self.table = np.array([[x[at].ctypes.data for x in parts] for at in np.ndindex(shape)])
-        self.fields = {"pages": np.array([self.table.ctypes.data]), "kv_heads": kv_heads}
+        self.table = self.table.reshape(*shape, -1)
+        self.pages = np.array([page.ctypes.data for page in self.table])
         self.k, self.v = (floats((tokens, kv_heads + 1, head_dim), seed)[:, 1:] for seed in (1, 2))
         self.v *= np.exp(floats((tokens, 1, 1), 3))
         self.append()
+
+    def fields(self, start, count, is_prompt=True):
+        """Those of a batch of one sequence."""
+        self.batch = np.zeros((2, 7), np.int64)
+        self.batch[0, :5], self.batch[1, 2] = (
+            (start, count, 0, is_prompt, self.pages.ctypes.data),
+            count,
+        )
+        return {"batch": np.array([self.batch.ctypes.data]), "kv_heads": self.table.shape[1]}
 
     def append(self, scale=0.0):
         """Writes every token. Without a `scale` for the scores, no key has outliers."""
         tokens, _, head_dim = self.k.shape
         for start, end in (0, tokens // 3), (tokens // 3, tokens):
-            rows = {
-                "k": self.k[start:],
-                "v": self.v[start:],
-                "cursor": np.array([start, end - start]),
-            }
+            rows = {"k": self.k[start:], "v": self.v[start:], **self.fields(start, end - start)}
             strides = {"k_stride": self.k.strides[0], "v_stride": self.v.strides[0]}
             queries = {"q": rows["k"], "q_stride": self.k.strides[0], "group": 1, "scale": scale}
-            Call("kv_append", head_dim=head_dim, **rows, **strides, **queries, **self.fields).run()
+            Call("kv_append", head_dim=head_dim, **rows, **strides, **queries).run()
 
     def page(self, page, head):
         """Its keys and its values, each [token, dim]."""
@@ -74,11 +82,11 @@ class Cache:
         return out
 
 
-def on_cpu(cache, q, count, skip, causal, scale):
+def on_cpu(cache, q, count, skip, causal, scale, is_prompt=True):
     out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
-    fields = {"cursor": np.array([len(cache.k) - count, count]), "skip": skip, "causal": causal}
+    fields = cache.fields(len(cache.k) - count, count, is_prompt) | {"skip": skip, "causal": causal}
     fields |= {"rows": rows, "heads": heads, "head_dim": head_dim, "scale": scale}
-    Call("attention", q=q, q_stride=q.strides[0], out=out, **fields, **cache.fields).run()
+    Call("attention", q=q, q_stride=q.strides[0], out=out, **fields).run()
     return out
 
 
@@ -87,10 +95,9 @@ def by_pages(cache, q, count, skip, causal, scale):
     out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
     tokens, group = len(cache.k), heads // cache.k.shape[1]
     last, padded_rows = (tokens - 1) // PAGE, group * rows + 3
-    Call("kv_clear", head_dim=head_dim, page=last, first=tokens - last * PAGE, **cache.fields).run()
     state = np.full((padded_rows, 4), np.nan, np.float32)
     both = {"cursor": np.array([tokens - count, count]), "skip": skip, "state": state}
-    both |= {"rows": rows, "group": group, "causal": causal, "head_dim": head_dim} | cache.fields
+    both |= {"rows": rows, "group": group, "causal": causal, "head_dim": head_dim}
     for head, page in np.ndindex(heads // group, last + 1):
         own = slice(head * group, (head + 1) * group)
         queries = q[:, own].transpose(1, 0, 2).reshape(-1, head_dim)
@@ -104,11 +111,12 @@ def by_pages(cache, q, count, skip, causal, scale):
             "scale": scale,
         }
         fields |= {"q_scales": q_scales, "scores": table(scores), "weights": table(weights)}
-        Call("softmax_page", page=page, head=head, **fields, **both).run()
+        both |= {"page": cache.table[page, head], "number": np.array([page])}
+        Call("softmax_page", head=head, **fields, **both).run()
         assert not weights.read()[group * rows :].any()
         products = Atoms.of("cube", weights.read() @ values)
         fields = {"products": table(products), "out": out[:, own], "out_stride": out.strides[0]}
-        Call("attend_page", page=page, head=head, **fields, **both).run()
+        Call("attend_page", **fields, **both).run()
     return out
 
 
@@ -176,18 +184,25 @@ def test_threads_do_not_change_attention(rows, on_any_threads):
     on_any_threads(lambda: on_cpu(cache, q, rows, 0, True, 0.2))
 
 
-@pytest.mark.parametrize("first", [0, 32, 45, 256])
-def test_appended_tokens_stay_until_they_are_cleared(first):
+def test_tokens_are_stored_as_halves_with_a_scale_each():
     cache = Cache(2 * PAGE, 2, 40)
-    Call("kv_clear", head_dim=40, page=1, first=first, **cache.fields).run()
     for page, head, which in np.ndindex(2, 2, 2):
-        kept = first if page else PAGE
-        halves, scales = as_halves((cache.k, cache.v)[which][page * PAGE :, head][:kept])
+        halves, scales = as_halves((cache.k, cache.v)[which][page * PAGE :, head][:PAGE])
         assert np.array_equal(cache.page(page, head)[which], layouts.padded(halves, (PAGE, 64)))
-        assert np.array_equal(cache.scales[page, head, which], np.pad(scales, (0, PAGE - kept)))
+        assert np.array_equal(cache.scales[page, head, which], scales)
+    assert cache.unsynced[:, 0].all()
 
 
-@pytest.mark.parametrize("kernel", ["kv_append", "kv_clear", "attention", "attend_page"])
+def test_drafted_rows_get_the_bits_of_decoded_ones():
+    cache, q = Cache(260, 2, 32), floats((9, 6, 32))
+    drafted = on_cpu(cache, q, 9, 0, True, 0.2, is_prompt=False)
+    assert not np.array_equal(drafted, on_cpu(cache, q, 9, 0, True, 0.2))
+    for row in reversed(range(9)):
+        assert np.array_equal(on_cpu(cache, q[row : row + 1], 1, 0, True, 0.2)[0], drafted[row])
+        cache.k = cache.k[:-1]
+
+
+@pytest.mark.parametrize("kernel", ["kv_append", "attention", "attend_page"])
 def test_an_oversized_head_is_refused(kernel):
     with pytest.raises(PumiceError, match="Invalid argument"):
         Call(kernel, head_dim=513).run()

@@ -165,9 +165,12 @@ def test_a_layer_gives_the_same_bits_wherever_its_tokens_are_cut():
         for part in np.split(x, np.cumsum(counts)[:-1]):
             padded = np.pad(part, ((0, 2), (0, 0)), constant_values=np.nan)
             after, out = blank(state), np.full((len(padded), 4, 37), np.nan, np.float32)
-            cursor = np.array([len(part), state.ctypes.data, after.ctypes.data])
+            batch = np.zeros((2, 7), np.int64)
+            batch[0, 1] = batch[1, 2] = len(part)
+            batch[0, 5:] = state.ctypes.data, after.ctypes.data
             rows = {"x": padded, "x_stride": padded.strides[0], "rows": len(padded)}
-            places = {"cursor": cursor, "offset": 9, "work": blank(padded), "out": out}
+            places = {"batch": np.array([batch.ctypes.data]), "offset": 9}
+            places |= {"work": blank(padded), "out": out}
             Call("delta_layer", **rows, **places, **fields, **sizes).run()
             assert not out[len(part) :].any()
             state, outputs = after, [*outputs, out[: len(part)]]

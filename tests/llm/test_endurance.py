@@ -70,11 +70,12 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
     folder = save_tiny_model(tmp_path, "qwen3_5_text", **HYBRID)
     with pumice.open("emulator") as npu:
         runner, ids = runner_of(load(folder, device=npu)), random_ids(9)
-        cursor, executor = runner._network.recurrence.states.cursor, npu._context.backend.executor
+        pool, executor = runner._pool._held, npu._context.backend.executor
 
         def in_place(*arguments, run=executor.run):
-            if cursor[0] == 1 and arguments[1:]:
-                cursor[2] = cursor[1]
+            if pool.batch[0].rows == 1 and arguments[1:]:
+                words = pool._laid_out[0]
+                words[6] = words[5]
             run(*arguments)
 
         def decoded(faults):

@@ -1,23 +1,27 @@
-"""Keys and values in fixed pages of tokens, each page already in the NPU's weight layout.
+"""Keys and values in pages of 256 tokens, each page already in the NPU's weight layout.
+
+A `PagePool` owns numbered pages, and numbered slots for the state of recurrent layers. A program
+refers to the pool alone. Before a run, a `Batch` says which pages and slots each sequence has.
 
 A head's page is two packed fp16 weights, keys [D, PAGE] and values [PAGE, D], and a power-of-two
-scale for each token's key and value. Unused tokens are zero, so junk never meets a product.
+scale for each token's key and value. A page is never cleared: its values are always finite, and
+tokens that a query can't see get a weight of exactly zero.
 What fp16 can't carry of a page goes into its notes, which `csrc/kernels/pages.h` describes.
 """
 
 import mmap
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from pumice.compiler.backend import Backend
+from pumice.compiler.backend import HOST, Backend
 from pumice.driver.base import Buffer, Role
 from pumice.errors import OutOfMemoryError
-from pumice.host.call import Call
-from pumice.host.program import Loop, Program, Step
-from pumice.host.sizes import ceil_div, round_up
+from pumice.host.sizes import round_up
 from pumice.host.types import Array
 
 PAGE = 256
@@ -37,37 +41,55 @@ def blank_notes(shape: tuple[int, ...], head_dim: int) -> Array:
     return np.frombuffer(memory, np.uint8).reshape(*shape, size)
 
 
-class Pages:
-    """Programs read the cells here by address, so one program serves every position.
+class Entry(NamedTuple):
+    """A run appends `rows` tokens to a sequence that has `start`, and `pages` that hold them all.
 
-    With `scratch` the pages belong to one cached program, and count toward the bound on scratch.
+    Only a prompt's attention may run on the NPU, where a run has one prompt at most, as its first
+    entry. Other rows go to the CPU one by one, so their results don't depend on the batch.
     """
 
-    def __init__(
-        self, backend: Backend, layers: int, heads: int, head_dim: int, *, scratch: bool = False
-    ) -> None:
-        self.backend = backend
-        self._scratch = scratch
-        self.layers, self.heads, self.head_dim = layers, heads, head_dim
-        self.padded_dim = round_up(head_dim, 32)
-        self.matrix_bytes = 2 * PAGE * self.padded_dim
-        self.count = 0
-        self.cursor = np.zeros(4, np.int64)
-        """The first token and the count of this run, its last page + 1, and the next run's page."""
-        self.unsynced = np.zeros(layers, np.int64)
-        """Each layer's first page with writes that the NPU may not see."""
-        self.tables = np.zeros(layers, np.int64)
-        """The address of each layer's `pm_page` table."""
-        self.walks: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-        """The NPU's steps over these pages, by the queries that they serve. Programs hold them."""
-        self._flushes: dict[int, Loop] = {}
-        self._entries = np.zeros((layers, 0, heads, 4), np.int64)
-        self._places: dict[tuple[int, int, int], tuple[Buffer, int]] = {}
-        self._beside: list[Array] = []
+    start: int
+    rows: int
+    pages: Sequence[int]
+    is_prompt: bool = True
+    before: int = 0
+    """The slot with its recurrent state. One that was never written holds zeros."""
+    after: int = 1
+    """The slot that gets the new state. A failed run leaves the old one as it was."""
+
+
+Batch = Sequence[Entry]
+"""The sequences of one run. Their rows follow one another, and any further rows are padding."""
+
+
+class Geometry(NamedTuple):
+    layers: int
+    heads: int
+    head_dim: int
+    state_size: int = 0
+    """The floats in a slot."""
 
     @property
-    def nbytes(self) -> int:
-        return self.count * self.layers * self.heads * (2 * self.matrix_bytes + 8 * PAGE)
+    def page_bytes(self) -> int:
+        return self.layers * self.heads * PAGE * (4 * round_up(self.head_dim, 32) + 8)
+
+
+class PagePool:
+    """With `scratch` it belongs to one cached program, and counts toward the bound on scratch."""
+
+    def __init__(self, backend: Backend, geometry: Geometry, *, scratch: bool = False) -> None:
+        self.backend, self.geometry, self._scratch = backend, geometry, scratch
+        self.layers, self.heads, self.head_dim, _ = geometry
+        self.padded_dim = round_up(self.head_dim, 32)
+        self.matrix_bytes = 2 * PAGE * self.padded_dim
+        self.pages: list[Page] = []
+        self._slots: dict[int, Buffer] = {}
+        self.batch: Batch = ()
+        """That of the next run."""
+        self.cell = np.zeros(1, np.int64)
+        """The address of the batch, as an array of `pm_sequence`."""
+        self.walks: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+        """The NPU's steps over the pages, by the queries that they serve. Programs hold them."""
 
     def allocate(self, size: int, window: int, role: Role) -> Buffer:
         if self._scratch:
@@ -78,73 +100,56 @@ class Pages:
         """Which of the target's cores serves a head."""
         return head % len(self.backend.target.cores)
 
-    def locate(self, layer: int, page: int, head: int) -> tuple[Buffer, int]:
-        """Where a head's keys start. Its values follow them."""
-        return self._places[layer, page, head]
+    def grow(self, count: int) -> None:
+        """Adds pages of zeros until it has `count`."""
+        while len(self.pages) < count:
+            self.pages.append(Page(self))
 
-    def point_at(self, start: int, count: int) -> None:
-        """Makes room for `count` tokens from `start`, and tells programs to append them."""
-        stop = start + count
-        while self.count < ceil_div(stop, PAGE):
-            self._grow()
-        self.cursor[:] = (start, count, ceil_div(stop, PAGE), stop // PAGE)
+    def lay_out(self) -> None:
+        """Writes the batch as the kernels read it."""
+        words, tables, row = array("q"), [], 0
+        for start, rows, pages, is_prompt, *slots in self.batch:
+            tables.append(array("q", [self.pages[page].address for page in pages]))
+            table = tables[-1].buffer_info()[0]
+            words.extend((start, rows, row, is_prompt, table, *map(self._slot, slots)))
+            row += rows
+        words.extend((0, 0, row, 0, 0, 0, 0))
+        self._laid_out, self.cell[0] = (words, tables), words.buffer_info()[0]
 
-    def flush_steps(self, layer: int) -> list[Step]:
-        """Shows the NPU the pages of a layer that were written since it last saw them."""
-        first = self.unsynced[layer:]
-        loop = self._flushes.setdefault(layer, Loop(first.ctypes.data, self.cursor[2:].ctypes.data))
-        self._extend(layer)
-        return [loop, Call("copy_bytes", x=self.cursor[3:], out=first, size=first.itemsize)]
+    def _slot(self, number: int) -> int:
+        """A slot gets its memory when a run first names it."""
+        if not self.geometry.state_size:
+            return 0
+        if number not in self._slots:
+            size = round_up(4 * self.geometry.state_size, mmap.PAGESIZE)
+            self._slots[number] = self.allocate(size, HOST, Role.INPUT)
+        return self._slots[number].address
 
-    def extend(self) -> None:
-        """Lets the steps of `flush_steps` reach the pages that have come since."""
-        for layer in self._flushes:
-            self._extend(layer)
 
-    def _extend(self, layer: int) -> None:
-        loop = self._flushes[layer]
-        for page in range(len(loop.bodies), self.count):
-            buffers = dict.fromkeys(self.locate(layer, page, head)[0] for head in range(self.heads))
-            loop.append(Program([call for b in buffers for call in self.backend.flush(b.span())]))
+class Page:
+    """The memory of 256 tokens, in every layer and head of a pool."""
 
-    def clear(self, start: int, stop: int) -> None:
-        """Zeroes the tokens from `start` to the end of the page that holds token `stop` - 1."""
-        shape = {"kv_heads": self.heads, "head_dim": self.head_dim}
-        calls = [
-            Call("kv_clear", pages=self.tables[layer:], page=page, first=first, **shape)
-            for page in range(start // PAGE, min(ceil_div(stop, PAGE), self.count))
-            for first in (max(0, start - page * PAGE),)
-            for layer in range(self.layers)
-        ]
-        self.will_write(start)
-        # It follows failed runs and needs no NPU, so it passes the guard by.
-        self.backend.executor.run(Program(calls))
-
-    def will_write(self, start: int) -> None:
-        """Takes note that the tokens from `start` on need a sync again."""
-        np.minimum(self.unsynced, start // PAGE, out=self.unsynced)
-
-    def _grow(self) -> None:
+    def __init__(self, pool: PagePool) -> None:
+        shape = (pool.layers, pool.heads)
         by_window: dict[int, list[int]] = {}
-        for head in range(self.heads):
-            by_window.setdefault(self.backend.window(self.hand(head)), []).append(head)
-        scales = np.zeros((self.layers, self.heads, 2, PAGE), np.float32)
-        notes = blank_notes((self.layers, self.heads), self.head_dim)
-        entries = np.zeros((self.layers, 1, self.heads, 4), np.int64)
-        places = {}
-        for layer in range(self.layers):
-            self.backend.pace(())
+        for head in range(pool.heads):
+            by_window.setdefault(pool.backend.window(pool.hand(head)), []).append(head)
+        self._beside = np.zeros((*shape, 2, PAGE), np.float32), blank_notes(shape, pool.head_dim)
+        self.unsynced = np.zeros((pool.layers, 3), np.int64)
+        """A `pm_list` for each layer, whose count is 1 while the NPU may not see a write."""
+        self.table = np.zeros((*shape, 5), np.int64)
+        """A `pm_page` for each layer and head."""
+        self.address: int = self.table.ctypes.data
+        self.places: dict[tuple[int, int], tuple[Buffer, int]] = {}
+        """Where the keys of a layer and head start. Its values follow them."""
+        for layer in range(pool.layers):
+            pool.backend.pace(())
             for window, heads in by_window.items():
-                size = 2 * self.matrix_bytes
-                buffer = self.allocate(len(heads) * size, window, Role.WEIGHT)
+                size = 2 * pool.matrix_bytes
+                buffer = pool.allocate(len(heads) * size, window, Role.WEIGHT)
                 for index, head in enumerate(heads):
-                    places[layer, self.count, head] = (buffer, index * size)
+                    self.places[layer, head] = (buffer, index * size)
                     keys = buffer.address + index * size
-                    beside = (x[layer, head].ctypes.data for x in (scales, notes))
-                    entries[layer, 0, head] = (keys, keys + self.matrix_bytes, *beside)
-        self._places |= places
-        self._beside += (scales, notes)
-        entries = np.concatenate([self._entries, entries], axis=1)
-        tables = [layer.ctypes.data for layer in entries]
-        # In one statement, so that Ctrl-C can't leave programs reading freed tables.
-        self._entries, self.tables[:], self.count = entries, tables, self.count + 1
+                    beside = (*(x[layer, head] for x in self._beside), self.unsynced[layer, 1:])
+                    addresses = (x.ctypes.data for x in beside)
+                    self.table[layer, head] = (keys, keys + pool.matrix_bytes, *addresses)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler.backend import HOST, Backend
-from pumice.compiler.pages import PAGE, Pages
+from pumice.compiler.pages import PAGE, Geometry, PagePool
 from pumice.daemon import fields
 from pumice.daemon.graphs import Graph
 from pumice.daemon.holdings import Block, Held, Holdings, Weight
@@ -18,12 +18,10 @@ from pumice.daemon.programs import Built
 from pumice.daemon.region import Region, whole_pages
 from pumice.daemon.store import Store, identity
 from pumice.daemon.turns import Turn
-from pumice.driver.base import Role
 from pumice.errors import DeviceError
-from pumice.host.types import Array, named_type
+from pumice.host.types import named_type
 from pumice.isa.encoding import encoded_size
 from pumice.isa.task import Task
-from pumice.opset.hybrid import States
 from pumice.runtime.context import SCRATCH_BYTES
 from pumice.runtime.local import stats_of
 from pumice.runtime.remote import protocol
@@ -32,7 +30,7 @@ Reply = dict[str, Any] | None
 
 REQUESTS = (
     *("ping", "stats", "close", "free", "allocate", "write_weight", "read_weight"),
-    *("pages", "grow", "clear", "states", "compile", "explain"),
+    *("pool", "grow", "compile", "explain"),
 )
 
 # Estimates of the Python objects behind each, which also bound how many there can be.
@@ -136,42 +134,23 @@ class Client:
         resident.copy_to(protocol.tiles_in(memory, resident.shape, weight.dtype, weight.quant))
         return None
 
-    def pages(self, handle: Any, sizes: Any) -> Reply:
+    def pool(self, handle: Any, sizes: Any) -> Reply:
         number = self._holdings.unused(handle)
-        layers, heads, head_dim = fields.integers(sizes, "a cache's size", 1, 1 << 20)
-        charge = Charge(self.ledger, _HANDLE_BYTES + 32 * layers)
-        pages = Pages(self._backend, layers, heads, head_dim)
-        self._holdings.by_number[number] = Held(pages, charge)
+        geometry = Geometry(*fields.integers(sizes, "a cache's size"))
+        fields.integers(sizes[:3], "a cache's size", 1, 1 << 20)
+        charge = Charge(self.ledger, _HANDLE_BYTES)
+        self._holdings.by_number[number] = Held(PagePool(self._backend, geometry), charge)
         return None
 
     def grow(self, handle: Any, pages: Any) -> Reply:
-        cache, wanted = self._holdings.get(handle, Pages), fields.integer(pages, "a count of pages")
-        parts = cache.layers * cache.heads
+        pool, wanted = self._holdings.get(handle, PagePool), fields.integer(pages, "a count")
+        parts = pool.layers * pool.heads
         beside = parts * (8 * PAGE + _STEP_BYTES)  # a page's scales and tables
-        each = parts * 2 * cache.matrix_bytes + beside
-        self.ledger.require((wanted - cache.count) * each)
-        while cache.count < wanted:
-            stop = (cache.count + 1) * PAGE
-            self._backend.zones.with_room(partial(cache.point_at, 0, stop))
+        self.ledger.require((wanted - len(pool.pages)) * (parts * 2 * pool.matrix_bytes + beside))
+        while len(pool.pages) < wanted:
+            self._backend.zones.with_room(partial(pool.grow, len(pool.pages) + 1))
             self._holdings.by_number[handle].charge.add(beside, spent=True)
             self._pause()
-        return {"nbytes": cache.nbytes}
-
-    def clear(self, handle: Any, start: Any, stop: Any) -> Reply:
-        cache, start = self._holdings.get(handle, Pages), fields.integer(start, "a token")
-        cache.clear(start, fields.integer(stop, "a token", start))
-        return None
-
-    def states(self, handle: Any, size: Any) -> Reply:
-        number, backend = self._holdings.unused(handle), self._backend
-        buffers = []  # a charge lasts as long as its buffer
-
-        def allocate(size: int) -> Array:
-            buffers.append(backend.allocate(size, HOST, Role.INPUT))
-            return buffers[-1].data
-
-        states = States(fields.integer(size, "a state's size"), allocate)
-        self._holdings.by_number[number] = Held(states, Charge(self.ledger, _HANDLE_BYTES))
         return None
 
     def compile(self, handle: Any, mailbox: Any, offset: Any, size: Any) -> Reply:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pumice.compiler.pages import Pages
+from pumice.compiler.pages import PagePool
 from pumice.compiler.place import POLICIES, PREFER_NPU
 from pumice.compiler.view import View
 from pumice.daemon import fields
@@ -22,7 +22,6 @@ from pumice.graph.node import Tensor, lift, make_node, parts
 from pumice.host.call import Argument
 from pumice.host.types import Array
 from pumice.opset.attention import CacheLayer
-from pumice.opset.hybrid import States
 from pumice.runtime.remote.protocol import check_graph_size
 
 _T = TypeVar("_T")
@@ -48,11 +47,12 @@ class Graph:
         self._holdings, self._mailbox, self._pace, self._limit = holdings, mailbox, pace, limit
         self.extent = 0
         self.handles: set[int] = set()
-        self._stateful: dict[int, Pages | States] = {}
+        self.pools: dict[PagePool, None] = {}
+        """Those whose batches a run tells, in the order of their first use."""
         self._nodes: list[Tensor] = []
         self._read(**description)
 
-    def _read(self, nodes: Any, outputs: Any, destinations: Any, moving: Any, policy: Any) -> None:
+    def _read(self, nodes: Any, outputs: Any, destinations: Any, policy: Any) -> None:
         if policy not in (*POLICIES, PREFER_NPU):
             raise ValueError(f"place must be one of {', '.join(POLICIES)}")
         self.policy: str = policy
@@ -68,11 +68,6 @@ class Graph:
         wanted = [(output.shape, output.dtype) for output in self.outputs]
         if not wanted or wanted != [(view.shape, view.dtype) for view in self.destinations]:
             raise ValueError("each output needs a destination of its shape and type")
-        numbers = [fields.integer(x, "a handle") for x in fields.typed(moving, list, "moving")]
-        if sorted(numbers) != sorted(self._stateful):
-            raise ValueError("a graph must list each cache and state that it uses, once")
-        self.moving = [self._stateful[number] for number in numbers]
-        """Those whose positions a run tells, in order."""
 
     def _earlier(self, numbers: Any) -> list[Tensor]:
         last = len(self._nodes) - 1
@@ -96,8 +91,6 @@ class Graph:
     def _held(self, handle: Any, kind: type[_T]) -> _T:
         value = self._holdings.get(handle, kind)
         self.handles.add(handle)
-        if isinstance(value, Pages | States):
-            self._stateful[handle] = value
         return value
 
     def _view(self, handle: Any = None, **where: Any) -> View:
@@ -137,10 +130,8 @@ class Graph:
     def _setting(self, kind: str, content: Any) -> Any:
         if kind == "cache":
             handle, layer = fields.integers(content, "a cache")
-            pages = self._held(handle, Pages)
-            return CacheLayer(pages, fields.integer(layer, "a layer", 0, pages.layers - 1))
-        if kind == "states":
-            return self._held(content, States)
+            self.pools[pool := self._held(handle, PagePool)] = None
+            return CacheLayer(pool, fields.integer(layer, "a layer", 0, pool.layers - 1))
         if kind not in ("float32", "float64"):
             raise ValueError(f"no kind of setting is called {kind[:40]!r}")
         return self._constant(content).view(kind)

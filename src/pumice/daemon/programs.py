@@ -1,34 +1,32 @@
 """A client's compiled graph, cut into stretches between which other clients have their turns."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.compile import compile_graph
-from pumice.compiler.pages import PAGE, Pages
+from pumice.compiler.pages import PAGE, Batch, Entry, PagePool
 from pumice.daemon import fields
 from pumice.daemon.graphs import Graph
 from pumice.daemon.holdings import Block
 from pumice.daemon.ledger import Charge
-from pumice.host.program import Loop, Post, Program, Repeat, Step, Wait, complete
-from pumice.opset.hybrid import States
+from pumice.host.program import Each, Post, Program, Step, Wait, complete
 from pumice.runtime.explain import explain
 
 STRETCH_MACS = 1 << 29
 
 _ELEMENT_MACS = 64  # take about as long as the CPU's pass over one element
 _SIZES = ("rows", "width", "count", "size", "heads", "head_dim")  # among a kernel's fields
-_SLOTS = 16
 
 
 def _work(step: Step) -> int:
     """Roughly, in MACs."""
-    if isinstance(step, Wait | Repeat):
+    if isinstance(step, Wait) or (isinstance(step, Each) and step.is_rare):
         return 0
     if isinstance(step, Post):
         return step.counts.npu_macs
-    if isinstance(step, Loop) or step.kernel.name == "attention":  # a cache may be of any length
+    if isinstance(step, Each) or step.kernel.name == "attention":  # a cache may be of any length
         return STRETCH_MACS // 2
     slots = step.kernel.slots
     elements = math.prod(step.fields[slots[name]] for name in _SIZES if name in slots)
@@ -50,29 +48,28 @@ def stretches(program: Program) -> list[Program]:
     return [Program(steps[a:b]) for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]
 
 
-def _point(moving: Sequence[Pages | States], words: Sequence[int]) -> None:
-    if len(words) != sum(2 if isinstance(each, Pages) else 3 for each in moving):
-        raise ValueError("a run must give the position of each cache and state, and no more")
-    given = iter(words)
-    for each in moving:
-        if isinstance(each, Pages):
-            start = fields.integer(next(given), "a cache's position", 0, each.count * PAGE)
-            each.point_at(
-                start, fields.integer(next(given), "a count", 0, each.count * PAGE - start)
-            )
-        else:
-            tokens = fields.integer(next(given), "a count")
-            before, after = (fields.integer(next(given), "a slot", 0, _SLOTS - 1) for _ in "ba")
-            if before == after:
-                raise ValueError("a run must write another state than it reads")
-            each.point_at(tokens, before, after)
+def _read_batch(pool: PagePool, words: Iterator[int]) -> Batch:
+    def read(name: str, low: int = 0, high: int = fields.LARGEST) -> int:
+        return fields.integer(next(words, -1), name, low, high)
+
+    batch = []
+    for _ in range(read("a count of sequences")):
+        start, rows = read("a cache's position"), read("a count of rows", 1)
+        is_prompt, before, after = read("a flag", 0, 1), read("a slot"), read("a slot")
+        pages = [read("a page", 0, len(pool.pages) - 1) for _ in range(0, start + rows, PAGE)]
+        if len(set(pages)) < len(pages):
+            raise ValueError("a sequence lists a page twice")
+        if before == after:
+            raise ValueError("a run must write another state than it reads")
+        batch.append(Entry(start, rows, pages, bool(is_prompt), before, after))
+    return batch
 
 
 class Built:
     """`handles` name what it holds. It must go when any of those goes, or changes its place."""
 
     def __init__(self, backend: Backend, graph: Graph, charge: Charge) -> None:
-        self._backend, self._extent, self._moving = backend, graph.extent, graph.moving
+        self._backend, self._extent, self._pools = backend, graph.extent, graph.pools
         self.handles, self.charge = graph.handles, charge
         self._executable = compile_graph(backend, graph.outputs, graph.destinations, graph.policy)
         self._stretches = stretches(self._executable.program)
@@ -82,10 +79,13 @@ class Built:
     def explanation(self) -> str:
         return explain(self._executable, self._backend.target)
 
-    def run(self, mailbox: Block, positions: Sequence[int], pause: Callable[[], None]) -> None:
+    def run(self, mailbox: Block, batches: Sequence[int], pause: Callable[[], None]) -> None:
         fields.require_inside(self._extent, mailbox.size)
-        if positions or self._moving:
-            _point(self._moving, positions)
+        words = iter(batches)
+        for pool in self._pools:
+            pool.batch = _read_batch(pool, words)
+        if next(words, None) is not None:
+            raise ValueError("a run must give the batch of each pool, and no more")
         for prepare in self._executable.before_run:
             prepare()
         complete(lambda: self._run_stretches([mailbox.address], pause))

@@ -85,9 +85,9 @@ class Executor:
 
     def _error(self, program: Program) -> BaseException:
         """Of several, an interrupt comes first, and last a fault, which alone is tried again."""
-        calls = program.calls_by_address()
+        steps = program.steps_by_address()
         failures = zip(self._report.failed, self._report.results, strict=True)
-        errors = [calls[address].error(result) for address, result in failures if result]
+        errors = [steps[address].error(result) for address, result in failures if result]
         return min(errors, key=lambda e: (isinstance(e, Exception), isinstance(e, FaultError)))
 
     def _run_timed(self, program: Program, arguments: Sequence[int]) -> list[Event]:
@@ -99,5 +99,5 @@ class Executor:
             self._run(program, arguments)
         finally:
             report.events = None
-        calls = program.calls_by_address()
+        calls = {step.address: step for step in program.walk() if isinstance(step, Call)}
         return [Event(calls[key], *rest) for key, *rest in events[: report.event_count].tolist()]

@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from pumice.errors import PumiceError
 from pumice.host.call import NOTHING, Call, Counts
+from pumice.host.types import Array
 
-_CALL, _POST, _WAIT, _LOOP = range(4)
+_CALL, _POST, _WAIT, _EACH = range(4)
 
 
 def _address(table: "array[int]") -> int:
@@ -28,40 +29,36 @@ class Wait(NamedTuple):
     core: int
 
 
-@dataclass(eq=False)
-class Loop:
-    """Runs bodies[start:stop], reading both bounds from int64 cells at each run.
+class Each:
+    """Runs the bodies whose numbers are listed in memory when a run reaches this step.
 
-    Bodies may be added between runs, so a program can follow a growing KV cache.
+    `cells` is a `pm_list` of `csrc/pumice.h`: the address of the numbers, their count, and the
+    executor's place among them. Bodies are numbered from 0, and may be added between runs.
     """
 
-    start_address: int
-    stop_address: int
+    is_rare = False
+    """Whether most runs list nothing."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, cells: Array, *bodies: "Program") -> None:
+        self._cells, self._table = cells, array("q")
+        self._header = array("q", (0, 0, cells.ctypes.data))
         self.bodies: list[Program] = []
-        self._table = array("q")
-        self._header = array("q", (0, self.start_address, self.stop_address))
+        for body in bodies:
+            self.append(body)
 
     def append(self, body: "Program") -> None:
-        table = self._table + array("q", (body.address,))
+        table, bodies = self._table + array("q", (body.address,)), [*self.bodies, body]
+        head = array("q", (_address(table), len(table)))
         # In one statement, so that Ctrl-C can't leave the header pointing at a freed table.
-        self._header[0], self._table, self.bodies = _address(table), table, [*self.bodies, body]
+        self._header[:2], self._table, self.bodies = head, table, bodies
 
     @property
     def address(self) -> int:
         return _address(self._header)
 
-
-class Repeat(Loop):
-    """Runs one body as many times as the stop cell says, which is usually none.
-
-    The body may raise that number while it runs. It is built only when a run first needs it.
-    """
-
-    def fill(self, body: "Program", most: int) -> None:
-        table = array("q", (body.address,)) * most
-        self._header[0], self._table, self.bodies = _address(table), table, [body]
+    def error(self, result: int) -> Exception:
+        """What a run raises if it lists a number that has no body."""
+        return PumiceError("a program lists steps that were never built")
 
 
 class MissingStepsError(Exception):
@@ -80,7 +77,7 @@ def complete(run: Callable[[], None]) -> None:
             missing.build()
 
 
-Step = Call | Post | Wait | Loop
+Step = Call | Post | Wait | Each
 
 
 class Program:
@@ -101,7 +98,7 @@ class Program:
             elif isinstance(step, Wait):
                 self._table.extend((_WAIT, step.core, 0, 0, *NOTHING))
             else:
-                self._table.extend((_LOOP, 0, 0, step.address, *NOTHING))
+                self._table.extend((_EACH, 0, 0, step.address, *NOTHING))
         self._header = array("q", (_address(self._table), len(self.steps)))
         self._header.extend((_address(self._patches), len(self._patches) // 3))
 
@@ -110,19 +107,19 @@ class Program:
         return _address(self._header)
 
     def walk(self) -> Iterator[Step]:
-        """Every step, those of jobs and loops included."""
+        """Every step, those of jobs and bodies included."""
         for step in self.steps:
             yield step
             if isinstance(step, Post):
                 yield from step.job.walk()
-            elif isinstance(step, Loop):
+            elif isinstance(step, Each):
                 for body in step.bodies:
                     yield from body.walk()
 
     def counts(self) -> Counts:
-        """What a run counts when each loop runs all of its bodies."""
+        """What a run counts when every body runs once."""
         each = [step.counts for step in self.walk() if isinstance(step, Call | Post)]
         return Counts(*map(sum, zip(*each, strict=True)))
 
-    def calls_by_address(self) -> dict[int, Call]:
-        return {step.address: step for step in self.walk() if isinstance(step, Call)}
+    def steps_by_address(self) -> dict[int, Call | Each]:
+        return {step.address: step for step in self.walk() if isinstance(step, Call | Each)}

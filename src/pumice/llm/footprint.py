@@ -27,7 +27,7 @@ def needed_memory(folder: Folder, quant: str, copies: int = 1) -> int:
 
 def _device_memory(config: DecoderConfig, quant: str, copies: int = 1) -> int:
     forms = matrix_forms(config.tensors, quant, lambda name: np.dtype(np.float32))
-    return copies * packed_bytes(forms) + STATES * config.network(Loader()).state_size * 4
+    return copies * packed_bytes(forms) + STATES * config.network(Loader()).geometry.state_size * 4
 
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:

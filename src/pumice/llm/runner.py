@@ -11,12 +11,14 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from pumice.compiler.pages import PAGE
+from pumice.compiler.pages import PAGE, Entry
 from pumice.errors import ModelError
 from pumice.graph.node import Tensor
+from pumice.host.sizes import ceil_div
 from pumice.host.types import Floats
 from pumice.nn.decoder import Decoder
-from pumice.runtime.device import Device
+from pumice.nn.recurrence import Recurrence
+from pumice.runtime.device import Device, pool_on
 
 # Called with the work done so far and the work in all.
 Progress = Callable[[int, int], None]
@@ -51,16 +53,17 @@ def chunk_sizes(position: int, count: int) -> list[int]:
 
 class Runner:
     def __init__(self, network: Decoder, device: Device) -> None:
-        cache = device.kv_cache(*network.cache_shape)
+        pool = pool_on(device, network.geometry)
 
         def body(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            return network.body(x, cos, sin, cache)
+            return network.body(x, cos, sin, pool)
 
         def step(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             return network.head(body(x, cos, sin))
 
         self._network = network
-        self._cache = cache
+        self._pool = pool
+        self._recurrence = Recurrence() if network.geometry.state_size else None
         self._body = device.compile(body)
         self._head = device.compile(network.head)
         self._step = device.compile(step)
@@ -76,7 +79,7 @@ class Runner:
 
     @property
     def is_recurrent(self) -> bool:
-        return self._network.recurrence is not None
+        return self._recurrence is not None
 
     def make_repeatable(self) -> None:
         """From now on a prompt's logits don't depend on what came before it.
@@ -112,8 +115,8 @@ class Runner:
                         progress(start - reused, len(ids) - reused)
                     hidden = self._run(self._body, ids[start : start + size], bucket(size))
                     self._prefilled = len(self._ids)
-                if self._network.recurrence and stop in marks:
-                    self._network.recurrence.snapshot()
+                if self._recurrence and stop in marks:
+                    self._recurrence.snapshot()
             logits = self._checked(self._head(hidden[-1:]))[0]
             if progress:
                 progress(len(ids) - reused, len(ids) - reused)
@@ -179,19 +182,19 @@ class Runner:
 
     def _keep(self, count: int) -> int:
         """Keeps as many of the first `count` tokens as it can, and returns how many."""
-        if self._network.recurrence:
-            count = self._network.recurrence.rewind(count)
+        if self._recurrence:
+            count = self._recurrence.rewind(count)
         del self._ids[count:]
         self._prefilled = min(self._prefilled, count)
-        self._cache.truncate(min(count, self._cache.length))
         return count
 
     def _run(self, function: Callable[..., Floats], ids: Sequence[int], rows: int) -> Floats:
         x = self._network.embedding(ids)
         cos, sin = self._network.config.rope.cos_sin(len(self._ids), len(ids))
-        recurrence = self._network.recurrence
-        advancing = recurrence.advancing(len(ids)) if recurrence else nullcontext()
-        with self._cache.appending(len(ids)), advancing:
+        start, count, recurrence = len(self._ids), len(ids), self._recurrence
+        self._pool.grow(pages := ceil_div(start + count, PAGE))
+        with recurrence.advancing(count) if recurrence else nullcontext((0, 1)) as slots:
+            self._pool.point_at([Entry(start, count, range(pages), rows > 1, *slots)])
             result = function(_padded(x, rows), _padded(cos, rows), _padded(sin, rows))
         self._ids += ids
         return result[: len(ids)]

@@ -16,7 +16,7 @@ from pumice.nn.decoder import Block, DecoderConfig, Recurrent, count_layers
 from pumice.nn.layers import Linear, RMSNorm
 from pumice.nn.loader import Loader
 from pumice.opset.attention import CacheLayer
-from pumice.opset.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, States, sigmoid_gate
+from pumice.opset.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, sigmoid_gate
 from pumice.store.settings import Settings
 
 _KINDS = {"linear_attention": True, "full_attention": False}
@@ -75,7 +75,9 @@ class DeltaNet:
         self.norm = RMSNorm(load / "norm", shape.value_dim, config.norm_eps)
         self.output = Linear(load, shape.values, {"out_proj": config.hidden_size})
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, memory: tuple[States, int]) -> Tensor:
+    def __call__(
+        self, x: Tensor, cos: Tensor, sin: Tensor, memory: tuple[CacheLayer | None, int]
+    ) -> Tensor:
         projected, shape = self.inputs(x), self.shape
         rule = DeltaLayer(shape, self.taps, self.rate, self.step_bias, *memory)
         gate = projected[:, shape.channels : shape.channels + shape.values]

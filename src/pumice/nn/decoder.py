@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from pumice.compiler.pages import Geometry
 from pumice.graph.node import Tensor
 from pumice.nn.layers import MLP, Embedding, Linear, RMSNorm
 from pumice.nn.loader import Listing, Loader
-from pumice.nn.recurrence import Recurrence
 from pumice.nn.rope import Rope, read_rope
-from pumice.runtime.kv_cache import KVCache
+from pumice.runtime.kv_cache import Pool
 from pumice.store.settings import Settings
 
 # The two tensors that a model with a tied head stores only once.
@@ -33,7 +33,7 @@ class KeysAndValues(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """The state of a layer that remembers `size` floats. It is given `States` and its offset."""
+    """The state of a layer that remembers `size` floats. It is given a cache and an offset."""
 
     size: int
 
@@ -146,20 +146,19 @@ class Decoder:
         states = [layer.state for layer in self.layers]
         cached = [state for state in states if isinstance(state, KeysAndValues)]
         cached = cached or [KeysAndValues(config.kv_heads, config.head_dim)]
-        self.cache_shape = (len(cached), *cached[0])
-        """The layers, heads and head size of its KV cache, which needs at least one layer."""
-        self.state_size = sum(state.size for state in states if isinstance(state, Recurrent))
-        self.recurrence = Recurrence(self.state_size) if self.state_size else None
+        state_size = sum(state.size for state in states if isinstance(state, Recurrent))
+        self.geometry = Geometry(len(cached), *cached[0], state_size)
+        """That of its pool, which needs at least one layer."""
 
-    def body(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
-        """From embeddings to the head's input. Without a cache, the rows are a whole sequence."""
+    def body(self, x: Tensor, cos: Tensor, sin: Tensor, pool: Pool | None) -> Tensor:
+        """From embeddings to the head's input. Without a pool, the rows are a whole sequence."""
         cache_layer = offset = 0
         for layer in self.layers:
-            if self.recurrence and isinstance(layer.state, Recurrent):
-                x = layer(x, cos, sin, (self.recurrence.states, offset))
+            if isinstance(layer.state, Recurrent):
+                x = layer(x, cos, sin, (pool[0], offset) if pool else (None, 0))
                 offset += layer.state.size
             else:
-                x = layer(x, cos, sin, cache and cache[cache_layer])
+                x = layer(x, cos, sin, pool and pool[cache_layer])
                 cache_layer += 1
         return x
 

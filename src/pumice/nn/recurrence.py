@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pumice.opset.hybrid import States
-
 SNAPSHOTS = 4
 STATES = SNAPSHOTS + 2
 """The most that are held at once."""
@@ -24,8 +22,7 @@ class _State(NamedTuple):
 class Recurrence:
     """All of its states are of starts of one sequence, so their lengths tell them apart."""
 
-    def __init__(self, size: int) -> None:
-        self.states = States(size)
+    def __init__(self) -> None:
         self._empty = self._current = _State(0, 0)
         self._snapshots: dict[int, _State] = {}
 
@@ -42,14 +39,10 @@ class Recurrence:
         self._snapshots = dict(list(kept.items())[-SNAPSHOTS:])
 
     @contextmanager
-    def advancing(self, tokens: int) -> Iterator[None]:
-        """Inside, one run takes in its first `tokens` rows. After an exception nothing changed."""
+    def advancing(self, tokens: int) -> Iterator[tuple[int, int]]:
+        """Gives the slots that one run reads and writes. An exception changes nothing."""
         before = self._current
         taken = {state.slot for state in (self._empty, before, *self._snapshots.values())}
         after = next(slot for slot in itertools.count() if slot not in taken)
-        try:
-            self.states.point_at(tokens, before.slot, after)
-            yield
-        finally:
-            self.states.point_at(0, 0, 0)
+        yield before.slot, after
         self._current = _State(before.tokens + tokens, after)

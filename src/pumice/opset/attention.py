@@ -74,14 +74,28 @@ def rope(x: Any, cos: Any, sin: Any) -> Any:
 class CacheLayer:
     """What `ops.attention` takes as `cache`. The last two fields are the runtime's."""
 
-    pages: Any
+    pool: Any
     layer: int
     context: Any = None
     appends: Any = None
 
 
+class Remembering(Op):
+    """An op whose `cache` may keep a state for each sequence between calls."""
+
+    cache: CacheLayer | None
+
+    @property
+    def resource(self) -> object:
+        return self.cache and self.cache.pool
+
+    @property
+    def owner(self) -> object:
+        return self.cache and self.cache.context and self.cache.context.site.owner
+
+
 @dataclass(frozen=True, eq=False)
-class Attention(Op):
+class Attention(Remembering):
     """`scale` includes those of an int8 q and k."""
 
     causal: bool
@@ -95,14 +109,6 @@ class Attention(Op):
         (lambda q, k, v: attention(q, k, v), "float32[5, 4, 24]", *2 * ["float32[300, 2, 24]"]),
         (lambda q, k: attention(q, k, -k, causal=False, bound=6), *2 * ["float16[9, 2, 16]"]),
     )
-
-    @property
-    def resource(self) -> object:
-        return self.cache and self.cache.pages
-
-    @property
-    def owner(self) -> object:
-        return self.cache and self.cache.context and self.cache.context.site.owner
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Type:
         shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
@@ -127,7 +133,7 @@ class Attention(Op):
         if self.cache is not None:
             if not isinstance(self.cache, CacheLayer):
                 raise TypeError("attention: give one layer of a KV cache, as cache[layer]")
-            if k.shape != (held := (len(q), self.cache.pages.heads, self.cache.pages.head_dim)):
+            if k.shape != (held := (len(q), *self.cache.pool.geometry[1:3])):
                 raise ValueError(
                     f"attention: this cache takes k and v of shape {held}, not {k.shape}"
                 )

@@ -1,13 +1,14 @@
 """The two ops that only hybrid language models have: Gated DeltaNet, and a sigmoid gate."""
 
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pumice.compiler.lower.attention import Follower
 from pumice.compiler.lower.host import Cpu
+from pumice.compiler.pages import Geometry
 from pumice.compiler.target import Target
 from pumice.graph.node import Tensor, make_node
 from pumice.graph.op import Access, Op, Type, Work
@@ -15,6 +16,7 @@ from pumice.host.types import FLOATS, Array, Precision
 from pumice.isa.geometry import Workload
 from pumice.opset import checks
 from pumice.opset.activations import Sigmoid
+from pumice.opset.attention import CacheLayer, Remembering
 
 _LARGEST_SIZE = 1 << 20
 _sigmoid = Sigmoid(None, None).curve
@@ -44,50 +46,24 @@ class DeltaShape(NamedTuple):
         return (self.taps - 1) * self.channels + self.key_dim * self.values
 
 
-class States:
-    """What recurrent layers remember, in numbered slots. A run reads one and writes another.
-
-    A slot gets its memory, which starts as zeros, from the process that first runs on it.
-    """
-
-    def __init__(self, size: int, allocate: Callable[[int], Array] | None = None) -> None:
-        self.size = size
-        """The floats in a slot."""
-        self.position = (0, 0, 0)
-        """Of the next run: its tokens, and the slots of the state before and after it."""
-        self.cursor = np.zeros(3, np.int64)
-        """The position as the kernel reads it, with addresses."""
-        self._allocate = allocate or (lambda size: np.zeros(size, np.uint8))
-        self._slots: dict[int, Array] = {}
-
-    def point_at(self, tokens: int, before: int, after: int) -> None:
-        self.position = (tokens, before, after)
-
-    def prepare(self) -> None:
-        tokens, *numbers = self.position
-        for number in numbers:
-            if number not in self._slots:
-                self._slots[number] = self._allocate(4 * self.size)
-        self.cursor[:] = tokens, *(self._slots[number].ctypes.data for number in numbers)
-
-
 def _example(x: Tensor) -> Tensor:
     shape, rates = DeltaShape(4, 2, 4, 8, 16), np.linspace(0.1, 1, 4, dtype=np.float32)
     weight = np.sin(np.arange(4 * shape.channels, dtype=np.float32)).reshape(4, -1)
-    states = States(shape.state_size)
-    states.point_at(len(x), 0, 1)
-    return DeltaLayer(shape, weight, rates, rates + 1, states, 0)(x)
+    return DeltaLayer(shape, weight, rates, rates + 1, None, 0)(x)
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaLayer(Op):
-    """Its settings are the fields that the kernel `delta_layer` describes."""
+class DeltaLayer(Remembering):
+    """Its settings are the fields that the kernel `delta_layer` describes.
+
+    The state lies in the slots of `cache`'s pool. Without one, the rows are a whole sequence.
+    """
 
     shape: DeltaShape
     weight: Array
     rate: Array
     step_bias: Array
-    states: States
+    cache: CacheLayer | None
     offset: int
     name = "delta_layer"
     examples = ((_example, "float32[9, 110]"),)
@@ -111,7 +87,9 @@ class DeltaLayer(Op):
             is_dense = isinstance(array, np.ndarray) and array.flags.c_contiguous
             if not is_dense or array.shape != size or array.dtype != np.float32:
                 raise ValueError(f"delta_layer: a parameter isn't dense float32{list(size)}")
-        room = self.states.size - shape.state_size if isinstance(self.states, States) else -1
+        room = 0 if self.cache is None else -1
+        if isinstance(self.cache, CacheLayer):
+            room = self.cache.pool.geometry.state_size - shape.state_size
         if not 0 <= checks.integer(self.name, "offset", self.offset) <= room:
             raise ValueError("delta_layer: the layer's state lies outside the slot")
         return Type((len(x), shape.heads, shape.value_dim), np.float32)
@@ -138,11 +116,12 @@ class DeltaLayer(Op):
 
     def cpu(self, cpu: Cpu) -> None:
         (rows, width), shape = cpu.view().shape, self.shape
-        cpu.builder.before_run[self.states] = self.states.prepare
+        own = Geometry(0, 1, 1, shape.state_size)
+        pool = Follower.of(cpu.builder, self.cache.pool if self.cache else None, rows, own).pool
         fields = cpu.rows(width=width) | shape._asdict() | {"out": cpu.out().address}
         work = cpu.builder.temporary((rows, shape.channels + 2 * shape.heads), np.float32)
         fields |= {"weight": self.weight, "rate": self.rate, "step_bias": self.step_bias}
-        fields |= {"cursor": self.states.cursor, "offset": self.offset, "work": work.address}
+        fields |= {"batch": pool.cell, "offset": self.offset, "work": work.address}
         macs = self.counts(cpu.node)["MACs"]
         cpu.call("delta_layer", cpu_macs=macs, gates=width - 2 * shape.heads, **fields)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pumice.compiler.backend import Backend
+from pumice.compiler.pages import Geometry
 from pumice.compiler.place import POLICIES
 from pumice.graph.arrays import as_array, native
 from pumice.host.executor import Event
@@ -15,7 +16,7 @@ from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.compiled import Compiled, matmul_on
 from pumice.runtime.context import Context
-from pumice.runtime.kv_cache import KVCache
+from pumice.runtime.kv_cache import KVCache, Pool
 from pumice.runtime.site import Site, Stats
 from pumice.runtime.weight import Weight
 
@@ -144,6 +145,10 @@ def timeline(device: Device) -> Iterator[list[Event]]:
         yield events
     finally:
         executor.timeline = None
+
+
+def pool_on(device: Device, geometry: Geometry) -> Pool:
+    return Pool(device._context, geometry)
 
 
 def memory_limit_of(device: Device) -> int | None:

@@ -5,9 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from pumice.compiler.pages import PAGE, Batch, Entry, Geometry
+from pumice.host.sizes import ceil_div
 from pumice.opset.attention import CacheLayer
 from pumice.runtime.appends import Appends
 from pumice.runtime.context import Context
+
+
+class Pool:
+    """The handle of a `PagePool`, here or in the daemon. Its user decides who has which page."""
+
+    def __init__(self, context: Context, geometry: Geometry, appends: Appends | None = None):
+        self.geometry, self._context, self._appends = geometry, context, appends
+        self.count = 0
+        """Of its pages."""
+        with context as site:
+            self._held = site.pool(geometry)
+        context.tie(self, self._held)
+
+    def __getitem__(self, layer: int) -> CacheLayer:
+        layer = range(self.geometry.layers)[operator.index(layer)]
+        return CacheLayer(self._held, layer, self._context, self._appends)
+
+    def grow(self, count: int) -> None:
+        if count > self.count:
+            with self._context as site:
+                site.with_room(lambda: self._held.grow(count))
+            self.count = count
+
+    def point_at(self, batch: Batch) -> None:
+        """Says what the next runs append."""
+        self._held.batch = batch
 
 
 class KVCache:
@@ -19,10 +47,8 @@ class KVCache:
             raise ValueError("a KV cache needs at least one layer, head and dimension")
         self._context = context
         self._length = 0
-        with context as site:
-            self._pages = site.pages(layers, kv_heads, head_dim)
         self._appends = Appends(layers)
-        context.tie(self, self._pages)
+        self._pool = Pool(context, Geometry(layers, kv_heads, head_dim), self._appends)
 
     @property
     def length(self) -> int:
@@ -31,11 +57,10 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return self._pages.nbytes
+        return self._pool.count * self._pool.geometry.page_bytes
 
     def __getitem__(self, layer: int) -> CacheLayer:
-        layer = range(self._pages.layers)[operator.index(layer)]
-        return CacheLayer(self._pages, layer, self._context, self._appends)
+        return self._pool[layer]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a KV cache can't be copied or pickled: fill another with the same tokens")
@@ -56,32 +81,29 @@ class KVCache:
         count = operator.index(count)
         if count < 1:
             raise ValueError(f"append at least one token, not {count}")
-        pages, appends = self._pages, self._appends
+        pool, appends = self._pool, self._appends
         mine: set[int] = set()
         try:
-            with self._context as site:
+            with self._context:
                 self._require_idle("append to")
                 start, appends.written = self._length, mine
-                site.with_room(lambda: pages.point_at(start, count))
+                pool.grow(pages := ceil_div(start + count, PAGE))
+                pool.point_at([Entry(start, count, range(pages))])
             try:
                 yield
                 with self._context:  # a call that was submitted inside still reads the position
                     if appends.written:
                         appends.commit(start)
                         self._length = start + count
-                    else:
-                        pages.clear(start, start + count)  # of what a call that failed has left
             except BaseException:
                 self._length = start
                 appends.truncate(start)
-                if not self._context.closed:
-                    with self._context:
-                        pages.clear(start, start + count)
+                self._context.finish_submitted()
                 raise
         finally:
             if appends.written is mine:
                 appends.written = None
-                pages.point_at(0, 0)
+                pool.point_at(())
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
@@ -91,6 +113,5 @@ class KVCache:
         if length < self._length:
             with self._context:
                 self._require_idle("truncate")
-                self._pages.clear(length, self._length)
                 self._length = length
                 self._appends.truncate(length)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.compile import Executable, compile_graph
-from pumice.compiler.pages import Pages
+from pumice.compiler.pages import Geometry, PagePool
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident, Source
@@ -101,8 +101,8 @@ class LocalSite(Site):
     ) -> Resident:
         return Resident(self._backend, source, format_of(dtype, quant), spread=spread)
 
-    def pages(self, layers: int, heads: int, head_dim: int) -> Pages:
-        return Pages(self._backend, layers, heads, head_dim)
+    def pool(self, geometry: Geometry) -> PagePool:
+        return PagePool(self._backend, geometry)
 
     def compile(
         self, outputs: Sequence[Tensor], destinations: Sequence[View], policy: str

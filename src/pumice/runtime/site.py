@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pumice.compiler.backend import Backend
+from pumice.compiler.pages import Batch, Geometry
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.view import View
 from pumice.compiler.weights import Source
@@ -53,17 +54,13 @@ class HeldWeight(Protocol):
     def copy_to(self, tiles: Tiles) -> None: ...
 
 
-class HeldPages(Protocol):
-    """What a `KVCache` needs of `Pages`."""
+class HeldPool(Protocol):
+    """What a `Pool` needs of `PagePool`."""
 
-    layers: int
-    heads: int
-    head_dim: int
+    geometry: Geometry
+    batch: Batch
 
-    @property
-    def nbytes(self) -> int: ...
-    def point_at(self, start: int, count: int) -> None: ...
-    def clear(self, start: int, stop: int) -> None: ...
+    def grow(self, count: int) -> None: ...
 
 
 class Runnable(Protocol):
@@ -136,7 +133,7 @@ class Site(ABC):
     ) -> HeldWeight: ...
 
     @abstractmethod
-    def pages(self, layers: int, heads: int, head_dim: int) -> HeldPages: ...
+    def pool(self, geometry: Geometry) -> HeldPool: ...
 
     @abstractmethod
     def compile(

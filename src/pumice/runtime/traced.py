@@ -49,7 +49,7 @@ class Traced:
         held, position = [owner], 0
         for leaf, value in zip(graph.leaves, arguments, strict=True):
             if leaf is None:
-                held.append(getattr(value, "pages", None))
+                held.append(getattr(value, "pool", None))
             elif _travels(value):
                 view = View.of(value)._replace(address=Argument(position))
                 leaves[leaf] = Tensor(Memory(view), view.shape, view.dtype)

@@ -1,17 +1,19 @@
 """Attention over paged keys and values, with memory linear in the context."""
 
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice.compiler.builder import Builder
 from pumice.compiler.lower.page_walk import BLOCK_ROWS, PageWalk, Queries, heads_per_tile
-from pumice.compiler.pages import PAGE, Pages
+from pumice.compiler.pages import PAGE, Entry, Geometry, PagePool
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.graph.node import Tensor
 from pumice.graph.op import Work
+from pumice.host.program import Each, Program
 from pumice.host.sizes import ceil_div, cut, even_step, round_up
 from pumice.host.types import Array, Precision
 from pumice.isa.geometry import Workload
@@ -40,12 +42,12 @@ class _Block(NamedTuple):
     skip: int
     causal: bool
 
-    def cursor(self, start: int, count: int) -> tuple[int, int, int, int]:
-        """`PageWalk.cursor` in a run that appends `count` tokens from `start`."""
+    def cursor(self, start: int, count: int) -> tuple[int, int, int]:
+        """Its position, live rows and pages, in a run that appends `count` tokens from `start`."""
         live = len(range(count - self.skip)[self.rows.start : self.rows.stop])
         # A block sees the tokens up to its own end, which without a mask is the last token.
         end = start + (self.skip + self.rows.start + live if self.causal else count)
-        return end - live, live, 0, ceil_div(end, PAGE) if live else 0
+        return end - live, live, ceil_div(end, PAGE) if live else 0
 
 
 def _blocks(node: Tensor) -> list[_Block]:
@@ -72,36 +74,52 @@ def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Work:
     )
 
 
-class _Follower:
-    """Brings a program's attention nodes up to date with their cache, before each run."""
+class Follower:
+    """Brings a program's nodes up to date with their pool and its batch, before each run."""
 
-    def __init__(self, pages: Pages) -> None:
-        self._pages = pages
-        self._built = pages.count
-        self.rows = math.inf
+    def __init__(self, pool: PagePool) -> None:
+        self.pool, self._built, self._rows = pool, len(pool.pages), math.inf
         self.walks: set[PageWalk] = set()
         self.cursors: dict[_Block, Array] = {}
-        self.macs: dict[tuple[bool, int], int] = {}
+        """`PageWalk.cursor`, then a `pm_list` whose count is whether the block has live rows."""
+        self.macs: Counter[tuple[bool, int]] = Counter()
         """For one query and token, by whether they are on the NPU and by `skip`."""
 
+    @staticmethod
+    def of(builder: Builder, pool: PagePool | None, rows: int, geometry: Geometry) -> "Follower":
+        """Without a pool, a node's rows are a whole sequence, written over the last call's."""
+        if pool is None:
+            pool = PagePool(builder.backend, geometry, scratch=True)
+            pool.grow(ceil_div(rows, PAGE) if geometry.layers else 0)
+            pool.batch = [Entry(0, rows, range(len(pool.pages)))]
+        follower = builder.before_run.setdefault(pool, Follower(pool))
+        assert isinstance(follower, Follower)
+        follower._rows = min(follower._rows, rows)
+        return follower
+
     def __call__(self) -> None:
-        pages = self._pages
-        start, count = pages.cursor[:2].tolist()
-        if not 0 < count <= self.rows:
+        pool, batch = self.pool, self.pool.batch
+        if not 0 < sum(entry.rows for entry in batch) <= self._rows:
             raise ValueError(
                 "attention: call the function inside `with cache.appending(count)`, "
-                f"with a count from 1 to its {self.rows} rows"
+                f"with a count from 1 to its {self._rows} rows"
             )
-        pages.will_write(start)  # an earlier run may have appended, and synced, these same tokens
-        if self._built < pages.count:
-            pages.extend()
+        if self.walks and any(entry.is_prompt for entry in batch[1:]):
+            raise ValueError("attention: on the NPU, only a batch's first entry may be a prompt")
+        pool.lay_out()
+        if self._built < len(pool.pages):
             for walk in self.walks:
                 walk.extend()
-            self._built = pages.count
+            self._built = len(pool.pages)
+        start, count, pages, is_prompt, *_ = batch[0]
+        self._numbers = np.array(pages if self.walks else (), np.int64)
         for block, cursor in self.cursors.items():
-            cursor[:] = block.cursor(start, count)
+            position, live, seen = block.cursor(start, count if is_prompt else 0)
+            cursor[:] = (position, live, self._numbers.ctypes.data, seen, 0, 0, live > 0, 0)
         for (on_npu, skip), macs in self.macs.items():
-            pages.backend.varying_macs[on_npu] += macs * (count - skip) * (start + count)
+            for start, count, _, is_prompt, *_ in batch:
+                work = macs * (count - skip) * (start + count)
+                pool.backend.varying_macs[on_npu and is_prompt] += work
 
 
 def _as_floats(builder: Builder, x: View, scale: float) -> View:
@@ -119,20 +137,13 @@ def lower(builder: Builder, node: Tensor) -> View:
     on_npu, scales = node.on_npu, {"q": 1, "k": 1, "v": node.op.settings["v_scale"]}
     views = {n: _as_floats(builder, builder.views[x], scales[n]) for n, x in node.inputs.items()}
     (rows, heads, head_dim), (tokens, kv_heads, _) = node.shape, views["k"].shape
-    pages: Pages | None = _cached(node)
-    if pages is None:  # the keys and values of this call alone, written over the last call's
-        pages = Pages(builder.backend, 1, kv_heads, head_dim, scratch=True)
-        pages.point_at(0, tokens)
-    follower = builder.before_run.setdefault(pages, _Follower(pages))
-    assert isinstance(follower, _Follower)
-    follower.rows = min(follower.rows, tokens)
-    kind = (on_npu, tokens - rows)
-    follower.macs[kind] = follower.macs.get(kind, 0) + 2 * heads * head_dim
+    follower = Follower.of(builder, _cached(node), tokens, Geometry(1, kv_heads, head_dim))
+    follower.macs[on_npu, tokens - rows] += 2 * heads * head_dim
 
     q = builder.rows(views["q"], heads * head_dim)
     k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
-    cache: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim, "cursor": pages.cursor}
-    cache["pages"] = pages.tables[_layer(node) :]
+    cache: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim, "layer": _layer(node)}
+    cache["batch"] = follower.pool.cell
     queries: dict[str, Any] = {"q": q.address, "q_stride": q.strides[0], "skip": tokens - rows}
     queries["scale"] = node.op.settings["scale"]
     builder.call(
@@ -148,12 +159,14 @@ def lower(builder: Builder, node: Tensor) -> View:
     )
     out = builder.result(node)
     if on_npu:
-        _walk_blocks(builder, node, pages, follower, q, out)
-        return out
+        _walk_blocks(builder, node, follower, q, out)
+        if not _cached(node):
+            return out
     builder.call(
         "attention",
         **cache,
         **queries,
+        skips_prompt=on_npu,
         causal=node.op.settings["causal"],
         rows=rows,
         heads=heads,
@@ -162,20 +175,19 @@ def lower(builder: Builder, node: Tensor) -> View:
     return out
 
 
-def _walk_blocks(
-    builder: Builder, node: Tensor, pages: Pages, follower: _Follower, q: View, out: View
-) -> None:
+def _walk_blocks(builder: Builder, node: Tensor, follower: Follower, q: View, out: View) -> None:
     layer, causal, scale = _layer(node), node.op.settings["causal"], node.op.settings["scale"]
     queries = Queries(_block_rows(node), node.shape[1], causal, scale)
-    walk = pages.walks[queries] = pages.walks.get(queries) or PageWalk(pages, queries)
+    pool = follower.pool
+    walk = pool.walks[queries] = pool.walks.get(queries) or PageWalk(pool, queries)
     follower.walks.add(walk)
-
-    builder.steps += pages.flush_steps(layer)
     for block in _blocks(node):
-        cursor = follower.cursors.setdefault(block, np.zeros(4, np.int64))
+        cursor = follower.cursors.setdefault(block, np.zeros(8, np.int64))
         part = slice(block.rows.start, block.rows.stop)
-        walk.emit(builder, layer, q.index(part), cursor)
-        builder.copy(walk.out.index(slice(len(block.rows))), out.index(part))
+        with builder.aside() as steps:
+            walk.emit(builder, layer, q.index(part), cursor)
+            builder.copy(walk.out.index(slice(len(block.rows))), out.index(part))
+        builder.steps.append(Each(cursor[5:], Program(steps)))
     builder.families.add(walk.form.family)
     builder.remarks.append(f"at most, over pages of {PAGE} tokens; the softmax is on the CPU")
     builder.remarks.append("the CPU also corrects the rounding of any outliers in the keys")

@@ -2,7 +2,7 @@
 
 For each page the NPU makes QK^T, the CPU masks it and updates an online softmax in fp32, and the
 NPU multiplies the weights by V. Tasks hold a page's address, so each page has steps of its own.
-They are built once, when the cache first reaches that page, and serve every program on the cache.
+They are built once, when the pool gains that page, and serve every program on the pool.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from pumice.compiler.backend import HOST
 from pumice.compiler.builder import Builder, table
 from pumice.compiler.families import Form
 from pumice.compiler.lower.operands import stage
-from pumice.compiler.pages import PAGE, Pages
+from pumice.compiler.pages import PAGE, Page, PagePool
 from pumice.compiler.tasks.matmul import Matrix, matmul_task
 from pumice.compiler.view import View
 from pumice.driver.base import Buffer, Role, Span
 from pumice.graph.formats import SCALED
-from pumice.host.program import Loop, Program
+from pumice.host.program import Each, Program
 from pumice.host.types import Array, Piece, Precision
 
 BLOCK_ROWS = 128
@@ -72,30 +72,30 @@ class _Hand(NamedTuple):
 
 
 class PageWalk:
-    """`cursor` is the block's position and live rows, then the first page and the last + 1."""
+    """`cursor` is the block's position and live rows, then a `pm_list` of the pages it sees."""
 
-    def __init__(self, pages: Pages, queries: Queries) -> None:
-        self._pages, self._queries = pages, queries
-        self._builder = Builder(pages.backend)
-        self._group = queries.heads // pages.heads
-        self.form = pages.backend.target.forms(Precision.FLOAT16)[0]
-        self.cursor = np.zeros(4, np.int64)
+    def __init__(self, pool: PagePool, queries: Queries) -> None:
+        self._pool, self._queries = pool, queries
+        self._builder = Builder(pool.backend)
+        self._group = queries.heads // pool.heads
+        self.form = pool.backend.target.forms(Precision.FLOAT16)[0]
+        self.cursor = np.zeros(5, np.int64)
         self._q = np.zeros(2, np.int64)
         """The address and the stride of the block's queries."""
-        self.out = self._floats(queries.rows, queries.heads, pages.head_dim)
+        self.out = self._floats(queries.rows, queries.heads, pool.head_dim)
         self._scales = self._floats(queries.heads, queries.rows)
         self._state = self._floats(queries.heads, queries.rows, _STATE_FLOATS)
-        numbers = dict.fromkeys(map(pages.hand, range(pages.heads)))
+        numbers = dict.fromkeys(map(pool.hand, range(pool.heads)))
         self._hands = [self._hand(number) for number in numbers]
-        self._loops: dict[int, Loop] = {}
+        self._layers: dict[int, Each] = {}
 
     def _floats(self, *shape: int) -> View:
-        buffer = self._pages.allocate(4 * int(np.prod(shape)), HOST, Role.INPUT)
+        buffer = self._pool.allocate(4 * int(np.prod(shape)), HOST, Role.INPUT)
         return View.dense(buffer.address, shape, np.float32, buffer)
 
     def _hand(self, number: int) -> _Hand:
-        pages, form, rows = self._pages, self.form, self._queries.rows
-        heads = [head for head in range(pages.heads) if pages.hand(head) == number]
+        pool, form, rows = self._pool, self.form, self._queries.rows
+        heads = [head for head in range(pool.heads) if pool.hand(head) == number]
         sharing = heads_per_tile(form, self._group, rows)
 
         def stack(columns: int, role: Role) -> _Stack:
@@ -104,16 +104,16 @@ class PageWalk:
             else:
                 tile = Matrix(form.output, sharing * rows, columns, form.output_layout)
             tiles = self._group // sharing
-            size, window = len(heads) * tiles * tile.nbytes, pages.backend.window(number)
-            return _Stack(tile, pages.allocate(size, window, role), tiles)
+            size, window = len(heads) * tiles * tile.nbytes, pool.backend.window(number)
+            return _Stack(tile, pool.allocate(size, window, role), tiles)
 
-        queries, scores = stack(pages.padded_dim, Role.INPUT), stack(PAGE, Role.OUTPUT)
-        weights, products = stack(PAGE, Role.INPUT), stack(pages.padded_dim, Role.OUTPUT)
+        queries, scores = stack(pool.padded_dim, Role.INPUT), stack(PAGE, Role.OUTPUT)
+        weights, products = stack(PAGE, Role.INPUT), stack(pool.padded_dim, Role.OUTPUT)
         return _Hand(number, heads, queries, scores, weights, products)
 
     def emit(self, builder: Builder, layer: int, q: View, cursor: Array) -> None:
         """Adds the steps that take q [rows, heads * D] over a layer's pages, into `out`."""
-        width = self._pages.head_dim
+        width = self._pool.head_dim
         builder.call("copy_bytes", x=cursor, out=self.cursor, size=self.cursor.nbytes)
         builder.call("point_at_rows", x=q.address, stride=q.strides[0], out=self._q)
         for hand in self._hands:
@@ -125,33 +125,42 @@ class PageWalk:
                     scales = self._scales.at(head)
                     stage(builder, x, SCALED, pieces, self._queries.rows, scales=scales, measure=1)
             builder.flush(hand.live(hand.queries))
-        bounds = (self.cursor[2:].ctypes.data, self.cursor[3:].ctypes.data)
-        builder.steps.append(self._loops.setdefault(layer, Loop(*bounds)))
+        builder.steps.append(self._layers.setdefault(layer, Each(self.cursor[2:])))
         self._extend(layer)
 
     def extend(self) -> None:
-        """Builds the steps of the pages that the cache has gained."""
-        for layer in self._loops:
+        """Builds the steps of the pages that the pool has gained."""
+        for layer in self._layers:
             self._extend(layer)
 
     def _extend(self, layer: int) -> None:
-        loop = self._loops[layer]
-        for page in range(len(loop.bodies), self._pages.count):
-            with self._builder.aside() as steps:
-                for hand in self._hands:
-                    self._multiply(hand, layer, page, hand.queries, hand.scores)
-                for hand in self._hands:
-                    self._softmax(hand, layer, page)
-                    self._multiply(hand, layer, page, hand.weights, hand.products)
-                for hand in self._hands:
-                    self._accumulate(hand, layer, page)
-            loop.append(Program(steps))
+        each = self._layers[layer]
+        for page in self._pool.pages[len(each.bodies) :]:
+            each.append(self._body(layer, page))
 
-    def _multiply(self, hand: _Hand, layer: int, page: int, a: _Stack, c: _Stack) -> None:
-        matrix = 0 if a is hand.queries else self._pages.matrix_bytes
+    def _body(self, layer: int, page: Page) -> Program:
+        builder, unsynced = self._builder, page.unsynced[layer]
+        with builder.aside() as steps:
+            with builder.aside() as sync:
+                heads = range(self._pool.heads)
+                for buffer in dict.fromkeys(page.places[layer, head][0] for head in heads):
+                    builder.flush(buffer.span())
+                builder.call("fill_bytes", out=unsynced[1:], size=unsynced.itemsize)
+            steps.append(Each(unsynced, Program(sync)))
+            for hand in self._hands:
+                self._multiply(hand, layer, page, hand.queries, hand.scores)
+            for hand in self._hands:
+                self._softmax(hand, layer, page)
+                self._multiply(hand, layer, page, hand.weights, hand.products)
+            for hand in self._hands:
+                self._accumulate(hand, layer, page)
+        return Program(steps)
+
+    def _multiply(self, hand: _Hand, layer: int, page: Page, a: _Stack, c: _Stack) -> None:
+        matrix = 0 if a is hand.queries else self._pool.matrix_bytes
         tasks, reads = [], [a.buffer]
         for slot, head in enumerate(hand.heads):
-            buffer, offset = self._pages.locate(layer, page, head)
+            buffer, offset = page.places[layer, head]
             reads.append(buffer)
             tasks += [
                 matmul_task(
@@ -167,21 +176,22 @@ class PageWalk:
         self._builder.post(hand.number, tasks, reads=reads, results=[hand.live(c)])
 
     def _results(
-        self, hand: _Hand, layer: int, page: int
+        self, hand: _Hand, layer: int, page: Page
     ) -> Iterator[tuple[int, int, dict[str, Any]]]:
         """Waits for a core. Then gives each of its slots and KV heads, with the common fields."""
         self._builder.wait(hand.number)
-        pages, queries = self._pages, self._queries
-        fields: dict[str, Any] = {"pages": pages.tables[layer:], "page": page}
-        fields |= {"kv_heads": pages.heads, "head_dim": pages.head_dim, "group": self._group}
-        fields |= {"cursor": self.cursor, "rows": queries.rows, "causal": queries.causal}
+        fields: dict[str, Any] = {"cursor": self.cursor, "number": self.cursor[4:]}
+        fields |= {"head_dim": self._pool.head_dim, "group": self._group}
+        fields |= {"rows": self._queries.rows, "causal": self._queries.causal}
         for slot, head in enumerate(hand.heads):
-            yield slot, head, {"head": head, "state": self._state.at(head * self._group), **fields}
+            own = {"page": page.table[layer, head], "state": self._state.at(head * self._group)}
+            yield slot, head, own | fields
 
-    def _softmax(self, hand: _Hand, layer: int, page: int) -> None:
+    def _softmax(self, hand: _Hand, layer: int, page: Page) -> None:
         for slot, head, fields in self._results(hand, layer, page):
             self._builder.call(
                 "softmax_page",
+                head=head,
                 padded_rows=self._group * self._queries.rows,
                 scale=self._queries.scale,
                 q=self._q,
@@ -192,7 +202,7 @@ class PageWalk:
             )
         self._builder.flush(hand.live(hand.weights))
 
-    def _accumulate(self, hand: _Hand, layer: int, page: int) -> None:
+    def _accumulate(self, hand: _Hand, layer: int, page: Page) -> None:
         for slot, head, fields in self._results(hand, layer, page):
             self._builder.call(
                 "attend_page",

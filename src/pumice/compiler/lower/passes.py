@@ -16,14 +16,13 @@ from pumice.errors import OutOfMemoryError
 from pumice.graph.leaves import Memory
 from pumice.graph.node import Tensor
 from pumice.host.call import Call
-from pumice.host.program import MissingStepsError, Program, Repeat, Step
-
-_MOST_PASSES = 100  # ten bands cover float32
-_FIRST, _COUNT, _BUILT = range(3)  # the cells of `pass_state` that Python uses
+from pumice.host.program import Each, MissingStepsError, Program, Step
 
 
-class Passes:
+class Passes(Each):
     """`shape` is M, K and N. `lower` adds the steps of a product that needs no check."""
+
+    is_rare = True
 
     def __init__(
         self,
@@ -32,19 +31,17 @@ class Passes:
         lower: Callable[[Builder, Tensor], View],
     ) -> None:
         self._backend, self._shape, self._lower = backend, shape, lower
-        self.state = np.zeros(6, np.int64)
+        self.state = np.zeros(5, np.int64)
         """A `pass_state` of `csrc/kernels/check.c`."""
-        self._repeat = Repeat(self.state[_FIRST:].ctypes.data, self.state[_COUNT:].ctypes.data)
+        super().__init__(self.state)
 
     def follow(self, steps: list[Step]) -> None:
         """Makes the passes follow the last step, which is a check."""
         assert isinstance(steps[-1], Call)
-        steps[-1].explain = self._explain
-        steps.append(self._repeat)
+        steps[-1].explain = lambda _: OutOfMemoryError("no memory to check a product")
+        steps.append(self)
 
-    def _explain(self, result: int) -> Exception:
-        if result < 0:
-            return OutOfMemoryError("no memory to check a product")
+    def error(self, result: int) -> Exception:
         return MissingStepsError(self._build)
 
     def _build(self) -> None:
@@ -58,5 +55,4 @@ class Passes:
         builder.call("take_bands", passes=self.state, a=a_band.address, b=b_band.address)
         part = self._lower(builder, a @ b)
         builder.call("add_pass", passes=self.state, part=part.address)
-        self._repeat.fill(Program(builder.steps, keep=builder.kept), _MOST_PASSES)
-        self.state[_BUILT] = 1
+        self.append(Program(builder.steps, keep=builder.kept))

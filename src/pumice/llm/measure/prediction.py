@@ -13,7 +13,7 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fused
-from pumice.compiler.pages import PAGE, Pages
+from pumice.compiler.pages import PAGE, PagePool
 from pumice.compiler.place import placed
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.target import CPU, Target
@@ -24,14 +24,12 @@ from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Work
 from pumice.graph.rewrite import ordered
 from pumice.host.sizes import round_up
-from pumice.host.types import Precision
 from pumice.llm.packs.matrices import matrix_format
 from pumice.llm.runner import bucket, chunk_sizes
 from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
 from pumice.nn.loader import Loader
 from pumice.nn.recurrence import STATES
 from pumice.opset.attention import CacheLayer
-from pumice.opset.hybrid import States
 
 SLOW_SUBMIT_US = 130.0
 """Between the best and the worst that other stacks measure."""
@@ -95,7 +93,7 @@ class _Sketch:
     def __init__(self, config: DecoderConfig, quant: str, target: Target) -> None:
         self.config, self.target, self.weight_bytes = config, target, 0
         self.network = config.network(Loader(pack=partial(self._weight, quant)))
-        self._pages = Pages(Backend(CPU, None), 1, *self.network.cache_shape[1:])
+        self._cache = CacheLayer(PagePool(Backend(CPU, None), self.network.geometry), 0)
         self._kinds: dict[object, list[Layer]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace(layer, 1)])
@@ -112,10 +110,7 @@ class _Sketch:
     def _trace(self, layer: Layer, rows: int) -> Tensor:
         x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)
         angles = Tensor(Memory(), (rows, len(self.config.rope.frequencies)), _FLOAT)
-        is_recurrent = isinstance(layer.state, Recurrent)
-        memory = (
-            (States(self.network.state_size), 0) if is_recurrent else CacheLayer(self._pages, 0)
-        )
+        memory = (self._cache, 0) if isinstance(layer.state, Recurrent) else self._cache
         with tracing():
             return layer(x, angles, angles, memory)
 
@@ -143,7 +138,7 @@ def predict(
 ) -> Prediction:
     """For a prompt of `prompt` tokens, and for the token that follows `context` others."""
     sketch = _Sketch(config, quant, target)
-    state_size, (layers, heads, head_dim) = sketch.network.state_size, sketch.network.cache_shape
+    state_size = sketch.network.geometry.state_size
     prefill, position = sketch.head(), 0
     # The last token goes by itself, after a snapshot of the recurrent state.
     for size in [*chunk_sizes(0, prompt - 1), 1] if state_size else chunk_sizes(0, prompt):
@@ -151,8 +146,7 @@ def predict(
         position += size
     decode = sketch.head().plus(sketch.body(1, range(context, context + 1)))
 
-    head_bytes = 2 * Precision.FLOAT16.nbytes(round_up(head_dim, 32)) + 2 * _FLOAT.itemsize
-    kv_bytes = layers * heads * head_bytes
+    kv_bytes = sketch.network.geometry.page_bytes // PAGE
     addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
     fixed = sketch.weight_bytes + _SCRATCH_BYTES + STATES * state_size * _FLOAT.itemsize
     cache = kv_bytes * round_up(max(prompt, context + 1), PAGE)

@@ -4,7 +4,7 @@ A node is `[op, inputs, settings]`, where the inputs number earlier nodes. An ar
 an offset, a shape, strides and a type, in the mailbox or in the memory that a handle names.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,9 @@ from pumice.host.call import Argument
 from pumice.host.sizes import round_up
 from pumice.host.types import Array, type_name
 from pumice.opset.attention import CacheLayer
-from pumice.opset.hybrid import States
 from pumice.runtime.remote import protocol
-from pumice.runtime.remote.held import RemotePages
-from pumice.runtime.remote.link import Handle, Shared
+from pumice.runtime.remote.held import RemotePool
+from pumice.runtime.remote.link import Shared
 
 
 class Place(NamedTuple):
@@ -63,17 +62,15 @@ class Description:
         destinations: Sequence[View],
         policy: str,
         owner: object,
-        states_handle: Callable[[States], Handle],
     ) -> None:
-        self._states_handle = states_handle
         self.at_build, self.at_run = Layout(), Layout()
         self.constants: list[tuple[Place, Array]] = []
         self.inputs: list[tuple[Place, int]] = []
         self.results: list[tuple[Place, int]] = []
         """Like `inputs`, each with the position of the caller's array."""
         self.resources: list[object] = [view.buffer for view in destinations if view.buffer]
-        self.moving: dict[RemotePages | States, int] = {}
-        """What has a position that each run must tell, and its handle."""
+        self.pools: dict[RemotePool, None] = {}
+        """Those whose batches each run must tell, in the order of their first use."""
 
         nodes = ordered(outputs)
         if any((node.op.owner or owner) is not owner for node in nodes):
@@ -86,7 +83,6 @@ class Description:
             ],
             "outputs": [index[output] for output in outputs],
             "destinations": [self._place(view, self.results) for view in destinations],
-            "moving": list(self.moving.values()),
             "policy": policy,
         }
         self.text = protocol.to_json(graph)
@@ -116,11 +112,8 @@ class Description:
             return {"handle": op.held.handle.number}
         return wire.encode(op, self._setting)
 
-    def _setting(self, value: Array | CacheLayer | States) -> dict[str, Any]:
+    def _setting(self, value: Array | CacheLayer) -> dict[str, Any]:
         if isinstance(value, CacheLayer):
-            self.moving[value.pages] = value.pages.handle.number
-            return {"cache": [value.pages.handle.number, value.layer]}
-        if isinstance(value, States):
-            self.moving[value] = self._states_handle(value).number
-            return {"states": self.moving[value]}
+            self.pools[value.pool] = None
+            return {"cache": [value.pool.handle.number, value.layer]}
         return {value.dtype.name: self._constant(value.view("i1"))}

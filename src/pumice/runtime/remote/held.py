@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler.pages import PAGE
+from pumice.compiler.pages import Batch, Geometry
 from pumice.compiler.tiles import Tiles
 from pumice.compiler.weights import Source, shape_of
 from pumice.graph.formats import format_of
-from pumice.host.sizes import ceil_div
 from pumice.host.types import type_name
 from pumice.runtime.remote.link import Link
 from pumice.runtime.remote.protocol import tiles_in
@@ -53,22 +52,13 @@ class RemoteWeight:
         tiles.data[...], tiles.scales[...] = there.data, there.scales
 
 
-class RemotePages:
-    """The position stays here until a run takes it along, so an append is no request of its own."""
+class RemotePool:
+    """The batch stays here until a run takes it along, so an append is no request of its own."""
 
-    def __init__(self, link: Link, layers: int, heads: int, head_dim: int) -> None:
-        self.layers, self.heads, self.head_dim = layers, heads, head_dim
-        self.handle = link.handle()
-        self.position = (0, 0)
-        self.nbytes = self._count = 0
-        self._link = link
-        link.request("pages", handle=self.handle.number, sizes=(layers, heads, head_dim))
+    def __init__(self, link: Link, geometry: Geometry) -> None:
+        self.geometry, self.handle, self._link = geometry, link.handle(), link
+        self.batch: Batch = ()
+        link.request("pool", handle=self.handle.number, sizes=geometry)
 
-    def point_at(self, start: int, count: int) -> None:
-        if (pages := ceil_div(start + count, PAGE)) > self._count:
-            reply = self._link.request("grow", handle=self.handle.number, pages=pages)
-            self._count, self.nbytes = pages, reply["nbytes"]
-        self.position = (start, count)
-
-    def clear(self, start: int, stop: int) -> None:
-        self._link.request("clear", handle=self.handle.number, start=start, stop=stop)
+    def grow(self, count: int) -> None:
+        self._link.request("grow", handle=self.handle.number, pages=count)

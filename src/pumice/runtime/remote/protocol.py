@@ -18,7 +18,7 @@ from pumice.compiler.tiles import Tiles
 from pumice.graph.formats import format_of
 from pumice.host.types import Array
 
-VERSION = 2
+VERSION = 3
 
 MESSAGE_BYTES = 64 << 10
 GRAPH_BYTES = 4 << 20
@@ -38,7 +38,7 @@ _ERRORS: dict[str, type[Exception]] = {
 
 class Kind(IntEnum):
     REQUEST = 1  # a JSON object, whose `do` names the request
-    RUN = 2  # int64s: a program, its mailbox, and the position of each cache or state that it uses
+    RUN = 2  # int64s: a program, its mailbox, and the batch of each pool that it uses
     DONE = 3  # a JSON object, or nothing
     FAILED = 4  # a JSON object: the error's class and text
     GONE = 5  # the daemon has dropped this program, and ran nothing: send its graph again

@@ -1,7 +1,6 @@
 """The site of a device that the daemon drives."""
 
 import os
-import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -11,16 +10,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pumice.compiler.backend import Backend
+from pumice.compiler.pages import Geometry
 from pumice.compiler.view import View
 from pumice.compiler.weights import Source
 from pumice.driver.base import Buffer
 from pumice.errors import DeviceError
 from pumice.graph.node import Tensor
 from pumice.host.types import Array
-from pumice.opset.hybrid import States
 from pumice.runtime.remote.description import Description
-from pumice.runtime.remote.held import RemotePages, RemoteWeight
-from pumice.runtime.remote.link import Handle, Link, Shared
+from pumice.runtime.remote.held import RemotePool, RemoteWeight
+from pumice.runtime.remote.link import Link, Shared
 from pumice.runtime.remote.protocol import Kind
 from pumice.runtime.site import Runnable, Site, Stats
 
@@ -60,8 +59,10 @@ class _Program:
         for place, position in description.inputs:
             place.within(mailbox.data)[...] = arrays[position]
         words = array("q", (self._handle.number, mailbox.number))
-        for moving in description.moving:
-            words.extend(moving.position)
+        for pool in description.pools:
+            words.append(len(pool.batch))
+            for start, rows, pages, *rest in pool.batch:
+                words.extend((start, rows, *rest, *pages))
         link.free_dropped()
         if link.connection.exchange(Kind.RUN, words.tobytes())[0] == Kind.GONE:
             return False
@@ -93,7 +94,6 @@ class RemoteSite(Site):
         self.strict: bool = greeting["strict"]
         self.memory_limit = greeting["client_memory"]
         self.cores, self.emulated = tuple(greeting["cores"]), greeting["emulated"]
-        self._states: weakref.WeakKeyDictionary[States, Handle] = weakref.WeakKeyDictionary()
         self._final: Stats | None = None
 
     @property
@@ -134,21 +134,13 @@ class RemoteSite(Site):
     ) -> RemoteWeight:
         return RemoteWeight(self._link, source, dtype, quant, spread)
 
-    def pages(self, layers: int, heads: int, head_dim: int) -> RemotePages:
-        return RemotePages(self._link, layers, heads, head_dim)
+    def pool(self, geometry: Geometry) -> RemotePool:
+        return RemotePool(self._link, geometry)
 
     def compile(
         self, outputs: Sequence[Tensor], destinations: Sequence[View], policy: str
     ) -> Runnable:
-        description = Description(outputs, destinations, policy, self.owner, self._states_handle)
-        return _Program(self._link, description)
-
-    def _states_handle(self, states: States) -> Handle:
-        if states not in self._states:
-            handle = self._link.handle()
-            self._link.request("states", handle=handle.number, size=states.size)
-            self._states[states] = handle
-        return self._states[states]
+        return _Program(self._link, Description(outputs, destinations, policy, self.owner))
 
     def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         raise self._refusal("a recording, which would hold other clients' jobs,")
