@@ -19,6 +19,7 @@ from support.torch_models import SIZES, error
 
 from pumice.cli import main
 from pumice.errors import ModelError
+from pumice.llm.folder import open_folder
 from pumice.torch.finetune.base import Base
 from pumice.torch.finetune.output import Output
 
@@ -154,7 +155,6 @@ def test_a_result_that_lists_no_files_is_replaced(inputs, finished, tmp_path, ca
 @pytest.mark.parametrize("kind", ["safetensors", "bin"])
 def test_the_base_model_is_transformers_own_and_needs_no_file(tmp_path, kind):
     folder = models.save_tiny_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True)
-    models.edit_json(folder / "generation_config.json", eos_token_id=[1, 9])
     theirs, ids = models.transformers_model(folder), models.random_ids(4)
     expected = models.logits_of(theirs, ids)
     if kind == "bin":
@@ -166,9 +166,20 @@ def test_the_base_model_is_transformers_own_and_needs_no_file(tmp_path, kind):
     base.weights[0].write_bytes(bytes(base.weights[0].stat().st_size))
     assert (models.logits_of(model, ids) == expected).all()
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model.generation_config.eos_token_id == [1, 9]
     with pytest.raises(ModelError, match="changed while it was read"):
         late.load()
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_a_full_result_keeps_any_generation_settings(inputs, tmp_path, file):
+    base = shutil.copytree(inputs, tmp_path / "inputs", ignore=lambda *_: ["finished"]) / "model"
+    (base / "generation_config.json").unlink()
+    models.edit_json(base / file, eos_token_id=9, temperature=0.7, repetition_penalty=1.5)
+    options = ("--full", "--steps", 2, "--save-every", 1, "--device", "cpu")
+    assert main(words(base.parent, tmp_path / "out", *options)) == 0
+    before, after = open_folder(base), open_folder(tmp_path / "out")
+    assert after.end_ids == before.end_ids == ({9, models.END} if file == "config.json" else {9})
+    assert after.sampling == before.sampling and after.sampling.repetition_penalty == 1.5
 
 
 @pytest.mark.parametrize(("limit", "steps"), [(20_000, 1), (20_000, 5), (100_000, 5), (100, 1)])

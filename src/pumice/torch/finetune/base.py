@@ -12,10 +12,15 @@ from typing import Any
 import torch
 
 from pumice.errors import ModelError
+from pumice.llm.rules import generation_settings
+from pumice.llm.text.tokenizer import Tokenizer
 from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats, weight_files
-from pumice.store.small import is_present, read_json, read_small_files
+from pumice.store.settings import Settings
+from pumice.store.small import is_present, read_small_files
 from pumice.store.sources import Sources
+from pumice.torch.finetune.examples import end_ids
 
+_GENERATION = "generation_config.json"
 _TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -47,7 +52,7 @@ class Base:
         """Changes with the weights, the config, the tokenizer and the template."""
         digests = self._sources.digests(self.weights)
         for name, content in self.files.contents.items():
-            if name != "generation_config.json":
+            if name != _GENERATION:
                 digests[name] = hashlib.sha256(content).hexdigest()
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
@@ -75,6 +80,21 @@ class Base:
             raise ModelError(f"{self.folder} holds an encoder. Give a causal language model.")
         return model
 
+    def text_files(self) -> dict[str, bytes]:
+        """The tokenizer, template and generation settings, for a model that is trained in full."""
+        files = {name: each for name, each in self.files.contents.items() if name != "config.json"}
+        if _GENERATION not in files:
+            import transformers
+
+            # An older model has the settings in its config, where transformers won't keep them.
+            known = transformers.GenerationConfig().to_dict()
+            values = generation_settings(self.files).values
+            tokenizer = Tokenizer(self.files, Settings.read(self.files / "tokenizer_config.json"))
+            settings = {key: value for key, value in values.items() if key in known}
+            settings["eos_token_id"] = end_ids(self.files, tokenizer) or None
+            files[_GENERATION] = json.dumps(settings, indent=2).encode()
+        return files
+
     def _load(self) -> Any:
         import transformers  # which takes seconds
 
@@ -84,16 +104,11 @@ class Base:
             empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         if getattr(config, "tie_word_embeddings", False):  # a multimodal wrapper decides this
             empty.config.tie_word_embeddings = True
-        name = "generation_config.json"
-        if is_present(self.files / name):
-            generation = transformers.GenerationConfig.from_dict(read_json(self.files / name))
-        else:
-            values = read_json(self.files / "config.json")
-            generation = transformers.GenerationConfig.from_model_config(values)
         model, found = type(empty).from_pretrained(
             None,
             config=empty.config,
-            generation_config=generation,
+            # transformers refuses to save many a published one, which would end the run.
+            generation_config=transformers.GenerationConfig(),
             state_dict=self._tensors(),
             dtype=torch.float32,
             output_loading_info=True,

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pumice.errors import ModelError
+from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.runner import shared_length
 from pumice.llm.text.chat import Chat
 from pumice.llm.text.endings import Ends
+from pumice.llm.text.messages import read_messages
 from pumice.llm.text.template import read_template
 from pumice.llm.text.tokenizer import Tokenizer
 from pumice.store.settings import Settings
@@ -53,12 +54,12 @@ class Encoder:
         self._tokenizer = Tokenizer(folder, settings)
         self._max_length = max_length
         self._tokenizer.encode("")  # a missing tokenizer is no fault of a line
-        end_ids = _end_ids(folder, self._tokenizer)
-        self._end = end_ids[:1]
+        ids = end_ids(folder, self._tokenizer)
+        self._end = ids[:1]
         template = None if raw else read_template(folder, settings)
         self._chat = Chat(template, self._tokenizer) if template else None
         if self._chat:
-            ends = Ends(self._chat.ends.ids.union(end_ids), self._chat.ends.stops)
+            ends = Ends(self._chat.ends.ids.union(ids), self._chat.ends.stops)
             self._parts = Parts(self._chat, self._tokenizer, ends, self._end, max_length)
 
     def examples(self, data: Data, held_out: float, seed: int) -> Examples:
@@ -70,6 +71,7 @@ class Encoder:
                 if record.text:
                     groups += ([window] for window in self._windows(record.text))
                     continue
+                self._check_lengths(record)
                 parts, is_cut = self._labelled(record)
             except (ValueError, ModelError) as error:
                 raise data.fault(record.line, error) from None
@@ -96,6 +98,18 @@ class Encoder:
         for start in range(0, len(ids) - 1, self._max_length - 1):
             window = np.array(ids[start : start + self._max_length], np.int32)
             yield Example(window, np.insert(window[1:], 0, IGNORED))
+
+    def _check_lengths(self, record: Record) -> None:
+        """Refuses a question of megabytes by its start, before all of it is tokenised."""
+        for message in read_messages(record.messages)[: max(record.answers)]:
+            try:
+                if message.role != "assistant" and isinstance(message.content, str):
+                    self._tokenizer.check_length(message.content, self._max_length)
+            except ContextOverflowError:
+                raise ValueError(
+                    f"a {message.role} message takes over {2 * self._max_length} tokens, but an "
+                    f"example holds {self._max_length}. Shorten it, or raise --max-length."
+                ) from None
 
     def _labelled(self, record: Record) -> tuple[list[Labelled], bool]:
         if self._chat:
@@ -135,13 +149,13 @@ class Encoder:
             done = stop
 
 
-def _end_ids(folder: Place, tokenizer: Tokenizer) -> list[int]:
+def end_ids(folder: Place, tokenizer: Tokenizer) -> list[int]:
     """The tokens at which `generate` stops, with the tokenizer's own first if it is one."""
     own = tokenizer.named_id("eos_token")
     ids = Settings.read(folder / "generation_config.json").items("eos_token_id", int)
     if not ids:
         ids = [own, *Settings.read(folder / "config.json").items("eos_token_id", int)]
-    return sorted((id for id in ids if id is not None), key=lambda id: id != own)
+    return sorted((id for id in dict.fromkeys(ids) if id is not None), key=lambda id: id != own)
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ import torch
 from pumice.host import threads
 from pumice.runtime.opening import open_device
 from pumice.store.hub import find_folder
-from pumice.store.small import TOKENIZER_FILES, Bundled, read_json
+from pumice.store.small import read_json
 from pumice.torch.finetune import output as files
 from pumice.torch.finetune import ownership
 from pumice.torch.finetune.base import Base
@@ -75,7 +75,7 @@ def finetune(job: Job, note: Callable[[str], None]) -> dict[str, Any] | None:
             with writing(output.staging):
                 staging = output.new_staging()
                 training.save_model(model, job.model, staging)
-                _write_the_rest(staging, base.files if recipe.full else None, summary)
+                _write_the_rest(staging, base.text_files() if recipe.full else {}, summary)
                 output.publish(settings)
 
         team.on_each_board(save)
@@ -122,11 +122,10 @@ def _describe(job: Job, recipe: Recipe, examples: Examples, note: Callable[[str]
         )
 
 
-def _write_the_rest(staging: Path, tokenizer: Bundled | None, summary: dict[str, Any]) -> None:
-    for name in TOKENIZER_FILES:
-        if tokenizer and name in tokenizer.contents:
-            (staging / name).parent.mkdir(exist_ok=True)
-            (staging / name).write_bytes(tokenizer.contents[name])
+def _write_the_rest(staging: Path, copies: dict[str, bytes], summary: dict[str, Any]) -> None:
+    for name, content in copies.items():
+        (staging / name).parent.mkdir(exist_ok=True)
+        (staging / name).write_bytes(content)
     plot = loss_plot(summary["loss"], summary["held_out_loss"])
     (staging / ownership.PLOT).write_text(plot, "utf-8")
     summary["files"] = ownership.digests(staging, ownership.files_in(staging))
