@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pumice.errors import ModelError
+from pumice.llm.text.markers import markers
 from pumice.llm.text.messages import Call, Message
 from pumice.llm.text.tokenizer import Tokenizer
 
@@ -25,8 +26,11 @@ class Ends(NamedTuple):
 
 
 def find_ends(renders: Iterable[Render], tokenizer: Tokenizer) -> Ends:
-    """The tokenizer's end token, and the ending that each of a model's templates writes."""
-    endings = {_ending(render, tokenizer.control.pattern) for render in renders}
+    """The tokenizer's end token, and the endings that each of a model's templates writes."""
+    endings = set()
+    for render in renders:
+        ending = _ending(render, tokenizer.control.pattern)
+        endings |= {ending, _ending_of_calls(render, tokenizer.control.pattern, ending)}
     ids = {tokenizer.control.ids.get(ending) for ending in endings if ending}
     ids.add(tokenizer.named_id("eos_token"))
     stops = (text for text in endings if text and text not in tokenizer.control.ids)
@@ -52,3 +56,16 @@ def _ending(render: Render, control: re.Pattern[str]) -> str | None:
     calls = Message("assistant", _SAID, (Call(_SAID, {}),))
     inside = "".join(between(thinks)[1:-1] + between(calls)[1:-1][:1])
     return next((ending for ending in found if ending not in inside), None)
+
+
+def _ending_of_calls(render: Render, control: re.Pattern[str], usual: str | None) -> str | None:
+    """Some templates end a turn that waits for a result with a token of its own, as <|eom_id|>."""
+    question, call = Message("user", "Hi"), Call("find", {"query": _SAID}, "call_1")
+    with suppress(ValueError, ModelError):
+        text = render([question, Message("assistant", calls=(call,))])
+        _, is_written, rest = text.rpartition(_SAID)
+        tokens = [token for token in control.findall(rest) if token not in markers(True)]
+        if is_written and tokens and usual and usual not in rest:
+            # A template may open the next turn unasked, as it then does after a question too.
+            return None if tokens[-1] in render([question]) else str(tokens[-1])
+    return None
