@@ -138,6 +138,12 @@ def test_a_control_token_that_two_fields_spell_together_stays_text(kind, cut):
     assert found == ids(spelt) and [id for id in found if id < 3] == [models.END]
 
 
+def test_a_clients_own_notes_on_a_message_do_not_end_the_chat():
+    notes = {"reasoning": {"duration": 2}, "provider_specific_fields": {"refusal": None}}
+    history = [user("Q"), said("A") | notes, user("Q"), said(None) | notes, user("Q")]
+    assert prompt(THINKING, history)[1::2] == ["assistant: A", "assistant: "]
+
+
 def test_a_function_may_have_returned_nothing():
     history = [user("Q"), calling(call()), {"role": "function", "name": "find", "content": None}]
     assert prompt(THINKING, history)[-1] == "tool: "
@@ -160,6 +166,9 @@ def test_the_template_is_chosen_as_in_transformers(layout, folder):
             assert model.encode_chat([user("Hi")], {"tools": tools}) == expected.input_ids
 
 
+CALLS = "{{ m.tool_calls | tojson if m.tool_calls else m.content }}"
+
+
 @pytest.mark.parametrize(
     ("turn", "ids", "stops"),
     [
@@ -168,6 +177,8 @@ def test_the_template_is_chosen_as_in_transformers(layout, folder):
         ("<s>{{ m.content }}<|turn|>{{ '<s>' if loop.last }}", {models.TURN}, ()),
         ("<s>{{ m.content }}{{ '<|turn|>' if loop.last }}", {models.TURN}, ()),
         ("{{ m.reasoning_content }}<s>{{ m.content }}<s><|turn|>", {models.TURN}, ()),
+        (f"{CALLS}{{{{ '<|turn|>' if m.tool_calls else '</s>' }}}}", {models.TURN}, ()),
+        (f"{CALLS}{{{{ '<|turn|>' if m.tool_calls }}}}</s>", set(), ()),
         ("{{ m.content }}<|im_end|>\n", set(), ("<|im_end|>",)),
         ("{{ m.content }}.\n", set(), ()),
     ],

@@ -78,6 +78,8 @@ BAD_LINES = {
     '{"text": "Ahoy", "prompt": "Hi"}': '"prompt" would not be learnt',
     json.dumps(ROWS[1] | {"history": [["Hi", "Ho"]]}): '"history" would not be learnt',
     json.dumps(ROWS[1] | {"tool_calls": [{"name": "f"}]}): '"tool_calls" would not be learnt',
+    json.dumps(ROWS[2] | {"System ": "Be brief"}): '"System " would not be learnt',
+    '{"messages": [{"role": "assistant", "content": "A", "thinking": ["Hm"]}]}': '"thinking" of',
     '{"text": "Ahoy", "system": "Be brief"}': '"system" would not be learnt',
     json.dumps(ROWS[2] | {"completion": "Ahoy"}): '"completion" would not be learnt',
     json.dumps(ROWS[2] | {"text": "Ahoy"}): '"text" would not be learnt',
@@ -256,10 +258,11 @@ def test_the_forms_of_a_row_give_the_same_example(tmp_path):
         {"system": "Rule", "messages": json.dumps([rule, *given, answer])},
         {"messages": [json.dumps(message) for message in (rule, *given, answer)], "history": []},
         {"system": "Rule", "prompt": [question, wrong, again], "completion": [answer]},
-        {"messages": [rule, question, wrong | {"weight": "0", "tool_calls": []}, again, old]},
+        {"messages": [rule, question, wrong | {"Weight": "0", "tool_calls": []}, again, old]},
     ]:
         assert example(row | {"tools": json.dumps([texts.TOOL])}) == expected
-        assert example(row | {"functions": [texts.TOOL["function"]]}) == expected
+        function = {"name": "find", "parameters": '{"default": null}'}
+        assert example(row | {"functions": [function]}) == expected
 
 
 @pytest.mark.parametrize("template", [models.TEMPLATE, texts.THINKING, texts.FORGETFUL])
@@ -298,6 +301,12 @@ def test_only_the_answer_is_learnt_if_the_last_question_is_written_differently(t
     template = models.TEMPLATE.replace("{{ m.content }}", marked)
     (found,) = encoded(tmp_path, ROWS[1:2], template=template).training
     assert "asks!" in spelt(found.ids) and spelt(found.labels) == "answers</s>"
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_huge_question_is_refused_by_its_start(raw, tmp_path):
+    with pytest.raises(ValueError, match="line 1: a user message takes over 198 tokens"):
+        encoded(tmp_path, [{"prompt": "a b " * 900_000, "completion": "A"}], raw=raw)
 
 
 def test_a_greeting_is_learnt(tmp_path):

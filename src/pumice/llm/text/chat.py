@@ -14,7 +14,14 @@ from pumice.llm.text.arrival import DroppedError, check_arrival
 from pumice.llm.text.endings import Ends, find_ends
 from pumice.llm.text.fitting import Fit
 from pumice.llm.text.markers import END_THINK, THINK, markers
-from pumice.llm.text.messages import Call, Message, is_standard, read_messages, read_tools
+from pumice.llm.text.messages import (
+    REASONING,
+    Call,
+    Message,
+    is_standard,
+    read_messages,
+    read_tools,
+)
 from pumice.llm.text.template import ChatTemplate
 from pumice.llm.text.tokenizer import Tokenizer
 
@@ -159,7 +166,11 @@ class Chat:
     def _escaped(self, message: Message, template: ChatTemplate, is_learnt: bool) -> Message:
         """Clients add fields of their own to a message. The template gets those that it reads."""
         escape = self._escape
-        fields = {k: v for k, v in message.fields.items() if is_standard(k) or template.reads(k)}
+        fields = {
+            name: value
+            for name, value in message.fields.items()
+            if is_standard(name) or (template.reads(name) and name not in REASONING)
+        }
         return Message(
             escape(message.role),
             escape(message.content),

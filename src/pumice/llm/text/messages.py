@@ -16,14 +16,14 @@ _MEDIA = (
 )
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLE_NAMES = {"developer": "system", "function": "tool"}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_READ_HERE = ("role", "content", "tool_calls", "function_call", "refusal", *_REASONING)
+_READ_HERE = ("role", "content", "tool_calls", "function_call", "refusal")
 _STANDARD = ("name", "tool_call_id")
 _WORDLESS = (*_STANDARD, "id", "weight")
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 """Those of OpenAI's API. In Python, a message may have any role that the template knows."""
 RESULT_ROLES = ("tool", "ipython")
+REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class ConversationError(ValueError):
@@ -90,6 +90,8 @@ def read_tools(values: Any) -> list[dict[str, Any]] | None:
         if "function" in tool:
             tool["function"] = _fields(tool["function"], f"tools[{index}].function")
             tool["function"].pop("strict", None)  # it is meant for the decoder, not the model
+            if "parameters" in tool["function"]:
+                tool["function"]["parameters"] = _from_json(tool["function"]["parameters"])
         tools.append(tool)
     return tools or None
 
@@ -113,14 +115,17 @@ def _message(value: Any, place: int) -> Message:
     if not listed and given.get("function_call"):
         listed = [given["function_call"]]
     calls = tuple(_call(call, f"{part}.tool_calls[{n}]") for n, call in enumerate(listed))
-    reasoning = next((given[name] for name in _REASONING if given.get(name)), None)
-    if not isinstance(reasoning, str | None):
+    if not isinstance(given.get("reasoning_content", ""), str):
         raise ConversationError(f"{part}.reasoning_content", "It must be a string.")
+    # Some clients keep objects of their own under the other names.
+    thoughts = [given.pop(name) for name in REASONING if isinstance(given.get(name), str)]
+    reasoning = next(filter(None, thoughts), None)
     fields = {name: item for name, item in given.items() if name not in _READ_HERE}
     content = given.get("content", given.get("refusal"))
     if content is None:
         # An answer or a result may be empty, unless it seems to have its words under another key.
-        has_words = any(item for name, item in fields.items() if name not in _WORDLESS)
+        others = (item for name, item in fields.items() if name not in _WORDLESS)
+        has_words = any(item for item in others if isinstance(item, str | list))
         if role not in ("assistant", *RESULT_ROLES) or (has_words and not calls and not reasoning):
             raise ConversationError(part, 'It has no "content". Put its text under that key.')
     content = _content(content, role in RESULT_ROLES, f"{part}.content")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pumice.llm.text.messages import ROLES, Message, read_messages, read_tools
+from pumice.llm.text.messages import REASONING, ROLES, Message, read_messages, read_tools
 from pumice.llm.text.strict_json import read_json
 from pumice.store.decoding import decode_text
 
@@ -144,18 +144,24 @@ def _record(line: int, value: Any) -> Record:
 
 def _check_nothing_is_left(record: Record, rest: dict[str, Any]) -> None:
     """`rest` holds the keys that the record's form doesn't use. They may only repeat its words."""
-    left = [key for key in (*_WORDS, *_STRUCTURES) if rest.get(key) and rest[key] != "[]"]
+    known = (*_WORDS, *_STRUCTURES)
+    left = [key for key, item in rest.items() if _plain(key) in known and item and item != "[]"]
     if not left:
         return
     texts = _texts(list(record.messages)) if record.messages else [record.text]
     for key in left:
         given = rest[key]
         # A "text" beside messages is their copy in some template. Anything else is a part of one.
-        is_copy = key == "text" and isinstance(given, str) and _holds_in_order(given, texts)
-        is_part = key in _WORDS and _holds_in_order("\n".join(texts), _texts(given))
+        is_copy = _plain(key) == "text" and isinstance(given, str) and _holds_in_order(given, texts)
+        is_part = _plain(key) in _WORDS and _holds_in_order("\n".join(texts), _texts(given))
         if not (is_copy or is_part):
             form = '"text"' if record.text else "the conversation"
             raise ValueError(f'"{key}" would not be learnt. Move it into {form}, or remove it.')
+
+
+def _plain(word: str) -> str:
+    """People type a table's headings and cells with capitals and stray spaces."""
+    return word.strip().lower()
 
 
 def _texts(value: Any) -> list[str]:
@@ -221,11 +227,11 @@ def _is_learnt(message: Message) -> bool:
         raise ValueError(f"{name} has the role {found:.40}. Use one of {', '.join(ROLES)}.")
     if isinstance(message.content, str):
         _string(message.content, f'the "content" of {name}')
-    weight = message.fields.get("weight")
+    weight = next((item for key, item in message.fields.items() if _plain(key) == "weight"), None)
     if message.role != "assistant" or weight in (None, ""):
         return message.role == "assistant"
     # A spreadsheet exports a number as text.
-    if (is_learnt := _WEIGHTS.get(str(weight).strip().lower())) is None:
+    if (is_learnt := _WEIGHTS.get(_plain(str(weight)))) is None:
         found = json.dumps(weight)
         raise ValueError(f'{name} has the "weight" {found:.40}. Give 1 to learn it, or 0 not to.')
     return is_learnt
@@ -235,6 +241,8 @@ def _check_answer(message: Message) -> None:
     name = f"messages[{message.place}]"
     if not message.calls:
         _filled(message.content, f'the "content" of {name}')
+    for key in REASONING:
+        _string(message.fields.get(key) or "", f'the "{key}" of {name}')
     if not all(call.name.strip() for call in message.calls):
         raise ValueError(f'{name} has a call with an empty "name". Fill it in or remove the line.')
     if any(isinstance(call.arguments, str) for call in message.calls):
