@@ -15,7 +15,8 @@ PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t colu
           int64_t rows; int64_t width; const float *norm_weight; double eps; const float *gate;
           int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
           const pm_piece *pieces; int64_t piece_count; uint8_t *marks; float *peak;
-          int64_t rotation;) {
+          int64_t rotation; const float *input_scales;) {
+    if (a->input_scales && a->mode != QUANTIZE) return -EINVAL;
     if (a->rotation && (a->rotation != ROTATION || a->mode != QUANTIZE)) return -EINVAL;
     if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
     if (a->gate && (a->x_type != PM_FLOAT32 || a->norm_weight)) return -EINVAL;
@@ -52,6 +53,10 @@ static const float *prepared(const stage_args *a, const void *x, int64_t type, i
     return spare;
 }
 
+static void scale_inputs(const float *x, const float *scales, int64_t count, float *out) {
+    for (int64_t k = 0; k < count; k++) out[k] = x[k] * scales[k];
+}
+
 /* Returns how many values it wrote. x and gate start at read_first. */
 static int64_t encode_row(const plan *p, int64_t row, const void *x, const float *gate,
                           float *floats, char *out) {
@@ -62,6 +67,12 @@ static int64_t encode_row(const plan *p, int64_t row, const void *x, const float
                       floats);
     if (a->gate) gate_row(gate, x, p->read_count, floats);
     if (a->norm_weight || a->gate) {
+        x = floats;
+        type = PM_FLOAT32;
+    }
+    if (a->input_scales) {
+        scale_inputs(as_floats(x, type, p->read_count, floats), a->input_scales + p->read_first,
+                     p->read_count, floats);
         x = floats;
         type = PM_FLOAT32;
     }

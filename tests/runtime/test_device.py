@@ -260,6 +260,22 @@ def test_norm_gate_bias_and_residual_fold_into_two_matmuls(device):
     assert "of 2 node(s)" in text
 
 
+@pytest.mark.parametrize("width", [70, 4200])
+def test_a_scale_for_each_input_folds_into_a_rounded_matmul(device, width):
+    weight = device.pack(random((width, 40)), quant="w8a8")
+    x, norm, scales = random((5, width)), random((width,), seed=1), random((width,), seed=2)
+    for title, before in {
+        "": lambda x: x,
+        " + rms_norm": lambda x: ops.rms_norm(x, norm, 1e-6),
+        " + swiglu": lambda x: ops.silu(x) * x,
+    }.items():
+        fused = device.compile(lambda x, before=before: (before(x) * scales) @ weight)
+        rows = device.compile(before, place="cpu")(x)
+        np.testing.assert_array_equal(fused(x), (rows * scales) @ weight)
+        assert error(fused(x), rows @ weight) > 0.5
+        assert f"matmul{title} + scale" in fused.explain(x) and "of 1 node" in fused.explain(x)
+
+
 def test_composed_layers_are_one_call_from_python(device):
     def python_calls(depth):
         layers = [layer_of(device, seed)[0] for seed in range(depth)]

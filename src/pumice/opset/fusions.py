@@ -1,9 +1,10 @@
 """The table of fusions: CPU work that folds into the passes that a matmul makes anyway.
 
-A norm or a SwiGLU gate happens while A is staged, and a bias or a residual while sums are gathered.
-Each keeps its fp32 arithmetic, so fusing changes no accuracy.
+A norm, a SwiGLU gate and a scale for each input happen while A is staged, and a bias or a residual
+while sums are gathered. Each keeps its fp32 arithmetic, so fusing changes no accuracy.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from pumice.compiler.fuse import FUSIONS, Fusion, Pattern
@@ -38,6 +39,25 @@ def _gated(product: Tensor, gate: Tensor, up: Tensor, **_: Tensor) -> Tensor | N
     return _with(product, a=up.reshape(shape), gate=gate.reshape(shape)) if fits else None
 
 
+def _alone(product: Tensor, x: Tensor) -> Tensor:
+    return _with(product, a=x.reshape(product.inputs["a"].shape))
+
+
+def _scaled(before: Pattern | str, fuse: Callable[..., Tensor | None]) -> Fusion:
+    """A product that rounds its rows, each of which is what `before` gives times a vector."""
+
+    def fuse_both(product: Tensor, scaled: Tensor, scales: Tensor, **rest: Tensor) -> Tensor | None:
+        fits = _is_staged(product) and formats_of(product)[0].is_rounded
+        fits = fits and scales.shape == product.inputs["a"].shape[-1:]
+        fits = fits and next(iter(scaled.inputs.values())).shape == scaled.shape
+        fused = fuse(product, **rest) if fits else None
+        return None if fused is None else _with(fused, input_scales=scales)
+
+    return Fusion(
+        Pattern(Matmul, "product", (Pattern(Mul, "scaled", (before, "scales")),)), fuse_both
+    )
+
+
 def _added(total: Tensor, product: Tensor, term: Tensor) -> Tensor | None:
     name = {total.shape: "addend", total.shape[-1:]: "bias"}.get(term.shape)
     fits = product.ndim == 2 and product.size == total.size and product.inputs["a"].size
@@ -53,5 +73,8 @@ _SWIGLU = Pattern(Mul, "gated", (Pattern(Silu, "opened", ("gate",)), "up"), comm
 FUSIONS += [
     Fusion(Pattern(Matmul, "product", (_NORM,)), _normed),
     Fusion(Pattern(Matmul, "product", (_SWIGLU,)), _gated),
+    _scaled(_NORM, _normed),
+    _scaled(_SWIGLU, _gated),
+    _scaled("x", _alone),
     Fusion(Pattern(Add, "total", (Pattern(Matmul, "product"), "term"), commutes=True), _added),
 ]

@@ -135,7 +135,13 @@ def matmul(a: Any, b: Any, *, accumulate_on_chip: bool = False) -> Any:
     return make_node(Matmul(bool(accumulate_on_chip)), a, b).reshape(shape)
 
 
-FUSED = {"norm_weight": "rms_norm", "gate": "swiglu", "bias": "bias", "addend": "add"}
+FUSED = {
+    "norm_weight": "rms_norm",
+    "gate": "swiglu",
+    "input_scales": "scale",
+    "bias": "bias",
+    "addend": "add",
+}
 """The operands that fusion can give a product, and what `explain` calls each."""
 
 
@@ -160,4 +166,6 @@ class FusedMatmul(Matmul):
             a = RmsNorm(self.eps).reference(a, given["norm_weight"]).astype(a.dtype)
         if "gate" in given:
             a = a * Silu(None, None).reference(given["gate"])
+        if "input_scales" in given:
+            a = a * given["input_scales"]
         return super().reference(a, b) + given.get("bias", 0) + given.get("addend", 0)

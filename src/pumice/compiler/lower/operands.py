@@ -120,7 +120,7 @@ class Survey:
 
 
 class Features:
-    """A, with the norm or the gate that was fused into its staging."""
+    """A, with the norm, gate or input scales that were fused into its staging."""
 
     def __init__(self, builder: Builder, node: Tensor, format: Format, checked: bool) -> None:
         self._builder = builder
@@ -135,6 +135,9 @@ class Features:
         if "norm_weight" in node.inputs:
             weight = builder.dense(builder.views[node.inputs["norm_weight"]], np.float32)
             self._norm = {"norm_weight": weight.address, "eps": node.op.settings["eps"]}
+        self._input_scales: Address | None = None
+        if "input_scales" in node.inputs:
+            self._input_scales = builder.dense(builder.views[node.inputs["input_scales"]]).address
         self.matrices = matrices(a, node.shape[:-2])
         self.is_plain = self.format.mode is Mode.COPY and not self._gate and not self._norm
         self._measured: set[tuple[int, range]] = set()
@@ -173,6 +176,7 @@ class Features:
             pieces,
             padded_rows,
             gate=self._gate and self._gate.at(rows.start),
+            input_scales=self._input_scales,
             scales=self.survey.scales(batch, rows.start),
             marks=self.survey.marks(batch, rows.start),
             peak=self.survey.peak,
