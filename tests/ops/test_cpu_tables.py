@@ -48,7 +48,7 @@ def test_even_spacing_would_not_follow_these_curves():
 
 def test_a_formula_that_fails_only_right_beside_zero_is_taken(cpu):
     rate = cpu.compile(lambda x: ops.lut(x, lambda v: v / (np.exp(v) - 1), domain=(-1, 1e5)))
-    np.testing.assert_allclose(rate(np.float32([0, 1e-30, 1])), [1, 1, 1 / (np.e - 1)], 0.5)
+    np.testing.assert_allclose(rate(np.float32([0, 1e-30, 1])), [1, 1, 1 / (np.e - 1)], 1e-3)
 
 
 def test_a_curve_that_no_table_can_follow_is_refused(cpu):

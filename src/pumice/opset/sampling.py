@@ -40,6 +40,11 @@ def _sampled(sample: Sampler, points: Array) -> Array:
     return np.stack([points, values])
 
 
+def _away_from_zero(sample: Sampler) -> Sampler:
+    """Where a formula fails beside zero, its other values there are mostly rounding error."""
+    return lambda points, is_near: np.where(is_near, np.nan, sample(points, is_near))
+
+
 def _joined(*parts: Array) -> Array:
     samples = np.concatenate(parts, axis=1)
     samples = samples[:, ~np.isnan(samples[1])]
@@ -71,6 +76,8 @@ def follow(sample: Sampler, low: float, high: float, needed: Array) -> Array:
     values = sample(points, np.zeros(len(points), bool))
     crowded = _float32(np.append(_OCTAVES, -_OCTAVES))
     crowded = np.append(crowded[(low < crowded) & (crowded < high)], low)
+    if np.isnan(_sampled(sample, crowded)[1]).any():
+        sample = _away_from_zero(sample)
     samples = _joined(np.stack([points, values]), _sampled(sample, crowded))
     for share, of_median in _TOLERANCES:
         floor = of_median * np.median(np.abs(values)) + np.finfo(np.float32).smallest_subnormal
