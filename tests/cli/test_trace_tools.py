@@ -42,7 +42,7 @@ def test_replay_succeeds_only_if_every_case_passes(run):
 def test_replay_sets_fields(run):
     assert run("replay good.npz --set CNA.CONV_CON2.FEATURE_GRAINS=0x20")[0] == 0
     assert run("replay good.npz --set CNA.CNA_CONV_CON2.FEATURE_GRAINS=0x20")[0] == 0
-    status, (line,), _ = run("replay good.npz --json --set CNA.CBUF_CON0.DATA_BANK=2")
+    status, (line,), _ = run("replay good.npz --json --set CNA.CBUF_CON0.DATA_BANK=12")
     result = json.loads(line)
     assert (status, result["passed"], result["total"], result["emulated"]) == (1, 0, 1, True)
     assert "bank-split" in result["cases"][0]["failure"]

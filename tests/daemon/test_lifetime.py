@@ -176,7 +176,8 @@ def test_a_socket_that_never_answers(folder, monkeypatch):
 
 
 def test_another_protocol_is_refused_with_both_numbers(daemon, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(pumice.DeviceError, match=r"1, .* 99"):
+    both = f"{protocol.VERSION}, .* 99"
+    with monkeypatch.context() as patch, pytest.raises(pumice.DeviceError, match=both):
         patch.setattr(protocol, "VERSION", 99)
         daemon.open()
 

@@ -225,7 +225,7 @@ def test_wrong_types_are_type_errors(npu):
     cache = npu.kv_cache(1, 1, 32)
     for wrong in (
         lambda: pumice.open(0),
-        lambda: npu.compile(lambda x: x.T)(A.astype(np.uint8)),
+        lambda: npu.compile(lambda x: x.T)(A.astype(np.complex64)),
         lambda: npu.kv_cache(1, 1, 32.0),
         lambda: cache[:1],
         lambda: cache.truncate(0.0),
