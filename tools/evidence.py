@@ -4,7 +4,7 @@ import runpy
 from collections.abc import Iterator
 from pathlib import Path
 
-from pumice.compiler.families import FAMILIES, FORMS, Form
+from pumice.compiler.families import CERTIFIED_FORMS, FAMILIES, FORMS, Form
 from pumice.compiler.schedule import JOB_TASKS
 from pumice.compiler.tasks.matmul import rows_that_fit
 
@@ -36,7 +36,9 @@ except as the last column says. Under `rknpu`, rocket-userspace's programs were 
 _FORMS = f"""\
 A form gives the layouts of a task's input and output, and the largest tile that the planner uses.
 The convolution buffer lowers the limit on rows as K grows. The compiler takes the first form of
-a type that the board allows. A job holds at most {JOB_TASKS} tasks.
+a type that the board allows. A resident int4 weight may also take the last forms of a table,
+as deep as its [slices are certified](hardware.md#four-bit-weights).
+A job holds at most {JOB_TASKS} tasks.
 """
 
 
@@ -95,7 +97,7 @@ def page() -> str:
     for driver in _DRIVERS:
         limits = ("Most rows x K x columns", "Rows at the most K", "Rows; K; columns are")
         lines += [f"### `{driver}`", "", _table("Family", "Input", "Output", *limits)]
-        lines += [*(_form(form, driver) for form in FORMS[driver]), ""]
+        lines += [*(_form(form, driver) for form in FORMS[driver] + CERTIFIED_FORMS[driver]), ""]
     return "\n".join(lines)
 
 

@@ -171,15 +171,23 @@ PROGRAMS = {
         "matmul.bfloat16", _product(0x1B0, 0x301, 0xAC000003, 0x36E) | _IDLE_READERS
     ),
     "int4 product": Program(
-        "matmul.int4",
+        "matmul.int4 matmul.int4.deep",
         MATMUL_OPEN,
         "src/rk_npu_i4_regs.cpp",
         0x0D,
         _product(0x360, 0x601, 0x38000006, 0x7FE),
         pingpong=True,
     ),
+    "int4 product in panels": Program(
+        "matmul.int4.panels",
+        MATMUL_OPEN,
+        "src/rk_npu_i4_regs.cpp",
+        0x0D,
+        _product(0x20000360, 0x601, 0x38000006, 0x7FE),
+        pingpong=True,
+    ),
     "int4 product with readers": _rockets(
-        "matmul.int4",
+        "matmul.int4 matmul.int4.deep",
         _product(0x360, 0x600, 0x38000006, 0x7FE) | _IDLE_READERS,
         drivers=("rocket",),
     ),
@@ -301,6 +309,10 @@ OTHER_DIFFERENCES = {
     "`matmul.int8` under `rocket`": (
         "rocket-userspace gives the features one bank more than their bytes need. pumice counts "
         "whole 64-byte entries instead, which explains the failures that led to that spare bank."
+    ),
+    "`matmul.int4.deep` under `rocket`": (
+        "rocket-userspace has summed K = 3840 in one task, with values too small to saturate. "
+        "No source has staged an int8 row as two int4 rows there, but the NPU sees only int4 rows."
     ),
     "`table.float16`, `fused.table`": (
         "The source spreads a curve with an offset over one half of the table. pumice uses both "

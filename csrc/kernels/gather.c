@@ -1,4 +1,9 @@
-/* Reads a product back from the NPU's pieces: sums its K slices, then scales it and adds to it. */
+/* Reads a product back from the NPU's pieces: sums its K slices, then scales it and adds to it.
+ *
+ * With `totals`, each row was staged as two halves, and the pieces are int16 cubes with two rows for
+ * it. Its sum is 16 * high + low + 8 * total. `totals[i]` has the sum of the weights in each column
+ * of piece i.
+ */
 #include "kernels/encode.h"
 #include "kernels/moves.h"
 
@@ -14,7 +19,8 @@ static int gather_all(const void *arguments);
 PM_KERNEL(gather, const pm_piece *pieces; int64_t piece_count; int64_t in_type; int64_t rows;
           int64_t first; int64_t width; const float *row_scales; const float *column_scales;
           const float *bias; const void *addend; int64_t addend_stride; void *out; int64_t out_type;
-          int64_t out_stride;) {
+          int64_t out_stride; const int16_t *const *totals;) {
+    if (a->totals && (a->in_type != PM_INT16 || size_of(a->out_type) != 4)) return -EINVAL;
     const bool scaled = a->row_scales || a->column_scales || a->bias;
     const bool as_integers = a->out_type == PM_INT32 && !is_float(a->in_type) && !scaled;
     const bool as_they_are = a->out_type == a->in_type && !scaled && !a->addend;
@@ -48,6 +54,48 @@ static void add_narrow(int64_t type, const void *x, int64_t count, void *sums) {
     }
 }
 
+/* The int16 values at p, times 2^shift. */
+INLINE vi load_shifted(const void *p, int shift) { return (vi)vload_bf16(p) >> (16 - shift); }
+
+/* Joins one or two pieces, atom by atom, so that they are read in the order in which they lie. */
+INLINE void join_halves(int count, const pm_piece *pieces, const int16_t *const *totals,
+                        const atom_block *where, char *sums, int64_t pitch, bool accumulate) {
+    enum { VECTORS = ATOM / 2 / LANES };
+    for (int64_t atom = where->atom; atom < where->atom + where->atoms; atom++, sums += 2 * ATOM) {
+        const char *x[2];
+        vi offsets[VECTORS] = {0};
+        unrolled_for (int i = 0; i < count; i++) {
+            const pm_atoms *cube = &pieces[i].atoms;
+            x[i] = cube->base + atom * cube->surface + 2 * where->row * ATOM;
+            if (where->rows > 2) prefetch(x[i] + 4 * cube->surface, 2 * where->rows * ATOM);
+            unrolled_for (int j = 0; j < VECTORS; j++)
+                offsets[j] += load_shifted(totals[i] + atom * ATOM / 2 + j * LANES, 3);
+        }
+        for (int64_t row = 0; row < where->rows; row++) {
+            unrolled_for (int j = 0; j < VECTORS; j++) {
+                char *out = sums + row * pitch + j * sizeof(vf);
+                vi sum = accumulate ? (vi)vload(out) + offsets[j] : offsets[j];
+                unrolled_for (int i = 0; i < count; i++) {
+                    const char *high = x[i] + 2 * row * ATOM + 2 * j * LANES;
+                    sum += load_shifted(high, 4) + load_shifted(high + ATOM, 0);
+                }
+                vstore(out, (vf)sum);
+            }
+        }
+    }
+}
+
+static void sum_halves(const plan *p, const span *s, const atom_block *where, char *sums) {
+    const int16_t *const *totals = p->a->totals + (s->pieces - p->a->pieces);
+    int64_t i = 2 - s->piece_count % 2;
+    if (i == 1)
+        join_halves(1, s->pieces, totals, where, sums, p->pitch, false);
+    else
+        join_halves(2, s->pieces, totals, where, sums, p->pitch, false);
+    for (; i < s->piece_count; i += 2)
+        join_halves(2, s->pieces + i, totals + i, where, sums, p->pitch, true);
+}
+
 /* Sums whole atoms into `sums`, and returns where the span's first column lies among them. */
 static const char *sum_pieces(const plan *p, const span *s, char *sums) {
     const int64_t type = p->a->in_type, per_atom = ATOM / size_of(type);
@@ -56,6 +104,10 @@ static const char *sum_pieces(const plan *p, const span *s, char *sums) {
     const bool widens = size_of(type) != size_of(p->a->out_type);
     atom_block where = {NULL, s->row, s->rows, offset / per_atom,
                         divide_up(skipped + s->columns, per_atom)};
+    if (p->a->totals && s->piece_count) {
+        sum_halves(p, s, &where, sums);
+        return sums + 4 * skipped;
+    }
     if (widens || !s->piece_count) memset(sums, 0, s->rows * p->pitch);
     for (int64_t i = 0; i < s->piece_count; i++) {
         where.matrix = &s->pieces[i].atoms;

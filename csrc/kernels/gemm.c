@@ -7,6 +7,7 @@
 
 #include "kernels/moves.h"
 #include "kernels/multiply.h"
+#include "kernels/nibbles.h"
 
 enum {
     SLAB_ROWS = 264,      /* whole tiles on every instruction set */
@@ -32,12 +33,15 @@ INLINE int widen_rows(int type, const slab *s, int64_t first, int64_t end) {
             continue;
         }
         const char *atom = pm_atom(&features, s->row + row, 0);
-        for (int64_t left = s->runs; left > 0; left--) {
+        for (int64_t index = 0; index < s->runs; index++) {
             char run[4 * ATOM];
-            unrolled_for (int i = 0; i < run_bytes(type); i += ATOM, atom += features.surface)
-                memcpy(run + i, atom, ATOM);
+            if (type == PM_INT4)
+                even_then_odd(s->gemm, atom, index, (int8_t *)run);
+            else
+                unrolled_for (int i = 0; i < run_bytes(type); i += ATOM, atom += features.surface)
+                    memcpy(run + i, atom, ATOM);
             unrolled_for (int i = 0; i < run_vectors(type); i++, out += TILE_ROWS)
-                *out = widen(type, run, i);
+                *out = widen(type == PM_INT4 ? PM_INT8 : type, run, i);
         }
     }
     return 0;
@@ -143,6 +147,7 @@ static void multiply_slab(slab *s) {
 
 int PM_NAME(pm_gemm_run)(const pm_gemm *gemm) {
     if (gemm->rows == 0 || gemm->columns == 0) return 0;
+    if (gemm->precision == PM_INT4 && gemm->rows <= NIBBLE_ROWS) return stream_nibbles(gemm);
     slab s = {.gemm = gemm, .runs = gemm->depth / run_of(gemm->precision)};
     s.vectors = s.runs * run_vectors(gemm->precision);
     const int64_t row_bytes = most(1, s.vectors) * sizeof(vf);
@@ -164,13 +169,15 @@ static void store_block(void *context, const pm_block *block) {
 }
 
 PM_KERNEL(gemm, int64_t precision; const pm_piece *features; const void *weights; int64_t rows;
-          int64_t depth; int64_t columns; const pm_piece *out;) {
+          int64_t depth; int64_t columns; const pm_piece *out; int64_t int8_features;) {
     const int64_t type = a->precision;
     if (type < 0 || type > PM_TF32 || !loops[type].widen) return -EINVAL;
     if (a->depth % run_of(type) || a->columns % group_of(type)) return -EINVAL;
+    if (a->int8_features && type != PM_INT4) return -EINVAL;
     pm_atoms out = a->out->atoms;
     const pm_gemm gemm = {
-        type, a->features->atoms, a->weights, a->rows, a->depth, a->columns, store_block, &out,
+        type,       a->features->atoms, a->weights, a->rows,          a->depth,
+        a->columns, store_block,        &out,       a->int8_features,
     };
     return PM_NAME(pm_gemm_run)(&gemm);
 }

@@ -23,6 +23,7 @@ typedef struct {
     int64_t rows, depth, columns; /* depth is a multiple of 32 (tf32: 16), columns of G */
     void (*sink)(void *context, const pm_block *block); /* called from several threads at once */
     void *context;
+    int64_t int8_features; /* beside int4 weights */
 } pm_gemm;
 
 /* Returns 0 or -ENOMEM. */

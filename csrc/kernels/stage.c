@@ -2,6 +2,8 @@
  *
  * Rows are encoded one by one into a dense block, which then goes to each piece in whole lines.
  * If they are given, `marks` gets a byte for each scaled row, and `peak` follows copied floats.
+ *
+ * With `halves`, an int8 row becomes two int4 rows of the pieces: q >> 4, and then (q & 15) - 8.
  */
 #include "kernels/encode.h"
 #include "kernels/moves.h"
@@ -15,8 +17,9 @@ PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t colu
           int64_t rows; int64_t width; const float *norm_weight; double eps; const float *gate;
           int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
           const pm_piece *pieces; int64_t piece_count; uint8_t *marks; float *peak;
-          int64_t rotation; const float *input_scales;) {
+          int64_t rotation; const float *input_scales; int64_t halves;) {
     if (a->input_scales && a->mode != QUANTIZE) return -EINVAL;
+    if (a->halves && a->out_type != PM_INT8) return -EINVAL;
     if (a->rotation && (a->rotation != ROTATION || a->mode != QUANTIZE)) return -EINVAL;
     if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
     if (a->gate && (a->x_type != PM_FLOAT32 || a->norm_weight)) return -EINVAL;
@@ -96,12 +99,27 @@ static int64_t encode_row(const plan *p, int64_t row, const void *x, const float
     return count;
 }
 
-static void write_pieces(const plan *p, int64_t row, int64_t rows, const char *encoded) {
+static void halve(const uint8_t *restrict x, int64_t pairs, uint8_t *restrict high,
+                  uint8_t *restrict low) {
+    for (int64_t i = 0; i < pairs; i++) {
+        high[i] = x[2 * i] >> 4 | (x[2 * i + 1] & 0xf0);
+        low[i] = ((x[2 * i] & 15) | x[2 * i + 1] << 4) ^ 0x88;
+    }
+}
+
+/* `spare` has room for the halves. */
+static void write_pieces(const plan *p, int64_t row, int64_t rows, char *encoded, char *spare) {
+    const int parts = p->a->halves ? 2 : 1;
+    const int64_t pitch = p->encoded_pitch / parts;
+    for (int64_t i = 0; parts == 2 && i < rows; i++)
+        halve(row_at(encoded, 2 * i, pitch), pitch, row_at(spare, 2 * i, pitch),
+              row_at(spare, 2 * i + 1, pitch));
+    if (parts == 2) encoded = spare;
     for (int64_t i = 0; i < p->a->piece_count; i++) {
         const pm_piece *piece = &p->a->pieces[i];
-        const atom_block where = {&piece->atoms, row, rows, 0,
-                                  divide_up(device_bytes(p, piece->count), ATOM)};
-        write_atoms(&where, encoded + device_bytes(p, piece->first - p->first), p->encoded_pitch);
+        const atom_block where = {&piece->atoms, parts * row, parts * rows, 0,
+                                  divide_up(device_bytes(p, piece->count), parts * ATOM)};
+        write_atoms(&where, encoded + device_bytes(p, piece->first - p->first) / parts, pitch);
     }
 }
 
@@ -109,7 +127,8 @@ static int stage_rows(const void *context, int64_t first, int64_t end) {
     const plan *p = context;
     const stage_args *a = p->a;
     const int64_t float_bytes = round_up(p->read_count, ROTATION) * sizeof(float);
-    const int64_t encoded_bytes = p->block_rows * p->encoded_pitch;
+    const int64_t block_bytes = p->block_rows * p->encoded_pitch;
+    const int64_t encoded_bytes = (a->halves ? 2 : 1) * block_bytes;
     const int64_t copy_bytes = has_dense_rows(p->x) ? 0 : p->block_rows * p->read_pitch;
     float *floats = pm_scratch(float_bytes + encoded_bytes + (a->gate ? 2 : 1) * copy_bytes);
     if (!floats) return -ENOMEM;
@@ -133,7 +152,7 @@ static int stage_rows(const void *context, int64_t first, int64_t end) {
             memset(out + device_bytes(p, count), 0, p->encoded_pitch - device_bytes(p, count));
         }
         if (a->peak) raise_peak(encoded, a->out_type, live, p->encoded_pitch, p->count, a->peak);
-        write_pieces(p, row, rows, encoded);
+        write_pieces(p, row, rows, encoded, encoded + block_bytes);
     }
     return 0;
 }

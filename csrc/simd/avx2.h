@@ -69,6 +69,21 @@ INLINE vf vdot(vf a, vf b, vf sums) {
     return sums;
 }
 
+/* VPMADDUBSW takes unsigned weights. Its sums are int16, which hold eight times 2 * 15 * 128. */
+enum { NIBBLE_BIAS = 8 };
+
+INLINE vf vnibbles(vf pairs, bool high) {
+    return (vf)(((vu)pairs ^ 0x88888888) >> 4 * high & 0x0f0f0f0f);
+}
+
+INLINE vf vdot_nibbles(vf w, vf x, vf sums) {
+    sums = (vf)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+    __asm__("" : "+x"(sums));
+    return sums;
+}
+
+INLINE vi vnibble_sums(vf sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+
 typedef const float *vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return (const float *)p; }
 

@@ -66,6 +66,16 @@ INLINE vf vdot(vf a, vf b, vf sums) {
     return sums;
 }
 
+/* A nibble at the top of its byte is an int8 of 16 times its value, which takes one instruction. */
+enum { NIBBLE_BIAS = 0 };
+
+INLINE vf vnibbles(vf pairs, bool high) {
+    return high ? (vf)((vu)pairs & 0xf0f0f0f0) : (vf)vshlq_n_u8((uint8x16_t)pairs, 4);
+}
+
+INLINE vf vdot_nibbles(vf w, vf x, vf sums) { return vdot(w, x, sums); }
+INLINE vi vnibble_sums(vf sums) { return (vi)sums >> 4; }
+
 typedef vf vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return *p; }
 

@@ -79,6 +79,18 @@ INLINE vi vload_dot(const void *p) {
 
 INLINE vf vdot(vf a, vf b, vf sums) { return (vf)((vu)a * (vu)b + (vu)sums); }
 
+enum { NIBBLE_BIAS = 0 };
+
+INLINE vf vnibbles(vf pairs, bool high) { return (vf)((vu)pairs << 4 * !high & 0xf0f0f0f0); }
+INLINE vi vnibble_sums(vf sums) { return (vi)sums >> 4; }
+
+INLINE vf vdot_nibbles(vf w, vf x, vf sums) {
+    vi total = (vi)sums;
+    rolled_for (int shift = 0; shift < 32; shift += 8)
+        total += ((vi)((vu)w << shift) >> 24) * ((vi)((vu)x << shift) >> 24);
+    return (vf)total;
+}
+
 typedef vf vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return *p; }
 INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) { return a * b[lane] + sums; }

@@ -16,6 +16,9 @@
  *   vload_atoms(p, stride)   fills each 16 bytes of a vector from its own address
  *   vzip(a, b, size, high)   interleaves the low or high elements of each 16 bytes
  *   vload_dot(p), vdot       int8 values, DOT to a lane; adds each lane's dot product
+ *   vnibbles(pairs, high)    the low or high int4 of each byte, as an operand of vdot_nibbles
+ *   vdot_nibbles(w, x, sums) adds each lane's products with four int8, up to eight times over
+ *   vnibble_sums(sums)       those sums as int32, as if each int4 were NIBBLE_BIAS larger
  *   vaccumulate              vfma for the sums of a matrix product
  *   vlanes, vaccumulate_lane, vdot_lane      the same products, by one lane of a vector in memory
  */

@@ -309,7 +309,7 @@ HARM = {
     "the last weight": lambda path: packs.flip(path, -1),
     "cut": lambda path: os.truncate(path, 50_000),
     "empty": lambda path: os.truncate(path, 0),
-    "newer": lambda path: packs.rewrite(path, lambda about, _: about.update(format_version="2")),
+    "newer": lambda path: packs.rewrite(path, lambda about, _: about.update(format_version="3")),
 }
 
 

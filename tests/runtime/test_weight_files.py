@@ -58,7 +58,7 @@ def test_the_safetensors_library_and_the_manual_are_enough_to_read_one(path, cpu
     with safetensors.safe_open(path, "numpy") as file:
         about, tiles, scales = file.metadata(), *map(file.get_tensor, ["tiles/w", "scales/w"])
     assert about == packs.parse(path)[0]
-    assert (about["format_version"], about["layout"]) == ("1", "rk3588-tiles")
+    assert (about["format_version"], about["layout"]) == ("2", "rk3588-tiles")
     read = packs.matrix(json.loads(about["weights"])["w"], tiles, scales)
     expected = matrix.astype(float)
     assert error(read, expected) < {"w8a8 / 東京": 0.01, "float32": 1e-3}.get(kind, 1e-7)
@@ -84,9 +84,9 @@ def edit_weight(**changes):
 
 
 REFUSED = [
-    ("format version 2, .* Upgrade", lambda a, t: (a.update(format_version="2"), t.clear())),
+    ("format version 3, .* Upgrade", lambda a, t: (a.update(format_version="3"), t.clear())),
     ("layout 'next', .* Upgrade", lambda about, _: about.update(layout="next")),
-    ("quant='w4a8', .* Upgrade", edit_weight(quant="w4a8")),
+    ("quant='w2a8', .* Upgrade", edit_weight(quant="w2a8")),
     ("header is not valid", lambda about, _: about.update(format_version="0")),
     ("header is not valid", lambda about, _: about.update(format_version=float("inf"))),
     ("lacks 'scales/w'", lambda _, tensors: tensors.pop("scales/w")),

@@ -36,6 +36,7 @@ DEVICE_SUITE = {
     *(f"runtime/test_{name}.py" for name in ("arrays", "attention", "device", "interrupts")),
     *(f"runtime/test_{name}.py" for name in ("matmul", "matmul_properties", "record", "weights")),
     *(f"runtime/test_{name}.py" for name in ("like_numpy", "closures", "float64", "keeper")),
+    "runtime/test_four_bit.py",
     *(f"ops/{path.name}" for path in (TESTS / "ops").glob("test_*.py")),
 }
 """The tests of the public `Device`, which also run through a daemon."""

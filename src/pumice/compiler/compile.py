@@ -10,12 +10,11 @@ from pumice.compiler.builder import Builder
 from pumice.compiler.chain.lowering import Chained
 from pumice.compiler.fuse import fused
 from pumice.compiler.lower.host import Cpu
-from pumice.compiler.lower.route import formats_of
 from pumice.compiler.place import placed
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
 from pumice.driver.base import Buffer
-from pumice.graph.formats import format_of
+from pumice.graph.formats import format_of, product_formats
 from pumice.graph.leaves import Constant, Memory, PackedWeight, Part
 from pumice.graph.node import Tensor, root
 from pumice.graph.op import Access, Placement
@@ -70,7 +69,9 @@ def _with_packed_constants(backend: Backend, outputs: Sequence[Tensor]) -> list[
     for node in ordered(outputs):
         b = node.inputs["b"] if node.op.access is Access.PRODUCT else None
         if b is not None and isinstance(root(b).op, Constant) and b.ndim == 2 <= root(b).ndim:
-            held = Resident(backend, [_constant_value(b)], formats_of(node)[1])
+            a = node.inputs["a"]
+            _, format = product_formats(a.dtype, format_of(b.dtype), b.shape[0], resident=True)
+            held = Resident(backend, [_constant_value(b)], format)
             op = PackedWeight(format_of(b.dtype), held)
             new[node] = replace(node, inputs={**node.inputs, "b": Tensor(op, b.shape, b.dtype)})
     return substituted(outputs, new)

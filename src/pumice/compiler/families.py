@@ -7,7 +7,8 @@ it on the user's board.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pumice.compiler.tasks.matmul import Layout
+from pumice.compiler.tasks.matmul import PANEL, Layout
+from pumice.graph.slices import DEEPEST_SLICE, SAFE_SLICE
 from pumice.host.types import Precision
 
 MTX = "mtx512/rk3588-npu 47239478"
@@ -42,6 +43,13 @@ _ALL = (
     Family("matmul.int8", "int8 to int32, cube output", (MATMUL_OPEN,), (ROCKET_USERSPACE,)),
     Family("matmul.bfloat16", "bf16 to fp32, in cubes", (RKNPU_SUBMIT,), (ROCKET_USERSPACE,)),
     Family("matmul.int4", "int4 to int16, in cubes", (MATMUL_OPEN,), (ROCKET_USERSPACE,)),
+    Family(
+        "matmul.int4.deep",
+        "int4 in certified slices up to K = 2048",
+        (MATMUL_OPEN,),
+        (ROCKET_USERSPACE,),
+    ),
+    Family("matmul.int4.panels", "int4 with up to 256 rows, read in panels", (MATMUL_OPEN,)),
     Family("matmul.float16.rows", "fp16 to fp32, in rows at any pitch", (ORK,)),
     Family("matmul.int8.rows", "int8 to int32, in rows at any pitch", (ORK, MATMUL_OPEN)),
     Family("fused.float16", "a product written as fp16", *_UNDER_BOTH),
@@ -82,14 +90,22 @@ class Form(NamedTuple):
     depth_unit: int = 32
     row_unit: int = 1
     lone_row: bool = True  # whether one row needs no padding to `row_unit`
+    int8_rows: bool = False  # whether A is int8, beside int4 weights
+
+    @property
+    def features(self) -> Precision:
+        """The type in which a task reads A."""
+        return Precision.INT8 if self.int8_rows and self.halves == 1 else self.precision
+
+    @property
+    def halves(self) -> int:
+        """The task's rows for each row of A. The NPU takes an int8 row as two int4 rows."""
+        return 2 if self.int8_rows and self.family != "cpu" else 1
 
 
 _INT4, _INT8, _INT16, _INT32 = Precision.INT4, Precision.INT8, Precision.INT16, Precision.INT32
 _FP16, _BF16, _FP32 = Precision.FLOAT16, Precision.BFLOAT16, Precision.FLOAT32
 _ROWS, _TALL, _WIDE = Layout.ROWS, Layout.TALL, Layout.WIDE
-
-# An int4 sum saturates to int16 without a sign of it. No data can reach that within 511 products.
-_INT4_DEPTH = 384
 
 # Tasks of 8192 columns are reported to break a later int8 task, so rknpu's stop at 4096.
 FORMS = {
@@ -99,7 +115,7 @@ FORMS = {
         Form("matmul.int8", _INT8, _INT32, _ROWS, _WIDE, 128, 4096, 4096),
         Form("matmul.int8.rows", _INT8, _INT32, _ROWS, _ROWS, 128, 4096, 4096),
         Form("matmul.bfloat16", _BF16, _FP32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
-        Form("matmul.int4", _INT4, _INT16, _WIDE, _WIDE, 128, _INT4_DEPTH, 4096, depth_unit=128),
+        Form("matmul.int4", _INT4, _INT16, _WIDE, _WIDE, 128, SAFE_SLICE, 4096, depth_unit=128),
     ),
     "rocket": (
         Form("matmul.float16", _FP16, _FP32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
@@ -107,7 +123,7 @@ FORMS = {
         Form("matmul.int8", _INT8, _INT32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
         Form("matmul.int8.rows", _INT8, _INT32, _ROWS, _ROWS, 256, 2048, 256, 32, 4, False),
         Form("matmul.bfloat16", _BF16, _FP32, _TALL, _TALL, 256, 2048, 256, 32, 4, False),
-        Form("matmul.int4", _INT4, _INT16, _TALL, _TALL, 256, _INT4_DEPTH, 256, 32, 4, False),
+        Form("matmul.int4", _INT4, _INT16, _TALL, _TALL, 256, SAFE_SLICE, 256, 32, 4, False),
     ),
     "cpu": (
         Form("cpu", _FP16, _FP32, _ROWS, _ROWS, 256, 4096, 1 << 18),
@@ -117,3 +133,30 @@ FORMS = {
     ),
 }
 """By driver, each precision's best form first."""
+
+# Panels of 256 rows have run up to K = 1888, so deeper slices take wide cubes.
+CERTIFIED_FORMS = {
+    "rknpu": (
+        Form("matmul.int4.deep", _INT4, _INT16, _WIDE, _WIDE, 128, DEEPEST_SLICE, 4096, 128),
+        Form(
+            "matmul.int4.panels",
+            _INT4,
+            _INT16,
+            Layout.PANELS,
+            _WIDE,
+            256,
+            1792,
+            4096,
+            128,
+            PANEL,
+            False,
+        ),
+    ),
+    "rocket": (
+        Form(
+            "matmul.int4.deep", _INT4, _INT16, _TALL, _TALL, 256, DEEPEST_SLICE, 256, 128, 4, False
+        ),
+    ),
+    "cpu": (),
+}
+"""Further forms for a resident int4 weight, whose slices are certified. The deepest is first."""

@@ -11,7 +11,9 @@ from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import CPU, Target
 from pumice.compiler.tasks.matmul import Layout, Matrix, rows_that_fit
 from pumice.graph.formats import Format
+from pumice.graph.slices import SAFE_SLICE, covers, wanted_slice
 from pumice.host.sizes import ceil_div, deal, even_step, round_up
+from pumice.host.types import Precision
 from pumice.isa.rules.streaming import has_streamed
 
 _DEPTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072)
@@ -64,7 +66,7 @@ def _width(form: Form, rows: int, depth: int, boxes: tuple[Box, ...]) -> int:
     slice that may not stream narrows the others too.
     """
     depths = (depth, boxes[-1].depth.stop % depth or depth)
-    inputs = (Matrix(form.precision, rows, k, form.input_layout) for k in depths)
+    inputs = (Matrix(form.precision, rows * form.halves, k, form.input_layout) for k in depths)
     most = min(most_columns(a, form.columns) for a in inputs)
     return even_step(len(boxes[0].columns), most, form.precision.group)
 
@@ -84,11 +86,13 @@ def _tilings(
         tile = Steps(1, rows, depth, even_step(all_columns, columns, form.precision.group))
         yield Schedule(target, form, boxes, tile, split, resident)
         return
-    rows = even_step(all_rows, min(form.rows, rows_that_fit(form.precision, depth)), form.row_unit)
+    unit = ceil_div(form.row_unit, form.halves)
+    most = min(form.rows, rows_that_fit(form.precision, depth)) // form.halves
+    rows = even_step(all_rows, most, unit)
     heights = [rows]
     widest = even_step(all_columns, form.columns, form.precision.group)
     if rows > _FEW_ROWS and _width(form, rows, depth, boxes) < widest:
-        heights.append(even_step(all_rows, round_up(rows // 2, form.row_unit), form.row_unit))
+        heights.append(even_step(all_rows, round_up(rows // 2, unit), unit))
     for rows in heights:
         tile = Steps(1, rows, depth, _width(form, rows, depth, boxes))
         yield Schedule(target, form, boxes, tile, split, resident)
@@ -99,12 +103,14 @@ def _streaming_depths(form: Form, unit: int) -> list[int]:
     return [k for k in range(unit, form.depth + 1, unit) if has_streamed(form.precision, k)]
 
 
-def _slicings(target: Target, form: Form, problem: Problem) -> list[tuple[Problem, int]]:
+def _slicings(
+    target: Target, form: Form, problem: Problem, *more: int
+) -> list[tuple[Problem, int]]:
     """The K slices worth trying, each with the problem that it cuts, whose K may be padded.
 
     Even slices come first. Some give each core the same number of slices. Beside each stand the
     nearest depths at which weights may stream. The last of those slices is tried as it falls, and
-    also padded with zeros to such a depth.
+    also padded with zeros to such a depth. `more` are further depths to try.
     """
     whole, unit = problem.depth, problem.depth_unit
     counts = {ceil_div(whole, min(depth, form.depth)) for depth in (*_DEPTHS, form.depth)}
@@ -115,6 +121,7 @@ def _slicings(target: Target, form: Form, problem: Problem) -> list[tuple[Proble
         return [(problem, max(depths))]
 
     streaming = _streaming_depths(form, unit)
+    depths.update(more)
     for even in list(depths):
         depths.update([k for k in streaming if k <= even][-1:])
         depths.update([k for k in streaming if k >= even][:1])
@@ -151,6 +158,15 @@ def _score(schedule: Schedule) -> float:
     return cost.device_us + _HOST_SHARE * host_us + _CORE_US * len(schedule.boxes)
 
 
+def _forms(target: Target, form: Form, rows: int, slice: int) -> list[Form]:
+    """Those for a resident weight: the plainest that is deep enough, and any with more rows."""
+    plainest, *others = [f for f in (form, *target.certified_forms(form)) if f.depth >= slice] or [
+        form
+    ]
+    needs_more = rows * form.halves > plainest.rows
+    return [plainest, *(f for f in others if needs_more and f.rows > plainest.rows)]
+
+
 @lru_cache(maxsize=4096)
 def plan(target: Target, form: Form, problem: Problem, packing: Packing | None = None) -> Schedule:
     """The best schedule for a resident weight's packing, or for a B that each call packs."""
@@ -161,9 +177,11 @@ def plan(target: Target, form: Form, problem: Problem, packing: Packing | None =
     elif target.driver == "rknpu":
         depth, columns = packing.shares[0]
         problem = problem._replace(depth=len(depth), columns=len(columns))
-        found = list(_candidates(target, form, problem, packing.slice, True))
+        forms = _forms(target, form, problem.rows, packing.slice)
+        found = [s for f in forms for s in _candidates(target, f, problem, packing.slice, True)]
     else:
         boxes = tuple(Box(range(1), range(problem.rows), *share) for share in packing.shares)
+        form = _forms(target, form, problem.rows, packing.slice)[0]
         found = list(_tilings(target, form, boxes, packing.slice, packing.split, True))
     return min(found, key=_score)
 
@@ -175,12 +193,22 @@ def fixed(target: Target, form: Form, problem: Problem, tile: Steps) -> Schedule
 
 
 @lru_cache(maxsize=4096)
-def choose_packing(target: Target, form: Form, problem: Problem) -> Packing:
-    """The packing with the least geometric mean of predicted times for decode and prefill."""
-    problem = problem.padded(form)
+def choose_packing(target: Target, form: Form, problem: Problem, certified: int = 0) -> Packing:
+    """The packing with the least geometric mean of predicted times for decode and prefill.
+
+    `certified` is the slice that 4-bit weights have passed.
+    """
+    deep = [each for each in target.certified_forms(form) if each.depth >= certified > SAFE_SLICE]
+    if deep and deep[0].input_layout is form.input_layout:
+        problem = problem.padded(deep[0])
+        slicings = _slicings(target, deep[0], problem, certified)
+        slicings = [each for each in slicings if covers(certified, each[1], problem.depth)]
+    else:
+        problem = problem.padded(form)
+        slicings = _slicings(target, form, problem)
     windows = 1 if target.shares_memory else len(target.cores)
     packings = []
-    for padded, depth in _slicings(target, form, problem):
+    for padded, depth in slicings:
         for split in ("N", "K") if windows > 1 else ("N",):
             boxes = _boxes(padded, form, split, windows, depth)
             packings.append(Packing(depth, split, tuple((b.depth, b.columns) for b in boxes)))
@@ -193,11 +221,20 @@ def choose_packing(target: Target, form: Form, problem: Problem) -> Packing:
     return min(packings, key=score)
 
 
-def resident_packing(target: Target, shape: tuple[int, int], format: Format) -> Packing:
-    """That of a [K, N] weight, which is the CPU's if the target can't multiply by it."""
+def resident_packing(
+    target: Target, shape: tuple[int, int], format: Format, certified: int = 0
+) -> Packing:
+    """That of a [K, N] weight, which is the CPU's if the target can't multiply by it.
+
+    4-bit weights are taken to pass the slice that their shape wants, unless `certified` is given.
+    """
     if not all(shape):
         return Packing(32, "N", ())
     if not target.forms(format.precision):
         target = CPU
     problem = Problem(1, *shape, depth_unit=format.depth_unit)
-    return choose_packing(target, target.forms(format.precision)[0], problem)
+    form = target.forms(format.precision)[0]
+    if format.precision is not Precision.INT4:
+        return choose_packing(target, form, problem)
+    form = form._replace(int8_rows=format.is_rounded)
+    return choose_packing(target, form, problem, certified or wanted_slice(shape[0]))

@@ -90,18 +90,18 @@ class Schedule:
 
     def matrices(self, rows: int, depth: int, columns: int) -> tuple[Matrix, Matrix]:
         """The input and output of a tile."""
-        form = self.form
+        form, rows = self.form, rows * self.form.halves
         if rows > 1 or not form.lone_row:
             rows = round_up(rows, form.row_unit)
-        a = Matrix(form.precision, rows, depth, form.input_layout)
+        a = Matrix(form.features, rows, depth, form.input_layout)
         return a, Matrix(form.output, rows, columns, form.output_layout)
 
     def work(self, rows: int, depth: int, columns: int) -> Workload:
         a, c = self.matrices(rows, depth, columns)
-        weight_bytes = a.row_bytes * columns
+        weight_bytes = self.form.precision.nbytes(depth * columns)
         pitch = c.stride if c.layout is Layout.ROWS and c.rows > 1 else 0
         macs = a.rows * depth * columns
-        return Workload(a.precision, macs, a.nbytes, weight_bytes, c.nbytes, pitch)
+        return Workload(self.form.precision, macs, a.nbytes, weight_bytes, c.nbytes, pitch)
 
     def wave(self) -> Steps:
         """How much of its box a core does in one job.
@@ -131,7 +131,7 @@ class Schedule:
     def keeps_inputs(self) -> bool:
         """Whether A is small enough to stay in scratch while the waves move along N."""
         elements = sum(len(box.rows) * len(box.depth) for box in self.boxes)
-        return self.form.precision.nbytes(elements) <= _KEPT_INPUT_BYTES
+        return self.form.features.nbytes(elements) * self.form.halves <= _KEPT_INPUT_BYTES
 
     @cached_property
     def waves(self) -> tuple[tuple[Box | None, ...], ...]:
@@ -165,6 +165,7 @@ class Schedule:
         shared = self.target.shares_memory
         inputs = self.boxes[:1] if shared and self.split == "N" else self.boxes
         elements = sum(len(box.batch) * len(box.rows) * len(box.depth) for box in inputs)
+        elements *= 2 if self.form.int8_rows else 1
         if not self.resident:
             weights = self.boxes[:1] if self.split == "M" else self.boxes
             elements += sum(len(b.batch) * len(b.depth) * len(b.columns) for b in weights)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pumice.compiler import timing
-from pumice.compiler.families import FAMILIES, FORMS, Form
+from pumice.compiler.families import CERTIFIED_FORMS, FAMILIES, FORMS, Form
 from pumice.host.types import Precision
 
 
@@ -45,6 +45,11 @@ class Target:
         """The usable forms of matmul task, best first."""
         forms = [form for form in FORMS[self.driver] if form.precision is precision]
         return [form for form in forms if self.driver == "cpu" or self.allows(form.family)]
+
+    def certified_forms(self, form: Form) -> list[Form]:
+        """The usable forms that may stand in for `form` if the weight is resident."""
+        forms = (each._replace(int8_rows=form.int8_rows) for each in CERTIFIED_FORMS[self.driver])
+        return [f for f in forms if f.precision is form.precision and self.allows(f.family)]
 
     @property
     def links(self) -> bool:

@@ -7,16 +7,18 @@ plan, so it is what files and sockets carry; a device cuts its own K slices and 
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntFlag
 from typing import Any
 
 import numpy as np
 
+from pumice.compiler.certify import certified_totals, deepest_slice
 from pumice.compiler.view import Address, View, shifted
 from pumice.graph.formats import SCALED, Format, format_of
+from pumice.graph.slices import DEEPEST_SLICE, SLICE_UNIT
 from pumice.host.call import Call
-from pumice.host.sizes import ceil_div, round_up
+from pumice.host.sizes import ceil_div, cut, round_up
 from pumice.host.types import ATOM, Array, Floats, Piece, Precision
 
 TILE_DEPTH = 32
@@ -74,6 +76,7 @@ def tile_call(
 
 def tiled(lines: Array, precision: Precision, scales: Address | None = None) -> Array:
     """An [N, K] matrix as the bytes of a block."""
+    lines = lines.view(precision.dtype) if precision is Precision.INT4 else lines
     data = np.empty(grid(precision, *lines.shape[::-1]), np.uint8)
     depth, columns = range(data.shape[1] * TILE_DEPTH), range(len(data) * precision.group)
     tile_call(View.of(lines.T), precision, depth, columns, data.ctypes.data, scales).run()
@@ -92,11 +95,17 @@ def untiled(data: Array, precision: Precision) -> Array:
 
 
 def _rounded(b: Array, format: Format) -> tuple[Array, Floats]:
-    """`format.quantize(b.T)`, by the kernel that rounds the rows of A."""
+    """`format.quantize(b.T)`. At 8 bits, the kernel that rounds the rows of A does it."""
     (depth, count), x = b.shape, View.of(b)
     codes = np.empty((count, round_up(depth, format.depth_unit)), np.int8)
-    scales, piece = np.empty(count, np.float32), Piece(codes.ctypes.data, 1, 0, ATOM, 0, 0)
-    pieces = np.array(piece._replace(line=codes.shape[1], columns=codes.shape[1]), np.int64)
+    scales = np.empty(count, np.float32)
+    if format.precision is Precision.INT4:
+        for part in cut(range(count), max(1, _SEARCHED_VALUES // max(1, depth))):
+            rows = slice(part.start, part.stop)
+            with np.errstate(invalid="ignore", over="ignore"):  # such a column's scale is NaN
+                codes[rows], scales[rows] = format.quantize(np.ascontiguousarray(b.T[rows]))
+        return codes, scales
+    pieces = np.array(Piece(codes.ctypes.data, 1, codes.shape[1], ATOM, 0, codes.shape[1]), "i8")
     lines = {"x": b, "x_type": x.precision, "rows": count, "width": depth}
     lines |= {"row_stride": x.strides[1], "column_stride": x.strides[0]}
     how = {"mode": format.mode, "rotation": format.rotation, "out_type": format.precision}
@@ -144,6 +153,11 @@ class Tiles:
     fp16 can't hold them, so each is kept here as its column, its row and its float32 bits, in the
     order of the columns. An ordinary matrix has about one in 10^8.
     """
+    slice: int = 0
+    """Of 4-bit weights: the depth of the K slices that they are certified for, if that is known.
+
+    A device checks the slices that it cuts once more, so a false claim gives an error.
+    """
 
     def __post_init__(self) -> None:
         shapes = self.layout(self.shape, self.format)
@@ -162,6 +176,14 @@ class Tiles:
             in_order = (columns[1:] >= columns[:-1]).all()
             if not inside or not in_order or self.format != SCALED:
                 raise ValueError("the faint values of a packed weight don't fit it")
+        if self.slice not in range(0, DEEPEST_SLICE + 1, SLICE_UNIT):
+            raise ValueError(f"a packed weight can't have slices of {self.slice}")
+
+    def certified(self) -> "Tiles":
+        """With its `slice` found, if it needs one."""
+        if self.slice or self.format.precision is not Precision.INT4:
+            return self
+        return replace(self, slice=deepest_slice(self.data, self.shape[0]))
 
     @property
     def format(self) -> Format:
@@ -199,9 +221,8 @@ class Tiles:
         if format.mode:
             measure_call(View.of(b), scales.ctypes.data, marks.ctypes.data).run()
         data = tiled(b.T, format.precision, scales.ctypes.data if format.mode else None)
-        return Tiles(
-            (len(b), b.shape[1]), b.dtype, quant, data, scales, faint_values(b, scales, marks)
-        )
+        faint = faint_values(b, scales, marks)
+        return Tiles((len(b), b.shape[1]), b.dtype, quant, data, scales, faint).certified()
 
     @staticmethod
     def from_codes(
@@ -211,16 +232,28 @@ class Tiles:
         *,
         depth: int | None = None,
         dtype: Any = np.float32,
+        slice: int | None = None,
     ) -> "Tiles":
-        """Lays out [N, K] codes as they are. `depth` is K without the padding of a rotation."""
+        """Lays out [N, K] codes as they are. `depth` is K without the padding of a rotation.
+
+        4-bit codes must pass the certificate for `slice`. Without one, they get the best they can.
+        """
         shape = (codes.shape[1] if depth is None else depth, len(codes))
         padded = round_up(shape[0], format.depth_unit)
         least = padded if format.rotation else shape[0]
-        if codes.dtype != format.precision.dtype or not least <= codes.shape[1] <= padded:
-            wanted, given = f"{format.precision.dtype}[N, {padded}]", list(codes.shape)
+        if codes.dtype != format.code_type or not least <= codes.shape[1] <= padded:
+            wanted, given = f"{format.code_type}[N, {padded}]", list(codes.shape)
             raise ValueError(f"{format.name} needs codes of {wanted}, not {codes.dtype}{given}")
+        is_int4 = format.precision is Precision.INT4
+        if is_int4 and not -8 <= codes.min(initial=0) <= codes.max(initial=0) <= 7:
+            raise ValueError(f"{format.name} needs codes from -8 to 7")
         data, scales = tiled(codes, format.precision), np.array(scales, np.float32)
-        return Tiles(shape, np.dtype(dtype), format.name, data, scales)
+        tiles = Tiles(
+            shape, np.dtype(dtype), format.name, data, scales, slice=is_int4 * (slice or 0)
+        )
+        if tiles.slice:
+            certified_totals(data, tiles.slice)
+        return tiles.certified()
 
     def codes(self) -> Array:
         """What `from_codes` takes."""
@@ -239,9 +272,7 @@ class Tiles:
         if any((part.format, part.shape[0]) != (first.format, first.shape[0]) for part in parts):
             raise ValueError("matrices that are joined must have one format and one depth")
         if any(part.shape[1] % precision.group for part in parts[:-1]):
-            data = tiled(
-                np.concatenate([part.codes() for part in parts]).view(precision.dtype), precision
-            )
+            data = tiled(np.concatenate([part.codes() for part in parts]), precision)
         else:
             data = np.concatenate([part.data for part in parts])
         shape = (first.shape[0], sum(part.shape[1] for part in parts))
@@ -250,4 +281,6 @@ class Tiles:
         faint = [
             part.faint + np.array([n, 0, 0], "i4") for part, n in zip(parts, starts, strict=False)
         ]
-        return Tiles(shape, first.dtype, first.quant, data, scales, np.concatenate(faint))
+        slice = first.slice if all(part.slice == first.slice for part in parts) else 0
+        whole = Tiles(shape, first.dtype, first.quant, data, scales, np.concatenate(faint), slice)
+        return whole.certified()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pumice.compiler.backend import Backend
+from pumice.compiler.certify import certified_totals
 from pumice.compiler.planner import Packing, resident_packing
 from pumice.compiler.tiles import (
     NO_FAINT,
@@ -23,7 +24,7 @@ from pumice.errors import DeviceError
 from pumice.graph.formats import SCALED, Format
 from pumice.host.call import Call
 from pumice.host.sizes import cut
-from pumice.host.types import Array
+from pumice.host.types import Array, Precision
 
 Source = Sequence[Array] | Tiles
 """Matrices that stand side by side, or one that is packed already."""
@@ -56,6 +57,17 @@ class Packed:
             backend.allocate(size, backend.window(hand, zone), Role.WEIGHT)
             for hand, size in enumerate(sizes)
         ]
+        self._totals: dict[tuple[int, int], Array] = {}
+        """By a slice's first row and column: each column's sum of int4 weights, on an NPU."""
+        target = backend.target
+        if (
+            format.precision is Precision.INT4
+            and target.driver != "cpu"
+            and target.forms(format.precision)
+        ):
+            self._totals = {
+                (k.start, n.start): np.zeros(len(n), "i2") for k, n, _ in self._slices()
+            }
         # The rest is what the check after a float product reads.
         self.marks = np.zeros(shape[1] if format == SCALED else 0, np.uint8)
         self.peak = np.zeros(1, np.float32)
@@ -78,6 +90,15 @@ class Packed:
                 return buffer, self.format.precision.nbytes(before)
         raise AssertionError(f"no share holds row {depth.start}, column {column}")
 
+    def totals(self, depth: range, column: int) -> int:
+        """The address of the sums of a K slice's weights, from `column` on."""
+        first = next(n.start for k, n in self.packing.shares if depth.start in k and column in n)
+        return int(self._totals[depth.start, first].ctypes.data) + 2 * (column - first)
+
+    def _certify(self) -> None:
+        for depth, n, data in self._slices() if self._totals else ():
+            self._totals[depth.start, n.start][:] = certified_totals(data, len(depth))
+
     def write(self, source: Source) -> None:
         self.peak[:] = 0
         if not isinstance(source, Tiles) and (self.format.is_rounded or len(source) > 1):
@@ -92,6 +113,7 @@ class Packed:
         else:  # straight into the buffers, since training does this at every step
             self.backend.run([*self._packing_calls(View.of(source[0])), *self._flushes()])
             self._keep_faint(faint_values(source[0], self.scales, self.marks))
+        self._certify()
 
     def _keep_faint(self, faint: Array) -> None:
         # In one statement, so that Ctrl-C can't leave programs reading a freed list.
@@ -127,6 +149,7 @@ class Packed:
         copy._keep_faint(self.faint)
         for new, old in zip(copy.buffers, self.buffers, strict=True):
             new.data[:] = old.data
+        copy._certify()
         self.backend.run(copy._flushes())
         return copy
 
@@ -192,6 +215,9 @@ class Resident:
         self.format = format
         self.version = 0
         """Counts the writes, so that copies can tell when they are stale."""
+        source = self._prepared(source)
+        self.slice = source.slice if isinstance(source, Tiles) else 0
+        """As `Tiles.slice`."""
         if spread:
             backend.zones.settle(self, self._allocate)
         else:
@@ -200,9 +226,26 @@ class Resident:
         self.write(source)
 
     def _allocate(self, zone: int) -> None:
-        packing = resident_packing(self.backend.target, self.shape, self.format)
+        packing = resident_packing(self.backend.target, self.shape, self.format, self.slice)
         self._packed = [Packed(self.backend, self.shape, self.format, packing, zone)]
         self.zone = zone
+
+    def _prepared(self, source: Source) -> Source:
+        """The packing of 4-bit weights depends on their values, so those are tiled first."""
+        if self.format.precision is not Precision.INT4:
+            return source
+        if isinstance(source, Tiles):
+            return source.certified()
+        return Tiles.of(source, self.format.name if self.format.mode else None)
+
+    def _reslice(self, slice: int) -> None:
+        """New values may need other slices, and then the programs that use it are built again."""
+        packing = resident_packing(self.backend.target, self.shape, self.format, slice)
+        if packing != self._packed[0].packing:
+            fresh = Packed(self.backend, self.shape, self.format, packing, self.zone)
+            self.backend.zones.forget(self)
+            self._torn, self._packed = True, [fresh]
+        self.slice = slice
 
     @property
     def nbytes(self) -> int:
@@ -210,6 +253,9 @@ class Resident:
 
     def write(self, source: Source) -> None:
         """If it raises, the weight can't be used until a write succeeds."""
+        source = self._prepared(source)
+        if isinstance(source, Tiles) and source.slice != self.slice:
+            self._reslice(source.slice)
         first, *others = self._packed
         try:
             self._torn, self.version = True, self.version + 1

@@ -11,7 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from pumice.graph.slices import headroom_used, wanted_slice
 from pumice.host.types import Array, Floats, Precision
+
+_CLIPPINGS = np.linspace(1, 0.48, 8, dtype=np.float32)
+_SEARCHED_VALUES = 1 << 16  # at a time, so that they stay in the CPU's cache
+_TINY = np.finfo(np.float32).tiny
 
 
 class Mode(IntEnum):
@@ -29,6 +34,8 @@ class Format:
     mode: Mode = Mode.COPY
     rotation: int = 0
     """The block of a Hadamard rotation along K, which spreads outliers before rounding, or 0."""
+    inputs: "Format | None" = None
+    """The format of `activations`, if it is another."""
 
     @staticmethod
     def plain(precision: Precision) -> "Format":
@@ -37,7 +44,7 @@ class Format:
     @property
     def activations(self) -> "Format":
         """The format of the rows of floats that a weight in this format multiplies."""
-        return self
+        return self.inputs or self
 
     @property
     def depth_unit(self) -> int:
@@ -52,6 +59,11 @@ class Format:
     def copies_floats(self) -> bool:
         return self.mode is Mode.COPY and self.precision.is_float
 
+    @property
+    def code_type(self) -> np.dtype[Any]:
+        """4-bit codes are held as int8, which NumPy can compute with."""
+        return self.precision.dtype if self.precision.is_float else np.dtype(np.int8)
+
     def rotate(self, lines: Array) -> Floats:
         """Pads lines and rotates them. The rotation is orthonormal, and its own inverse."""
         padding = [(0, 0)] * (lines.ndim - 1) + [(0, -lines.shape[-1] % self.depth_unit)]
@@ -65,21 +77,42 @@ class Format:
         return rotated.reshape(padded.shape)
 
     def scales(self, rotated: Floats) -> Floats:
+        """Rounding gives NaN for a line that is not finite."""
         largest = np.abs(rotated).max(axis=1, initial=0)
-        if self.is_rounded:
-            found = np.maximum(largest / 127, np.finfo(np.float32).tiny)
-        else:
+        if not self.is_rounded:
             found = np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 15, -149))
-        return np.where(largest == 0, np.float32(1), found)
+            return np.where(largest == 0, np.float32(1), found)
+        scales = np.where(largest == 0, np.float32(1), np.float32(np.nan))
+        usable = np.flatnonzero((largest > 0) & np.isfinite(largest))
+        if self.precision is Precision.INT8:
+            scales[usable] = np.maximum(largest[usable] / 127, _TINY)
+            return scales
+        step = max(1, _SEARCHED_VALUES // max(1, rotated.shape[1]))
+        for rows in (usable[first : first + step] for first in range(0, len(usable), step)):
+            lines = rotated[rows]
+            scales[rows] = self._widened(lines, _least_error_scales(lines))
+        return scales
+
+    def _widened(self, rotated: Floats, scales: Floats) -> Floats:
+        """Widens each step until its line's codes pass the certificate."""
+        failing, slice = np.arange(len(rotated)), wanted_slice(rotated.shape[1])
+        while len(failing):
+            used = headroom_used(self.round(rotated[failing], scales[failing]), slice)
+            failing, used = failing[used > 1], used[used > 1]
+            scales[failing] *= np.maximum(used, 1.005).astype(np.float32)
+        return scales
 
     def round(self, rotated: Floats, scales: Floats) -> Array:
         """The nearest codes."""
         steps = rotated / scales[:, None]
-        codes = np.rint(steps).clip(-127, 127) if self.is_rounded else steps
-        return codes.astype(self.precision.dtype)
+        if self.is_rounded:
+            steps[np.isnan(scales)] = 0
+            low, high = (-8, 7) if self.precision is Precision.INT4 else (-127, 127)
+            np.rint(steps, out=steps).clip(low, high, out=steps)
+        return steps.astype(self.code_type)
 
     def quantize(self, lines: Array) -> tuple[Array, Floats]:
-        """The codes and scales of finite lines. The C kernels do the same, faster."""
+        """The codes and scales of lines. At 8 and 16 bits, C kernels do the same, faster."""
         scales = self.scales(rotated := self.rotate(lines))
         return self.round(rotated, scales), scales
 
@@ -88,10 +121,32 @@ class Format:
         return self.rotate(codes) * scales[:, None]
 
 
-SCALED = Format("f16", Precision.FLOAT16, Mode.SCALE)
+def _least_error_scales(lines: Floats) -> Floats:
+    """4-bit steps. The largest value maps to -8, or is clipped where that loses less in all."""
+    extreme = lines[np.arange(len(lines)), np.abs(lines).argmax(axis=1)]
+    widest = -np.copysign(np.maximum(np.abs(extreme) / 8, 4 * _TINY), extreme)
+    levels, errors = lines / widest[:, None], []
+    for factor in _CLIPPINGS:
+        steps = levels / factor
+        steps -= np.rint(steps).clip(-8, 7)
+        errors.append(np.einsum("ij,ij->i", steps, steps) * factor**2)
+    scales: Floats = widest * _CLIPPINGS[np.argmin(errors, axis=0)]
+    return scales
 
-FORMATS = {each.name: each for each in (Format("w8a8", Precision.INT8, Mode.QUANTIZE, 64), SCALED)}
-"""What floats can be packed as."""
+
+SCALED = Format("f16", Precision.FLOAT16, Mode.SCALE)
+_W8A8 = Format("w8a8", Precision.INT8, Mode.QUANTIZE, 64)
+_UNROTATED = Format("w8a8-unrotated", Precision.INT8, Mode.QUANTIZE)
+_ALL = (
+    _W8A8,
+    Format("w4a8", Precision.INT4, Mode.QUANTIZE, 64, _W8A8),
+    SCALED,
+    _UNROTATED,
+    Format("w4a8-unrotated", Precision.INT4, Mode.QUANTIZE, 0, _UNROTATED),
+)
+
+FORMATS = {each.name: each for each in _ALL}
+"""What floats can be packed as. Those without a rotation are for imported codes."""
 
 _PLAIN = (Precision.INT8, Precision.INT4, Precision.FLOAT16, Precision.BFLOAT16)
 OPERANDS = {each.dtype: Format.plain(each) for each in _PLAIN} | {np.dtype(np.float32): SCALED}
@@ -113,7 +168,9 @@ def format_of(dtype: np.dtype[Any], quant: str | None = None) -> Format:
     return FORMATS[quant]
 
 
-def product_formats(dtype: np.dtype[Any], b: Format, depth: int) -> tuple[Format, Format]:
+def product_formats(
+    dtype: np.dtype[Any], b: Format, depth: int, *, resident: bool = False
+) -> tuple[Format, Format]:
     """The formats of A, which has that type, and of B. B's changes only if A doesn't fit it."""
     a = format_of(dtype)
     if a.precision.is_float != (b.precision.is_float or b.is_rounded):
@@ -134,5 +191,7 @@ def product_formats(dtype: np.dtype[Any], b: Format, depth: int) -> tuple[Format
             f"matmul: a sum of K = {depth} products could overflow int32; "
             f"the limit for these types is {limit}, so split K or cast to float16"
         )
+    if resident and b.precision is Precision.INT4:  # an int8 row goes as two int4 rows
+        return a, b
     common = a if a == b else Format.plain(Precision.INT8)
     return common, common

@@ -77,7 +77,7 @@ class Matmul(Op):
         return chain.forms.narrow(product) if self.on_chip else product
 
     def weigh(self, node: Tensor, target: Target) -> Placement:
-        precision = route.formats_of(node)[0].precision
+        precision = route.formats_of(node)[1].precision
         require_forms(target, precision)
         schedule, profile = route.schedule(node, target), target.profile
         depth, columns = node.inputs["b"].shape[-2:]
@@ -108,7 +108,7 @@ class Matmul(Op):
             read += node.size * _FLOAT_BYTES
             return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
         # The schedule's own host time has A once, in the NPU's type.
-        read -= precision.nbytes(a.size)
+        read -= precision.nbytes(a.size) * schedule.form.halves
         host_us = cost.call_us - cost.device_us + read / profile.host_rate
         return Work(cost.device_us, host_us, cost.tasks, cost.submits, len(schedule.waves))
 

@@ -61,8 +61,9 @@ class Device:
         """Makes a [K, N] matrix resident, or several, side by side, given as a list.
 
         For float input, `quant="w8a8"` rotates it and rounds it to int8, and so each A that it
-        meets; `quant="f16"` scales it into fp16. Weights that outgrow the first 4 GiB address
-        window go on to others; with `spread=False` that raises `OutOfMemoryError`.
+        meets; `quant="w4a8"` rounds it to int4 instead, and `quant="f16"` scales it into fp16.
+        Weights that outgrow the first 4 GiB address window go on to others; with `spread=False`
+        that raises `OutOfMemoryError`.
         """
         return Weight(self._context, b, quant, spread)
 

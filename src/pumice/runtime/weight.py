@@ -71,7 +71,7 @@ class Weight:
         tiles = Tiles.blank(self.shape, self.dtype, self.quant)
         with self._context:
             self._resident.copy_to(tiles)
-            return replace(tiles, faint=self._resident.faint)
+            return replace(tiles, faint=self._resident.faint).certified()
 
     def __rmatmul__(self, a: Any) -> Any:
         return dispatch.call_ufunc(self._context, np.matmul, "__call__", (a, self), {})

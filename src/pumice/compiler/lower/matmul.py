@@ -71,6 +71,7 @@ class _Lowering:
         )
         self.a_blocks, self.b_blocks = Blocks(builder, Role.INPUT), Blocks(builder, Role.WEIGHT)
         self.pieces: dict[int, dict[tuple[int, range], list[Piece]]] = {}
+        self.totals: dict[Piece, int] = {}
         self.outputs: dict[int, list[Buffer]] = {}
 
         b = node.inputs["b"]
@@ -146,6 +147,8 @@ class _Lowering:
         self.builder.families.add(plan.form.family)
         tile = " x ".join(map(str, plan.tile[1:]))
         remarks.append(f"tiles of {tile}, split by {plan.split} over {len(plan.boxes)} core(s)")
+        if plan.form.halves > 1:
+            remarks.append("each int8 row is two int4 rows")
         if self.reads_in_place:
             remarks.append("A is read in place")
         if self.writes_in_place:
@@ -183,7 +186,7 @@ class _Lowering:
             (batch, rows, depth, _), (buffer, offset) = key[0], self.a_blocks.places[key]
             by_rows[batch, rows, a.rows].append(a.piece(buffer.address + offset, depth.start))
         for (batch, rows, padded_rows), pieces in by_rows.items():
-            self.features.stage(batch, rows, padded_rows, pieces)
+            self.features.stage(batch, rows, padded_rows, pieces, self.schedule.form.halves)
 
     def _pack(self, keys: list[tuple[Any, int]]) -> None:
         precision = self.format.precision
@@ -233,6 +236,8 @@ class _Lowering:
         for tile, size in zip(tiles, sizes, strict=True):
             piece = tile.c.piece(buffer.address + offset, tile.box.columns.start)
             self.pieces[wave][tile.box.batch.start, tile.box.rows].append(piece)
+            if self.packed and self.schedule.form.halves > 1:
+                self.totals[piece] = self.packed.totals(tile.box.depth, tile.box.columns.start)
             places.append((buffer, offset))
             offset += size
         return places
@@ -269,7 +274,8 @@ class _Lowering:
         (a, features, a_offset), (weights, b_offset) = self._input(tile), self._weights(tile)
         self.builder.call(
             "gemm",
-            precision=a.precision,
+            precision=self.format.precision,
+            int8_features=self.schedule.form.int8_rows,
             features=table([a.piece(features.address + a_offset)]),
             weights=weights.address + b_offset,
             rows=a.rows,
@@ -293,6 +299,7 @@ class _Lowering:
                 rows,
                 pieces,
                 self.schedule.form.output,
+                self.totals,
                 row_scales=self.features.survey.scales(batch, rows.start),
                 column_scales=self._column_scales(batch),
             )

@@ -167,14 +167,18 @@ class Features:
             "a_peak": self.survey.peak,
         }
 
-    def stage(self, batch: int, rows: range, padded_rows: int, pieces: list[Piece]) -> None:
+    def stage(
+        self, batch: int, rows: range, padded_rows: int, pieces: list[Piece], halves: int
+    ) -> None:
+        """The pieces have `halves` rows for each of A's, and `padded_rows` in all."""
         a = self.matrices[batch]
         stage(
             self._builder,
             a._replace(address=a.at(rows.start), shape=(len(rows), a.shape[1])),
             self.format,
             pieces,
-            padded_rows,
+            padded_rows // halves,
+            halves=halves > 1,
             gate=self._gate and self._gate.at(rows.start),
             input_scales=self._input_scales,
             scales=self.survey.scales(batch, rows.start),
@@ -213,9 +217,18 @@ class Sums:
         }
 
     def gather(
-        self, batch: int, rows: range, pieces: list[Piece], precision: Precision, **scales: Any
+        self,
+        batch: int,
+        rows: range,
+        pieces: list[Piece],
+        precision: Precision,
+        totals: dict[Piece, int],
+        **scales: Any,
     ) -> None:
-        """Adds up the pieces that one wave made of some rows."""
+        """Adds up the pieces that one wave made of some rows.
+
+        If rows were staged as halves, `totals` has where each piece's sums of weights lie.
+        """
         runs: list[tuple[bool, list[Piece]]] = []
         for piece in sorted(pieces, key=lambda piece: piece.first):
             started = (batch, rows, piece.first) in self._started
@@ -243,6 +256,7 @@ class Sums:
                 out=out.at(rows.start),
                 out_type=out.precision,
                 out_stride=out.strides[0],
+                totals=np.array([totals[piece] for piece in run], np.int64) if totals else None,
                 **scales,
             )
 

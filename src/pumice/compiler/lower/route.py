@@ -26,8 +26,9 @@ class Route(NamedTuple):
 
 def formats(a: Tensor, b: Tensor) -> tuple[Format, Format]:
     """Those of A and B in their product. Raises if the types have none."""
-    given = b.op.format if isinstance(b.op, PackedWeight) else format_of(b.dtype)
-    return product_formats(a.dtype, given, a.shape[-1])
+    if isinstance(b.op, PackedWeight):
+        return product_formats(a.dtype, b.op.format, a.shape[-1], resident=True)
+    return product_formats(a.dtype, format_of(b.dtype), a.shape[-1])
 
 
 def formats_of(node: Tensor) -> tuple[Format, Format]:
@@ -35,21 +36,22 @@ def formats_of(node: Tensor) -> tuple[Format, Format]:
 
 
 def resident(b: Tensor) -> Any:
-    """The `Resident` that holds B, if B is a given weight."""
+    """The `Resident` that holds B, if B is a packed weight."""
     return b.op.held if isinstance(b.op, PackedWeight) else None
 
 
 def schedule(node: Tensor, target: Target, *, rows_layout: bool = False) -> Schedule:
     """A node's best schedule. `rows_layout` asks for tasks that read and write plain rows."""
     a, b = node.inputs["a"], node.inputs["b"]
-    format = formats(a, b)[1]
+    a_format, format = formats(a, b)
     forms = target.forms(format.precision)
     if rows_layout:
         forms = [form for form in forms if form.output_layout is Layout.ROWS]
     batch = math.prod(node.shape[:-2])
     problem = Problem(node.shape[-2], a.shape[-1], node.shape[-1], batch, format.depth_unit)
     packing = weight.packing(format) if (weight := resident(b)) else None
-    return plan(target, forms[0], problem, packing)
+    form = forms[0]._replace(int8_rows=a_format.precision is not format.precision)
+    return plan(target, form, problem, packing)
 
 
 def zone_of(node: Tensor) -> int:

@@ -4,7 +4,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from pumice.host.sizes import ceil_div
+from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import ATOM, Piece, Precision
 from pumice.isa.fields import Block, Register
 from pumice.isa.geometry import BANK_BYTES, BANKS, ENTRY_BYTES
@@ -12,6 +12,7 @@ from pumice.isa.registers import CNA, CORE, DPU, RDMA, REGISTERS
 from pumice.isa.task import Enable, Task
 
 BANK_ENTRIES = BANK_BYTES // ENTRY_BYTES
+PANEL = 8
 
 
 class Layout(Enum):
@@ -20,6 +21,7 @@ class Layout(Enum):
     ROWS = "rows"
     TALL = "tall cube"  # one pixel wide
     WIDE = "wide cube"  # one pixel high
+    PANELS = "panels"  # a cube for each PANEL rows, one after another
 
 
 class Matrix(NamedTuple):
@@ -51,12 +53,17 @@ class Matrix(NamedTuple):
     @property
     def size(self) -> tuple[int, int]:
         """Width and height in pixels."""
+        if self.layout is Layout.PANELS:
+            return PANEL, self.rows // PANEL
         return (self.rows, 1) if self.layout is Layout.WIDE else (1, self.rows)
 
     def piece(self, address: int, first_column: int = 0) -> Piece:
         """The same matrix as a CPU kernel sees it. Further rows continue in a matrix like it."""
         if self.layout is Layout.ROWS:
             return Piece(address, 1, self.stride, ATOM, first_column, self.columns)
+        if self.layout is Layout.PANELS:
+            strides = PANEL * self.row_bytes, PANEL * ATOM
+            return Piece(address, PANEL, *strides, first_column, self.columns)
         return Piece(address, self.rows, self.nbytes, self.stride, first_column, self.columns)
 
 
@@ -123,6 +130,11 @@ def _set_features(task: Task, a: Matrix) -> None:
     atoms = a.stride // ATOM
     if a.layout is Layout.ROWS:
         ungrouped, line, gap = 1, atoms, 0
+    elif a.layout is Layout.PANELS:
+        ungrouped, line, gap = 1, PANEL * a.row_bytes // ATOM, 0
+        # Panels have only run with no more grains than about two banks hold.
+        grains = round_up(ceil_div(2 * BANK_ENTRIES, entries), 2)
+        task.set(CNA.CONV_CON2, feature_grains=min(height + 1, grains))
     elif a.layout is Layout.WIDE and atoms != a.rows:
         ungrouped, line, gap = 1, atoms, atoms - width
     else:

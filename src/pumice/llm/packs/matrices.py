@@ -12,17 +12,17 @@ import numpy as np
 
 from pumice.compiler.tiles import NO_FAINT, Tiles
 from pumice.errors import ModelError
-from pumice.graph.formats import FORMATS
 from pumice.nn.loader import Listing
 from pumice.runtime.packs.weights import WeightForm
 from pumice.store.checkpoint import Checkpoint, row_blocks
 
 DEFAULT_QUANT = "w8a8"
+QUANTS = (DEFAULT_QUANT, "f16")
 
 
 def check_quant(quant: str | None) -> None:
-    if quant not in (None, *FORMATS):
-        raise ValueError(f"quant must be {' or '.join(FORMATS)}, not {quant!r}.")
+    if quant not in (None, *QUANTS):
+        raise ValueError(f"quant must be {' or '.join(QUANTS)}, not {quant!r}.")
 
 
 def matrix_format(name: str, quant: str) -> str:

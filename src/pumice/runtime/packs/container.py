@@ -32,7 +32,7 @@ from pumice.runtime.packs.safetensors import (
 )
 from pumice.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 16 << 20
 
 _MAGIC = b'{"__metadata__":{"format":"pumice",'

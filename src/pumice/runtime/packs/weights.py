@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler.tiles import Tiles
+from pumice.compiler.tiles import NO_FAINT, Tiles
 from pumice.errors import PackError
 from pumice.graph.formats import FORMATS, OPERANDS, format_of
+from pumice.host.types import Precision
 from pumice.runtime.device import Device
 from pumice.runtime.packs.container import Reader, Spec, Writer
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED
@@ -32,13 +33,16 @@ class WeightForm(NamedTuple):
     """How many of `Tiles.faint` the pack keeps. With none, it has no tensor for them."""
 
     def specs(self, name: str) -> dict[str, Spec]:
-        data, scales = Tiles.layout(self.shape, format_of(self.dtype, self.quant))
+        format = format_of(self.dtype, self.quant)
+        data, scales = Tiles.layout(self.shape, format)
         specs = {
             f"tiles/{name}": Spec(DTYPES["U8"], data),
             f"scales/{name}": Spec(DTYPES["F32"], scales),
         }
         if self.faint:
             specs[f"faint/{name}"] = Spec(DTYPES["U8"], (self.faint, 12))
+        if format.precision is Precision.INT4:
+            specs[f"slices/{name}"] = Spec(DTYPES["U32"], (1,))
         return specs
 
 
@@ -73,6 +77,8 @@ class WeightWriter(Writer):
         self.write(f"scales/{name}", tiles.scales)
         if self._forms[name].faint:
             self.write(f"faint/{name}", tiles.faint.view(np.uint8))
+        if slice := tiles.certified().slice:
+            self.write(f"slices/{name}", np.array([slice], np.uint32))
 
 
 class WeightReader(Reader):
@@ -88,13 +94,19 @@ class WeightReader(Reader):
 
     def tiles(self, name: str) -> Tiles:
         form = self.forms[name]
-        arrays = [self.read(tensor) for tensor in form.specs(name)]
-        if form.faint:
-            arrays[2] = arrays[2].view(np.int32)
+        arrays = {key.partition("/")[0]: self.read(key) for key in self._specs(name, form)}
+        faint = arrays["faint"].view(np.int32) if form.faint else NO_FAINT
+        slice = int(arrays["slices"][0]) if "slices" in arrays else 0
         try:
-            return Tiles(form.shape, form.dtype, form.quant, *arrays)
+            return Tiles(*form[:3], arrays["tiles"], arrays["scales"], faint, slice)
         except ValueError as error:
             raise self.damaged(str(error)) from None
+
+    def _specs(self, name: str, form: WeightForm) -> dict[str, Spec]:
+        specs = form.specs(name)
+        if int(self.about["format_version"]) == 1:  # its int4 weights are certified as they load
+            specs.pop(f"slices/{name}", None)
+        return specs
 
     def _form(
         self, name: str, /, shape: Any, dtype: str, quant: str | None, faint: Any = 0, **_: Any
@@ -105,7 +117,7 @@ class WeightReader(Reader):
         if not all(type(side) is int and side < 1 << 31 for side in shape):
             raise ValueError
         form = WeightForm((depth, columns), _TYPES[dtype], quant, faint)
-        if any(self.spec(tensor) != spec for tensor, spec in form.specs(name).items()):
+        if any(self.spec(tensor) != spec for tensor, spec in self._specs(name, form).items()):
             raise ValueError
         return form
 

@@ -6,7 +6,7 @@ are allowed. Its control is the same run with the first input's last column chan
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,32 @@ def _matmuls(precision: Precision, *without: str) -> tuple[Probe, ...]:
     """One small tile, a decode step, and ragged tiles that fill most of the convolution buffer."""
     shapes = ((4, 64, 192), (1, 1024, 384), (250, 1000, 600))
     return tuple(_matmul(precision, *shape, without=without) for shape in shapes)
+
+
+@cache
+def _certified_weights(depth: int, columns: int) -> Array:
+    """The first column's sums can reach int16's least value exactly, and the second's its largest.
+
+    The others are random, and small enough to be certified at a depth of 2048.
+    """
+    b = np.random.default_rng(1).integers(-3, 4, (depth, columns), np.int8)
+    b[:, :2] = 0
+    b[:1024, 0] = 4
+    b[:1023, 1], b[1023, 1] = -4, -3
+    b[1024, 1] = 1
+    return b.astype(Precision.INT4.dtype)
+
+
+def _certified(rows: int, depth: int, columns: int, **options: Any) -> Probe:
+    """int8 rows times a constant, which is packed as a resident weight is."""
+
+    def inputs(rng: np.random.Generator) -> Sequence[Array]:
+        a = values(rng, (rows, depth), Precision.INT8)
+        a[0, :1024], a[0, 1024] = -128, 127  # halves of -8 and of 7, which reach those bounds
+        return [a]
+
+    weights = partial(_certified_weights, depth, columns)
+    return Probe(lambda a: a @ weights(), inputs, lambda a: product(a, weights()), **options)
 
 
 _FP16, _INT8, _INT16 = Precision.FLOAT16, Precision.INT8, Precision.INT16
@@ -160,6 +186,8 @@ PROBES: dict[str, tuple[Probe, ...]] = {
     "matmul.int8": _matmuls(_INT8),
     "matmul.bfloat16": _matmuls(Precision.BFLOAT16),
     "matmul.int4": _matmuls(Precision.INT4),
+    "matmul.int4.deep": (_certified(1, 2048, 192), _certified(64, 2048, 1280)),
+    "matmul.int4.panels": (_certified(128, 1536, 1280, drivers=("rknpu",)),),
     "matmul.float16.rows": _matmuls(_FP16, "matmul.float16"),
     "matmul.int8.rows": _matmuls(_INT8, "matmul.int8"),
     "fused.float16": _behind_product(_FP16, lambda y, _: y.astype("f2"), lambda y, _: y, 1e-3),
