@@ -16,6 +16,8 @@ from support.pages import PAGES, ROOT, Page
 
 from pumice.cli import _application, main
 from pumice.cli.common import run_reporting_errors
+from pumice.graph.op import OPS
+from pumice.opset import norms
 
 each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 # What may stand before the program's name: variables, and programs that start another.
@@ -66,6 +68,12 @@ def needs_daemon(setting, monkeypatch):
     with Daemon() as daemon:
         monkeypatch.setenv("PUMICE_SOCKET", str(daemon.path))
         yield
+
+
+@pytest.fixture
+def needs_op_table(monkeypatch):
+    """The page defines `layer_norm` again, which must not outlast it."""
+    monkeypatch.setitem(OPS, "layer_norm", norms.LayerNorm)
 
 
 def run_examples(page, setting):
