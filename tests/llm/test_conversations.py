@@ -22,6 +22,7 @@ from support.texts import (
     user,
 )
 
+from pumice.errors import ContextOverflowError
 from pumice.llm import load
 from pumice.llm.text.chat import Chat
 from pumice.llm.text.template import ChatTemplate
@@ -142,6 +143,11 @@ def test_a_clients_own_notes_on_a_message_do_not_end_the_chat():
     notes = {"reasoning": {"duration": 2}, "provider_specific_fields": {"refusal": None}}
     history = [user("Q"), said("A") | notes, user("Q"), said(None) | notes, user("Q")]
     assert prompt(THINKING, history)[1::2] == ["assistant: A", "assistant: "]
+
+
+def test_more_messages_than_tokens_are_refused_before_the_template_runs():
+    with pytest.raises(ContextOverflowError, match=r"100 messages.* 99 tokens"):
+        chat_with("{{ 1 / 0 }}").conversation([user("Q")] * 100, context=99)
 
 
 def test_a_function_may_have_returned_nothing():

@@ -63,6 +63,11 @@ class Chat:
         A prompt that is far longer than `context` tokens is refused early.
         `learnt` says of a message's index whether it is an answer for the model to learn.
         """
+        if context is not None and isinstance(messages, list | tuple) and len(messages) > context:
+            raise ContextOverflowError(
+                f"The conversation has {len(messages)} messages, but the model's context holds "
+                f"{context} tokens. Shorten it."
+            )
         variables = self._variables(variables or {})
         has_tools = bool(variables["tools"])
         template = self.template.chosen(has_tools)
