@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.graph.slices import headroom_used, wanted_slice
+from pumice.graph.slices import wanted_slice
+from pumice.host.call import Call
 from pumice.host.types import Array, Floats, Precision
 
-_CLIPPINGS = np.linspace(1, 0.48, 8, dtype=np.float32)
-_SEARCHED_VALUES = 1 << 16  # at a time, so that they stay in the CPU's cache
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -77,30 +76,22 @@ class Format:
         return rotated.reshape(padded.shape)
 
     def scales(self, rotated: Floats) -> Floats:
-        """Rounding gives NaN for a line that is not finite."""
-        largest = np.abs(rotated).max(axis=1, initial=0)
-        if not self.is_rounded:
-            found = np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 15, -149))
-            return np.where(largest == 0, np.float32(1), found)
-        scales = np.where(largest == 0, np.float32(1), np.float32(np.nan))
-        usable = np.flatnonzero((largest > 0) & np.isfinite(largest))
-        if self.precision is Precision.INT8:
-            scales[usable] = np.maximum(largest[usable] / 127, _TINY)
-            return scales
-        step = max(1, _SEARCHED_VALUES // max(1, rotated.shape[1]))
-        for rows in (usable[first : first + step] for first in range(0, len(usable), step)):
-            lines = rotated[rows]
-            scales[rows] = self._widened(lines, _least_error_scales(lines))
-        return scales
+        """Rounding gives NaN for a line that is not finite.
 
-    def _widened(self, rotated: Floats, scales: Floats) -> Floats:
-        """Widens each step until its line's codes pass the certificate."""
-        failing, slice = np.arange(len(rotated)), wanted_slice(rotated.shape[1])
-        while len(failing):
-            used = headroom_used(self.round(rotated[failing], scales[failing]), slice)
-            failing, used = failing[used > 1], used[used > 1]
-            scales[failing] *= np.maximum(used, 1.005).astype(np.float32)
-        return scales
+        At 4 bits, eight steps are tried, of which the narrower clip the largest values. The one of
+        least squared error is then widened until the line's codes pass the certificate.
+        """
+        if self.precision is Precision.INT4:
+            (rows, width), x = rotated.shape, np.ascontiguousarray(rotated, np.float32)
+            scales, slice = np.empty(rows, np.float32), wanted_slice(width)
+            Call("int4_scales", x=x, rows=rows, width=width, slice=slice, scales=scales).run()
+            return scales
+        largest = np.abs(rotated).max(axis=1, initial=0)
+        if self.is_rounded:
+            found = np.where(np.isfinite(largest), np.maximum(largest / 127, _TINY), np.nan)
+        else:
+            found = np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 15, -149))
+        return np.where(largest == 0, 1, found).astype(np.float32)
 
     def round(self, rotated: Floats, scales: Floats) -> Array:
         """The nearest codes."""
@@ -119,19 +110,6 @@ class Format:
     def dequantize(self, codes: Array, scales: Floats) -> Floats:
         """The lines that codes stand for, with their padding."""
         return self.rotate(codes) * scales[:, None]
-
-
-def _least_error_scales(lines: Floats) -> Floats:
-    """4-bit steps. The largest value maps to -8, or is clipped where that loses less in all."""
-    extreme = lines[np.arange(len(lines)), np.abs(lines).argmax(axis=1)]
-    widest = -np.copysign(np.maximum(np.abs(extreme) / 8, 4 * _TINY), extreme)
-    levels, errors = lines / widest[:, None], []
-    for factor in _CLIPPINGS:
-        steps = levels / factor
-        steps -= np.rint(steps).clip(-8, 7)
-        errors.append(np.einsum("ij,ij->i", steps, steps) * factor**2)
-    scales: Floats = widest * _CLIPPINGS[np.argmin(errors, axis=0)]
-    return scales
 
 
 SCALED = Format("f16", Precision.FLOAT16, Mode.SCALE)
