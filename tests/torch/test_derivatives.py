@@ -176,6 +176,24 @@ def test_a_kernel_that_skips_its_second_derivative_fails_that_check(pair, monkey
 
 
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable:FutureWarning")
+def test_a_gradient_penalty_under_autocast_is_as_good_as_pytorchs(pair):
+    """bfloat16 leaves each a few percent from the truth, so they can't be held to each other."""
+
+    def penalty(model, x, autocast=True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = loss_of(model)(x)
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
+        return flat(torch.autograd.grad(first.square().sum(), list(model.parameters())))
+
+    inputs = [x.clone().requires_grad_() for x in (X, V, -X, -V)]
+    truths = [penalty(pair[1], x, autocast=False) for x in inputs]
+    ours, pytorchs = (
+        sum(error(penalty(model, x), truth) for x, truth in zip(inputs, truths, strict=True))
+        for model in pair
+    )
+    assert ours <= pytorchs < 0.1 * len(inputs)
+
+
 def test_second_derivatives_under_checkpointing(emulator):
     pair = twins(llama(initializer_range=0.1, use_cache=False), emulator)
     pair[0].gradient_checkpointing_enable()
