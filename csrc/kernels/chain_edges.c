@@ -2,21 +2,23 @@
  * operands so that they lose less to fp16, and divides by attention's sums. */
 #include "kernels/encode.h"
 
-enum { REFUSED = 1, ALL_TINY = 2, BLOCK = 1024 };
+enum { REFUSED = 1, ALL_TINY = 2, ALL_LOW = 3, BLOCK = 1024 };
 
 /* Refuses NaN and values outside [low, high], and a row whose largest magnitude is below `tiny`
  * without being zero. A row of zeros is refused too if its entry in `operands` is below
  * `vanishing` without being zero. Each entry of `least` is lowered to its row's largest magnitude,
- * which is exact only below 1.
+ * which is exact only below 1. If `crest` isn't zero, a row that lies wholly below it is refused.
  */
 PM_KERNEL(check_range, const void *x; int64_t type; int64_t rows; int64_t width; double low;
-          double high; double tiny; float *least; const float *operands; double vanishing;) {
+          double high; double tiny; float *least; const float *operands; double vanishing;
+          double crest;) {
     if (!is_float(a->type)) return -EINVAL;
     const float low = a->low, high = a->high;
     float spare[BLOCK];
     int verdict = 0;
     for (int64_t row = 0; row < a->rows; row++) {
         float top = 0;
+        bool is_low = a->crest != 0;
         for (int64_t first = 0; first < a->width; first += BLOCK) {
             const int64_t count = least(BLOCK, a->width - first);
             const void *start = row_at(a->x, row * a->width + first, size_of(a->type));
@@ -24,11 +26,13 @@ PM_KERNEL(check_range, const void *x; int64_t type; int64_t rows; int64_t width;
             int outside = 0;
             for (int64_t i = 0; i < count; i++) outside |= !((x[i] >= low) & (x[i] <= high));
             if (outside) return REFUSED;
+            for (int64_t i = 0; is_low && i < count; i++) is_low = x[i] < a->crest;
             if (top < a->tiny || top < 1) top = fmaxf(top, magnitude(SCALE, x, count));
         }
         if (a->least) a->least[row] = fminf(a->least[row], top);
         const bool vanished = a->operands && a->operands[row] > 0 && a->operands[row] < a->vanishing;
         if (top > 0 ? top < a->tiny : vanished) verdict = ALL_TINY;
+        if (is_low) verdict = ALL_LOW;
     }
     return verdict;
 }

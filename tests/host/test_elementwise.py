@@ -161,3 +161,16 @@ def test_equal_bytes():
     Call("check_equal", x=X, expected=X.copy(), size=X.nbytes).run()
     with pytest.raises(PumiceError):
         Call("check_equal", x=X, expected=-X, size=X.nbytes).run()
+
+
+@pytest.mark.parametrize("crest", [0, -6, -9, 2])
+def test_check_range_refuses_a_row_below_its_crest(crest):
+    x = np.full((2, 1500), -8, np.float32)
+    x[0, 0], x[1, -1] = 3, -6
+    limits = {"low": -99, "high": 99, "crest": crest}
+    call = Call("check_range", x=x, type=Precision.FLOAT32, rows=2, width=1500, **limits)
+    if crest and (x.max(1) < crest).any():
+        with pytest.raises(PumiceError, match="code 3"):
+            call.run()
+    else:
+        call.run()

@@ -88,3 +88,37 @@ def test_a_table_is_exactly_zero_where_its_curve_is(npu):
     relu = on_npu(npu, lambda x: ops.lut(x, lambda v: np.maximum(v, 0), domain=(-4, 4)), x)
     assert relu.tolist() == [0, 0, 0, 0, 2]
     assert on_npu(npu, ops.silu, x)[0] == 0 == on_npu(npu, ops.softmax, x)[0]
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [
+        (ops.silu, chains.silu),
+        (ops.gelu, chains.gelu),
+        (ops.sigmoid, sigmoid),
+        (ops.exp, np.exp),
+        (lambda x: ops.sigmoid(x) * 1000, lambda x: sigmoid(x) * 1000),
+        (lambda x: ops.exp(x) * x * 1000, lambda x: np.exp(x) * x * 1000),
+    ],
+)
+def test_a_row_in_the_tail_of_a_curve_is_right_or_refused(npu, function, reference):
+    ran = []
+    for centre in (0, -2.5, -4, -5.6, -9, -13, -30):
+        x = random((4, 64), np.float32) / 8
+        x[2] += centre
+        ran.append(right_or_refused(npu, function, reference, x))
+    assert all(ran[:2]) and not ran[-1]
+
+
+def test_a_product_does_not_hide_the_rounding_of_a_table(npu):
+    x, b = random((4, 64), np.float32), random((64, 32), np.float32, 1)
+    pair = (lambda x: ops.tanh(x) @ b, lambda x: np.tanh(x) @ b)
+    assert right_or_refused(npu, *pair, x)
+    x[1] *= 1e-3
+    assert not right_or_refused(npu, *pair, x)
+    x[1] = 0
+    assert not npu.compile(pair[0], place="npu")(x)[1].any()

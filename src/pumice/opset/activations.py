@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pumice.compiler.chain import composites
+from pumice.compiler.chain import composites, sources
 from pumice.compiler.chain.expand import Expansion
 from pumice.compiler.chain.values import FP16_MAX, FP16_NORMAL, Bounds, Input, Product, Value, walk
 from pumice.compiler.lower.host import Cpu
@@ -138,12 +138,16 @@ def _in_one_table(chain: Expansion, curve: Function, low: float, high: float) ->
         raise Refusal(f"one table can't follow its curve near {point:g}, so narrow its domain")
     result = chain.forms.look_up(chain.operand(limits=Bounds()), table)
     chain.faintest = table.least_resolved * STEP * result.unit
+    chain.is_positive = bool(curve(np.linspace(low, high, len(INDICES))).min() > 0)
     chain.vanishing = min((high - low) / (len(INDICES) - 1), 1)
     return result
 
 
 class _Gated(_Activation):
     """x times a gate, so an overflow in x reaches the result."""
+
+    tail: ClassVar[float]
+    """Below it, the gate is so small that its table may be 2% off."""
 
     def curve(self, x: Array) -> Any:
         return x * GATES[self.name](x)
@@ -152,7 +156,7 @@ class _Gated(_Activation):
         return True
 
     def npu_floats(self, chain: Expansion) -> Value:
-        x = chain.operand()
+        x = chain.operand(limits=sources.bounds(chain.node.inputs["x"])._replace(crest=self.tail))
         # Making the product twice, for the gate and for x, spares the result one rounding.
         repeats = chain.is_last and isinstance(x, Product) and isinstance(x.x, Input)
         return composites.gated(chain.forms, x if repeats else chain.forms.keep(x), self.name)
@@ -160,6 +164,7 @@ class _Gated(_Activation):
 
 class Silu(_Gated):
     name = "silu"
+    tail = -5.5
     examples = (
         (lambda x: silu(x), "float32[5, 37]"),
         (lambda a, b: silu(a @ b, in_scale=1e-4, out_scale=0.04), "int8[5, 70]", "int8[70, 37]"),
@@ -173,6 +178,7 @@ def silu(x: Any, *, in_scale: float | None = None, out_scale: float | None = Non
 
 class Gelu(_Gated):
     name = "gelu"
+    tail = -2.6
     examples = ((lambda x: gelu(x), "float16[5, 37]"), (lambda x: gelu(x, **_SCALES), "int8[37]"))
 
 
@@ -253,6 +259,7 @@ class Exp(_Activation):
     def npu_floats(self, chain: Expansion) -> Value:
         forms, dtype = chain.forms, chain.node.dtype
         chain.faintest = 0 if dtype == np.float16 else _FAINT_EXP
+        chain.is_positive = abs(self.bound) < 2 * FP16_MAX  # or else float32 has no such values
         bound = float(np.clip(float(self.bound), -2 * FP16_MAX, 2 * FP16_MAX))
         if dtype != np.float32 or abs(bound) <= _SMALL_BOUND:
             return composites.exp(forms, chain.operand(), bound)

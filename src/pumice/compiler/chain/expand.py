@@ -45,6 +45,8 @@ class Expansion:
     """The least that a row's largest result must be, if fp16's range isn't the only limit."""
     vanishing: float | None = None
     """From operands that are this small, a row of zeros may be an underflow and not the answer."""
+    is_positive = False
+    """Whether each result is above zero, so that a row of zeros is always an underflow."""
 
     def __init__(self, forms: Forms, node: Tensor, inside: dict[str, Value], is_last: bool) -> None:
         self.forms, self.node, self.inside, self.is_last = forms, node, inside, is_last

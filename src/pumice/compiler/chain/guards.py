@@ -17,7 +17,7 @@ from pumice.errors import PumiceError
 from pumice.host.call import Call
 from pumice.host.types import FLOATS
 
-_TINY = 2  # as check_range reports it
+_TINY, _LOW = 2, 3  # as check_range reports them
 
 
 class Guard(NamedTuple):
@@ -41,7 +41,8 @@ class Guard(NamedTuple):
         call = Call("check_range", x=view.address, type=view.precision, **sizes, **fields)
         where = "has a row with" if rows > 1 else "has"
         tiny = f"{self.subject} {where} only values below {self.bounds.tiny:.2g}"
-        messages = {_TINY: f"{tiny}, which fp16 would lose"}
+        low = f"{self.subject} {where} only values below {self.bounds.crest:.2g}"
+        messages = {_TINY: f"{tiny}, which fp16 would lose", _LOW: f"{low}, too low for fp16"}
         call.explain = lambda code: PumiceError(f"{messages.get(code, self.problem)}: {self.cure}")
         builder.steps.append(call)
 

@@ -52,6 +52,12 @@ class Chained(Op):
         self.members = sorted(chain.members, key=lambda member: member.serial)
         self._name, self._rows, self._read = chain.name, chain.forms.rows, chain.tensors()
         self._results = [chain.members[node] for node in chain.exported]
+        # What follows a table could magnify its rounding, so the CPU checks its results too.
+        self._tables = [
+            member
+            for node, member in chain.members.items()
+            if member.faintest and node not in chain.exported
+        ]
         touched = [x for node in chain.members for x in (node, *node.inputs.values())]
         self._narrows = any(x.dtype in FLOATS and x.dtype != np.float16 for x in touched)
         values = walk(result.value for result in self._results)
@@ -80,6 +86,8 @@ class Chained(Op):
             if not as_stored and view.dtype != np.float32:
                 view = builder.temporary(view.shape, np.float32)
             outputs.append(Output(value, builder.reshaped(view, (self._rows, value.width))))
+        for value in (member.value for member in self._tables):
+            outputs.append(Output(value, builder.temporary((self._rows, value.width), np.float32)))
         least = None
         if self._checks:
             values = [member.value for member in self._results]
@@ -87,9 +95,10 @@ class Chained(Op):
         inner = Bounds(tiny=_FAINT_FACTOR * self._narrows)
         guard = Guard(inner, self._overflow, f"an intermediate result of {self._name}")
         Run(builder, self._rows, [outputs], guard).lower()
-        for (value, view, _), member, result in zip(outputs, self._results, results, strict=True):
+        for (value, view, _), member in zip(outputs, self._results + self._tables, strict=True):
             if least and value.precision.is_float:
                 self._check(builder, member, view, least)
+        for (_, view, _), result in zip(outputs, results, strict=False):
             if view.address != result.address:
                 builder.copy(view, builder.reshaped(result, view.shape))
         return results
@@ -97,8 +106,10 @@ class Chained(Op):
     def _check(self, builder: Builder, member: Expansion, view: View, least: View) -> None:
         """An infinity is the right fp16 result, unless it stands for an fp32 that is finite."""
         limit = FP32_MAX if self._narrows else math.inf
-        bounds = Bounds(-limit, limit, _faintest(member))
-        guard = Guard(bounds, self._overflow, f"the result of {self._name}")
+        tiny = _faintest(member)
+        bounds = Bounds(-limit, limit, tiny, crest=tiny * member.is_positive)
+        name = member.node.op.name if member in self._tables else self._name
+        guard = Guard(bounds, self._overflow, f"the result of {name}")
         rows = guards.rows_to_judge(view, self._rows)
         operands = least.address if rows == self._rows and bounds.tiny else None
         vanishing = member.vanishing or self._vanishing

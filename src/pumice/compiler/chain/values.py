@@ -33,11 +33,15 @@ CURE = 'scale the data, or compile with place="auto"'
 
 
 class Bounds(NamedTuple):
-    """What the CPU demands of a float array. A row is all zero, or has a value of `tiny`."""
+    """What the CPU demands of a float array. A row is all zero, or has a value of `tiny`.
+
+    If `crest` isn't zero, each row also has a value at or above it.
+    """
 
     low: float = -FP16_MAX
     high: float = FP16_MAX
     tiny: float = 0
+    crest: float = 0
 
 
 FINITE = Bounds()
