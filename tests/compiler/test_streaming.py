@@ -9,6 +9,7 @@ from pumice.compiler.planner import resident_packing
 from pumice.compiler.target import Target
 from pumice.graph.formats import format_of
 from pumice.host.types import Precision
+from pumice.isa.registers import CNA
 
 SHAPES = [(64, 6048, 64), (64, 2016, 64), (130, 960, 1200), (2, 2700, 3000), (70, 600, 2100)]
 """The reported hang twice, then shapes that need padding, a short last slice or narrow tasks."""
@@ -42,3 +43,13 @@ def test_a_padded_weight_has_zeros_in_memory_that_was_used_before(quant, tmp_pat
         pumice.save_weights(tmp_path / "w.pumice", {"w": packed})
         for weight in (pumice.load_weights(tmp_path / "w.pumice", npu)["w"], packed):
             assert error(npu.matmul(a, weight), a @ b) < (0.02 if quant else 1e-3)
+
+
+def test_narrowed_fp16_tasks_share_their_input_under_rknpu():
+    rng = np.random.default_rng(2)
+    a, b = (rng.integers(-4, 5, shape).astype(np.float16) for shape in ((256, 576), (576, 1536)))
+    with pumice.open("emulator", strict=True) as npu:
+        reused = []
+        npu._machine.faults.corrupt = lambda task: reused.append(task[CNA.CBUF_CON0.data_reuse])
+        assert (npu.matmul(a, npu.pack(b)) == a.astype(np.float32) @ b).all()
+        assert any(reused) and not npu._machine.log

@@ -27,6 +27,7 @@ JOB_US = 100_000
 INT8_DEPTH = 131071
 """The most int8 products whose sum always fits an int32."""
 
+_MOST_WITH_READERS = 256
 _WAVE_BYTES = 8 << 20  # of one core's inputs, and of its outputs
 _WAVE_WEIGHT_BYTES = 16 << 20
 _KEPT_INPUT_BYTES = 32 << 20
@@ -83,6 +84,26 @@ class Schedule:
     tile: Steps
     split: str
     resident: bool
+
+    @property
+    def starts_readers(self) -> bool:
+        """Whether tasks take rocket-userspace's form, so that narrow ones can share an input.
+
+        That form starts the output stage's idle readers. It has run in fp16 cubes of whole groups
+        of four rows, up to 256 rows by 256 columns.
+        """
+        tile = self.tile
+        is_narrow = tile.columns <= _MOST_WITH_READERS and tile.columns < len(self.boxes[0].columns)
+        is_cube = self.form.input_layout is Layout.TALL
+        has_lone_row = any(len(box.rows) % tile.rows == 1 for box in self.boxes)
+        fits = is_cube and tile.rows <= _MOST_WITH_READERS and not has_lone_row
+        return (
+            is_narrow and fits and self.target.reuses_input(self.form.precision, with_readers=True)
+        )
+
+    @property
+    def reuses_input(self) -> bool:
+        return self.target.reuses_input(self.form.precision, with_readers=self.starts_readers)
 
     def tiles(self, box: Box) -> Iterator[Box]:
         """The tasks of one core's part of a wave."""
@@ -146,7 +167,7 @@ class Schedule:
     def tasks(self, box: Box, wave: Steps) -> Counter[Workload]:
         """The work of one core's tasks."""
         tasks: Counter[Workload] = Counter()
-        reuses = self.target.reuses_input(self.form.precision)
+        reuses = self.reuses_input
         for (rows, m), (depth, k), (span, n) in product(
             _lengths(len(box.rows), self.tile.rows),
             _lengths(len(box.depth), self.tile.depth),

@@ -245,7 +245,7 @@ class _Lowering:
     def _post(self, tiles: list[_Tile], outputs: list[tuple[Buffer, int]]) -> None:
         target, tasks = self.builder.target, []
         reads: list[Buffer] = []
-        reuses, on_chip = target.reuses_input(self.schedule.form.precision), None
+        reuses, on_chip = self.schedule.reuses_input, None
         for tile, (out, out_offset) in zip(tiles, outputs, strict=True):
             (a, features, a_offset), (weights, b_offset) = self._input(tile), self._weights(tile)
             task = matmul_task(
@@ -255,6 +255,7 @@ class _Lowering:
                 features=features.iova + a_offset,
                 weights=weights.iova + b_offset,
                 output=out.iova + out_offset,
+                with_readers=self.schedule.starts_readers,
             )
             if reuses and tile.a_block == on_chip:
                 task.set(CNA.CBUF_CON0, data_reuse=1)

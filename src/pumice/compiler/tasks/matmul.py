@@ -222,10 +222,17 @@ def convolution(a: Matrix, c: Matrix, driver: str, *, with_readers: bool = False
 
 
 def matmul_task(
-    a: Matrix, c: Matrix, driver: str, *, features: int, weights: int, output: int
+    a: Matrix,
+    c: Matrix,
+    driver: str,
+    *,
+    features: int,
+    weights: int,
+    output: int,
+    with_readers: bool = False,
 ) -> Task:
     """C = A @ B, given the three device addresses. B is packed for A's columns and C's."""
-    task = convolution(a, c, driver)
+    task = convolution(a, c, driver, with_readers=with_readers)
     task.set(CNA.FEATURE_DATA_ADDR, feature_base_addr=features)
     task.set(CNA.DCOMP_ADDR0, decompress_addr0=weights)
     task.set(DPU.DST_BASE_ADDR, dst_base_addr=output)
