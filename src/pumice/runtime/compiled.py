@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from pumice.host.types import Array
 from pumice.opset.attention import CacheLayer
 from pumice.opset.product import matmul
 from pumice.runtime.arrays import DeviceArray
-from pumice.runtime.closures import Closure
 from pumice.runtime.context import Context
 from pumice.runtime.float64 import is_wide
 from pumice.runtime.graphs import Graph, Graphs
@@ -52,8 +52,7 @@ def _signature(value: Any) -> object:
 
 
 class Compiled:
-    """Made by `Device.compile`. It is traced once for each set of shapes and types, and again
-    if something that the function closes over has changed.
+    """Made by `Device.compile`. It is traced once for each set of shapes and types.
 
     Called while another function is being traced, it becomes part of that one's program.
     """
@@ -71,7 +70,6 @@ class Compiled:
         self._token = token or object()
         self._widens = policy in ("auto", "cpu") and function is not matmul
         self._graphs = None if token else Graphs()
-        self._closure = Closure(function)
         if self._graphs:
             context.tie(self, self._token)
             context.watch(self._graphs)
@@ -82,9 +80,7 @@ class Compiled:
             if out is not None:
                 raise TypeError("out= can't be used inside a compiled function")
             return self._function(*arguments)
-        return self._run(self._values(arguments), out)
-
-    def _run(self, values: Sequence[Any], out: Any = None) -> Any:
+        values = [_prepared(value, self._widens) for value in arguments]
         with self._context as site:
             if out is None:
                 return site.with_room(lambda: self._traced(values).run(values, None))
@@ -93,25 +89,18 @@ class Compiled:
 
     def submit(self, *arguments: Any) -> "Future[Any]":
         """Starts a call on the device's own thread. NumPy arguments are copied first."""
-        values = [x.copy() if isinstance(x, np.ndarray) else x for x in self._values(arguments)]
+        values = [_prepared(value, self._widens) for value in arguments]
+        values = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
         if not self._context.has((self._token, None, *map(_signature, values))):
             with self._context as site:  # so that a wrong call raises here
                 site.with_room(lambda: self._traced(values))
-        return self._context.submit(self._run, values)
+        return self._context.submit(self, *values)
 
     def explain(self, *arguments: Any) -> str:
         """Says where each node of such a call runs and why, without running it."""
-        values = self._values(arguments)
+        values = [_prepared(value, self._widens) for value in arguments]
         with self._context as site:
             return site.with_room(lambda: self._traced(values)).explain()
-
-    def _values(self, arguments: Sequence[Any]) -> list[Any]:
-        """Readies a call's arguments, and forgets the traces that a change has made stale."""
-        if self._graphs and self._closure.has_changed():
-            with self._context:  # which waits for the calls that were submitted before the change
-                self._context.drop_programs(id(self._token))
-                self._graphs.clear()
-        return [_prepared(value, self._widens) for value in arguments]
 
     def _traced(self, values: Sequence[Any], out: Any = None) -> Traced:
         target = out if out is None or isinstance(out, View) else _signature(out)
@@ -123,12 +112,7 @@ class Compiled:
         )
 
     def _graph(self, values: Sequence[Any]) -> Graph:
-        def trace() -> Graph:
-            graph = Graph(self._function, values, self._widens)
-            if self._graphs:
-                self._closure.note()
-            return graph
-
+        trace = partial(Graph, self._function, values, self._widens)
         return self._graphs.get(tuple(map(_kind, values)), trace) if self._graphs else trace()
 
     def _run_into(self, values: Sequence[Any], out: Any) -> None:

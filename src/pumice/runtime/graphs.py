@@ -2,7 +2,7 @@
 
 A program goes when the cache needs room or a weight moves, and it serves only one layout of its
 arguments. The next one is made from the same graph, without calling the function again. So a call's
-answer doesn't depend on how programs come and go, even if the function draws random numbers.
+answer doesn't change with whatever the function closes over, however its programs come and go.
 """
 
 import hashlib
@@ -174,10 +174,6 @@ class Graphs:
 
     def _bytes(self) -> int:
         return sum({k: v for graph in self._kept.values() for k, v in graph.sizes.items()}.values())
-
-    def clear(self) -> None:
-        self._kept.clear()
-        self._digests.clear()
 
     def drop(self, resource: int | None) -> None:
         """Drops those that close over the resource with this id, or with None all."""
