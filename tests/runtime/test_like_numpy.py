@@ -138,6 +138,36 @@ def test_a_weight_is_not_compared(plain, relation):
             relation(*operands)
 
 
+def test_a_tensor_changes_in_place_as_numpy_s_does_or_raises(plain):
+    def apart(x):
+        x = x * 2
+        left, right = x[:, :1], x[:, 1:]
+        left += right[:, :1]
+        left *= left
+        return left - x[:, 2:]
+
+    def through_a_view(x):
+        row = x[0]
+        row += 1
+        return x
+
+    def through_a_name(x):
+        before = x
+        x *= 2
+        return x + before.T[0, 0]
+
+    assert np.array_equal(plain.compile(apart)(VALUES), apart(VALUES))
+    for function in (through_a_view, through_a_name):
+        with pytest.raises(TypeError, match="in place"):
+            plain.compile(function)(VALUES)
+
+
+def test_masks_are_not_added_as_numbers(plain):
+    for function in (lambda x: (x > 0) + True, lambda x: (x > 0) + (x > 1)):
+        with pytest.raises(TypeError, match="not bool"):
+            plain.compile(function)(VALUES)
+
+
 def test_a_tensor_has_rows(plain):
     assert np.array_equal(plain.compile(lambda x: sum(x) * len(x))(VALUES), sum(VALUES) * 2)
     with pytest.raises(TypeError, match="unsized"):

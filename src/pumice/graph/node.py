@@ -16,13 +16,14 @@ import numpy as np
 from pumice.graph.arrays import COMPARING_FUNCTIONS, as_array, native, stand_in, without_dispatch
 from pumice.graph.leaves import Constant, Part
 from pumice.graph.op import Access, Op, Placement, Type
+from pumice.graph.overwrites import Overwrites
 from pumice.host.types import Shape
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _METHODS: dict[str, Callable[..., "Tensor"]] = {}
 _serials = itertools.count()
-_tracing = ContextVar("tracing", default=False)
+_tracing: ContextVar[Overwrites | None] = ContextVar("tracing", default=None)
 
 
 def method(function: _Function) -> _Function:
@@ -37,6 +38,16 @@ def _forward(name: str) -> Callable[..., "Tensor"]:
 
 def _reflected(name: str) -> Callable[..., "Tensor"]:
     return lambda self, other: _METHODS[name](other, self)
+
+
+def _in_place(name: str) -> Callable[..., "Tensor"]:
+    def operator(self: "Tensor", other: Any) -> "Tensor":
+        result = _METHODS[name](self, other)
+        if overwrites := _tracing.get():
+            overwrites.note(self)
+        return result
+
+    return operator
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,6 +79,9 @@ class Tensor:
     __and__ = __rand__ = _forward("logical_and")
     __or__ = __ror__ = _forward("logical_or")
     __invert__ = _forward("logical_not")
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("mul")
+    __itruediv__, __imatmul__ = _in_place("divide"), _in_place("matmul")
+    __iand__, __ior__ = _in_place("logical_and"), _in_place("logical_or")
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Any:
@@ -133,16 +147,16 @@ class Tensor:
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
-    token = _tracing.set(True)
+def tracing() -> Iterator[Overwrites]:
+    token = _tracing.set(overwrites := Overwrites())
     try:
-        yield
+        yield overwrites
     finally:
         _tracing.reset(token)
 
 
 def is_tracing() -> bool:
-    return _tracing.get()
+    return _tracing.get() is not None
 
 
 def lift(value: Any) -> Tensor:
@@ -161,6 +175,9 @@ def lift(value: Any) -> Tensor:
 def make_node(op: Op, *operands: Any) -> Tensor:
     """The node of an op, once the op has checked its operands."""
     inputs = dict(zip(op.operand_names(len(operands)), map(lift, operands), strict=True))
+    if (overwrites := _tracing.get()) and op.access is not Access.VIEW:
+        for x in inputs.values():
+            overwrites.check(x)
     found = op.infer(*inputs.values())
     if isinstance(found, Type):
         return Tensor(op, tuple(found.shape), np.dtype(found.dtype), inputs)

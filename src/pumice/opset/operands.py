@@ -40,6 +40,8 @@ def like_typed(op: str, a: Any, b: Any, *, may_vanish: bool = False) -> list[Ten
     types = [x.dtype for x in tensors if x.dtype != bool]
     if not types and len(tensors) == 2:
         return tensors
+    if not types and tensors and any(isinstance(x, bool) for x in values):
+        return list(map(lift, values))  # True is a mask too, and NumPy's sum of masks is their `|`
     counts = tensors and all(isinstance(x, Tensor | int | np.integer) for x in values)
     dtype = np.dtype(types[0] if types else np.int32 if counts else np.float32)
     return [

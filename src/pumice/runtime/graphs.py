@@ -19,6 +19,7 @@ from pumice.errors import PumiceError
 from pumice.graph.leaves import Constant, Leaf, Memory
 from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Access
+from pumice.graph.overwrites import Overwrites
 from pumice.graph.rewrite import ordered, substituted
 from pumice.host.types import Array
 from pumice.runtime.appends import Appends
@@ -38,6 +39,11 @@ def _leaf(value: Any) -> Tensor | None:
         return None
     leaf = value._as_tensor()
     return Tensor(leaf.op.placeholder(), leaf.shape, leaf.dtype)
+
+
+def _trace(function: Callable[..., Any], arguments: list[Any]) -> tuple[Any, Overwrites]:
+    with tracing() as overwrites:
+        return function(*arguments), overwrites
 
 
 def _appended_layers(nodes: Iterable[Tensor]) -> list[tuple[Appends, frozenset[int]]]:
@@ -65,8 +71,8 @@ class Graph:
         self.leaves = [_leaf(value) for value in arguments]
         pairs = list(zip(self.leaves, arguments, strict=True))
         # The flag is set in a copy of the context, so that Ctrl-C can't leave it on.
-        returned = copy_context().run(
-            tracing()(function), *(value if leaf is None else leaf for leaf, value in pairs)
+        returned, overwrites = copy_context().run(
+            _trace, function, [value if leaf is None else leaf for leaf, value in pairs]
         )
         self.is_sequence = isinstance(returned, tuple | list)
         self.outputs: list[Tensor] = list(returned) if self.is_sequence else [returned]
@@ -75,6 +81,8 @@ class Graph:
                 "a compiled function must return a tensor, or a tuple of them, computed from its "
                 f"arguments with pumice.ops and operators; it returned {returned!r}"
             )
+        for output in self.outputs:
+            overwrites.check(output)
         self._nodes = ordered(self.outputs)
         own = {leaf for leaf in self.leaves if leaf is not None}
         closed_over = [node for node in self._nodes if node not in own]
