@@ -16,6 +16,7 @@ KINDS = [
     (np.float32, None),
     (np.float16, "f16"),
     (ml_dtypes.bfloat16, "w8a8"),
+    (np.float32, "w4a8"),
 ]
 
 

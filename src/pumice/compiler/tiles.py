@@ -18,14 +18,14 @@ from pumice.compiler.view import Address, View, shifted
 from pumice.graph.formats import SCALED, Format, format_of
 from pumice.graph.slices import DEEPEST_SLICE, SLICE_UNIT
 from pumice.host.call import Call
-from pumice.host.sizes import ceil_div, cut, round_up
+from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import ATOM, Array, Floats, Piece, Precision
 
 TILE_DEPTH = 32
 
 NO_FAINT = np.zeros((0, 3), np.int32)
 
-_SEARCHED_VALUES = 1 << 20  # at a time, which bounds NumPy's temporaries
+_BLOCK_VALUES = 1 << 19  # at a time, which keeps temporary arrays small
 
 
 class Mark(IntFlag):
@@ -96,15 +96,12 @@ def untiled(data: Array, precision: Precision) -> Array:
 
 def _rounded(b: Array, format: Format) -> tuple[Array, Floats]:
     """`format.quantize(b.T)`. At 8 bits, the kernel that rounds the rows of A does it."""
+    if format.precision is Precision.INT4:
+        with np.errstate(invalid="ignore", over="ignore"):  # such a column's scale is NaN
+            return format.quantize(np.ascontiguousarray(b.T))
     (depth, count), x = b.shape, View.of(b)
     codes = np.empty((count, round_up(depth, format.depth_unit)), np.int8)
     scales = np.empty(count, np.float32)
-    if format.precision is Precision.INT4:
-        for part in cut(range(count), max(1, _SEARCHED_VALUES // max(1, depth))):
-            rows = slice(part.start, part.stop)
-            with np.errstate(invalid="ignore", over="ignore"):  # such a column's scale is NaN
-                codes[rows], scales[rows] = format.quantize(np.ascontiguousarray(b.T[rows]))
-        return codes, scales
     pieces = np.array(Piece(codes.ctypes.data, 1, codes.shape[1], ATOM, 0, codes.shape[1]), "i8")
     lines = {"x": b, "x_type": x.precision, "rows": count, "width": depth}
     lines |= {"row_stride": x.strides[1], "column_stride": x.strides[0]}
@@ -116,7 +113,7 @@ def _rounded(b: Array, format: Format) -> tuple[Array, Floats]:
 def faint_values(b: Array, scales: Array, marks: Array) -> Array:
     """The values that scaling into fp16 robs of bits, as `Tiles.faint` lists them."""
     found, marked = [NO_FAINT], np.flatnonzero(marks == Mark.FAINT)
-    step = max(1, _SEARCHED_VALUES // max(1, len(b)))
+    step = max(1, _BLOCK_VALUES // max(1, len(b)))
     for first in range(0, len(marked), step):
         columns = marked[first : first + step]
         values = b.T[columns].astype(np.float32)
@@ -215,7 +212,12 @@ class Tiles:
             return Tiles.joined([Tiles.of([part], quant) for part in parts])
         b, format = parts[0], format_of(parts[0].dtype, quant)
         if format.is_rounded:
-            return Tiles.from_codes(*_rounded(b, format), format, depth=len(b), dtype=b.dtype)
+            tiles, group = Tiles.blank((len(b), b.shape[1]), b.dtype, quant), format.precision.group
+            step = round_up(ceil_div(_BLOCK_VALUES, max(1, len(b))), group)
+            for n in range(0, b.shape[1], step):
+                codes, tiles.scales[n : n + step] = _rounded(b[:, n : n + step], format)
+                tiles.data[n // group : (n + step) // group] = tiled(codes, format.precision)
+            return tiles.certified()
         scales = np.ones(b.shape[1] if format.mode else 0, np.float32)
         marks = np.zeros(len(scales), np.uint8)
         if format.mode:
