@@ -92,6 +92,17 @@ def test_the_one_broken_family_is_found(family, small):
         assert (npu.stats.submits == npu.stats.tasks) == (family == "linked")
 
 
+@pytest.mark.parametrize("family", ["matmul.int4.deep", "matmul.int4.panels"])
+def test_int4_weights_avoid_their_broken_family(family, small):
+    machine = Machine()
+    break_families(machine, [family])
+    record = selftest(machine, "matmul.int4", "matmul.int4.deep", "matmul.int4.panels")
+    assert record.target("rknpu", ALL_CORES).failed == {family}
+    a, b = np.ones((128, 1536), np.int8), np.ones((1536, 64), "int4")
+    with opened(machine, (0,)) as npu:
+        assert (npu.matmul(a, npu.pack(b)) == 1536).all() and npu.stats.npu_macs
+
+
 def test_a_comparison_that_cannot_fail_is_caught_by_its_control(monkeypatch):
     lax = PROBES["matmul.int8"][0]._replace(tolerance=1.0)
     monkeypatch.setitem(PROBES, "matmul.int8", (lax,))

@@ -187,7 +187,7 @@ PROBES: dict[str, tuple[Probe, ...]] = {
     "matmul.bfloat16": _matmuls(Precision.BFLOAT16),
     "matmul.int4": _matmuls(Precision.INT4),
     "matmul.int4.deep": (_certified(1, 2048, 192), _certified(64, 2048, 1280)),
-    "matmul.int4.panels": (_certified(128, 1536, 1280, drivers=("rknpu",)),),
+    "matmul.int4.panels": (_certified(384, 1536, 384, drivers=("rknpu",)),),
     "matmul.float16.rows": _matmuls(_FP16, "matmul.float16"),
     "matmul.int8.rows": _matmuls(_INT8, "matmul.int8"),
     "fused.float16": _behind_product(_FP16, lambda y, _: y.astype("f2"), lambda y, _: y, 1e-3),

@@ -10,6 +10,8 @@ from functools import cache
 
 from pumice.driver.discovery import open_driver
 from pumice.emulator.machine import Machine
+from pumice.graph.slices import SAFE_SLICE
+from pumice.host.types import Precision
 from pumice.isa.geometry import view
 from pumice.isa.registers import DPU
 from pumice.isa.task import Task
@@ -19,12 +21,15 @@ _STAGES = (DPU.BS_CFG, DPU.BN_CFG, DPU.EW_CFG)
 
 
 def _kind(task: Task) -> Hashable:
-    """What a task does, whatever its sizes."""
+    """What a task does, whatever its sizes. Only int4's families differ in those."""
     seen = view(task)
     product = seen.conv and (seen.conv.precision, seen.conv.reuses_features)
     in_rows = bool(task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0])
     stages = tuple(task.values.get(register.offset) for register in _STAGES)
-    return product, seen.in_precision, seen.out_precision, in_rows, stages
+    int4_form = None
+    if (conv := seen.conv) and conv.precision is Precision.INT4:
+        int4_form = "panels" if conv.width > 1 and conv.height > 1 else conv.depth > SAFE_SLICE
+    return product, int4_form, seen.in_precision, seen.out_precision, in_rows, stages
 
 
 @cache
