@@ -20,7 +20,8 @@ from pumice.host import library, threads
 from pumice.host.call import Call
 from pumice.host.types import ATOM, Array, Precision
 
-INT8, FLOAT16, FLOAT32 = Precision.INT8, Precision.FLOAT16, Precision.FLOAT32
+INT4, INT8 = Precision.INT4, Precision.INT8
+FLOAT16, FLOAT32 = Precision.FLOAT16, Precision.FLOAT32
 MODES = {"copy": 0, "scale": 1, "quantize": 2}
 SECONDS_PER_CASE = 0.5
 SIDE = 512
@@ -101,14 +102,33 @@ def gathering(rows: int, width: int) -> Case:
     return moving(f"gather {rows}x{width}", sums, call)
 
 
+def joining(rows: int, width: int) -> Case:
+    """Gathers two slices of w4a8, which have the bytes of two of int32."""
+    sums, totals = filled((2, 2 * rows, width), Precision.INT16), filled((width,), Precision.INT16)
+    scales, pieces = filled((max(rows, width),), FLOAT32) + 32, np.array([*map(cube, sums)])
+    _addressed.append(totals)
+    fields = {"pieces": pieces, "piece_count": 2, "in_type": Precision.INT16, "rows": rows}
+    fields |= {"width": width, "row_scales": scales, "column_scales": scales, "out_type": FLOAT32}
+    fields |= {"totals": np.full(2, totals.ctypes.data), "out_stride": 4 * width}
+    call = Call("gather", out=filled((rows, width), FLOAT32), **fields)
+    return moving(f"gather {rows}x{width}, two slices of halves", sums, call)
+
+
 def product(rows: int, depth: int, columns: int, precision: Precision) -> Case:
-    weights = filled((depth, columns), precision)
-    fields = {"features": cube(filled((rows, depth), precision)), "weights": weights}
+    """int4 weights meet int8 rows."""
+    is_int4 = precision is INT4
+    weights = (
+        filled((depth, columns // 2), INT8) if is_int4 else filled((depth, columns), precision)
+    )
+    features = filled((rows, depth), INT8 if is_int4 else precision)
+    fields = {"features": cube(features), "weights": weights, "int8_features": is_int4}
     fields |= {"rows": rows, "depth": depth, "columns": columns, "precision": precision}
     call = Call("gemm", out=cube(filled((rows, columns), FLOAT32)), **fields)
     name = f"gemm {precision.name.lower()} {rows}x{depth}x{columns}"
     return (
-        moving(name, weights, call) if rows == 1 else multiplying(name, call, rows * weights.size)
+        moving(name, weights, call)
+        if rows == 1
+        else multiplying(name, call, rows * depth * columns)
     )
 
 
@@ -139,7 +159,8 @@ def cases() -> Iterator[tuple[Any, ...]]:
     for order, mode in ("rows", "quantize"), ("rows", "scale"), ("columns", "scale"):
         yield staging, 256, 1536, order, mode
     yield gathering, 256, 3072
-    for precision in INT8, FLOAT16:
+    yield joining, 128, 3072
+    for precision in INT4, INT8, FLOAT16:
         for shape in (1, 576, 3072), (1, 1536, 49152), (4, 576, 3072), (32, 576, 3072):
             yield product, *shape, precision
         for shape in (256, 576, 3072), (512, 1536, 576), (256, 64, 256), (1024, 4096, 1024):

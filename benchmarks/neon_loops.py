@@ -42,6 +42,8 @@ LOOPS = (
     Loop("attention, tile", "attention", "attend_chunk", r"fmla.*\[", 64),
     Loop("gemm int8, 1 row", "gemm", "stream_columns_PM_INT8", "sdot", 8),
     Loop("gemm int8, 4 rows", "gemm", "stream_columns_PM_INT8", "sdot", 32),
+    Loop("gemm int4, 1 row", "nibbles", "multiply_groups", "sdot|shl|and\tv", 32),
+    Loop("gemm int4, 4 rows", "nibbles", "multiply_groups", "sdot|shl|and\tv", 80),
     Loop("gemm fp16, 1 row", "gemm", "stream_columns_PM_FLOAT16", "fmla", 32),
     Loop("attention, 3 rows", "attention", "attend_chunk", "fmla", 96),
     Loop("panel of int8", "gemm", "multiply_blocks_PM_INT8", "zip", 64),

@@ -1,4 +1,4 @@
-"""Prices the tasks that pumice really emits for six shapes: `python benchmarks/schedules.py`.
+"""Prices the tasks that pumice really emits for ten shapes: `python benchmarks/schedules.py`.
 
 The prices are predictions for rknpu at 1 GHz on three cores. They come from the tasks' registers
 and a fixed model, an earlier fit to the same public timings, so no change to the compiler's own
@@ -16,9 +16,10 @@ from pumice.board.bench.check import operands, verify
 from pumice.compiler import pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.target import Target
+from pumice.compiler.tiles import Tiles
 from pumice.host.program import Post
 from pumice.host.types import Precision
-from pumice.isa.registers import CNA
+from pumice.isa.registers import CNA, DPU
 from pumice.isa.task import Task
 from pumice.opset.product import matmul
 from pumice.runtime.device import backend_of
@@ -43,6 +44,11 @@ CASES = (
     Case(Precision.FLOAT16, (512, 3840, 4096), 7.3, 12.7),
     Case(Precision.FLOAT16, (1024, 1024, 248320), 230, 415),
     Case(Precision.FLOAT16, (1024, 248320, 1024), 330, 545),
+    # int8 rows times int4 weights. The limits are for the call alone.
+    Case(Precision.INT4, (1, 2560, 19456), 0.94, 0.94),
+    Case(Precision.INT4, (4, 2560, 19456), 1.06, 1.06),
+    Case(Precision.INT4, (128, 9728, 2560), 3.5, 3.5),
+    Case(Precision.INT4, (128, 6144, 2048), 1.9, 1.9),
 )
 
 
@@ -82,9 +88,13 @@ def price(jobs: list[Job], a: np.ndarray) -> tuple[float, float]:
         for task in tasks:
             m = task[CNA.DATA_SIZE0.datain_width] * task[CNA.DATA_SIZE0.datain_height]
             k, n = task[CNA.DATA_SIZE1.datain_channel], task[CNA.WEIGHT_SIZE2.weight_kernels]
-            loaded = 0 if task[CNA.CBUF_CON0.data_reuse] else m * k * a.itemsize
-            weights, sums = k * n * a.itemsize, m * n * 4
-            macs = m * k * n / (1024 / a.itemsize * 1000 * EFFICIENCY)
+            size = Precision(task[CNA.CONV_CON1.in_precision]).bits / 8
+            loaded = 0 if task[CNA.CBUF_CON0.data_reuse] else m * k * size
+            weights, sums = (
+                k * n * size,
+                Precision(task[DPU.DATA_FORMAT.out_precision]).nbytes(m * n),
+            )
+            macs = m * k * n / (1024 / size * 1000 * EFFICIENCY)
             streaming = max(macs, weights / CORE, cores * (weights + sums) / BUS)
             busy[core] += TASK + loaded / INPUT + streaming
             host_bytes += sums
@@ -95,23 +105,29 @@ def price(jobs: list[Job], a: np.ndarray) -> tuple[float, float]:
 def _plan(case: Case):
     """The planner's schedule, and the CPU milliseconds that finding it took."""
     target, start = Target("rknpu", mhz=1000), time.thread_time()
-    form = pricing.form_of(target, case.precision)
+    form = pricing.form_of(target, case.precision, int8_rows=case.precision is Precision.INT4)
     return pricing.searched(target, form, Problem(*case.shape)), 1000 * (time.thread_time() - start)
 
 
 def _row(case: Case) -> tuple[list[str], bool]:
     (schedule, first_ms), (_, again_ms) = _plan(case), _plan(case)
-    a, b = operands(case.precision, *case.shape)
+    is_w4a8 = case.precision is Precision.INT4
+    a, b = operands(Precision.FLOAT16 if is_w4a8 else case.precision, *case.shape)
     with pumice.open("emulator") as npu:
-        weight = npu.pack(b)
-        jobs = record(npu, a, weight)
-        verify(a, b, npu.matmul(a, weight))
+        weight = npu.pack(b, "w4a8" if is_w4a8 else None)
+        jobs, result = record(npu, a, weight), npu.matmul(a, weight)
+        if is_w4a8:  # what is checked, and what the CPU writes for the NPU, is the codes
+            rows, columns = Tiles.of([a.T], "w8a8"), weight._tiles()
+            a, b = rows.codes(), columns.codes().T
+            verify(a * rows.scales[:, None], b * columns.scales, result)
+        else:
+            verify(a, b, result)
         tasks, scratch = npu._machine.counters.tasks, backend_of(npu).scratch_bytes
     if tasks != sum(len(job.tasks) for job in jobs):
         raise SystemExit(f"the emulator ran {tasks} tasks, which are not those that were priced")
     (device, call), own = price(jobs, a), schedule.cost
     cells = [
-        f"{case.precision.name.lower()} {'x'.join(map(str, case.shape))}",
+        f"{weight.quant or case.precision.name.lower()} {'x'.join(map(str, case.shape))}",
         f"{'x'.join(map(str, schedule.tile[1:]))}, by {schedule.split}",
         f"{device:.3g} ({case.device_ms:g})",
         f"{call:.3g} ({case.call_ms:g})",

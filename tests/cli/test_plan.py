@@ -58,6 +58,15 @@ def test_a_plan_has_the_counts_of_the_real_call(npu, plan, dtype):
     assert facts["device_us"] < facts["call_us"] and facts["kind"] == "predicted"
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 2560), (130, 2560), (130, 4096)])
+def test_w4a8_is_planned_from_its_shape_alone(npu, plan, rows, depth):
+    facts = plan(rows, depth, 400, "--quant", "w4a8", "--device", npu.name)
+    b = np.random.default_rng(0).standard_normal((depth, 400), np.float32)
+    npu.matmul(np.ones((rows, depth), np.float32), npu.pack(b, "w4a8"))
+    assert (facts["tasks"], facts["submits"]) == (npu.stats.tasks, npu.stats.submits)
+    assert facts["tile"][1] > 384 and not facts["warnings"]
+
+
 def test_published_schedules_are_priced_through_the_command(plan):
     fit = script("benchmarks/fit_timing.py")
     ratios = []
@@ -153,7 +162,8 @@ def test_a_models_plan_has_the_counts_of_the_real_model(npu, plan, tmp_path, qua
         ("4 4 4 --mhz nan", "--mhz"),
         ("4 4 4 --cores 4", "--cores"),
         ("4 4 4 --driver mesa", "--driver"),
-        ("4 4 4 --quant f16", "--quant"),
+        ("4 4 4 --quant f16 --dtype int8", "--dtype"),
+        ("4 4 4 --quant q4", "quant"),
         ("4 4 4 --device cpu", "NPU"),
         ("4 4 4 --device emulator --mhz 500", "--mhz"),
         ("{qwen} --tile 4,4,4", "--tile"),

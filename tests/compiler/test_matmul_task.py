@@ -78,3 +78,28 @@ def test_rockets_form_starts_idle_readers():
 )
 def test_fp16_rows_leave_two_weight_groups(depth, rows):
     assert rows_that_fit(FP16, depth) == rows
+
+
+@pytest.mark.parametrize(
+    ("a", "values"),
+    [
+        (Matrix(INT4, 2, 2048, WIDE), (0xB1, 0x360, 0x20, 0x20, 8, 0xFFFFFFA, 0x20, 0, 0x100)),
+        (
+            Matrix(INT4, 256, 1536, Layout.PANELS),
+            (0x66, 0x20000360, 0xC0, 0x60, 0x180, 0, 0x1000, 0, 0x8000),
+        ),
+        (
+            Matrix(INT4, 16, 1024, Layout.PANELS),
+            (0xB1, 0x20000360, 0x30, 0x40, 0x100, 0, 0x100, 0, 0x800),
+        ),
+    ],
+)
+def test_deep_int4_has_the_sizes_that_its_source_computes(a, values):
+    """Worked out from src/rk_npu_i4_regs.cpp of happyme531/rknpu2_matmul_open."""
+    task = task_for(a, Matrix(INT16, a.rows, 64, WIDE))
+    assert tuple(task.values[offset] for offset in OFFSETS) == values
+    assert [task.values[offset] for offset in (0x4030, 0x4034, 0x405C)] == [
+        a.rows - 1,
+        0,
+        a.rows - 1,
+    ]

@@ -12,6 +12,7 @@ from pumice.compiler.pricing import objections
 from pumice.compiler.schedule import JOB_TASKS, JOB_US, Steps
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import matmul_task, rows_that_fit
+from pumice.graph.slices import wanted_slice
 from pumice.host.types import Precision
 from pumice.isa.registers import CNA
 from pumice.isa.verifier import verify
@@ -27,7 +28,15 @@ def schedules(draw):
     form = draw(st.sampled_from(target.forms(draw(st.sampled_from(precisions)))))
     problem = Problem(draw(sizes), draw(sizes), draw(sizes), 1, draw(st.sampled_from([32, 64])))
     if draw(st.booleans()):
-        return problem, plan(target, form, problem, choose_packing(target, form, problem))
+        certified = 0
+        if form.precision is Precision.INT4:
+            form, certified = (
+                form._replace(int8_rows=draw(st.booleans())),
+                wanted_slice(problem.depth),
+            )
+        return problem, plan(
+            target, form, problem, choose_packing(target, form, problem, certified)
+        )
     problem = problem._replace(batch=draw(st.integers(1, 5)))
     return problem, plan(target, form, problem)
 

@@ -55,8 +55,8 @@ def command(
         subjects.refuse_options("a model", dtype=dtype, tile=tile, layout=layout)
         facts |= _model(target, words[0], quant, prompt, context)
     else:
-        subjects.refuse_options("a matmul", quant=quant, prompt=prompt, context=context)
-        facts |= _matmul(target, subjects.sizes(words, "M K N"), dtype, tile, layout)
+        subjects.refuse_options("a matmul", prompt=prompt, context=context)
+        facts |= _matmul(target, subjects.sizes(words, "M K N"), dtype, quant, tile, layout)
     if as_json:
         print_json(facts)
         return
@@ -98,33 +98,43 @@ def _matmul(
     target: "Target",
     shape: tuple[int, int, int],
     dtype: str | None,
+    quant: str | None,
     tile: str | None,
     layout: str | None,
 ) -> dict[str, Any]:
     from pumice.compiler import pricing
     from pumice.compiler.planner import Problem
+    from pumice.graph.formats import Format, format_of
+    from pumice.host.types import Precision
     from pumice.isa.geometry import Workload
 
-    precision, (m, k, n) = subjects.precision(dtype, shape[1]), shape
+    if quant is None:
+        format = Format.plain(subjects.precision(dtype, shape[1]))
+    else:
+        subjects.refuse_options("a matmul with --quant", dtype=dtype)
+        format = format_of(Precision.FLOAT32.dtype, quant)
+    precision, (m, k, n) = format.precision, shape
+    problem = Problem(m, k, n, depth_unit=format.depth_unit)
     if layout not in (None, *_LAYOUTS):
         raise ValueError(f"--layout must be {' or '.join(_LAYOUTS)}, not {layout!r}")
-    form = pricing.form_of(target, precision, rows_layout=layout == "rows")
+    int8_rows = format.activations.precision is not precision
+    form = pricing.form_of(target, precision, rows_layout=layout == "rows", int8_rows=int8_rows)
     if tile is None:
         subjects.refuse_options("a search without --tile", layout=layout)
-        schedule = pricing.searched(target, form, Problem(m, k, n))
+        schedule = pricing.searched(target, form, problem)
     else:
-        schedule = pricing.given(target, form, Problem(m, k, n), subjects.sizes([tile], "--tile"))
+        schedule = pricing.given(target, form, problem, subjects.sizes([tile], "--tile"))
     warnings = pricing.objections(schedule)
     for warning in warnings:
         note(f"pumice would not run this schedule: {warning}")
     work = Workload(precision, m * k * n, 0, precision.nbytes(k * n), 0)
     return {
         "shape": shape,
-        "dtype": precision.name.lower(),
+        "dtype": format.name,
         "tile": schedule.tile[1:],
         "split": schedule.split,
         "cores_used": len(schedule.boxes),
-        "layouts": [form.input_layout.value, form.output_layout.value],
+        "layouts": [schedule.form.input_layout.value, schedule.form.output_layout.value],
         **schedule.cost._asdict(),
         "cpu_us": target.profile.on_cpu(work),
         "warnings": warnings,

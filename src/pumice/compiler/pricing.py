@@ -7,25 +7,32 @@ from pumice.compiler.schedule import Schedule, Steps
 from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout, rows_that_fit
+from pumice.graph.slices import wanted_slice
 from pumice.host.sizes import round_up
 from pumice.host.types import Precision
 
 
-def form_of(target: Target, precision: Precision, *, rows_layout: bool = False) -> Form:
+def form_of(
+    target: Target, precision: Precision, *, rows_layout: bool = False, int8_rows: bool = False
+) -> Form:
     """The form that the compiler uses, or would use if the board had passed it."""
     known = [form for form in FORMS[target.driver] if form.precision is precision]
-    form = (target.forms(precision) or known)[0]
+    form = (target.forms(precision) or known)[0]._replace(int8_rows=int8_rows)
     return form._replace(output_layout=Layout.ROWS) if rows_layout else form
 
 
 def searched(target: Target, form: Form, problem: Problem) -> Schedule:
-    """What `Device.matmul` runs on a weight from `Device.pack`."""
-    packing = planner.choose_packing(target, form, problem._replace(rows=1))
+    """What `Device.matmul` runs on a weight from `Device.pack`, if int4 passes its wanted slice."""
+    certified = wanted_slice(problem.depth)
+    packing = planner.choose_packing(target, form, problem._replace(rows=1), certified)
     return planner.plan(target, form, problem, packing)
 
 
 def given(target: Target, form: Form, problem: Problem, tile: tuple[int, int, int]) -> Schedule:
     """A schedule with this tile, whether or not pumice would run it."""
+    rows, depth = min(tile[0], problem.rows) * form.halves, min(tile[1], problem.depth)
+    forms = (form, *target.certified_forms(form))
+    form = next((f for f in forms if rows <= f.rows and depth <= f.depth), form)
     form = form._replace(depth_unit=32)
     units = (1, form.depth_unit, form.precision.group)
     sides = zip(tile, problem[:3], units, strict=True)
@@ -38,10 +45,11 @@ def objections(schedule: Schedule) -> list[str]:
     form, (_, rows, depth, columns) = schedule.form, schedule.tile
     columns = min(columns, len(schedule.boxes[0].columns))
     found = [schedule.target.objection(form.family)]
-    if rows > form.rows or depth > form.depth or columns > form.columns:
-        largest = f"{form.rows} x {form.depth} x {form.columns}"
+    most_rows = form.rows // form.halves
+    if rows > most_rows or depth > form.depth or columns > form.columns:
+        largest = f"{most_rows} x {form.depth} x {form.columns}"
         found.append(f"the tile is outside {largest}, the largest that pumice uses here")
-    if rows > (room := max(0, rows_that_fit(form.precision, depth))):
+    if rows > (room := max(0, rows_that_fit(form.precision, depth) // form.halves)):
         found.append(
             f"only {room} rows of K = {depth} leave the weights a safe share of the buffer"
         )
