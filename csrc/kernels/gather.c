@@ -1,8 +1,8 @@
 /* Reads a product back from the NPU's pieces: sums its K slices, then scales it and adds to it.
  *
- * With `totals`, each row was staged as two halves, and the pieces are int16 cubes with two rows for
- * it. Its sum is 16 * high + low + 8 * total. `totals[i]` has the sum of the weights in each column
- * of piece i.
+ * With `totals`, each row was staged as two halves, and the pieces are int16 cubes with two rows
+ * for it. Its sum is 16 * high + low + 8 * total. `totals[i]` has the sum of the weights in each
+ * column of piece i.
  */
 #include "kernels/encode.h"
 #include "kernels/moves.h"

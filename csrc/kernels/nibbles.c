@@ -20,11 +20,12 @@ typedef struct {
     int32_t excess[NIBBLE_ROWS];
 } product;
 
-/* Adds a few tiles' products to each lane of `partial`, and prefetches the tiles after them. */
+/* Adds a few tiles' products to each lane of `partial`, and prefetches later tiles. */
 INLINE void add_strip(int rows, int runs, const vf *features, const char *weights,
                       vu partial[ROWS][TILE_VECTORS]) {
     rolled_for (int first = 0; first < TILE_VECTORS; first += 2) {
-        prefetch(weights + 2 * RUNS * TILE_BYTES + first * runs * sizeof(vf), 2 * runs * sizeof(vf));
+        const int bytes = runs * sizeof(vf);
+        prefetch(weights + 2 * RUNS * TILE_BYTES + first * bytes, 2 * bytes);
         vf sums[ROWS][2];
         unrolled_for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (vf){0};
         unrolled_for (int step = 0; step < 2 * runs; step++) {
@@ -53,7 +54,8 @@ INLINE void multiply_rows(int rows, const product *p, int64_t first, const char 
     memset(&partial, 0, rows * TILE_BYTES);
     int64_t run = 0;
     for (; run + RUNS <= p->runs; run += RUNS)
-        add_strip(rows, RUNS, features + run * ROWS * 2, weights + run * TILE_BYTES, partial.vectors);
+        add_strip(rows, RUNS, features + run * ROWS * 2, weights + run * TILE_BYTES,
+                  partial.vectors);
     for (; run < p->runs; run++)
         add_strip(rows, 1, features + run * ROWS * 2, weights + run * TILE_BYTES, partial.vectors);
     for (int row = 0; row < rows; row++) {
@@ -97,7 +99,8 @@ int stream_nibbles(const pm_gemm *gemm) {
             for (int i = 0; i < 2 * ATOM; i++) p.excess[row] += NIBBLE_BIAS * values[i];
         }
     }
-    return share(gemm->columns, GROUP, p.runs * ATOM * divide_up(gemm->rows, 2), multiply_groups, &p);
+    const int64_t cost = p.runs * ATOM * divide_up(gemm->rows, 2);
+    return share(gemm->columns, GROUP, cost, multiply_groups, &p);
 }
 
 static int total_groups(const void *context, int64_t first, int64_t end);
@@ -136,7 +139,8 @@ static int total_groups(const void *context, int64_t column, int64_t end) {
             }
             for (int i = 0; i < GROUP; i++) {
                 int32_t above = 0, all = -8 * depth;
-                for (int j = 0; j < 8; j++) above += positive.halves[i][j], all += raised.halves[i][j];
+                for (int j = 0; j < 8; j++)
+                    above += positive.halves[i][j], all += raised.halves[i][j];
                 a->positive[k / a->slice * a->columns + column + i] = above;
                 a->total[k / a->slice * a->columns + column + i] = all;
             }

@@ -82,7 +82,9 @@ INLINE vf vdot_nibbles(vf w, vf x, vf sums) {
     return sums;
 }
 
-INLINE vi vnibble_sums(vf sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE vi vnibble_sums(vf sums) {
+    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
 
 typedef const float *vlanes;
 INLINE vlanes vload_lanes(const vf *p) { return (const float *)p; }
