@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pumice.driver.abi import WINDOW
 from pumice.emulator.cache import Cache
 from pumice.emulator.fast_path import FastPath
 from pumice.emulator.faults import Faults
@@ -37,18 +38,18 @@ class Settings:
     """The arguments of `Machine`, which describes them."""
 
     driver: str
-    strict: bool
-    foreign: bool
-    faithful: bool
-    clock: Clock
-    window_size: int
-    cores: int
-    version: tuple[int, int, int]
-    fences: bool
-    core_masks: bool
-    shared: bool
     hertz: int
-    warn: Callable[[str], None] | None
+    clock: Clock
+    version: tuple[int, int, int]
+    strict: bool = False
+    foreign: bool = False
+    faithful: bool = False
+    window_size: int = WINDOW
+    cores: int = 3
+    fences: bool = False
+    core_masks: bool = False
+    shared: bool = False
+    warn: Callable[[str], None] | None = None
 
 
 class Kernel:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -76,44 +75,17 @@ class Machine(System):
     mode of each node) and `faults`.
     """
 
-    def __init__(
-        self,
-        driver: str = "rknpu",
-        *,
-        strict: bool = False,
-        foreign: bool = False,
-        faithful: bool = False,
-        clock: Clock | None = None,
-        window_size: int = abi.WINDOW,
-        cores: int = 3,
-        version: tuple[int, int, int] | None = None,
-        fences: bool = False,
-        core_masks: bool = False,
-        shared: bool = False,
-        warn: Callable[[str], None] | None = None,
-    ) -> None:
+    def __init__(self, driver: str = "rknpu", **settings: Any) -> None:
         if driver not in DRIVERS:
             raise ValueError(f"no emulated driver is named {driver!r}: use {', '.join(DRIVERS)}")
+        build = DRIVERS[driver]
+        usual: dict[str, Any] = {"version": build.version, "clock": _peak_clock(build.hertz)}
+        self.settings = Settings(driver, build.hertz, **usual | settings)
+        window_size, cores = self.settings.window_size, self.settings.cores
         if not 0 < window_size <= abi.WINDOW or window_size % abi.PAGE:
             raise ValueError(f"a window is whole pages, up to 4 GiB, not {window_size} bytes")
         if not 1 <= cores <= len(sysfs.CORE_DEVICES):
             raise ValueError(f"an RK3588 has one to three cores, not {cores}")
-        build = DRIVERS[driver]
-        self.settings = Settings(
-            driver=driver,
-            strict=strict,
-            foreign=foreign,
-            faithful=faithful,
-            clock=clock or _peak_clock(build.hertz),
-            window_size=window_size,
-            cores=cores,
-            version=version or build.version,
-            fences=fences,
-            core_masks=core_masks,
-            shared=shared,
-            hertz=build.hertz,
-            warn=warn,
-        )
         self._kernel = Kernel(self.settings)
         self._scheduler = Scheduler(self._kernel)
         self._driver = (Rknpu if driver == "rknpu" else Rocket)(self._kernel, self._scheduler)

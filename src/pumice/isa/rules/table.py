@@ -57,6 +57,10 @@ class BrokenProgram(HazardError):
         self.finding = finding
 
 
+RULES: dict[str, "Rule"] = {}
+"""Every rule by name, with those that only the PC or the memory can check."""
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -65,17 +69,11 @@ class Rule:
     problem: str
     fields: tuple[Field, ...] = ()
 
+    def __post_init__(self) -> None:
+        RULES[self.name] = self
+
     def finding(self, index: int, *fields: tuple[str, int]) -> Finding:
         return Finding(self.name, self.severity, index, fields, self.problem, self.effect)
-
-
-RULES: dict[str, Rule] = {}
-"""Every rule by name, with those that only the PC or the memory can check."""
-
-
-def declare(rule: Rule) -> Rule:
-    RULES[rule.name] = rule
-    return rule
 
 
 Subject = TypeVar("Subject")
@@ -108,7 +106,7 @@ class Rules(Generic[Subject]):
         if not summary[1:2].isupper():  # which would make it a field's name
             summary = summary[:1].lower() + summary[1:]
         rule = Rule(predicate.__name__.replace("_", "-"), severity, effect, summary, fields)
-        self._predicates.append((declare(rule), predicate))
+        self._predicates.append((rule, predicate))
         return predicate
 
     def check(self, subject: Subject, task: Task, index: int = 0) -> list[Finding]:
