@@ -17,11 +17,11 @@ from pumice.driver.abi import WINDOW
 from pumice.errors import TraceError
 from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Array, Precision
-from pumice.isa import encoding, trace
+from pumice.isa import trace
 from pumice.isa.geometry import ADDRESSES, view
 from pumice.isa.groups import RegisterFile
 from pumice.isa.layout import Layout, Range
-from pumice.isa.registers import PC
+from pumice.isa.program import relocate, walk_job
 from pumice.isa.rules import scope
 from pumice.isa.rules.table import BrokenProgram
 from pumice.isa.task import Task
@@ -96,11 +96,15 @@ class Capture:
             for output in writes:
                 output.mapped.produced[output.atoms] = True
             outputs += writes
+
+        def traced(iova: int) -> int:
+            return int(holder.traced(iova)) if (holder := find(iova)) else iova
+
         for mapped, atoms in fetches:
-            _store(changed, mapped, atoms, _relocated(mapped.atoms[atoms], find))
+            commands = relocate(mapped.atoms[atoms].view("<u8"), traced)
+            _store(changed, mapped, atoms, commands.view(_ONE_ATOM))
         for listed in (listed for job in submit.jobs for listed in job.tasks):
-            if holder := find(listed.regcmd):
-                listed.regcmd = holder.traced(listed.regcmd)
+            listed.regcmd = traced(listed.regcmd)
         submit.writes = [write for pair in changed.items() for write in _writes(*pair)]
         self._spend(sum(write.data.size + _ARRAY_OVERHEAD for write in submit.writes))
         self.submits.append(submit)
@@ -149,16 +153,11 @@ class Capture:
             fetches.append((self._place(mapped), np.arange(start // ATOM, end // ATOM)))
             return mapped.data[start:end].copy()
 
-        tail = encoding.TAIL_WORDS if submit.abi == "rknpu" else 0
         for job in submit.jobs:
             registers = self._registers[max(job.core, 0)]
-            starts, count = (job.tasks[:1], len(job.tasks)) if job.chained else (job.tasks, 1)
             with suppress(BrokenProgram, LookupError):
-                for start in starts:
-                    registers.start()
-                    amount = encoding.amount(start.amount + tail)
-                    for _, decoded in encoding.walk(read, start.regcmd, amount, count):
-                        tasks.append(registers.run(decoded.task))
+                for _, decoded in walk_job(submit.abi, job, registers, read):
+                    tasks.append(registers.run(decoded.task))
         return tasks, fetches
 
     def _accesses(
@@ -234,15 +233,3 @@ def _writes(mapped: Mapped, changes: list[Array]) -> list[Write]:
         data = mapped.shadow[first : last + 1].view(np.uint8).copy()
         writes.append(Write(mapped.traced(mapped.iova + ATOM * first), data))
     return writes
-
-
-def _relocated(commands: Array, find: Finder) -> Array:
-    """Rewrites, in place, the addresses in a copy of some commands."""
-    words = commands.view("<u8")
-    link = PC.BASE_ADDRESS.offset
-    for offset in (link, *(address.offset for address in ADDRESSES)):
-        for position in encoding.writes_to(words, offset):
-            iova = encoding.value_of(int(words[position]))
-            if (iova or offset != link) and (mapped := find(iova)):
-                words[position] = encoding.write(offset, mapped.traced(iova))
-    return commands

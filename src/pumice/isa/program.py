@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from pumice.host.types import Array
 from pumice.isa import encoding
 from pumice.isa.fields import REGISTERS, Field
+from pumice.isa.geometry import ADDRESSES
 from pumice.isa.groups import RegisterFile
 from pumice.isa.layout import Range
 from pumice.isa.registers import PC
@@ -40,6 +41,28 @@ def parse_edit(text: str) -> Edit:
         raise ValueError(f"{text!r} needs an integer value, as in {name}=1") from None
     fields[name].insert(0, value)
     return fields[name], value
+
+
+def relocate(words: Array, moved: Callable[[int], int]) -> Array:
+    """Rewrites, in place, every address in some commands. A link of 0 means none, and stays."""
+    link = PC.BASE_ADDRESS.offset
+    for offset in (link, *(address.offset for address in ADDRESSES)):
+        for position in encoding.writes_to(words, offset):
+            iova = encoding.value_of(int(words[position]))
+            if iova or offset != link:
+                words[position] = encoding.write(offset, moved(iova))
+    return words
+
+
+def walk_job(
+    abi: str, job: TraceJob, registers: RegisterFile, read: encoding.Reader
+) -> Iterator[tuple[Range, encoding.Decoded]]:
+    """Fetches a job's tasks as its kernel would: with one start if it is chained, else one each."""
+    starts, count = (job.tasks[:1], len(job.tasks)) if job.chained else (job.tasks, 1)
+    for index, start in enumerate(starts):
+        amount = encoding.amount(start.amount + encoding.TAIL_WORDS * (abi == "rknpu"))
+        registers.start()
+        yield from encoding.walk(read, start.regcmd, amount, count, index)
 
 
 class Fetched(NamedTuple):
@@ -94,14 +117,10 @@ class Program:
         def read(iova: int, size: int) -> Array:
             return self._edited(self._bytes(iova, size, index).copy().view("<u8"))
 
-        starts, count = (job.tasks[:1], len(job.tasks)) if job.chained else (job.tasks, 1)
-        for start in starts:
-            amount = encoding.amount(start.amount + encoding.TAIL_WORDS * (abi == "rknpu"))
-            registers.start()
-            for fetched, decoded in encoding.walk(read, start.regcmd, amount, count, index):
-                words, task = read(*fetched)[: decoded.words], registers.run(decoded.task)
-                yield Fetched(number, index, fetched.iova, words, task)
-                index += 1
+        for fetched, decoded in walk_job(abi, job, registers, read):
+            words, task = read(*fetched)[: decoded.words], registers.run(decoded.task)
+            yield Fetched(number, index, fetched.iova, words, task)
+            index += 1
 
     def _edited(self, words: Array) -> Array:
         for field, value in self._edits:

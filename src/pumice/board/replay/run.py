@@ -20,15 +20,12 @@ from pumice.emulator.machine import Machine
 from pumice.errors import DeviceError, HazardError, PumiceError
 from pumice.host.sizes import round_up
 from pumice.host.types import Array
-from pumice.isa import encoding
 from pumice.isa.geometry import ADDRESSES, footprint, view
-from pumice.isa.program import Edit, Fetched, Program
-from pumice.isa.registers import PC
+from pumice.isa.program import Edit, Fetched, Program, relocate
 from pumice.isa.rules import scope
 from pumice.isa.trace import Checks, Submit, Trace, merged
 
 _CHAINING_ROCKET = (1, 1, 0)
-_RELOCATED = (*(address.offset for address in ADDRESSES), PC.BASE_ADDRESS.offset)
 
 
 @dataclass
@@ -219,7 +216,8 @@ def _submit(submit: Submit, program: Program, memory: _Memory, submitter: Submit
     touched = set()
     for fetched in program.advance(submit):
         _require_in_reach(fetched, program)
-        written.add(memory.write(fetched.iova, _relocated(fetched, memory).view(np.uint8)))
+        words = relocate(fetched.words.copy(), memory.moved)
+        written.add(memory.write(fetched.iova, words.view(np.uint8)))
         named = (fetched.iova, fetched.iova + fetched.words.nbytes)
         places = map(memory.find, (*named, *(fetched.task[address] for address in ADDRESSES)))
         touched |= {place[0] for place in places if place}
@@ -242,16 +240,6 @@ def _require_in_reach(fetched: Fetched, program: Program) -> None:
     for span in (*touched.reads, *touched.writes):
         known = span._replace(size=1) if unsupported else span
         program.require_mapped(known, fetched.position)
-
-
-def _relocated(fetched: Fetched, memory: _Memory) -> Array:
-    words = fetched.words.copy()
-    for offset in _RELOCATED:
-        for position in encoding.writes_to(words, offset):
-            iova = encoding.value_of(int(words[position]))
-            if iova or offset != PC.BASE_ADDRESS.offset:
-                words[position] = encoding.write(offset, memory.moved(iova))
-    return words
 
 
 def _by_submit(checks: Checks, submits: int) -> list[Array]:
