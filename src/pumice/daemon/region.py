@@ -1,8 +1,6 @@
 """The memory that the daemon shares with one client: one sparse file, which both map once."""
 
-import bisect
 import fcntl
-import itertools
 import mmap
 import os
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from pumice.errors import OutOfMemoryError
 from pumice.host import memfd
+from pumice.host.gaps import Gaps
 from pumice.host.sizes import round_up
 from pumice.host.types import Array
 
@@ -27,21 +26,14 @@ class Region:
 
     def __init__(self, size: int) -> None:
         self.size = whole_pages(size)
-        self.descriptor = memfd.create("pumice-client")
-        try:
-            os.ftruncate(self.descriptor, self.size)
-            fcntl.fcntl(self.descriptor, _ADD_SEALS, _SEAL | _SHRINK | _GROW)
-            self._map = mmap.mmap(self.descriptor, self.size)
-        except BaseException:
-            os.close(self.descriptor)
-            raise
-        self._taken = [(0, 0), (self.size, self.size)]
+        self.descriptor, self._map = memfd.mapped("pumice-client", self.size)
+        fcntl.fcntl(self.descriptor, _ADD_SEALS, _SEAL | _SHRINK | _GROW)
+        self._gaps = Gaps(0, self.size)
 
     def take(self, size: int) -> tuple[int, Array]:
         """The offset of so many free bytes, and the bytes."""
-        taken, needed = self._taken, whole_pages(size)
-        gaps = itertools.pairwise(taken)
-        start = next((end for (_, end), (after, _) in gaps if after - end >= needed), None)
+        needed = whole_pages(size)
+        start = self._gaps.take_first(needed)
         if start is None:
             raise OutOfMemoryError(
                 f"no room for {size:,} more bytes in the {self.size:,} that a client shares with "
@@ -50,13 +42,13 @@ class Region:
         try:
             os.posix_fallocate(self.descriptor, start, needed)
         except OSError:
+            self._gaps.give(start, needed)
             raise OutOfMemoryError(f"no memory for a shared buffer of {size:,} bytes") from None
-        bisect.insort(taken, (start, start + needed))
         return start, np.frombuffer(self._map, np.uint8, size, start)
 
     def give(self, start: int, size: int) -> None:
         """The pages go back to the system, whoever still maps them."""
-        self._taken.remove((start, start + whole_pages(size)))
+        self._gaps.give(start, whole_pages(size))
         self._map.madvise(_REMOVE, start, whole_pages(size))
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from pumice.driver.abi import PAGE
 from pumice.emulator.cache import Cache, anonymous_pages
 from pumice.host import memfd
+from pumice.host.gaps import Gaps
 from pumice.host.types import Array
 
 
@@ -21,17 +22,10 @@ class Pages:
     """Zeroed memory. If it is `shared`, another process can map `descriptor`."""
 
     def __init__(self, size: int, *, shared: bool, huge: bool) -> None:
-        self.descriptor = -1
         if shared:
-            self.descriptor = memfd.create("pumice-buffer")
-            try:
-                os.ftruncate(self.descriptor, size)
-                self.map = mmap.mmap(self.descriptor, size)
-            except OSError:
-                os.close(self.descriptor)
-                raise
+            self.descriptor, self.map = memfd.mapped("pumice-buffer", size)
         else:
-            self.map = anonymous_pages(size, huge=huge)
+            self.descriptor, self.map = -1, anonymous_pages(size, huge=huge)
         self.bytes: Array = np.frombuffer(self.map, np.uint8)
 
     def release(self) -> None:
@@ -71,13 +65,13 @@ class Window:
 
     def __init__(self, low: int, high: int, *, downward: bool) -> None:
         self._downward = downward
-        self._gaps = [(low, high)]
+        self._gaps = Gaps(low, high)
         self._starts: list[int] = []
         self._buffers: dict[int, BufferObject] = {}
 
     def search(self, size: int, alignment: int = PAGE) -> int | None:
         """The first address with room, if there is one."""
-        for low, high in reversed(self._gaps) if self._downward else self._gaps:
+        for low, high in reversed(self._gaps.free) if self._downward else self._gaps.free:
             start = high - size if self._downward else low + alignment - 1
             start -= start % alignment
             if low <= start and start + size <= high:
@@ -85,30 +79,18 @@ class Window:
         return None
 
     def is_free(self, iova: int, size: int) -> bool:
-        return any(low <= iova and iova + size <= high for low, high in self._gaps)
+        return any(low <= iova and iova + size <= high for low, high in self._gaps.free)
 
     def insert(self, buffer: BufferObject) -> None:
-        start, end = buffer.iova, buffer.iova + buffer.size
-        index = bisect.bisect_right(self._gaps, start, key=lambda gap: gap[0]) - 1
-        low, high = self._gaps[index]
-        self._gaps[index : index + 1] = [(a, b) for a, b in ((low, start), (end, high)) if a < b]
-        self._buffers[start] = buffer
-        bisect.insort(self._starts, start)
+        self._gaps.take(buffer.iova, buffer.size)
+        self._buffers[buffer.iova] = buffer
+        bisect.insort(self._starts, buffer.iova)
 
     def remove(self, buffer: BufferObject) -> None:
-        low, high = buffer.iova, buffer.iova + buffer.size
-        if self._buffers.get(low) is not buffer:
-            return
-        self._starts.remove(low)
-        del self._buffers[low]
-        first = last = bisect.bisect_left(self._gaps, (low, high))
-        if first and self._gaps[first - 1][1] == low:
-            first -= 1
-            low = self._gaps[first][0]
-        if last < len(self._gaps) and self._gaps[last][0] == high:
-            high = self._gaps[last][1]
-            last += 1
-        self._gaps[first:last] = [(low, high)]
+        if self._buffers.get(buffer.iova) is buffer:
+            self._starts.remove(buffer.iova)
+            del self._buffers[buffer.iova]
+            self._gaps.give(buffer.iova, buffer.size)
 
     def find(self, iova: int) -> BufferObject | None:
         """The buffer that holds an address."""
