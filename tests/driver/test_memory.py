@@ -41,7 +41,7 @@ def test_a_pool_never_overlaps_ranges_and_returns_its_arenas(steps):
             free(step % len(live))
     while live:
         free(0)
-    assert [arena.holes for arena in arenas] in ([], [[(0, 32)]])
+    assert [arena.gaps.free for arena in arenas] in ([], [[(0, 32)]])
 
 
 def test_thousands_of_small_buffers_share_a_few_objects():

@@ -8,7 +8,8 @@ import numpy as np
 from pumice.compiler.target import Target
 from pumice.compiler.zones import Zones
 from pumice.driver.abi import CACHE_LINE
-from pumice.driver.base import Buffer, Driver, Role, Span
+from pumice.driver.base import Buffer, Role, Span
+from pumice.driver.kernel import Driver
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
 from pumice.host.executor import Executor

@@ -4,12 +4,13 @@ A kernel object costs three ioctls and a mapping, and the vendor driver's addres
 So a pool asks for arenas, each as large as all that it holds already, and cuts them up first-fit.
 """
 
-from bisect import bisect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from pumice.driver.base import Buffer, Role
 from pumice.driver.port import Port
 from pumice.errors import OutOfMemoryError
+from pumice.host.gaps import Gaps
 from pumice.host.types import Array
 
 
@@ -29,36 +30,30 @@ class Arena:
     untouched: int = 0
     """The offset from which no byte was ever handed out."""
 
-    holes: list[tuple[int, int]] = field(init=False)
-    """The free ranges as (start, end), sorted. No two touch."""
-
     def __post_init__(self) -> None:
         self.size = self.data.size
         self.address: int = self.data.ctypes.data
-        self.holes = [(0, self.size)]
+        self.gaps = Gaps(0, self.size)
 
     def take(self, size: int) -> int | None:
         """The offset of `size` free bytes, if there is such a hole."""
-        if size > self.size - self.used:
+        if size > self.size - self.used or (start := self.gaps.take_first(size)) is None:
             return None
-        for index, (start, end) in enumerate(self.holes):
-            if end - start >= size:
-                self.holes[index : index + 1] = [(start + size, end)] if end - start > size else []
-                self.used += size
-                return start
-        return None
+        self.used += size
+        return start
 
     def give(self, start: int, size: int) -> None:
-        end = start + size
-        first = last = bisect(self.holes, (start, end))
-        if first and self.holes[first - 1][1] == start:
-            first -= 1
-            start = self.holes[first][0]
-        if last < len(self.holes) and self.holes[last][0] == end:
-            end = self.holes[last][1]
-            last += 1
-        self.holes[first:last] = [(start, end)]
+        self.gaps.give(start, size)
         self.used -= size
+
+
+@dataclass(eq=False)
+class Placed(Buffer):
+    """A buffer, and where it lies in the kernel's objects."""
+
+    role: Role
+    arena: Arena
+    offset: int
 
 
 class Pool:

@@ -1,9 +1,6 @@
-"""What the compiler needs of a kernel driver: memory, cache maintenance and jobs."""
+"""What a driver hands to the compiler: buffers and jobs."""
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -12,7 +9,6 @@ from typing import NamedTuple
 from pumice.errors import OutOfMemoryError
 from pumice.host.call import Call
 from pumice.host.types import Array
-from pumice.isa.task import Task
 
 
 class WindowFullError(OutOfMemoryError):
@@ -74,111 +70,4 @@ class Job:
 
     core: int
     calls: list[Call]
-    buffers: list[Buffer]
-
-
-class Driver(ABC):
-    """An open NPU."""
-
-    name: str
-    """rknpu or rocket."""
-
-    cores: tuple[int, ...]
-    """The cores in use."""
-
-    sleeps: bool
-    """As `Port.sleeps`."""
-
-    mhz: int
-    """The NPU's clock."""
-
-    chained: bool
-    """Whether `job` links tasks so that one submit runs them all. Never on rocket."""
-
-    zones: int
-    """How many zones there are. Each has a 4 GiB window for every core, and a job stays in one."""
-
-    spans_domains = False
-    """Whether it has left the IOMMU domain that programs share by default. A switch of domains
-    waits for all running jobs, whoever's they are."""
-
-    retries = 0
-    """How many programs were tried again after a fault."""
-
-    stopped = ""
-    """What `stop` was given."""
-
-    @abstractmethod
-    def describe(self) -> str:
-        """For example "rknpu 0.9.8 at /dev/dri/renderD129"."""
-
-    @abstractmethod
-    def window(self, core: int, zone: int = 0) -> int:
-        """The address window whose buffers a core's tasks can reach in a zone."""
-
-    @abstractmethod
-    def allocate(self, size: int, window: int, role: Role) -> Buffer:
-        """Raises `OutOfMemoryError`, with the sizes, or `WindowFullError` if that says more."""
-
-    @property
-    @abstractmethod
-    def bytes_allocated(self) -> int:
-        """The bytes of all live buffers."""
-
-    @abstractmethod
-    def discount_memory(self) -> None:
-        """Leaves the live buffers out of `bytes_allocated`. They must last until `close`."""
-
-    @abstractmethod
-    def flush(self, span: Span) -> list[Call]:
-        """The calls that show the NPU what the CPU wrote."""
-
-    @abstractmethod
-    def job(
-        self,
-        core: int,
-        tasks: Sequence[Task],
-        *,
-        reads: Sequence[Buffer],
-        writes: Sequence[Buffer],
-        results: Sequence[Span],
-    ) -> Job:
-        """Builds a job that runs `tasks` in order.
-
-        `reads` and `writes` list every buffer that they touch, all in one window, and `results`
-        are the parts of `writes` that the CPU reads afterwards. Raises `HazardError` if the
-        verifier has any objection.
-        """
-
-    @abstractmethod
-    def run(self, action: Callable[[], None], alone: bool = False) -> None:
-        """Calls what runs jobs under the NPU's lock: `alone`, or beside other processes' jobs."""
-
-    @property
-    @abstractmethod
-    def suspect(self) -> bool:
-        """Whether a job has failed since `acquit`."""
-
-    @abstractmethod
-    def drain(self) -> None:
-        """Waits for jobs that outlived their steps. Raises `FaultError` if one still runs."""
-
-    @abstractmethod
-    def acquit(self) -> None:
-        """Takes note that the NPU works."""
-
-    @abstractmethod
-    def stop(self, reason: str) -> None:
-        """Makes every later run, step and allocation raise a `DeviceError` with `reason`."""
-
-    @abstractmethod
-    def record(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
-        """Writes the jobs that run inside the block to a trace file.
-
-        Raises `TraceError`: at once if the path can't be written, and at the end if nothing ran
-        or the recording reached its size limit.
-        """
-
-    @abstractmethod
-    def close(self) -> None:
-        """Waits for running jobs, then frees everything but a file whose job never ends."""
+    buffers: Sequence[Buffer]

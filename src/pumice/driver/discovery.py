@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pumice.driver import abi, board, permissions
-from pumice.driver.base import Driver
+from pumice.driver.kernel import Driver
 from pumice.driver.lock import wait_for_turn
 from pumice.driver.port import Port, System
 from pumice.driver.rknpu import Rknpu, query

@@ -1,4 +1,4 @@
-"""What the two drivers share: buffers that free themselves, and a close that is safe at any time.
+"""What the two drivers share: buffers that free themselves, jobs, and a close that is always safe.
 
 A buffer's range returns to its pool when the last view of it dies. That may happen on any thread,
 inside the driver's own lock, after `close` or in a forked child, so a finaliser only queues the
@@ -12,20 +12,20 @@ import logging
 import os
 import threading
 import weakref
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pumice.driver import abi
-from pumice.driver.arena import Arena, Pool
-from pumice.driver.base import Buffer, Driver, Role, Span, WindowFullError
+from pumice.driver.arena import Arena, Placed, Pool
+from pumice.driver.base import Buffer, Job, Role, Span, WindowFullError
 from pumice.driver.lock import run_locked
 from pumice.driver.port import Port, borrow
+from pumice.driver.reach import Reach
 from pumice.errors import DeviceError, FaultError, OutOfMemoryError, PumiceError
-from pumice.host.call import Call
+from pumice.host.call import Call, Counts
 from pumice.host.sizes import round_up
 from pumice.isa.encoding import Encoded, encode, encoded_size
 from pumice.isa.task import Task
@@ -42,21 +42,12 @@ class Gate(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("inside", "shut", "failed", "adrift"))
 
 
-@dataclass(eq=False)
-class Placed(Buffer):
-    """A buffer, and where it lies in the kernel's objects."""
-
-    role: Role
-    arena: Arena
-    offset: int
-
-
 class _Lease:
     """Tells when the last view of a buffer dies."""
 
     __slots__ = ("driver", "held")
 
-    def __init__(self, driver: "KernelDriver", held: tuple[Pool, Arena, int, int]) -> None:
+    def __init__(self, driver: "Driver", held: tuple[Pool, Arena, int, int]) -> None:
         self.driver = driver
         self.held = held
 
@@ -64,8 +55,30 @@ class _Lease:
         self.driver._release(self.held)
 
 
-class KernelDriver(Driver):
-    """A driver over open files of a device node, which it owns."""
+class Driver(ABC):
+    """An open NPU. It owns its files of the device node."""
+
+    name: str
+    """rknpu or rocket."""
+
+    mhz: int
+    """The NPU's clock."""
+
+    chained: bool
+    """Whether `job` links tasks so that one submit runs them all. Never on rocket."""
+
+    zones: int
+    """How many zones there are. Each has a 4 GiB window for every core, and a job stays in one."""
+
+    spans_domains = False
+    """Whether it has left the IOMMU domain that programs share by default. A switch of domains
+    waits for all running jobs, whoever's they are."""
+
+    retries = 0
+    """How many programs were tried again after a fault."""
+
+    stopped = ""
+    """What `stop` was given."""
 
     def __init__(self, ports: Sequence[Port], cores: tuple[int, ...], description: str) -> None:
         self.cores = cores
@@ -81,6 +94,17 @@ class KernelDriver(Driver):
         self._bytes = 0
         _OPEN.add(self)
         _ROOTED.update(ports)
+
+    @abstractmethod
+    def window(self, core: int, zone: int = 0) -> int:
+        """The address window whose buffers a core's tasks can reach in a zone."""
+
+    @abstractmethod
+    def flush(self, span: Span) -> list[Call]:
+        """The calls that show the NPU what the CPU wrote."""
+
+    @abstractmethod
+    def _job(self, core: int, window: int, reach: Reach, results: Sequence[Span]) -> Job: ...
 
     @abstractmethod
     def _zone(self, window: int) -> int: ...
@@ -103,34 +127,84 @@ class KernelDriver(Driver):
 
     def _settle(self) -> None:
         """Called between the end of the last job and the closing of the files."""
+        return
 
     def describe(self) -> str:
+        """For example "rknpu 0.9.8 at /dev/dri/renderD129"."""
         return self._description
 
-    def allocate(self, size: int, window: int, role: Role) -> Buffer:
-        return self._allocate(size, window, role)
+    def allocate(
+        self, size: int, window: int, role: Role, pool: Pool | None = None, unit: int = 0
+    ) -> Placed:
+        """Raises `OutOfMemoryError`, with the sizes, or `WindowFullError` if that says more."""
+        if size < 0:
+            raise ValueError(f"a buffer can't have {size} bytes")
+        if not any(self._reaches(core, window) for core in self.cores):
+            raise ValueError(f"no core in use reaches window {window}")
+        padded = round_up(size or 1, unit or abi.CACHE_LINE)
+        with self._lock:
+            self._admit()
+            pool = pool or self._pool(window, role)
+            arena, offset = pool.take(padded)
+            self._bytes += padded
+            lease = _Lease(self, (pool, arena, offset, padded))
+            reused = min(padded, arena.untouched - offset)
+            arena.untouched = max(arena.untouched, offset + padded)
+            if reused > 0:
+                arena.data[offset : offset + reused] = 0
+                self._write_back(arena, offset, reused)
+        data = borrow(arena.address + offset, size, lease)
+        return Placed(data, arena.iova + offset, window, role, arena, offset)
+
+    def job(
+        self,
+        core: int,
+        tasks: Sequence[Task],
+        *,
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+        results: Sequence[Span],
+    ) -> Job:
+        """Builds a job that runs `tasks` in order.
+
+        `reads` and `writes` list every buffer that they touch, all in one window, and `results`
+        are the parts of `writes` that the CPU reads afterwards. Raises `HazardError` if the
+        verifier has any objection.
+        """
+        if core not in self.cores:
+            raise ValueError(f"core {core} is not among those in use, {self.cores}")
+        buffers = [*writes, *reads]
+        window = self.window(core, self._zone(buffers[0].window) if buffers else 0)
+        inputs = [self._placed(buffer, window) for buffer in reads]
+        outputs = [self._placed(buffer, window) for buffer in writes]
+        return self._job(core, window, Reach(tasks, inputs, outputs), results)
 
     @property
     def bytes_allocated(self) -> int:
+        """The bytes of all live buffers."""
         with self._lock:
             self._free_released()
             return self._bytes
 
     def discount_memory(self) -> None:
+        """Leaves the live buffers out of `bytes_allocated`. They must last until `close`."""
         with self._lock:
             self._admit()
             self._bytes = 0
 
     def run(self, action: Callable[[], None], alone: bool = False) -> None:
+        """Calls what runs jobs under the NPU's lock: `alone`, or beside other processes' jobs."""
         if self._gate.shut:
             raise self._refusal()
         run_locked(self._ports[0], action, alone or self.spans_domains)
 
     @property
     def suspect(self) -> bool:
+        """Whether a job has failed since `acquit`."""
         return bool(self._gate.failed)
 
     def drain(self) -> None:
+        """Waits for jobs that outlived their steps. Raises `FaultError` if one still runs."""
         with self._lock:
             self._admit()
             if self._gate.adrift:
@@ -139,13 +213,20 @@ class KernelDriver(Driver):
                 self._gate.adrift = False
 
     def acquit(self) -> None:
+        """Takes note that the NPU works."""
         self._gate.failed = False
 
     def stop(self, reason: str) -> None:
+        """Makes every later run, step and allocation raise a `DeviceError` with `reason`."""
         self.stopped, self._gate.shut = reason, True
 
     @contextmanager
     def record(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes the jobs that run inside the block to a trace file.
+
+        Raises `TraceError`: at once if the path can't be written, and at the end if nothing ran
+        or the recording reached its size limit.
+        """
         from pumice.driver.recorder import Recorder  # most programs never pay for its imports
 
         with Recorder(path, self.name) as recorder:
@@ -160,6 +241,7 @@ class KernelDriver(Driver):
                 self._recorders.remove(recorder)
 
     def close(self) -> None:
+        """Waits for running jobs, then frees everything but a file whose job never ends."""
         if self._closed:
             return
         Call("shut_gate", gate=self._gate).run()
@@ -201,28 +283,6 @@ class KernelDriver(Driver):
 
     def _refusal(self) -> DeviceError:
         return DeviceError(self._closed or self.stopped or "the device is closing")
-
-    def _allocate(
-        self, size: int, window: int, role: Role, pool: Pool | None = None, unit: int = 0
-    ) -> Placed:
-        if size < 0:
-            raise ValueError(f"a buffer can't have {size} bytes")
-        if not any(self._reaches(core, window) for core in self.cores):
-            raise ValueError(f"no core in use reaches window {window}")
-        padded = round_up(size or 1, unit or abi.CACHE_LINE)
-        with self._lock:
-            self._admit()
-            pool = pool or self._pool(window, role)
-            arena, offset = pool.take(padded)
-            self._bytes += padded
-            lease = _Lease(self, (pool, arena, offset, padded))
-            reused = min(padded, arena.untouched - offset)
-            arena.untouched = max(arena.untouched, offset + padded)
-            if reused > 0:
-                arena.data[offset : offset + reused] = 0
-                self._write_back(arena, offset, reused)
-        data = borrow(arena.address + offset, size, lease)
-        return Placed(data, arena.iova + offset, window, role, arena, offset)
 
     def _release(self, held: tuple[Pool, Arena, int, int]) -> None:
         if self._closed:
@@ -303,12 +363,6 @@ class KernelDriver(Driver):
         zone = self._zone(window)
         return 0 <= zone < self.zones and self.window(core, zone) == window
 
-    def _job_window(self, core: int, buffers: Sequence[Buffer]) -> int:
-        """The window in which a core finds a job's buffers, if they lie where they should."""
-        if core not in self.cores:
-            raise ValueError(f"core {core} is not among those in use, {self.cores}")
-        return self.window(core, self._zone(buffers[0].window) if buffers else 0)
-
     def _placed(self, buffer: Buffer, window: int | None = None) -> Placed:
         if not isinstance(buffer, Placed) or buffer.arena not in self._arenas:
             raise DeviceError(self._closed or "a buffer belongs to another device")
@@ -328,7 +382,7 @@ class KernelDriver(Driver):
         self, runs: Sequence[Sequence[Task]], window: int, *, linked: bool
     ) -> tuple[Placed, list[Encoded]]:
         """Puts runs of tasks into one command buffer, one after another."""
-        commands = self._allocate(sum(map(encoded_size, runs)), window, Role.COMMANDS)
+        commands = self.allocate(sum(map(encoded_size, runs)), window, Role.COMMANDS)
         stored = []
         offset = 0
         for run in runs:
@@ -364,6 +418,14 @@ class KernelDriver(Driver):
         call.explain = explain
         return call
 
+    def _sync_step(
+        self, buffer: Placed, request: int, argument: ctypes.Structure, size: int
+    ) -> Call:
+        fields = {"request": request, "argument": argument}
+        call = self._step("gated_ioctl", buffer.arena.port, sync_failure, buffer, **fields)
+        call.counts = Counts(bytes_synced=size)
+        return call
+
 
 def sync_failure(result: int) -> str:
     return f"a cache sync failed ({os.strerror(-result)})"
@@ -373,7 +435,7 @@ def _mib(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
 
 
-_OPEN: weakref.WeakSet[KernelDriver] = weakref.WeakSet()
+_OPEN: weakref.WeakSet[Driver] = weakref.WeakSet()
 # The collector must not take a Port apart in the same pass as a driver that has yet to close it.
 _ROOTED: set[Port] = set()
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.driver import abi
-from pumice.driver.kernel import Placed
+from pumice.driver.arena import Placed
 from pumice.errors import HazardError
 from pumice.host.sizes import round_up
 from pumice.host.types import ATOM
@@ -34,7 +34,7 @@ class Reach:
     def __init__(self, tasks: Sequence[Task], reads: list[Placed], writes: list[Placed]) -> None:
         if not tasks:
             raise ValueError("a job needs at least one task")
-        self.tasks = tasks
+        self.tasks, self.reads, self.writes = tasks, reads, writes
         self.views = [view(task) for task in tasks]
         self._buffers = sorted({*reads, *writes}, key=lambda buffer: buffer.iova)
         self._starts = [buffer.iova for buffer in self._buffers]

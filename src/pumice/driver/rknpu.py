@@ -15,9 +15,9 @@ from itertools import pairwise
 
 from pumice.driver import abi
 from pumice.driver.abi import Action, JobFlag, MemFlag, SyncFlag
-from pumice.driver.arena import Arena, Pool
-from pumice.driver.base import Buffer, Job, Role, Span, WindowFullError
-from pumice.driver.kernel import KernelDriver, Placed, sync_failure
+from pumice.driver.arena import Arena, Placed, Pool
+from pumice.driver.base import Job, Role, Span, WindowFullError
+from pumice.driver.kernel import Driver, sync_failure
 from pumice.driver.lock import run_locked
 from pumice.driver.port import Port
 from pumice.driver.reach import Reach
@@ -92,7 +92,7 @@ def timeout_ms(tasks: int) -> int:
     return _TIMEOUT_MS + _TIMEOUT_MS_PER_TASK * tasks
 
 
-class Rknpu(KernelDriver):
+class Rknpu(Driver):
     name = "rknpu"
 
     def __init__(
@@ -121,18 +121,7 @@ class Rknpu(KernelDriver):
     def flush(self, span: Span) -> list[Call]:
         return self._sync(span, SyncFlag.TO_DEVICE)
 
-    def job(
-        self,
-        core: int,
-        tasks: Sequence[Task],
-        *,
-        reads: Sequence[Buffer],
-        writes: Sequence[Buffer],
-        results: Sequence[Span],
-    ) -> Job:
-        window = self._job_window(core, [*writes, *reads])
-        placed = partial(self._placed, window=window)
-        reach = Reach(tasks, list(map(placed, reads)), list(map(placed, writes)))
+    def _job(self, core: int, window: int, reach: Reach, results: Sequence[Span]) -> Job:
         chains = self._chains(reach)
         for chain in chains:
             require_safe(
@@ -145,7 +134,7 @@ class Rknpu(KernelDriver):
         addresses = [address for encoded in stored for address in encoded.addresses]
         in_order = [task for chain in chains for task in chain]
         descriptors = self._describe(in_order, addresses, window)
-        buffers = [*reads, *writes, commands, descriptors]
+        buffers = [*reach.reads, *reach.writes, commands, descriptors]
         calls = []
         first = descriptors.offset // _DESCRIPTOR
         for chain in chains:
@@ -175,7 +164,7 @@ class Rknpu(KernelDriver):
     def _describe(self, tasks: Sequence[Task], addresses: list[int], window: int) -> Placed:
         """Writes the descriptors. A submit names them by index, so they lie on whole multiples."""
         size, pool = _DESCRIPTOR * len(tasks), self._descriptors[window]
-        buffer = self._allocate(size, window, Role.COMMANDS, pool, unit=8 * _DESCRIPTOR)
+        buffer = self.allocate(size, window, Role.COMMANDS, pool, unit=8 * _DESCRIPTOR)
         descriptors = (abi.RknpuTask * len(tasks)).from_address(buffer.address)
         for descriptor, task, address in zip(descriptors, tasks, addresses, strict=True):
             descriptor.enable_mask = task.enable
@@ -218,16 +207,7 @@ class Rknpu(KernelDriver):
         if not span.size:
             return []
         argument = _lines(buffer.arena, buffer.offset + span.offset, span.size, direction)
-        call = self._step(
-            "gated_ioctl",
-            self._port,
-            sync_failure,
-            buffer,
-            request=abi.RKNPU_MEM_SYNC,
-            argument=argument,
-        )
-        call.counts = Counts(bytes_synced=argument.size)
-        return [call]
+        return [self._sync_step(buffer, abi.RKNPU_MEM_SYNC, argument, argument.size)]
 
     def _zone(self, window: int) -> int:
         return window

@@ -16,16 +16,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from pumice.driver import abi
-from pumice.driver.arena import Arena, Pool
-from pumice.driver.base import Buffer, Job, Role, Span
-from pumice.driver.kernel import KernelDriver, Placed, sync_failure
+from pumice.driver.arena import Arena, Placed, Pool
+from pumice.driver.base import Job, Role, Span
+from pumice.driver.kernel import Driver, sync_failure
 from pumice.driver.port import Port
 from pumice.driver.reach import Reach
 from pumice.errors import FaultError
 from pumice.host.call import Call, Counts
 from pumice.host.sizes import round_up
 from pumice.isa.encoding import length
-from pumice.isa.task import Task
 from pumice.isa.verifier import require_safe
 
 STOCK_MHZ = 200
@@ -40,7 +39,28 @@ SETTLE_SECONDS = 0.02
 job's buffers some time after its fence signals, and uses freed memory if their file has closed."""
 
 
-class Rocket(KernelDriver):
+Handles = ctypes.Array[ctypes.c_uint32]
+
+
+def submit_request(
+    jobs: Sequence[tuple[list[abi.RocketTask], int]], reads: Handles, writes: Handles
+) -> abi.RocketSubmit:
+    """A submit that keeps what it points at alive. A job is given as its tasks and its flags."""
+    tasks = [(abi.RocketTask * len(its_tasks))(*its_tasks) for its_tasks, _ in jobs]
+    listed = (abi.RocketJobExtended * len(jobs))()
+    for job, its_tasks, (_, flags) in zip(listed, tasks, jobs, strict=True):
+        job.tasks, job.task_count = ctypes.addressof(its_tasks), len(its_tasks)
+        job.task_struct_size, job.flags = ctypes.sizeof(abi.RocketTask), flags
+        job.in_bo_handles, job.in_bo_handle_count = ctypes.addressof(reads), len(reads)
+        job.out_bo_handles, job.out_bo_handle_count = ctypes.addressof(writes), len(writes)
+    submit = abi.RocketSubmit(
+        jobs=ctypes.addressof(listed), job_count=len(jobs), job_struct_size=ctypes.sizeof(listed[0])
+    )
+    submit.pointees = (listed, tasks, reads, writes)
+    return submit
+
+
+class Rocket(Driver):
     name = "rocket"
     zones = 8  # 32 GiB, a board's most, even on one core
 
@@ -72,75 +92,28 @@ class Rocket(KernelDriver):
         buffer = self._checked(span)
         if not span.size:
             return []
-        arena = buffer.arena
-        argument = abi.RocketFiniBo(handle=arena.handle)
-        call = self._step(
-            "gated_ioctl",
-            arena.port,
-            sync_failure,
-            buffer,
-            request=abi.ROCKET_FINI_BO,
-            argument=argument,
-        )
-        call.counts = Counts(bytes_synced=arena.size)
-        return [call]
+        argument = abi.RocketFiniBo(handle=buffer.arena.handle)
+        return [self._sync_step(buffer, abi.ROCKET_FINI_BO, argument, buffer.arena.size)]
 
-    def job(
-        self,
-        core: int,
-        tasks: Sequence[Task],
-        *,
-        reads: Sequence[Buffer],
-        writes: Sequence[Buffer],
-        results: Sequence[Span],
-    ) -> Job:
-        window = self._job_window(core, [*writes, *reads])
-        inputs = [self._placed(buffer, window) for buffer in reads]
-        outputs = [self._placed(buffer, window) for buffer in writes]
-        reach = Reach(tasks, inputs, outputs)
+    def _job(self, core: int, window: int, reach: Reach, results: Sequence[Span]) -> Job:
         runs = reach.witnessed_runs()
         for run in runs:
             require_safe(run.tasks, driver=self.name, pingpong=True)
         commands, stored = self._store([run.tasks for run in runs], window, linked=False)
         # What the CPU may touch is never left stale in its cache, so a mark can go there at once.
-        visible = [buffer for buffer in outputs if buffer.role is not Role.INTERNAL]
+        visible = [buffer for buffer in reach.writes if buffer.role is not Role.INTERNAL]
         visible += [self._checked(span) for span in results if span.size]
-        buffers = [*reads, *writes, commands]
+        buffers = [*reach.reads, *reach.writes, commands]
+        # A job that lists an object twice is dropped without an error.
+        written = dict.fromkeys([*(buffer.arena for buffer in reach.writes), self._fences[window]])
+        read = dict.fromkeys(b.arena for b in (*reach.reads, commands) if b.arena not in written)
         calls = []
         self._has_jobs = True
         for (part, atom), encoded in zip(runs, stored, strict=True):
-            submit = self._submit(window, part, encoded.addresses, [*inputs, commands], outputs)
-            call = self._run(submit, len(part), reach.holder(atom), atom, visible, buffers)
-            calls.append(call)
+            tasks = list(map(abi.RocketTask, encoded.addresses, map(length, part)))
+            submit = submit_request([(tasks, 0)], _handles(read), _handles(written))
+            calls.append(self._run(submit, len(part), reach.holder(atom), atom, visible, buffers))
         return Job(core, calls, buffers)
-
-    def _submit(
-        self,
-        window: int,
-        tasks: list[Task],
-        addresses: list[int],
-        inputs: list[Placed],
-        outputs: list[Placed],
-    ) -> abi.RocketSubmit:
-        # A job that lists an object twice is dropped without an error.
-        written = dict.fromkeys([*(buffer.arena for buffer in outputs), self._fences[window]])
-        read = dict.fromkeys(buffer.arena for buffer in inputs if buffer.arena not in written)
-        in_handles, out_handles = _handles(read), _handles(written)
-        listed = (abi.RocketTask * len(tasks))(*map(abi.RocketTask, addresses, map(length, tasks)))
-        job = abi.RocketJobExtended(
-            tasks=ctypes.addressof(listed),
-            task_count=len(listed),
-            task_struct_size=ctypes.sizeof(abi.RocketTask),
-            in_bo_handles=ctypes.addressof(in_handles),
-            in_bo_handle_count=len(in_handles),
-            out_bo_handles=ctypes.addressof(out_handles),
-            out_bo_handle_count=len(out_handles),
-        )
-        submit = abi.RocketSubmit(
-            jobs=ctypes.addressof(job), job_count=1, job_struct_size=ctypes.sizeof(job)
-        )
-        submit.pointees = (job, listed, in_handles, out_handles)
-        return submit
 
     def _run(
         self,
@@ -240,7 +213,7 @@ class Rocket(KernelDriver):
             time.sleep(SETTLE_SECONDS)
 
 
-def _handles(arenas: Iterable[Arena]) -> "ctypes.Array[ctypes.c_uint32]":
+def _handles(arenas: Iterable[Arena]) -> Handles:
     handles = [arena.handle for arena in arenas]
     return (ctypes.c_uint32 * len(handles))(*handles)
 

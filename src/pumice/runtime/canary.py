@@ -10,7 +10,8 @@ from pumice.compiler.builder import table
 from pumice.compiler.families import Form
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Matrix, matmul_task
-from pumice.driver.base import Driver, Role
+from pumice.driver.base import Role
+from pumice.driver.kernel import Driver
 from pumice.errors import FaultError
 from pumice.host.call import Call
 from pumice.host.executor import Executor

@@ -13,7 +13,8 @@ from pumice.compiler.pages import Geometry, PagePool
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident, Source
-from pumice.driver.base import Buffer, Driver, Role
+from pumice.driver.base import Buffer, Role
+from pumice.driver.kernel import Driver
 from pumice.errors import DeviceError
 from pumice.graph.formats import format_of
 from pumice.graph.node import Tensor

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from pumice.compiler import timing
 from pumice.compiler.backend import Backend
 from pumice.compiler.target import CPU, Target
-from pumice.driver.base import Driver
 from pumice.driver.discovery import is_rockchip, open_driver
+from pumice.driver.kernel import Driver
 from pumice.driver.linux import LinuxSystem
 from pumice.driver.port import System
 from pumice.errors import DeviceError
@@ -69,14 +69,20 @@ def device_on(
     return Device(emulated if machine else driver.name, LocalSite(backend, on_emulator), machine)
 
 
-def resolve(device: str | None) -> str:
-    """A checked device name. It stays auto only on a Rockchip board."""
+def chosen_name(device: str | None) -> str:
+    """The checked name of a device, which by default $PUMICE_DEVICE gives."""
     if not isinstance(device, str | None):
         raise TypeError(f"a device is named by a string, such as 'auto', not by {device!r}")
     name = device or os.environ.get("PUMICE_DEVICE") or "auto"
     if name not in _NAMES and name.removesuffix(_TESTED) not in _EMULATORS:
         source = "" if device else " (from $PUMICE_DEVICE)"
         raise DeviceError(f"no device is called {name!r}{source}: choose from {', '.join(_NAMES)}")
+    return name
+
+
+def resolve(device: str | None) -> str:
+    """As `chosen_name`, but it stays auto only on a Rockchip board."""
+    name = chosen_name(device)
     return "emulator" if name == "auto" and not is_rockchip(LinuxSystem()) else name
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pumice.compiler.backend import Backend
-from pumice.driver.base import Driver
+from pumice.driver.kernel import Driver
 from pumice.errors import DeviceError, FaultError
 from pumice.runtime.canary import Canary
 

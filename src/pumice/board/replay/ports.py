@@ -14,7 +14,7 @@ from pumice.driver.kernel import Gate
 from pumice.driver.lock import wait_for_turn
 from pumice.driver.port import Port
 from pumice.driver.rknpu import create_request, memory_flags, timeout_ms
-from pumice.driver.rocket import PATIENCE_NS, SETTLE_SECONDS
+from pumice.driver.rocket import PATIENCE_NS, SETTLE_SECONDS, submit_request
 from pumice.host.call import Call
 from pumice.host.sizes import round_up
 from pumice.host.types import Array
@@ -151,26 +151,10 @@ class RocketSubmitter(Submitter):
 
     def run(self, submit: Submit, jobs: list[TraceJob], buffers: Collection[Mapped]) -> None:
         handles = (ctypes.c_uint32 * len(buffers))(*(buffer.handle for buffer in buffers))
-        tasks = [
-            (abi.RocketTask * len(job.tasks))(
-                *(abi.RocketTask(t.regcmd, t.amount) for t in job.tasks)
-            )
-            for job in jobs
-        ]
-        listed = (abi.RocketJobExtended * len(jobs))()
-        for entry, job, its_tasks in zip(listed, jobs, tasks, strict=True):
-            entry.tasks, entry.task_count = ctypes.addressof(its_tasks), len(its_tasks)
-            entry.task_struct_size = ctypes.sizeof(abi.RocketTask)
-            entry.out_bo_handles, entry.out_bo_handle_count = (
-                ctypes.addressof(handles),
-                len(handles),
-            )
-            entry.flags = abi.RocketJobFlag.BATCHED if job.chained else 0
-        request = abi.RocketSubmit(
-            jobs=ctypes.addressof(listed),
-            job_count=len(listed),
-            job_struct_size=ctypes.sizeof(abi.RocketJobExtended),
-        )
+        tasks = ([abi.RocketTask(t.regcmd, t.amount) for t in job.tasks] for job in jobs)
+        flags = (abi.RocketJobFlag.BATCHED * job.chained for job in jobs)
+        listed = list(zip(tasks, flags, strict=True))
+        request = submit_request(listed, (ctypes.c_uint32 * 0)(), handles)
         patience = PATIENCE_NS + len(jobs) * abi.ROCKET_JOB_TIMEOUT_MS * 10**6
         try:
             self._run_job(

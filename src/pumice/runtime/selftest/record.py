@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from pumice.compiler import timing
 from pumice.compiler.target import Target
-from pumice.driver.base import Driver
 from pumice.driver.board import read_text, soc
+from pumice.driver.kernel import Driver
 from pumice.driver.port import System
 from pumice.errors import DeviceError
 from pumice.host.draft import replacing, sync_folder

@@ -13,8 +13,8 @@ from pumice.compiler.chain.submits import ReplacedTableError
 from pumice.compiler.compile import Executable
 from pumice.compiler.families import FAMILIES
 from pumice.compiler.target import Target
-from pumice.driver.base import Driver
 from pumice.driver.discovery import open_driver
+from pumice.driver.kernel import Driver
 from pumice.driver.port import System
 from pumice.errors import BusyError, DeviceError, OutOfMemoryError, PlacementError, PumiceError
 from pumice.runtime.local import LocalProgram, LocalSite, backend_for
