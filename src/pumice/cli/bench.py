@@ -11,7 +11,6 @@ from pumice.cli.common import DeviceOption, JsonOption, note, print_json, write_
 
 if TYPE_CHECKING:
     from pumice.board.bench.matmuls import Case
-    from pumice.driver.port import System
     from pumice.host.executor import Event
     from pumice.runtime.device import Device
 
@@ -43,7 +42,8 @@ def command(
 
     With no subject it runs four matmuls, and on a board it stores a refit of the timing model.
     """
-    from pumice.board.bench import perfetto
+    from pumice.board.bench import matmuls, perfetto
+    from pumice.board.bench.board import Watch
     from pumice.driver.linux import LinuxSystem
     from pumice.runtime.opening import open_device, resolve
 
@@ -63,12 +63,14 @@ def command(
     runs: Runs = {}
     with open_device(device, cores) as npu:
         facts: dict[str, Any] = {"device": npu.describe(), "emulated": npu.emulated}
-        board = None if npu.emulated else _Board(LinuxSystem(), npu)
+        board = None if npu.emulated else Watch(LinuxSystem(), npu, note)
         if subjects.is_model(words):
             facts |= _model(npu, words[0], quant, prompt, context, runs, bool(trace))
         else:
-            facts["matmuls"] = [_matmul(npu, case, runs) for case in _usable(npu, cases)]
-        facts |= board.facts(refit=not words) if board else {"note": _EMULATED}
+            facts["matmuls"] = matmuls.beside_cpu(npu, cases, runs, note)
+        facts |= board.facts(refit=not words) if board else {}
+    if facts["emulated"]:
+        facts["note"] = _EMULATED
     (print_json if as_json else _print)(facts)
     if trace:
         write_file(trace, json.dumps(perfetto.trace(runs, facts["device"])))
@@ -84,69 +86,6 @@ def _cases(words: list[str], dtype: str | None) -> list["Case"]:
         return list(SUITE)
     shape = subjects.sizes(words, "M K N")
     return [Case(subjects.precision(dtype, shape[1]), *shape)]
-
-
-def _usable(npu: "Device", cases: list["Case"]) -> list["Case"]:
-    from pumice.board.bench.matmuls import runs_on
-
-    if usable := [case for case in cases if runs_on(npu, case)]:
-        return usable
-    raise ValueError(f"{cases[0]} can't run on this NPU: see `pumice selftest`, or change --dtype")
-
-
-class _Board:
-    """Watches a board's settings and its kernel log from the start of the measurements."""
-
-    def __init__(self, system: "System", npu: "Device") -> None:
-        from pumice.board.doctor import examine, kernel_faults
-
-        self._system, self._npu = system, npu
-        findings = examine(system)
-        self._soc = findings[0].text
-        self._warnings = [f._asdict() for f in findings if f.status in ("warning", "unknown")]
-        for finding in findings:
-            if finding.status == "warning":
-                note(f"Warning: {finding.topic}: {finding.text}. Cure: {finding.cure}")
-        self._faults = set(kernel_faults(system)[1] or ())
-
-    def facts(self, refit: bool) -> dict[str, Any]:
-        from pumice.board.bench import board
-        from pumice.board.doctor import kernel_faults
-
-        calibration = board.calibrate(self._system, self._npu, note) if refit else None
-        lines = kernel_faults(self._system)[1]
-        faults = None if lines is None else len(set(lines) - self._faults)
-        facts = {"soc": self._soc, "doctor": self._warnings, "kernel_faults": faults}
-        if "emulated" in self._soc:  # under `pumice run`, only the device tree gives it away
-            facts |= {"emulated": True, "note": _EMULATED}
-        if not calibration:
-            return facts
-        sound = not faults and calibration.refit_error <= board.LARGEST_ERROR
-        path = board.store(self._system, self._npu, calibration) if sound else None
-        return facts | {"calibration": calibration._asdict(), "refit_stored_in": path}
-
-
-def _matmul(npu: "Device", case: "Case", runs: "Runs") -> dict[str, Any]:
-    from pumice.board.bench.matmuls import measure
-    from pumice.runtime.device import backend_of
-    from pumice.runtime.opening import open_device
-
-    target = backend_of(npu).target
-    note(f"Measuring {case}")
-    on_npu, cost = measure(npu, case), case.schedule(target).cost
-    with open_device("cpu") as cpu:
-        on_cpu = measure(cpu, case)
-    runs[str(case)] = on_npu.events
-    return {
-        "dtype": case.precision.name.lower(),
-        "shape": case[1:],
-        "measured_device_us": on_npu.device_us,
-        "measured_call_us": on_npu.call_us,
-        "measured_cpu_us": on_cpu.call_us,
-        "predicted_device_us": cost.device_us,
-        "predicted_call_us": cost.call_us,
-        "error": on_npu.error,
-    }
 
 
 def _model(

@@ -1,12 +1,8 @@
 """`pumice doctor`: whether this machine's NPU is usable and at full speed."""
 
-import os
-
 import typer
 
 from pumice.cli.common import DeviceOption, JsonOption, print_json
-
-_EMULATORS = {"emulator": "rknpu", "emulator:rocket": "rocket"}
 
 
 def command(device: DeviceOption = None, as_json: JsonOption = False) -> None:
@@ -17,17 +13,13 @@ def command(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     from pumice.board.doctor import examine
     from pumice.driver.discovery import DRIVERS
     from pumice.driver.linux import LinuxSystem
+    from pumice.runtime.opening import chosen_name, emulated_driver, emulated_machine
 
-    name = device or os.environ.get("PUMICE_DEVICE") or "auto"
-    if driver := _EMULATORS.get(name.removesuffix("+selftest")):
-        from pumice.emulator.machine import Machine
-
-        findings = examine(Machine(driver))
-    elif name in (*DRIVERS, "auto", "cpu", "daemon"):
-        findings = examine(LinuxSystem(), name if name in DRIVERS else None)
+    name = chosen_name(device)
+    if driver := emulated_driver(name):
+        findings = examine(emulated_machine(driver))
     else:
-        choices = ", ".join(("auto", *DRIVERS, *_EMULATORS, "cpu", "daemon"))
-        raise ValueError(f"no device is called {name!r}: choose from {choices}")
+        findings = examine(LinuxSystem(), name if name in DRIVERS else None)
 
     if as_json:
         print_json({"device": name, "findings": [finding._asdict() for finding in findings]})

@@ -1,6 +1,5 @@
 """`pumice replay`: runs traces and checks their results."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,8 +11,6 @@ from pumice.errors import DeviceError, TraceError
 
 if TYPE_CHECKING:
     from pumice.driver.port import System
-
-_EMULATORS = ("emulator", "emulator:rknpu", "emulator:rocket")
 
 
 def command(
@@ -78,16 +75,17 @@ def _files(path: Path) -> list[Path]:
 
 
 def _board(device: str | None) -> tuple["System | None", str]:
-    from pumice.driver.discovery import DRIVERS, find_node, is_rockchip
+    from pumice.driver.discovery import find_node
     from pumice.driver.linux import LinuxSystem
+    from pumice.runtime.opening import emulated_driver, resolve
 
-    name = device or os.environ.get("PUMICE_DEVICE") or "auto"
-    if name not in ("auto", *DRIVERS, *_EMULATORS):
+    name = resolve(device)
+    if name in ("cpu", "daemon"):
         choices = "auto, rknpu, rocket or emulator"
         raise DeviceError(f"register programs can't run on the device {name!r}: use {choices}")
-    system = LinuxSystem()
-    if name in _EMULATORS or (name == "auto" and not is_rockchip(system)):
+    if emulated_driver(name):
         return None, "the emulator"
+    system = LinuxSystem()
     return system, str(find_node(system, None if name == "auto" else name))
 
 

@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice.board.bench import matmuls
 from pumice.board.bench.check import operands
 from pumice.board.bench.matmuls import Case
+from pumice.board.doctor import examine, kernel_faults
 from pumice.compiler import fitting, timing
 from pumice.driver.port import System
 from pumice.host import threads
@@ -161,3 +162,30 @@ def store(system: System, device: Device, calibration: Calibration) -> str:
         record.fits[f"{driver.mhz:g}"] = calibration.parameters
         record.save()
     return str(identity.path)
+
+
+class Watch:
+    """Watches a board's settings and its kernel log from the start of the measurements."""
+
+    def __init__(self, system: System, npu: Device, note: Callable[[str], None]) -> None:
+        self._system, self._npu, self._note = system, npu, note
+        findings = examine(system)
+        self._soc = findings[0].text
+        self._warnings = [f._asdict() for f in findings if f.status in ("warning", "unknown")]
+        for finding in findings:
+            if finding.status == "warning":
+                note(f"Warning: {finding.topic}: {finding.text}. Cure: {finding.cure}")
+        self._faults = set(kernel_faults(system)[1] or ())
+
+    def facts(self, refit: bool) -> dict[str, Any]:
+        calibration = calibrate(self._system, self._npu, self._note) if refit else None
+        lines = kernel_faults(self._system)[1]
+        faults = None if lines is None else len(set(lines) - self._faults)
+        facts = {"soc": self._soc, "doctor": self._warnings, "kernel_faults": faults}
+        # Under `pumice run`, only the device tree gives the emulator away.
+        facts["emulated"] = "emulated" in self._soc
+        if not calibration:
+            return facts
+        sound = not faults and calibration.refit_error <= LARGEST_ERROR
+        path = store(self._system, self._npu, calibration) if sound else None
+        return facts | {"calibration": calibration._asdict(), "refit_stored_in": path}

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from pumice.compiler.target import Target
 from pumice.host.executor import CALLER, Event
 from pumice.host.types import Precision
 from pumice.runtime.device import Device, backend_of, timeline
+from pumice.runtime.opening import open_device
 
 MAX_BYTES = 2 << 30
 """Of the two operands and the result together."""
@@ -113,3 +114,32 @@ def measure(device: Device, case: Case) -> Timing:
         error=verify(a, b, result),
         events=events[-1],
     )
+
+
+def beside_cpu(
+    npu: Device, cases: list[Case], runs: dict[str, list[Event]], progress: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    """The times of each case that the NPU can run. Its events are added to `runs`."""
+    if not (usable := [case for case in cases if runs_on(npu, case)]):
+        raise ValueError(
+            f"{cases[0]} can't run on this NPU: see `pumice selftest`, or change --dtype"
+        )
+    rows = []
+    for case in usable:
+        progress(f"Measuring {case}")
+        on_npu, cost = measure(npu, case), case.schedule(backend_of(npu).target).cost
+        with open_device("cpu") as cpu:
+            on_cpu = measure(cpu, case)
+        runs[str(case)] = on_npu.events
+        facts = {
+            "dtype": case.precision.name.lower(),
+            "shape": case[1:],
+            "measured_device_us": on_npu.device_us,
+            "measured_call_us": on_npu.call_us,
+            "measured_cpu_us": on_cpu.call_us,
+            "predicted_device_us": cost.device_us,
+            "predicted_call_us": cost.call_us,
+            "error": on_npu.error,
+        }
+        rows.append(facts)
+    return rows
