@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
+from support import gguf_files
 from support.models import edit_json, save_tiny_model
 
 from pumice.errors import ModelError
@@ -140,3 +141,44 @@ def test_a_repository_of_another_format_is_refused_from_its_listing(hub):
     with pytest.raises(ModelError, match="GGUF"):
         open_folder(NAME)
     assert downloaded(hub) == set()
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny):
+    """Its Q8_0 is in three parts. The files that no test should fetch hold nothing."""
+    parts = gguf_files.read_folder(tiny)
+    for path in hub.folder.iterdir():
+        path.unlink()
+    gguf_files.write(hub.folder / "tiny-Q8_0.gguf", *parts, split_max_tensors=8)
+    gguf_files.write(hub.folder / "tiny.f16.gguf", *parts)
+    for name in ("tiny-BF16", "mmproj-F16", "tiny-Q6_K_L", "tiny-Q2_K", "other-Q2_K"):
+        (hub.folder / f"{name}.gguf").touch()
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [("q8_0", "tiny-Q8_0-*"), ("F16", "tiny.f16.gguf"), ("tiny.f16.gguf", "tiny.f16.gguf")],
+)
+def test_a_quant_s_gguf_files_are_downloaded_once(quant, files, gguf_hub):
+    first = open_folder(f"{NAME}:{quant}")
+    assert downloaded(gguf_hub) == {path.name for path in gguf_hub.folder.glob(files)}
+    gguf_hub.requests.clear()
+    assert open_folder(f"{NAME}:{quant}").path == first.path
+    assert gguf_hub.requests == []
+    first.checkpoint.paths[-1].unlink()
+    assert open_folder(f"{NAME}:{quant}").checkpoint.paths[-1].is_file()
+
+
+@pytest.mark.parametrize(
+    ("quant", "cure"),
+    [
+        (":Q6_K", "Choose one of BF16, Q2_K, Q6_K_L, Q8_0, f16"),
+        (":Q2_K", "several files.*other-Q2_K.gguf, tiny-Q2_K.gguf"),
+        ("", f"such as {NAME}:tiny-Q8_0-00001"),
+    ],
+)
+def test_an_unclear_quant_is_refused_with_the_choices(quant, cure, gguf_hub):
+    with pytest.raises(ModelError, match=cure):
+        open_folder(NAME + quant)
+    assert downloaded(gguf_hub) == set()

@@ -17,13 +17,12 @@ if TYPE_CHECKING:
 
 MAX_TEXT_BYTES = 16 << 20
 
+_UNPACKED = "A Hugging Face folder, a GGUF file, OWNER/MODEL or OWNER/REPO:QUANT on the Hub"
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A Hugging Face folder, a name on the Hub, or a pack."),
+    typer.Argument(metavar="MODEL", help=f"{_UNPACKED}, or a pack."),
 ]
-UnpackedModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, or a name on the Hub.")
-]
+UnpackedModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=f"{_UNPACKED}.")]
 QuantOption = Annotated[
     str | None,
     typer.Option(
@@ -132,12 +131,26 @@ def loaded(
         title = name if adapter is None else f"{name} with {adapter}"
         size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if cached else ''}"
         note(f"{title} ({model.quant}, {size}) on {npu.describe()}")
+        note_expansion(folder, model.quant)
         if warm:
             before = npu.stats.npu_macs
             runner_of(model).warm_up()
             _note_placement(model, before)
         yield model, folder
     finish_writes()
+
+
+def note_expansion(folder: "Folder", quant: str) -> None:
+    """A quantised file often takes more memory than its size suggests."""
+    from pumice.llm.footprint import weight_memory
+    from pumice.store.checkpoint import Checkpoint
+
+    if isinstance(source := folder.checkpoint, Checkpoint) and source.stored_as:
+        stored, packed = source.file_bytes(), weight_memory(folder, quant)
+        note(
+            f"Its {source.stored_as} ({stored / 1e6:.0f} MB on disk) are expanded and packed as "
+            f"{quant}, which takes {packed / 1e6:.0f} MB of memory with the embedding."
+        )
 
 
 def _note_placement(model: "Model", macs_before_decoding: int) -> None:

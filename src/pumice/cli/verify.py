@@ -1,6 +1,7 @@
 """`pumice verify`: what a precision and a device cost in accuracy, on a text."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,7 +28,7 @@ def command(
     ] = 512,
     original: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="For a pack: compare with the model that it is from."),
+        typer.Option(metavar="MODEL", help="For a pack or a quantised model: what it is from."),
     ] = None,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
@@ -37,10 +38,11 @@ def command(
     """Compare a model on the device with float32 on the CPU.
 
     Reports perplexity, KL divergence and how often both pick the same next token. Without
-    --original, a pack is compared with its own rounded weights.
+    --original, a pack is compared with its own rounded weights, and so is a GGUF file.
     """
     from pumice.llm.measure import quality
     from pumice.llm.packs.pack import Pack
+    from pumice.store.hub import find_pack
 
     path = text_file or Path(quality.__file__).with_name("sample.txt")
     with path.open("rb") as file:
@@ -48,8 +50,11 @@ def command(
     too_short = ValueError(f"{path} has fewer than 2 tokens of text. Give a longer one.")
     if not text.strip():
         raise too_short
-    source = None if original is None else _original_of(name, original, adapter)
-    with models.loaded(name, quant, device, None if source else adapter) as (model, folder):
+    is_pack, source = bool(find_pack(name)), None
+    if original is not None:
+        source = (_original_of if is_pack else _unquantised)(name, original, adapter)
+    merged = None if source and is_pack else adapter
+    with models.loaded(name, quant, device, merged) as (model, folder):
         reference = source or folder
         ids = model.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN])[:max_tokens]
         if len(ids) < 2:
@@ -57,8 +62,13 @@ def command(
         with ProgressBar("Comparing") as progress:
             result = quality.measure_quality(model, reference, ids, progress)
         facts = models.device_facts(model)
-    rounded = isinstance(reference.checkpoint, Pack)
-    facts["reference_weights"] = "packed" if rounded else "original"
+    weights = reference.checkpoint
+    kind = (
+        "packed" if isinstance(weights, Pack) else "expanded" if weights.stored_as else "original"
+    )
+    facts["reference_weights"] = kind
+    if source and not is_pack:
+        facts["file"] = _loss_of_file(folder, source, ids)
     if as_json:
         print_json({"model": name} | facts | dataclasses.asdict(result))
         return
@@ -67,8 +77,47 @@ def command(
     print(f"perplexity       {result.perplexity:.3f} (float32: {result.reference_perplexity:.3f})")
     print(f"KL divergence    {result.mean_kl:.2g} (largest: {result.max_kl:.2g})")
     print(f"top-1 agreement  {result.top1_agreement:.1%}")
-    if rounded:
-        print("Both used the pack's weights, so their rounding is left out. --original counts it.")
+    if own := facts.get("file"):
+        print(
+            f"the file alone   KL {own['mean_kl']:.2g}, top-1 {own['top1_agreement']:.1%}, "
+            f"at {own['bytes_per_weight']:.2f} bytes a weight"
+        )
+    elif kind != "original":
+        whose = "pack's" if kind == "packed" else "file's"
+        print(
+            f"Both used the {whose} weights, so their rounding is left out. --original counts it."
+        )
+
+
+def _loss_of_file(folder: "Folder", original: "Folder", ids: list[int]) -> dict[str, float]:
+    """Both run in float32. A head that is tied to the embedding counts once among the weights."""
+    from pumice.llm.measure.quality import Expanded, measure_quality
+    from pumice.nn.decoder import HEAD
+    from pumice.store.checkpoint import Checkpoint
+
+    assert isinstance(folder.checkpoint, Checkpoint)
+    with ProgressBar("Comparing the file") as progress:
+        result = measure_quality(Expanded(folder), original, ids, progress)
+    folder.checkpoint.sources.require_unchanged()
+    shapes, size = folder.config.tensors.shapes, folder.checkpoint.file_bytes()
+    count = sum(map(math.prod, shapes.values())) - folder.config.tied_head * math.prod(shapes[HEAD])
+    return dataclasses.asdict(result) | {"bytes": size, "bytes_per_weight": size / count}
+
+
+def _unquantised(name: str, original: str, adapter: str | None) -> "Folder":
+    """The model that a GGUF file or a quantised folder is from. Only its shapes can confirm it."""
+    from pumice.llm.folder import open_folder
+
+    quantised, folder = open_folder(name, adapter), open_folder(original, adapter)
+    if quantised.path.is_dir() and not getattr(quantised.checkpoint, "stored_as", None):
+        raise ValueError(
+            f"--original is for a pack or a quantised model, and {name} is not one. Drop it."
+        )
+    if quantised.config.tensors.shapes != folder.config.tensors.shapes:
+        raise ValueError(
+            f"{original} has other tensors than {name}. Give the model that it is from."
+        )
+    return folder
 
 
 def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
@@ -77,11 +126,8 @@ def _original_of(name: str, original: str, adapter: str | None) -> "Folder":
     from pumice.llm.packs.pack import Pack
     from pumice.models import read_config
     from pumice.store.checkpoint import INDEX_FILE, Checkpoint
-    from pumice.store.hub import find_pack
 
-    if not (path := find_pack(name)):
-        raise ValueError(f"--original is for a pack, and {name} is not one. Drop it.")
-    pack, folder = Pack(path), open_folder(original, adapter)
+    pack, folder = Pack(Path(name).expanduser()), open_folder(original, adapter)
     weights = folder.checkpoint
     digests = weights.digests() if isinstance(weights, Checkpoint) else {}
     # A pack may list an index that was left over in its folder.

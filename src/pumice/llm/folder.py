@@ -1,8 +1,9 @@
-"""Everything that a model folder or a pack says, read and checked without touching a weight."""
+"""All that a folder, a GGUF file or a pack says, read and checked without touching a weight."""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pumice.errors import ModelError
@@ -13,10 +14,14 @@ from pumice.llm.rules import Rules, generation_settings
 from pumice.llm.sampling import Sampling
 from pumice.llm.text.template import ChatTemplate, read_template
 from pumice.llm.text.tokenizer import Tokenizer
-from pumice.models import read_config
+from pumice.models import gguf_dialect, read_config
 from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
 from pumice.store.adapter import open_adapter
 from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
+from pumice.store.gguf.checkpoint import GgufCheckpoint
+from pumice.store.gguf.finding import find_gguf
+from pumice.store.gguf.header import read_header
+from pumice.store.gguf.settings import small_files
 from pumice.store.hub import find_config_folder, find_folder, find_pack
 from pumice.store.overlay import overlaid, with_vocabulary
 from pumice.store.settings import Settings
@@ -67,8 +72,12 @@ def open_folder(
         config = read_config(files)
         checkpoint.require(config.tensors)
     else:
-        path = find_folder(name_or_folder, check=read_config)
-        files, checkpoint = _read_folder(path, adapter)
+        gguf = find_gguf(name_or_folder)
+        path = gguf or find_folder(name_or_folder, check=read_config)
+        with reading_found_files():
+            files, checkpoint = _read_gguf(path) if gguf else _read_folder(path)
+            if adapter is not None:
+                files, checkpoint = _adapted(files, checkpoint, adapter)
         config = read_config(files)
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")
     reader = ThreadPoolExecutor(1)
@@ -100,6 +109,8 @@ def read_outline(name: str, quant: str | None) -> tuple[DecoderConfig, str]:
     if path := find_pack(name):
         pack = Pack(path)
         return read_config(pack.files), _quant(pack, quant)
+    if path := find_gguf(name):
+        return read_config(_read_gguf(path, text=False)[0]), _quant(None, quant)
     return read_config(find_config_folder(name)), _quant(None, quant)
 
 
@@ -107,8 +118,7 @@ def _quant(source: Checkpoint | Pack | None, asked: str | None) -> str:
     return source.check_quant(asked) if isinstance(source, Pack) else asked or DEFAULT_QUANT
 
 
-@reading_found_files()
-def _read_folder(path: Path, adapter: str | os.PathLike[str] | None) -> tuple[Bundled, Checkpoint]:
+def _read_folder(path: Path) -> tuple[Bundled, Checkpoint]:
     sources = Sources()
     files = read_small_files(path, sources)
     if not is_present(files / "config.json"):
@@ -118,10 +128,25 @@ def _read_folder(path: Path, adapter: str | os.PathLike[str] | None) -> tuple[Bu
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
     checkpoint.require(config.tensors.shapes.items())
-    if adapter is None:
-        return files, checkpoint
+    return files, checkpoint
+
+
+def _read_gguf(path: Path, *, text: bool = True) -> tuple[Bundled, Checkpoint]:
+    sources = Sources()
+    header = read_header(path, sources)
+    dialect = gguf_dialect(header.metadata)
+    files = small_files(header, dialect, sources, text=text)
+    config = read_config(files)
+    undo = partial(dialect.undo, config)
+    return files, GgufCheckpoint(header, sources, config.tensors.shapes, undo)
+
+
+def _adapted(
+    files: Bundled, checkpoint: Checkpoint, adapter: str | os.PathLike[str]
+) -> tuple[Bundled, Checkpoint]:
+    config = read_config(files)
     adapted = open_adapter(checkpoint, adapter, config.tensors.shapes, config.tied_head)
-    files = overlaid(files, read_small_files(adapted.adapter.folder, sources))
+    files = overlaid(files, read_small_files(adapted.adapter.folder, checkpoint.sources))
     if (vocabulary := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
         files = with_vocabulary(files, vocabulary)
     return files, adapted

@@ -20,9 +20,13 @@ _MARGIN_BYTES = 64 << 20
 
 
 def needed_memory(folder: Folder, quant: str, copies: int = 1) -> int:
+    return weight_memory(folder, quant, copies) + _MARGIN_BYTES
+
+
+def weight_memory(folder: Folder, quant: str, copies: int = 1) -> int:
     """The embedding is held once, by this process, and the device holds `copies` of each matrix."""
     embedding = folder.checkpoint.table_bytes(EMBEDDING)
-    return _device_memory(folder.config, quant, copies) + embedding + _MARGIN_BYTES
+    return _device_memory(folder.config, quant, copies) + embedding
 
 
 def _device_memory(config: DecoderConfig, quant: str, copies: int = 1) -> int:

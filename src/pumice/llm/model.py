@@ -35,7 +35,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> "Model":
-    """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a Hugging Face folder, Hub name or pack.
+    """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a folder, GGUF file, Hub name or pack.
 
     `quant` is "w8a8" or "f16"; the default is a pack's own, or else "w8a8".
     `device` is an open Device, or a name for `pumice.open`.

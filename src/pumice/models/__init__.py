@@ -6,6 +6,7 @@ from pathlib import Path
 from pumice.models import llama, qwen2, qwen3, qwen3_5
 from pumice.nn.decoder import DecoderConfig
 from pumice.store.checkpoint import refusal_of_other_formats
+from pumice.store.gguf.dialect import Dialect
 from pumice.store.settings import Settings
 from pumice.store.small import Place, is_present
 
@@ -15,6 +16,13 @@ _READERS: dict[str, Callable[[Settings], DecoderConfig]] = {
     "qwen3": qwen3.read_config,
     "qwen3_5": qwen3_5.read_config,
     "qwen3_5_text": qwen3_5.read_config,
+}
+# By llama.cpp's name for each.
+_DIALECTS = {
+    "llama": llama.GGUF,
+    "qwen2": Dialect("qwen2"),
+    "qwen3": Dialect("qwen3"),
+    "qwen35": qwen3_5.GGUF,
 }
 _SUPPORTED = f"Supported are unquantised models of type {', '.join(_READERS)}."
 
@@ -33,6 +41,18 @@ def read_config(folder: Place) -> DecoderConfig:
     if model_type not in _READERS:
         raise settings.refusal(f"model type '{model_type}' is not supported. {_SUPPORTED}")
     return _READERS[model_type](settings)
+
+
+def gguf_dialect(metadata: Settings) -> Dialect:
+    """How the GGUF file with this metadata stores its architecture."""
+    if (kind := metadata.word("general.type", "model")) != "model":
+        raise metadata.refusal(
+            f"it is of the type '{kind:.60}', not a model. Give the model's file."
+        )
+    if (name := metadata.word("general.architecture")) not in _DIALECTS:
+        supported = ", ".join(_DIALECTS)
+        raise metadata.refusal(f"the architecture '{name:.60}' is not supported, only {supported}.")
+    return _DIALECTS[name]
 
 
 def _text_part(whole: Settings) -> Settings:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig, Layer
 from pumice.nn.layers import MLP
 from pumice.nn.loader import Loader
+from pumice.store.gguf.dialect import Dialect, Undo
 from pumice.store.settings import Settings
 
 _DEFAULTS = {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048}
@@ -36,3 +39,14 @@ def block(load: Loader, config: DecoderConfig, mixer: Layer, mlp_bias: bool = Fa
 def read_config(settings: Settings) -> Config:
     biases = {key: settings.flag(key) for key in ("attention_bias", "mlp_bias")}
     return Config.read(settings.with_defaults(**_DEFAULTS), **biases)
+
+
+def _undo_gguf(config: Config, name: str) -> Undo:
+    """llama.cpp's RoPE pairs neighbours, so its converter interleaves each head's two halves."""
+    heads = {"q_proj": config.heads, "k_proj": config.kv_heads}.get(name.split(".")[-2])
+    if heads is None:
+        return Undo()
+    return Undo(np.arange(heads * config.head_dim).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
+
+
+GGUF = Dialect("llama", undo=_undo_gguf)

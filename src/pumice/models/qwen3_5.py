@@ -5,6 +5,7 @@ all count tokens in text, which makes it the plain kind.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from pumice.nn.layers import Linear, RMSNorm
 from pumice.nn.loader import Loader
 from pumice.opset.attention import CacheLayer
 from pumice.opset.hybrid import MOST_TAPS, DeltaLayer, DeltaShape, sigmoid_gate
+from pumice.store.gguf.dialect import Dialect, Undo
 from pumice.store.settings import Settings
 
 _KINDS = {"linear_attention": True, "full_attention": False}
@@ -113,3 +115,43 @@ def _read_kinds(settings: Settings, layers: int) -> tuple[bool, ...]:
     if len(kinds) != layers or not set(kinds) <= set(_KINDS):
         raise settings.refusal(f"layer_types must be {' or '.join(_KINDS)} for {layers} layers.")
     return tuple(_KINDS[kind] for kind in kinds)
+
+
+def _gguf_settings(metadata: Settings) -> dict[str, Any]:
+    heads, kinds = metadata.count("ssm.time_step_rank"), {v: k for k, v in _KINDS.items()}
+    layers = metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, least=0)
+    recurrent = metadata.values.get("attention.recurrent_layers")
+    return {
+        "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
+        "linear_num_key_heads": metadata.count("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": metadata.count("ssm.state_size"),
+        "linear_value_head_dim": metadata.count("ssm.inner_size") // heads,
+        "full_attention_interval": metadata.count("full_attention_interval", 4),
+        "layer_types": [kinds.get(each) for each in recurrent[:layers]]
+        if isinstance(recurrent, list)
+        else None,
+    }
+
+
+def _undo_gguf(config: Config, name: str) -> Undo:
+    """llama.cpp lists the first value head of every key head, then each one's second, and so on."""
+    _, inside, part = name.partition("linear_attn.")
+    if not inside:
+        return Undo(values=(lambda weight: weight - 1) if name.endswith("norm.weight") else None)
+    shape = config.delta
+    heads = np.arange(shape.heads).reshape(-1, shape.key_heads).T.ravel()
+    values = np.arange(shape.values).reshape(shape.heads, -1)[heads].ravel()
+    keys = shape.channels - shape.values
+    channels = np.concatenate([np.arange(keys), keys + values])
+    return {
+        "in_proj_qkv.weight": Undo(channels),
+        "conv1d.weight": Undo(channels),
+        "in_proj_z.weight": Undo(values),
+        "out_proj.weight": Undo(columns=values),
+        "A_log": Undo(heads, values=lambda rate: np.log(-rate)),
+        "norm.weight": Undo(),
+    }.get(part, Undo(heads))
+
+
+GGUF = Dialect("qwen3_5_text", _gguf_settings, _undo_gguf)

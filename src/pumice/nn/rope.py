@@ -75,6 +75,14 @@ def _llama3(frequencies: Floats, rope: Settings) -> Rope:
     return Rope(_slow_down(frequencies, rope.number("factor"), slowed))
 
 
+def _per_pair(frequencies: Floats, rope: Settings) -> Rope:
+    """Slows each pair by a factor of its own. A GGUF file stores Llama 3's stretching so."""
+    factors = rope.items("factors", float)
+    if len(factors) != len(frequencies) or not all(factor > 0 for factor in factors):
+        raise rope.refusal(f"RoPE needs {len(frequencies)} positive factors, one for each pair.")
+    return Rope(frequencies / np.array(factors, np.float32))
+
+
 def _yarn(frequencies: Floats, rope: Settings) -> Rope:
     """Peng et al., "YaRN" (2023): a ramp over the pairs, and sharper attention."""
     factor = rope.number("factor")
@@ -117,4 +125,5 @@ _KINDS: dict[str, Callable[[Floats, Settings], Rope]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "per_pair": _per_pair,
 }

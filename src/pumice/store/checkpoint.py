@@ -37,6 +37,9 @@ _SAMPLE_BYTES = 512
 class Checkpoint:
     """Tensors by their names within the text model, such as `layers.0.mlp.up_proj.weight`."""
 
+    stored_as: str | None = None
+    """How its matrices are quantised in their files, if they are."""
+
     @reading_found_files()
     def __init__(self, folder: Path, sources: Sources, file: str | None = None) -> None:
         self.folder, self.sources = folder, sources
@@ -76,6 +79,9 @@ class Checkpoint:
 
     def digests(self) -> dict[str, str]:
         return self.sources.digests(self.paths)
+
+    def file_bytes(self) -> int:
+        return sum(map(self.sources.size, self.paths))
 
     def samples(self) -> Iterator[Array]:
         """A few bytes from the middle of each tensor, in which two trained models differ."""
@@ -169,8 +175,11 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
             f"{model} is a PEFT adapter without its base model; {supported}. "
             "Name the base model, and give this folder as its adapter (--adapter)."
         )
-    if any(name.lower().endswith(".gguf") for name in files):
-        return ModelError(f"{model} has GGUF weights; {supported}. Use the original model.")
+    if ggufs := sorted(name for name in files if name.lower().endswith(".gguf")):
+        # Packing rounds the weights again, so the most exact file is the best.
+        best = next((name for name in ggufs if "q8_0" in name.lower()), ggufs[0])
+        example = f"{model}/{best}" if Path(model).is_dir() else f"{model}:{best}"
+        return ModelError(f"{model} has GGUF files. Name the one to run, such as {example}.")
     if "config.json" not in files:
         return ModelError(f"{model} has no config.json; {supported}.")
     if any(name.endswith(".safetensors") for name in files):

@@ -17,7 +17,7 @@ from pumice.store.checkpoint import (
 )
 from pumice.store.small import SMALL_FILES, check_is_not_a_stand_in
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
 
 
@@ -41,15 +41,17 @@ def find_folder(
             "Give the model that it was packed from."
         )
     if path.suffix.lower() == ".gguf":
-        raise refusal_of_other_formats(name, [path.name])
+        if not path.exists():
+            raise ModelError(f"There is no GGUF file '{name}'. Check the path.")
+        raise ModelError(f"{name} is a GGUF file. Give the model that it was converted from.")
     if path.is_file():
         with path.open("rb") as file:
             check_is_not_a_stand_in(path, file.read(256))
         raise ModelError(
-            f"{name} is a file, but doesn't start as a pack does. "
+            f"{name} is a file, but doesn't start as a pack or a GGUF file does. "
             "Give the model's folder, which holds config.json, or an undamaged pack."
         )
-    if not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name):
+    if not isinstance(name_or_folder, str) or not HUB_NAME.fullmatch(name):
         raise ModelError(
             f"There is no folder or pack '{name}'. Give one, or a Hub name as OWNER/MODEL."
         )
@@ -61,10 +63,10 @@ def find_config_folder(name: str) -> Path:
     path = Path(os.path.expanduser(name))
     if path.name == "config.json" and path.is_file():
         return path.parent
-    if path.exists() or path.suffix.lower() == ".gguf" or not _HUB_NAME.fullmatch(name):
+    if path.exists() or path.suffix.lower() == ".gguf" or not HUB_NAME.fullmatch(name):
         return find_folder(name)
     cached = _cached_snapshot(name)
-    return cached or _fetch(name, "config.json", None).parent
+    return cached or fetch(name, "config.json", None).parent
 
 
 def _cached_snapshot(name: str) -> Path | None:
@@ -82,17 +84,24 @@ def _from_hub(name: str, check: Callable[[Path], object] | None) -> Path:
     cached = _cached_snapshot(name)
     if cached and _has_weights(cached) and _has_small_files(name, cached):
         return cached
+    try:
+        files = list_files(name)
+    except ModelError:
+        if cached and _has_weights(cached):
+            return cached
+        raise
+    return _download(name, files, check)
+
+
+def list_files(name: str) -> set[str]:
     from huggingface_hub import HfApi
 
     # The Hub client's errors share no base: they come from whichever HTTP library it uses.
     try:
         listing = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
     except Exception as error:
-        if cached and _has_weights(cached):
-            return cached
         raise _download_failure(name, error) from error
-    files = {file.rfilename for file in listing.siblings or ()}
-    return _download(name, files, check)
+    return {file.rfilename for file in listing.siblings or ()}
 
 
 def _shards(file: Path) -> list[str]:
@@ -124,7 +133,7 @@ def _download(name: str, files: set[str], check: Callable[[Path], object] | None
 
     if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
         raise refusal_of_other_formats(name, files)
-    folder = _fetch(name, "config.json", revision=None).parent
+    folder = fetch(name, "config.json", revision=None).parent
     if check:
         check(folder)
     weights = next((file for file in weight_files(folder / "config.json") if file in files), None)
@@ -134,12 +143,12 @@ def _download(name: str, files: set[str], check: Callable[[Path], object] | None
         snapshot_download(name, revision=folder.name, allow_patterns=list(SMALL_FILES))
     except Exception as error:
         raise _download_failure(name, error) from error
-    for shard in _shards(_fetch(name, weights, revision=folder.name)):
-        _fetch(name, shard, revision=folder.name)
+    for shard in _shards(fetch(name, weights, revision=folder.name)):
+        fetch(name, shard, revision=folder.name)
     return folder
 
 
-def _fetch(name: str, file: str, revision: str | None) -> Path:
+def fetch(name: str, file: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +62,17 @@ def reference_logits(folder: Folder, ids: Sequence[int]) -> Floats:
     return interpret([logits], {})[0]
 
 
-def measure_quality(model: Model, folder: Folder, ids: list[int], progress: Progress) -> Quality:
+class Expanded:
+    """A quantised file's weights in float32, which shows what the file has lost by itself."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.logits = partial(reference_logits, folder)
+        self.context_length = folder.config.context_length
+
+
+def measure_quality(
+    model: Model | Expanded, folder: Folder, ids: list[int], progress: Progress
+) -> Quality:
     window = min(WINDOW, model.context_length)
     losses, divergences, agreements = [], [], []
     for start in range(0, len(ids), window):
