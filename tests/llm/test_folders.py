@@ -94,7 +94,7 @@ def test_an_index_stays_inside_its_folder(folder):
     ("changes", "words"),
     [
         ({"model_type": "gpt2"}, ["'gpt2'", "llama, qwen2, qwen3"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["quantization_config", "awq", "llama"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["quantization_config", "hqq", "gptq"]),
         ({"auto_map": {"AutoModel": "custom.Model"}}, ["auto_map", "never runs", "llama"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["'dynamic'", "yarn"]),
         ({"rope_parameters": {"rope_type": "longrope"}}, ["'longrope'", "llama3"]),

@@ -24,6 +24,7 @@ from pumice.store.gguf.header import read_header
 from pumice.store.gguf.settings import small_files
 from pumice.store.hub import find_config_folder, find_folder, find_pack
 from pumice.store.overlay import overlaid, with_vocabulary
+from pumice.store.quantized.checkpoint import open_checkpoint
 from pumice.store.settings import Settings
 from pumice.store.small import Bundled, is_present, read_small_files
 from pumice.store.sources import Sources, reading_found_files
@@ -124,7 +125,7 @@ def _read_folder(path: Path) -> tuple[Bundled, Checkpoint]:
     if not is_present(files / "config.json"):
         raise refusal_of_other_formats(str(path), [file.name for file in path.iterdir()])
     config = read_config(files)
-    checkpoint = Checkpoint(path, sources)
+    checkpoint = open_checkpoint(path, sources, Settings.read(files / "config.json"))
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
     checkpoint.require(config.tensors.shapes.items())

@@ -7,6 +7,7 @@ from pumice.models import llama, qwen2, qwen3, qwen3_5
 from pumice.nn.decoder import DecoderConfig
 from pumice.store.checkpoint import refusal_of_other_formats
 from pumice.store.gguf.dialect import Dialect
+from pumice.store.quantized.methods import method_of
 from pumice.store.settings import Settings
 from pumice.store.small import Place, is_present
 
@@ -24,7 +25,7 @@ _DIALECTS = {
     "qwen3": Dialect("qwen3"),
     "qwen35": qwen3_5.GGUF,
 }
-_SUPPORTED = f"Supported are unquantised models of type {', '.join(_READERS)}."
+_SUPPORTED = f"Supported are models of type {', '.join(_READERS)}."
 
 
 def read_config(folder: Place) -> DecoderConfig:
@@ -66,10 +67,7 @@ def _text_part(whole: Settings) -> Settings:
 
 def _refuse_extensions(settings: Settings) -> None:
     if "quantization_config" in settings:
-        method = settings.section("quantization_config").word("quant_method", "unnamed method")
-        raise settings.refusal(
-            f"it has a quantization_config ({method}), but pumice quantises by itself. {_SUPPORTED}"
-        )
+        method_of(settings.section("quantization_config"))
     if settings.values.get("auto_map"):
         raise settings.refusal(
             f"its auto_map asks for the model's own code, which pumice never runs. {_SUPPORTED}"
