@@ -213,6 +213,7 @@ def test_a_sentencepiece_vocabulary(tmp_path):
         byte_fallback=True,
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
+        minloglevel=2,
     )
     path = converted(folder, tmp_path / "model.gguf", "--outtype", "f16")
     assert_matches_llama_cpp(quantised(path, "Q4_K_M"), tmp_path, 128)
