@@ -215,3 +215,12 @@ def test_truncating_a_cache_forgets_nan_and_outliers(npu, rows):
     cache.truncate(8)
     result = through(cache, f, q, k, v, 8, rows, rows)
     assert error(result, reference(q, k, v)[8 : 8 + rows]) < 5e-3
+
+
+@pytest.mark.parametrize(("q_bias", "k_bias"), [(8, 8), (5, 50)])
+def test_biases_in_every_dimension(device, q_bias, k_bias):
+    q, k, v = operands(40, 300, 2, 1, 128)
+    q, k = q + q_bias * random((2, 128), seed=3), k + k_bias * random((128,), seed=4)
+    expected = reference(q, k, v)
+    assert error(device.compile(ops.attention)(q, k, v), expected) < 1e-2
+    assert k_bias < 50 or error(reference(q, k.astype(np.float16), v), expected) > 5e-2
