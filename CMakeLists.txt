@@ -20,7 +20,7 @@ if(PUMICE_WERROR)
   add_compile_options(-Werror)
 endif()
 if(PUMICE_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -13,14 +13,27 @@ DEV_ENV := .venv/dev.stamp
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-# Arguments for pytest, such as ARGS="-x -k gemm".
+# Arguments for pytest, such as ARGS="-x -k gemm". ARGS=-n0 runs the tests in one process.
 ARGS :=
-ARM_TESTS := $(wildcard tests/emulator/test_npu_*.py) tests/host tests/driver/test_abi.py tests/driver/test_jobs.py \
-	tests/runtime/test_matmul.py tests/emulator/test_shim.py
-# A daemon would only run the same kernels again.
-OWN_PROCESS := -k "not daemon/"
-SANITIZED_TESTS := tests/host tests/driver/test_jobs.py tests/runtime/test_matmul.py \
-	$(wildcard tests/emulator/test_npu_*.py tests/emulator/test_fast_path.py)
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# Each of pytest's workers has one core, where threads of BLAS and PyTorch would only spin.
+test test-sanitize test-arm: export OMP_NUM_THREADS := 1
+# The tests start hundreds of processes, which would each compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The tests of C code, which also run under the sanitizers and on an emulated Cortex-A76.
+C_TESTS := tests/host $(wildcard tests/emulator/test_npu_*.py) tests/driver/test_jobs.py \
+	tests/runtime/test_matmul.py
+SANITIZED_TESTS := $(C_TESTS) tests/emulator/test_fast_path.py
+ARM_TESTS := $(C_TESTS) tests/driver/test_abi.py tests/emulator/test_shim.py
+# A daemon would only run the same kernels again. On an emulated NPU, whole matmuls are mostly the
+# planner's Python, so without SLOW=1 only those of every type run there, under one driver.
+SANITIZED_CASES := not daemon/
+ARM_CASES := not daemon/
+ifndef SLOW
+SANITIZED_CASES += and (not test_matmul.py or cpu or (prime_sizes and not rocket))
+ARM_CASES := $(SANITIZED_CASES) and not any_field_value
+endif
 
 .PHONY: demo test test-slow lint format test-arm test-sanitize test-wheel test-install dist wheel-arm lib lib-sanitize clean
 .NOTPARALLEL:
@@ -29,7 +42,7 @@ demo: $(RUN_ENV) lib
 	PYTHONPATH=src $(PYTHON) -m pumice generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
 test: $(DEV_ENV) lib
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest $(ARGS)
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) $(PYTEST) $(ARGS)
 
 test-slow: $(DEV_ENV) lib
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m slow $(ARGS)
@@ -70,13 +83,13 @@ test-sanitize: SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null
 	PYTHONMALLOC=malloc LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" $(PYTHON)
 test-sanitize: $(DEV_ENV) lib-sanitize
 	@$(SANITIZED) -c 'from pumice.host.library import library; library.__asan_init'
-	$(SANITIZED) -m pytest --capture=sys $(SANITIZED_TESTS) $(OWN_PROCESS) $(ARGS)
+	$(SANITIZED) $(PYTEST) --capture=sys $(SANITIZED_TESTS) -k "$(SANITIZED_CASES)" $(ARGS)
 
 test-arm: export PYTHONPATH := $(CURDIR)/build/arm/stage
 test-arm: $(RUN_ENV) build/arm-root/python
 	$(call stage,arm,-DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/.ci/aarch64.cmake)
 	build/arm-root/python -c 'from pumice.host.library import INSTRUCTION_SET as s; assert s == "neon", s'
-	build/arm-root/python -m pytest $(ARM_TESTS) $(OWN_PROCESS) $(ARGS)
+	build/arm-root/python $(PYTEST) $(ARM_TESTS) -k "$(ARM_CASES)" $(ARGS)
 
 dist: $(RELEASE_ENV)
 	$(PYTHON) -m build
@@ -90,7 +103,7 @@ wheel-arm: $(RELEASE_ENV)
 	$(PYTHON) -m auditwheel repair --wheel-dir dist build/wheel-arm/*.whl
 
 test-wheel: $(DEV_ENV) lib dist
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m install tests/install -k 'native_wheel or contents' $(ARGS)
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) $(PYTEST) -m install tests/install -k 'native_wheel or contents' $(ARGS)
 
 test-install: $(DEV_ENV) lib dist wheel-arm build/arm-root/python
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m install tests/install $(ARGS)

@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from functools import cache
 
@@ -26,6 +27,17 @@ def pytest_configure(config):
     os.environ.pop("PUMICE_CACHE_GB", None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and the tests bring a million lasting objects, which the collector needn't visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def state_home(tmp_path_factory, monkeypatch):
     """No test reads or changes the user's own self-test results."""
@@ -45,6 +57,14 @@ def pytest_collection_modifyitems(items):
         return in_suite and not daemons.obstacle(item.function)
 
     items[:] = filter(can_run, items)
+    # A daemon runs the same compiler, so a sample of each test's cases checks the way there.
+    # The test of every op's record keeps them all, since each op has settings of its own to send.
+    cases = Counter()
+    for item in items:
+        if "daemon/" in item.name and not item.get_closest_marker("slow"):
+            cases[item.function] += 1
+            if cases[item.function] % 5 != 1 and item.path.name != "test_records.py":
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -91,11 +111,3 @@ def one_torch_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
-
-
-@pytest.fixture
-def quick_collections():
-    """For a test that collects garbage often. PyTorch has very many objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 from support import harm, models
 from support.cli import run_pumice
+from support.marks import slow
 
 V1 = Path(__file__).parent / "stored" / "v1"
 
 
+@pytest.mark.parametrize("share", [0.2, slow(1)])
 @pytest.mark.parametrize(
-    ("kind", "name", "count"),
+    ("kind", "name", "most"),
     [
         ("weights", "weights.pumice", 1500),
         ("model", "model.pumice", 600),
@@ -20,7 +22,8 @@ V1 = Path(__file__).parent / "stored" / "v1"
         ("trace", "rocket.npz", 500),
     ],
 )
-def test_flipped_and_cut_bytes_under_a_memory_cap(kind, name, count, tmp_path):
+def test_flipped_and_cut_bytes_under_a_memory_cap(kind, name, most, share, tmp_path):
+    count = int(most * share)
     outcomes = harm.run("damage", kind, V1 / name, tmp_path, count)
     assert outcomes["capped"] and outcomes["whole"] and outcomes["refused"] > count / 2
     assert kind == "trace" or "harmless" not in outcomes
@@ -43,7 +46,7 @@ def assert_old_then_new(states, old, new):
     assert states[-1] == {"killed": False, "files": new, "drafts": 0}
 
 
-@pytest.mark.parametrize("force", [True, False])
+@pytest.mark.parametrize("force", [True, slow(False)])
 def test_a_kill_at_any_point_of_packing_leaves_the_old_file_or_the_new(model, tmp_path, force):
     old, new, out = (tmp_path / name for name in ("old", "new", "out"))
     old.mkdir(), new.mkdir()

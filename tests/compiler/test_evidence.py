@@ -1,5 +1,6 @@
 """Every task that pumice emits by default is one that a source has run, register for register."""
 
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -22,21 +23,32 @@ SOURCES = script("tools/source_programs.py")
 DEVICES = {"rknpu": "emulator", "rocket": "emulator:rocket"}
 
 
-def without(fields, offset, word):
+def masks(fields):
+    """The bits that some fields take in each register."""
+    bits = Counter()
     for field in fields:
-        word &= ~field.mask if field.offset == offset else -1
-    return word
+        bits[field.offset] |= field.mask
+    return bits
 
 
-def unequal(task, program, *, as_pumice=True):
+@cache
+def allowed(name, as_pumice):
+    """The bits that a program leaves free, and the values that it allows for the others."""
+    program = SOURCES.PROGRAMS[name]
+    free = masks([*SOURCES.SHAPE, *program.numbers])
+    zeroed = masks([field for fields, _ in program.differences for field in fields] * as_pumice)
+    return free, {
+        r.offset: {int(x) & ~free[r.offset] & ~zeroed[r.offset] for x in np.ravel(value)}
+        for r, value in program.registers.items()
+    }
+
+
+def unequal(task, name, *, as_pumice=True):
     """The registers in which a task is not that program."""
-    free = [*SOURCES.SHAPE, *program.numbers]
-    zeroed = [field for fields, _ in program.differences for field in fields] * as_pumice
-    wanted = {register.offset: value for register, value in program.registers.items()}
-    names = [] if task.enable == program.enable else ["enable"]
+    free, wanted = allowed(name, as_pumice)
+    names = [] if task.enable == SOURCES.PROGRAMS[name].enable else ["enable"]
     for offset in task.order:
-        choices = {without(free + zeroed, offset, int(x)) for x in np.ravel(wanted.get(offset, 0))}
-        if without(free, offset, task.values[offset]) not in choices:
+        if task.values[offset] & ~free[offset] not in wanted.get(offset, {0}):
             names.append(REGISTERS[offset].name)
     return names + [REGISTERS[offset].name for offset in wanted if offset not in task.order]
 
@@ -82,7 +94,7 @@ def test_each_default_task_is_a_sources_program(driver):
     used = set()
     for pingpong, tasks in default_submits(driver):
         for task in tasks:
-            found = {name: unequal(task, program) for name, program in programs.items()}
+            found = {name: unequal(task, name) for name in programs}
             name = min(found, key=lambda name: len(found[name]))
             assert not found[name], f"the nearest program is the {name}"
             assert programs[name].pingpong or not pingpong, name
@@ -95,7 +107,7 @@ def test_each_default_task_is_a_sources_program(driver):
 def test_a_changed_field_is_no_sources_program():
     for task in (submit.tasks[-1].copy() for submit in default_submits("rknpu")):
         task.set(DPU.OUT_CVT_SHIFT, cvt_type=not task[DPU.OUT_CVT_SHIFT.cvt_type])
-        assert all(unequal(task, program) for program in SOURCES.PROGRAMS.values())
+        assert all(unequal(task, name) for name in SOURCES.PROGRAMS)
 
 
 def test_each_listed_difference_is_one():
@@ -122,7 +134,7 @@ def test_each_listed_difference_is_one():
 )
 def test_the_recorded_values_are_those_of_the_sources_own_generator(name, trace):
     *_, last = listing(load_trace(SHARED / "traces" / f"{trace}.npz"))
-    assert not unequal(last.fetched.task, SOURCES.PROGRAMS[name], as_pumice=False)
+    assert not unequal(last.fetched.task, name, as_pumice=False)
 
 
 def test_the_evidence_page_is_current():

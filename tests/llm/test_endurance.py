@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from support.faults import JOB_FAULTS, arm, events
+from support.marks import slow
 from support.models import edit_json, random_ids, save_tiny_model
 from support.processes import resident_bytes
 
@@ -26,14 +27,18 @@ HYBRID = {
 }
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_5"])
+@pytest.fixture(scope="module")
 def either(request, tiny, tmp_path_factory):
     if request.param == "llama":
         return tiny
     return save_tiny_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text", **HYBRID)
 
 
-@pytest.mark.parametrize("driver", ["rknpu", "rocket"])
+@pytest.mark.parametrize(
+    ("driver", "either"),
+    [("rknpu", "qwen3_5"), ("rocket", "llama"), slow("rknpu", "llama"), slow("rocket", "qwen3_5")],
+    indirect=["either"],
+)
 def test_a_fault_at_any_job_of_a_prefill_or_a_decoding_step_changes_no_bit(driver, either):
     """Each step builds on what the steps before it left in the cache and the recurrent state."""
     ids = random_ids(1000)
@@ -90,8 +95,9 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
         assert np.array_equal(decoded(0), expected) and not np.array_equal(decoded(1), expected)
 
 
+@pytest.mark.parametrize("count", [200, slow(500)])
 @pytest.mark.parametrize("device", ["emulator", "emulator:rocket"])
-def test_memory_stays_flat_over_500_calls(device, tiny):
+def test_memory_stays_flat_over_many_calls(device, count, tiny):
     def calls(seeds, kept):
         for seed in seeds:
             kept(list(model.generate(random_ids(1 + seed % 16, seed), 2, ignore_eos=True)))
@@ -104,13 +110,14 @@ def test_memory_stays_flat_over_500_calls(device, tiny):
         tracemalloc.start()
         try:
             start = calls(range(32), len)
-            end = calls(range(32, 532), len)
+            end = calls(range(32, 32 + count), len)
             hoard = []
             control = calls(range(16), lambda _: hoard.append(np.ones(1024)))
         finally:
             tracemalloc.stop()
     in_python, on_device, in_all = end - start
-    assert in_python < 50_000 < (control - end)[0] and on_device == 0 and in_all < 4 << 20
+    assert in_python < 100 * count < (control - end)[0]
+    assert on_device == 0 and in_all < 8192 * count
 
 
 def test_a_prompt_of_8000_tokens_shows_progress_can_be_cancelled_and_is_reused(tmp_path):

@@ -1,4 +1,4 @@
-"""A seeded run of 1,000 faults of every kind, over both drivers and every kind of work.
+"""A seeded run of faults of every kind, over both drivers and every kind of work.
 
 Each call ends in the bits that it gives without faults, or in a `DeviceError`. The kernel is
 strict, so a missing sync, or a free under a job, is an `EmulatorError` and fails the run.
@@ -11,6 +11,7 @@ from random import Random
 import numpy as np
 import pytest
 from support.faults import JOB_FAULTS, SPARED, arm, assert_all_freed, disarm, events, held
+from support.marks import slow
 from support.models import random_ids
 from support.numbers import random
 
@@ -21,8 +22,6 @@ from pumice.errors import FaultError
 from pumice.llm import load
 from pumice.runtime import recovery
 from pumice.runtime.opening import device_on, emulated_machine
-
-pytestmark = pytest.mark.usefixtures("quick_collections")
 
 SEEDS = range(3)
 
@@ -131,6 +130,10 @@ class Run:
             self.close()
             self._open()
 
+    def has_met_everything(self):
+        met = set(+self.fired) == set(self._faults) and set(+self.struck) == set(WORK)
+        return met and set(self.ends) >= {"right", "error", "stopped"}
+
     def close(self):
         self._made.clear()
         self.npu._context._programs.clear()
@@ -140,15 +143,15 @@ class Run:
         assert_all_freed(self.machine)
 
 
+@pytest.mark.parametrize("count", [100, slow(500)])
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])
-def test_500_faults_give_no_wrong_result_and_no_leak(driver, tiny):
+def test_many_faults_give_no_wrong_result_and_no_leak(driver, count, tiny):
     run = Run(driver, tiny)
-    while run.fired.total() < 500:
+    while run.fired.total() < (count if run.has_met_everything() else 500):
         run.step()
     run.close()
     print(dict(run.fired), dict(run.ends))
-    assert set(run.ends) == {"right", "error", "stopped"}
-    assert set(+run.fired) == set(run._faults) and set(+run.struck) == set(WORK)
+    assert set(run.ends) == {"right", "error", "stopped"} and run.has_met_everything()
 
 
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import models
+from support.marks import slow
 from support.models import edit_json, edit_tensors, random_ids, save_tiny_model
 
 from pumice.errors import ContextOverflowError, DeviceError, ModelError
@@ -130,7 +131,7 @@ def test_a_second_turn_computes_only_what_is_new(tiny, npu):
     assert tokens == list(load(tiny, "f16", npu).chat(messages, max_new_tokens=2))
 
 
-@pytest.mark.parametrize("quant", ["w8a8", "f16"])
+@pytest.mark.parametrize("quant", ["w8a8", slow("f16")])
 def test_an_answer_does_not_depend_on_how_much_of_its_prompt_was_cached(quant, tiny, npu):
     ids = random_ids(300)
     model = load(tiny, quant, npu)

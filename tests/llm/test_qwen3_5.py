@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import transformers
 from support import models
+from support.marks import slow
 from support.models import edit_json, logits_of, relative_error
 
 from pumice.compiler.target import Target
@@ -117,7 +118,7 @@ def fresh(model, ids):
     return logits
 
 
-@pytest.mark.parametrize("quant", ["w8a8", "f16"])
+@pytest.mark.parametrize("quant", ["w8a8", slow("f16")])
 def test_a_turn_goes_on_from_where_the_template_dropped_the_thinking(hybrid, npu, quant):
     model, messages, lengths = load(hybrid, quant, npu), [], [0]
     for question in ("what is the capital?", "and the island?", "in a hurry"):

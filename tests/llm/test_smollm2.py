@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import models
+from support.marks import slow
 
 from pumice.llm import load
 from pumice.llm.folder import open_folder
@@ -15,6 +16,13 @@ LAYER_WEIGHTS = 30 * 576 * (576 + 192 + 192 + 576 + 3 * 1536)
 HEAD_WEIGHTS = 576 * 49152
 # The MACs of one query against one token, in all layers.
 ATTENTION = 30 * 2 * 576
+
+each_size = pytest.mark.parametrize(
+    ("device", "expected"),
+    [("emulator", 128), *(slow(device, 512) for device in models.EMULATORS)],
+    indirect=["expected"],
+    scope="module",
+)
 
 
 def macs_of(model, generation, tokens):
@@ -32,22 +40,28 @@ def source():
 
 
 @pytest.fixture(scope="module")
-def expected(source):
-    """512 tokens of the Apache licence, their logits, and 32 greedy tokens after the first 64."""
-    ids = source.tokenizer.encode(LICENCE.read_text())[:512]
+def expected(request, source):
+    """The start of the Apache licence, its logits, and greedy tokens after its first 64."""
+    ids = source.tokenizer.encode(LICENCE.read_text())[: request.param]
     theirs = models.transformers_model(source.path)
-    return ids, models.logits_of(theirs, ids), models.greedy_ids_of(theirs, ids[:64], 32)
+    return (
+        ids,
+        models.logits_of(theirs, ids),
+        models.greedy_ids_of(theirs, ids[:64], len(ids) // 16),
+    )
 
 
-@pytest.mark.parametrize("device", models.EMULATORS)
+@each_size
 def test_f16_matches_transformers(device, expected):
     ids, logits, greedy = expected
     with load(models.SMOLLM2, "f16", device) as model:
         assert models.mean_kl(model.logits(ids), logits) <= 1e-4
-        assert [token.id for token in model.generate(ids[:64], 32, ignore_eos=True)] == greedy
+        assert [
+            token.id for token in model.generate(ids[:64], len(greedy), ignore_eos=True)
+        ] == greedy
 
 
-@pytest.mark.parametrize("device", models.EMULATORS)
+@each_size
 def test_w8a8_is_close_to_transformers_and_runs_on_the_npu(device, expected, source):
     ids, logits, _ = expected
     with load(models.SMOLLM2, device=device) as model:
@@ -56,7 +70,7 @@ def test_w8a8_is_close_to_transformers_and_runs_on_the_npu(device, expected, sou
         assert 1e-4 < models.mean_kl(ours, logits) <= 0.01
         assert (ours.argmax(-1) == logits.argmax(-1)).mean() >= 0.93
 
-        generation = model.generate(ids[100:164], 5, ignore_eos=True)
+        generation = model.generate(ids[60:124], 5, ignore_eos=True)
         prefill, decode = macs_of(model, generation, 1), macs_of(model, generation, 4)
         if device == "emulator":
             # A prompt's attention is on the NPU too. Decoding's is on the CPU.
@@ -71,6 +85,7 @@ def test_w8a8_is_close_to_transformers_and_runs_on_the_npu(device, expected, sou
         assert "Paris" in "".join(token.text for token in model.chat(QUESTION, max_new_tokens=12))
 
 
+@pytest.mark.parametrize("expected", [128], indirect=True)
 def test_the_reference_matches_transformers(expected, source):
     ids, logits, _ = expected
     ours = reference_logits(source, ids[:64])

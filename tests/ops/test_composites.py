@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support import chains
 from support.chains import on_npu, row_error, wide
+from support.marks import slow
 from support.numbers import random
 
 import pumice
@@ -18,7 +19,7 @@ def norm_rows(width, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-@pytest.mark.parametrize("width", [3, 128, 576, 1000, 2048, 4096])
+@pytest.mark.parametrize("width", [3, 128, slow(576), 1000, slow(2048), 4096])
 def test_rms_norm(npu, within, width, dtype):
     x, weight = norm_rows(max(width, 4), dtype)[:, :width], 1 + random((width,), dtype) / 4
     result = on_npu(npu, lambda x, weight: ops.rms_norm(x, weight, 1e-5), x, weight)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chains import enable, wide
 from support.daemons import ALL_FAMILIES
+from support.marks import slow
 from support.numbers import random
 
 import pumice
@@ -61,7 +62,7 @@ FLOAT_STEPS = [
 
 
 CASES = [*product(["emulator", "emulator:rocket"], [np.int8, np.float16, np.float32])]
-CASES += [("daemon", np.int8), ("daemon", np.float16)]
+CASES += [slow("daemon", np.int8), ("daemon", np.float16)]
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)

@@ -349,7 +349,6 @@ def grow_a_cache(npu):
     return lambda: result
 
 
-@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("fault", SMALL_FAULTS)
 @pytest.mark.parametrize("make", [pack, compile_a_chain, grow_a_cache])
 @pytest.mark.parametrize("driver", DRIVERS)

@@ -4,6 +4,7 @@ import warnings
 import numpy as np
 import pytest
 from support.cli import run_pumice
+from support.marks import slow
 
 import pumice
 from pumice.cli import main
@@ -58,8 +59,12 @@ def test_every_family_has_probes():
     assert set(PROBES) == set(FAMILIES)
 
 
-@pytest.mark.parametrize("driver", ["rknpu", "rocket"])
-def test_a_healthy_board_passes_on_each_core_and_gains_the_opt_in_families(driver):
+@pytest.mark.parametrize(
+    ("driver", "whole"), [("rknpu", True), ("rocket", False), slow("rocket", True)]
+)
+def test_a_healthy_board_passes_on_each_core_and_gains_the_opt_in_families(driver, whole, request):
+    if not whole:
+        request.getfixturevalue("small")
     machine = Machine(driver, strict=True)
     steps = selftest(machine).steps
     names = in_order(driver)
@@ -80,7 +85,9 @@ def test_what_a_product_makes_of_nan_and_infinity_is_recorded(strict, small):
     assert [np.isfinite(float(value)) for value in observed.values()] == [strict] * 6
 
 
-@pytest.mark.parametrize("family", ["matmul.int8", "matmul.float16.rows", "linked", "reuse"])
+@pytest.mark.parametrize(
+    "family", ["matmul.int8", slow("matmul.float16.rows"), "linked", slow("reuse")]
+)
 def test_the_one_broken_family_is_found(family, small):
     machine = Machine()
     break_families(machine, [family])

@@ -21,8 +21,6 @@ from pumice.emulator.kernel import IoctlError
 from pumice.emulator.machine import Machine
 from pumice.runtime.opening import device_on
 
-pytestmark = pytest.mark.usefixtures("quick_collections")
-
 MIB = 1 << 20
 DRIVERS = ["rknpu", "rocket"]
 ROWS, WIDE = random((4, 1024), np.int8), random((1024, 1536), np.int8)

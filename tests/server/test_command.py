@@ -128,6 +128,9 @@ def test_memory_is_flat_over_500_requests(tiny_llama):
         kib, descriptors = growth(client, 500)
         assert kib < 1024 and descriptors <= 2
         assert "Traceback" not in client.log()
-    # The control keeps each request.
+
+
+@pytest.mark.slow
+def test_memory_would_grow_if_each_request_were_kept(tiny_llama):
     with in_process(tiny_llama, "--device", "emulator", prelude=LEAKY) as client:
         assert growth(client, 300)[0] > 1024

@@ -6,6 +6,7 @@ from contextlib import closing
 import openai
 import pytest
 from support import models
+from support.marks import slow
 from support.processes import wait_until
 from support.serving import CHAT, COMPLETIONS, in_process, joined, whole
 
@@ -42,7 +43,8 @@ def test_a_second_turn_reports_cached_tokens(client):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
-def test_16_concurrent_clients_each_get_their_solo_answer(client):
+@pytest.mark.parametrize("count", [4, slow(16)])
+def test_concurrent_clients_each_get_their_solo_answer(count, client):
     conversations = [question(country) for country in COUNTRIES.split()]
     # One client goes on from another's answer, which the cache may or may not hold.
     said = client.chat(conversations[0], max_tokens=6).choices[0].message
@@ -52,10 +54,10 @@ def test_16_concurrent_clients_each_get_their_solo_answer(client):
         options = {"max_tokens": 6, "temperature": index % 2, "seed": index, "stream": stream}
         return (joined if stream else whole)(client.chat(conversations[index], **options))
 
-    solo = [ask(index) for index in range(16)]
-    assert len(set(map(str, solo))) >= 14
-    with ThreadPoolExecutor(16) as pool:
-        together = list(pool.map(lambda index: ask(index, index % 3 == 0), range(15, -1, -1)))
+    solo = [ask(index) for index in range(count)]
+    assert len(set(map(str, solo))) >= count * 7 / 8
+    with ThreadPoolExecutor(count) as pool:
+        together = list(pool.map(lambda index: ask(index, index % 3 == 0), range(count)[::-1]))
     assert together[::-1] == solo
 
 

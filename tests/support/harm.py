@@ -132,7 +132,12 @@ def kill(watched, old, *words):
 
     Before a run, the folder gets the files of `old`, and keeps only its leftovers otherwise.
     """
-    for module in ("pumice.llm.packer", "huggingface_hub.constants", "numpy.random"):
+    for module in (
+        "pumice.llm.packer",
+        "pumice.llm.model",
+        "huggingface_hub.constants",
+        "numpy.random",
+    ):
         importlib.import_module(module)  # once, for all the children
     cli.main([words[0], "--help"])
     cli.main(["cache", "--json"])

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file
 from support import models
 from support.cli import COMMAND, environment
+from support.marks import slow
 from support.ranks import run_ranks
 from support.torch_models import SIZES, error
 
@@ -229,9 +230,9 @@ class Killed(BaseException):
 @pytest.mark.parametrize(
     ("owner", "name", "calls", "resumed"),
     [
-        (torch, "save", 2, None),  # within the first checkpoint
+        slow(torch, "save", 2, None),  # within the first checkpoint
         (Output, "mark_whole", 2, 4),
-        (shutil, "rmtree", 1, 8),  # while the first checkpoint goes
+        slow(shutil, "rmtree", 1, 8),  # while the first checkpoint goes
         (Path, "replace", 2, 8),  # with half of the result in place
     ],
 )

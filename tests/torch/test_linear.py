@@ -196,7 +196,7 @@ def test_weights_are_packed_when_needed_and_no_more(emulator, monkeypatch):
 
 
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])
-def test_weights_beyond_the_window_are_streamed(driver, quick_collections):
+def test_weights_beyond_the_window_are_streamed(driver):
     machine = Machine(driver, window_size=(24 if driver == "rknpu" else 8) << 20)
     with device_on(open_driver(machine, driver, None), machine) as small:
         torch.manual_seed(0)

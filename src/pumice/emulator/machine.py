@@ -2,7 +2,7 @@
 
 import errno
 import os
-from pathlib import PurePosixPath
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from pumice.driver import abi
@@ -120,7 +120,7 @@ class Machine(System):
     def glob(self, pattern: str) -> list[str]:
         depth = pattern.count("/") + 1
         paths = {"/".join(leaf.split("/")[:depth]) for leaf in (*self.nodes, *self.files)}
-        return sorted(path for path in paths if PurePosixPath(path).match(pattern))
+        return sorted(path for path in paths if fnmatchcase(path, pattern))
 
     def read(self, path: str) -> bytes:
         self._check_access(path, path in self.files)
