@@ -16,8 +16,10 @@ from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from pumice.host import library, threads
-from pumice.torch import kernels
-from pumice.torch.kernels.cross_entropy import CHUNK
+from pumice.torch.kernels.cross_entropy import CHUNK, head_cross_entropy, head_gradients
+from pumice.torch.kernels.delta import causal_conv, delta_rule
+from pumice.torch.kernels.modules import patches
+from pumice.torch.kernels.rowwise import swiglu
 
 TOKENS, WIDTH, INNER, VOCABULARY, HEADS, HEAD_DIM = 1024, 1024, 3584, 248320, 16, 128
 EPS, AGREEMENT = 1e-6, 1e-4
@@ -76,8 +78,8 @@ def cross_entropy(clock: Clock) -> Case:
         head = StoredHead(logits, clock)
         start = clock()
         with torch.no_grad():
-            total, kept = kernels.head_cross_entropy(x, weight, labels, head, -100, True)
-            kernels.head_gradients(x, weight, head, kept, 1 / TOKENS)
+            total, kept = head_cross_entropy(x, weight, labels, head, -100, True)
+            head_gradients(x, weight, head, kept, 1 / TOKENS)
         loss = (total / TOKENS).float()
         return clock() - start - head.seconds, [loss, torch.cat(head.first_rows)]
 
@@ -109,17 +111,17 @@ def cases(clock: Clock) -> Iterator[Case]:
     yield case(
         "Gated DeltaNet",
         [qkv, g, beta],
-        lambda *inputs: kernels.delta_rule(*inputs, HEADS, HEAD_DIM)[0],
+        lambda *inputs: delta_rule(*inputs, HEADS, HEAD_DIM)[0],
         their_rule,
     )
     yield case(
         "its convolution",
         [qkv, leaf(qkv.shape[-1], 4)],
-        kernels.causal_conv,
+        causal_conv,
         lambda x, weight: qwen.causal_conv1d_fn(x.mT, weight, activation="silu").mT,
     )
     norm, gated = qwen.Qwen3_5RMSNorm(WIDTH, EPS), qwen.Qwen3_5RMSNormGated(HEAD_DIM, EPS)
-    fast_norm, fast_gated = kernels.patches(norm), kernels.patches(gated)
+    fast_norm, fast_gated = patches(norm), patches(gated)
     yield case(
         "RMSNorm",
         [leaf(TOKENS, WIDTH), norm.weight],
@@ -135,7 +137,7 @@ def cases(clock: Clock) -> Iterator[Case]:
     yield case(
         "SwiGLU",
         [leaf(TOKENS, INNER), leaf(TOKENS, INNER)],
-        kernels.swiglu,
+        swiglu,
         lambda gate, up: functional.silu(gate) * up,
     )
 

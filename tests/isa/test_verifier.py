@@ -26,9 +26,9 @@ from support.raw_tasks import (
 from pumice.errors import HazardError
 from pumice.isa.registers import CNA, CORE, DPU, RDMA
 from pumice.isa.rules import fetch
-from pumice.isa.rules.table import Rule
+from pumice.isa.rules.table import RULES, Rule, Severity
 from pumice.isa.task import Enable, Task
-from pumice.isa.verifier import RULES, Severity, require_safe, verify
+from pumice.isa.verifier import require_safe, verify
 
 PLAIN = matmul(64, 512, 64)
 HALVES = matmul(16, 64, 32, out=FP16, c=0x10000)

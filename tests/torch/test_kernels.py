@@ -10,8 +10,11 @@ from support import torch_models
 from torch.nn import functional
 
 from pumice.host import threads
-from pumice.torch import kernels
 from pumice.torch.kernels import cross_entropy, rowwise
+from pumice.torch.kernels.cross_entropy import head_cross_entropy, head_gradients
+from pumice.torch.kernels.delta import causal_conv, delta_rule
+from pumice.torch.kernels.modules import patches
+from pumice.torch.kernels.rowwise import rms_norm, swiglu
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -37,7 +40,7 @@ def pair(family="qwen3_5_text", **settings):
         parameter.data += 0.1 * torch.randn_like(parameter) - 2 * name.endswith("A_log")
     patched = copy.deepcopy(model)
     for module in patched.modules():
-        if forward := kernels.patches(module):
+        if forward := patches(module):
             module.forward = forward
     return model, patched
 
@@ -131,8 +134,8 @@ def test_what_no_kernel_takes_is_left_alone():
     assert operators(pair(hidden_act="gelu")[1]) == {"_Norm"}
     assert operators(pair()[1].double()) == set()
     norm = pair("llama")[0].model.norm
-    assert kernels.patches(type("Inherits", (type(norm),), {})(8))
-    assert not kernels.patches(type("LlamaRMSNorm", (type(norm),), {"forward": abs})(8))
+    assert patches(type("Inherits", (type(norm),), {})(8))
+    assert not patches(type("LlamaRMSNorm", (type(norm),), {"forward": abs})(8))
 
 
 def test_gradients_keep_their_bits_on_any_threads():
@@ -149,9 +152,9 @@ def test_gradients_keep_their_bits_on_any_threads():
 
 def test_the_kernels_trace_into_one_graph():
     def layer(x, gates):
-        qkv = kernels.causal_conv(kernels.swiglu(x, x), x[0, :3].T)
-        out, _ = kernels.delta_rule(qkv, -gates, gates, 1, 4)
-        return kernels.rms_norm(out, x[0, 0, :8], 1e-6, -out).sum()
+        qkv = causal_conv(swiglu(x, x), x[0, :3].T)
+        out, _ = delta_rule(qkv, -gates, gates, 1, 4)
+        return rms_norm(out, x[0, 0, :8], 1e-6, -out).sum()
 
     inputs = torch.rand(1, 5, 24, requires_grad=True), torch.rand(1, 5, 2, requires_grad=True)
     traced = torch.compile(layer, backend="aot_eager", fullgraph=True)
@@ -162,14 +165,14 @@ def test_the_kernels_trace_into_one_graph():
 def test_wrong_shapes_are_refused():
     x, gates = torch.ones(1, 5, 24), torch.ones(1, 5, 2)
     for refused in (
-        lambda: kernels.rms_norm(x, torch.ones(23), 0.0),
-        lambda: kernels.rms_norm(x, torch.ones(24), 0.0, gates),
-        lambda: kernels.swiglu(x, gates),
-        lambda: kernels.causal_conv(x, torch.ones(23, 4)),
-        lambda: kernels.causal_conv(x, torch.ones(24, 17)),
-        lambda: kernels.delta_rule(x, gates, gates, 1, 12),
-        lambda: kernels.delta_rule(x, gates, gates[:, :4], 1, 4),
-        lambda: kernels.delta_rule(x, gates, gates, 1, 4, torch.ones(1, 2, 4, 4)),
+        lambda: rms_norm(x, torch.ones(23), 0.0),
+        lambda: rms_norm(x, torch.ones(24), 0.0, gates),
+        lambda: swiglu(x, gates),
+        lambda: causal_conv(x, torch.ones(23, 4)),
+        lambda: causal_conv(x, torch.ones(24, 17)),
+        lambda: delta_rule(x, gates, gates, 1, 12),
+        lambda: delta_rule(x, gates, gates[:, :4], 1, 4),
+        lambda: delta_rule(x, gates, gates, 1, 4, torch.ones(1, 2, 4, 4)),
     ):
         with pytest.raises(ValueError, match=r"shape|taps|heads"):
             refused()
@@ -210,8 +213,8 @@ def plain_loss(x, weight, labels, scale=1.0):
 
 def fused_loss(x, weight, labels, scale=1.0, head=None, trains=True):
     head = head or Head()
-    loss, kept = kernels.head_cross_entropy(x, weight, labels, head, -100, True)
-    return loss, *kernels.head_gradients(x if trains else None, weight, head, kept, scale)
+    loss, kept = head_cross_entropy(x, weight, labels, head, -100, True)
+    return loss, *head_gradients(x if trains else None, weight, head, kept, scale)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-8, 1e6])

@@ -6,6 +6,7 @@ node a request would run something else. A node is therefore asked for nothing b
 
 import ctypes
 import errno
+from collections.abc import Container
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
@@ -45,9 +46,10 @@ class Survey(NamedTuple):
     barred: list[tuple[str, OSError]]
 
 
-def survey(system: System) -> Survey:
+def survey(system: System, known: Container[str] = ()) -> Survey:
+    """Passes over the `known` paths, so that it finds a further node."""
     barred = []
-    for path in _candidates(system):
+    for path in (path for path in _candidates(system) if path not in known):
         try:
             port = system.open(path)
         except OSError as error:

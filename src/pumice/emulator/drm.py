@@ -151,9 +151,7 @@ class File(Port):
         """Gives a buffer a name that is unique on the machine."""
         if not self.primary:
             raise IoctlError(errno.EACCES)
-        if argument.handle not in self.buffers:
-            raise IoctlError(errno.ENOENT)
-        argument.name = self.buffers[argument.handle].number
+        argument.name = self.buffer(argument.handle).number
 
     HANDLERS: ClassVar[Handlers] = handlers(
         (abi.DRM_VERSION, abi.DrmVersion, _version),
@@ -166,10 +164,13 @@ class File(Port):
         self.buffers[handle] = buffer
         return handle
 
-    def drop_handle(self, handle: int) -> None:
+    def buffer(self, handle: int, failure: int = errno.ENOENT) -> BufferObject:
         if handle not in self.buffers:
-            raise IoctlError(errno.EINVAL)
-        buffer = self.buffers[handle]
+            raise IoctlError(failure)
+        return self.buffers[handle]
+
+    def drop_handle(self, handle: int) -> None:
+        buffer = self.buffer(handle, errno.EINVAL)
         users = [job for job in self.scheduler.in_flight() if job.uses(buffer)]
         if users:
             self.kernel.flag(f"{buffer} is freed while a job that uses it is in flight")

@@ -14,10 +14,6 @@ from pumice.host.gaps import Gaps
 from pumice.host.types import Array
 
 
-def whole_pages(size: int) -> int:
-    return size + -size % PAGE
-
-
 class Pages:
     """Zeroed memory. If it is `shared`, another process can map `descriptor`."""
 

@@ -10,11 +10,12 @@ from pumice.driver.abi import Action, JobFlag, MemFlag, SyncFlag
 from pumice.emulator.drm import File, Handlers, Identity, Reply, handlers, mmap_offset
 from pumice.emulator.fast_path import Memo
 from pumice.emulator.faults import Fate
-from pumice.emulator.iommu import BufferObject, Window, whole_pages
+from pumice.emulator.iommu import BufferObject, Window
 from pumice.emulator.job import Job, memo_of
 from pumice.emulator.kernel import IoctlError, Kernel
 from pumice.emulator.rknpu_job import DESCRIPTOR_SIZE, DOMAINS_VERSION, RknpuJob
 from pumice.emulator.scheduler import Scheduler
+from pumice.host.sizes import round_up
 
 _DOMAINS = 16
 _TIGHT_VERSION = (0, 9, 7)
@@ -146,7 +147,7 @@ class RknpuFile(File):
         if not create.size:
             raise IoctlError(errno.EINVAL)
         window = self._driver.switch(create.iommu_domain_id)
-        size = whole_pages(create.size)
+        size = round_up(create.size, abi.PAGE)
         tight = bool(create.flags & MemFlag.IOMMU_LIMIT_IOVA_ALIGNMENT)
         tight &= self.kernel.settings.version >= _TIGHT_VERSION
         iova = self.kernel.place(window, size, abi.PAGE if tight else 1 << (size - 1).bit_length())
@@ -160,9 +161,7 @@ class RknpuFile(File):
         return buffer
 
     def _map(self, request: abi.RknpuMemMap) -> None:
-        if request.handle not in self.buffers:
-            raise IoctlError(errno.ENOENT)
-        request.offset = mmap_offset(self.buffers[request.handle])
+        request.offset = mmap_offset(self.buffer(request.handle))
 
     def _destroy(self, request: abi.RknpuMemDestroy) -> None:
         if buffer := self.buffers.get(request.handle):

@@ -11,11 +11,12 @@ from typing import ClassVar
 from pumice.driver import abi
 from pumice.emulator.drm import File, Handlers, Identity, Reply, handlers, mmap_offset, user_bytes
 from pumice.emulator.faults import Fate
-from pumice.emulator.iommu import BufferObject, Window, whole_pages
+from pumice.emulator.iommu import BufferObject, Window
 from pumice.emulator.job import Job, Start, memo_of
 from pumice.emulator.kernel import IoctlError, Kernel
 from pumice.emulator.npu.core import Executed
 from pumice.emulator.scheduler import Scheduler
+from pumice.host.sizes import round_up
 from pumice.isa import encoding
 
 _LARGEST_BUFFER = (1 << 31) - abi.PAGE
@@ -117,7 +118,7 @@ class RocketFile(File):
         return result
 
     def _create(self, create: abi.RocketCreateBo) -> None:
-        size = whole_pages(create.size)
+        size = round_up(create.size, abi.PAGE)
         if not size:
             raise IoctlError(errno.EINVAL)
         if size > _LARGEST_BUFFER:
@@ -138,9 +139,7 @@ class RocketFile(File):
     def _to_sync(self, request: abi.RocketPrepBo | abi.RocketFiniBo) -> BufferObject:
         if request.reserved:
             raise IoctlError(errno.EINVAL)
-        if request.handle not in self.buffers:
-            raise IoctlError(errno.ENOENT)
-        return self.buffers[request.handle]
+        return self.buffer(request.handle)
 
     def _fini(self, request: abi.RocketFiniBo) -> Reply | None:
         buffer = self._to_sync(request)

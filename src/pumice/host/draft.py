@@ -73,13 +73,18 @@ def replacing(target: Path, check: Callable[[Path], object] | None = None) -> It
         draft.commit()
 
 
-def sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # not every folder can be opened and synced
-        descriptor = os.open(folder, os.O_RDONLY)
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every folder can be opened and synced
+        sync(folder)
 
 
 def sweep(folder: Path) -> None:

@@ -7,11 +7,9 @@ from functools import lru_cache
 from pumice.errors import HazardError
 from pumice.isa import lut
 from pumice.isa.geometry import View, view
-from pumice.isa.rules import convolution, fetch, output, scope, sequence
-from pumice.isa.rules.table import RULES, Effect, Finding, Severity
+from pumice.isa.rules import convolution, output, scope, sequence
+from pumice.isa.rules.table import Finding, Severity
 from pumice.isa.task import Task
-
-__all__ = ["RULES", "Effect", "Finding", "Severity", "Verifier", "fetch", "require_safe", "verify"]
 
 
 @lru_cache(maxsize=4096)

@@ -13,11 +13,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from pumice.torch import kernels
 from pumice.torch.attention import AttentionPatch, Redirection
 from pumice.torch.engine import reading_weights_once
 from pumice.torch.fallback import hooks
 from pumice.torch.head import HeadPatch, Logits, deferring, fused_loss
+from pumice.torch.kernels.modules import patches
 from pumice.torch.linear import Conv1DPatch
 from pumice.torch.patch import Patch, forward_mentions, patch_of
 
@@ -99,7 +99,7 @@ class KernelPatch(Patch):
 
     @cached_property
     def _forward(self) -> Callable[..., Any]:
-        return kernels.patches(self.module) or self.__wrapped__
+        return patches(self.module) or self.__wrapped__
 
 
 class LossPatch(Patch):
@@ -160,4 +160,4 @@ def patches_for(module: nn.Module) -> list[type[Patch]]:
         return [InterfacePatch]
     if isinstance(module, GenerationMixin):
         return [GeneratePatch, LossPatch] if _has_causal_loss(module) else [GeneratePatch]
-    return [KernelPatch] if kernels.patches(module) else []
+    return [KernelPatch] if patches(module) else []

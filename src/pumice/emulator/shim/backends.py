@@ -1,7 +1,5 @@
 """What stands behind the served nodes: an emulated machine, or the board's own NPU."""
 
-import errno
-import os
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -74,25 +72,13 @@ class Emulated(Backend):
         return Mapping(descriptor, 0, survives_fork=self.driver != "rknpu")
 
 
-class _Unseen(LinuxSystem):
-    """The machine without the nodes found so far, so that a survey finds the next."""
-
-    def __init__(self, found: dict[str, str]) -> None:
-        self._found = found
-
-    def open(self, path: str) -> Port:
-        if path in self._found:
-            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return super().open(path)
-
-
 class Board(Backend):
     """The NPU's nodes only. Raises `DeviceError` unless it runs under `driver`."""
 
     def __init__(self, driver: str) -> None:
         self.driver = driver
         self.nodes = {discovery.find_node(LinuxSystem(), driver).path: driver}
-        while node := discovery.survey(_Unseen(self.nodes)).node:
+        while node := discovery.survey(LinuxSystem(), self.nodes).node:
             self.nodes[node.path] = node.driver
         self.files = {}
         self.trees = list(self.nodes)

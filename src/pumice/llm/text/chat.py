@@ -16,9 +16,9 @@ from pumice.llm.text.fitting import Fit
 from pumice.llm.text.markers import END_THINK, THINK, markers
 from pumice.llm.text.messages import (
     REASONING,
+    STANDARD_FIELDS,
     Call,
     Message,
-    is_standard,
     read_messages,
     read_tools,
 )
@@ -174,7 +174,7 @@ class Chat:
         fields = {
             name: value
             for name, value in message.fields.items()
-            if is_standard(name) or (template.reads(name) and name not in REASONING)
+            if name in STANDARD_FIELDS or (template.reads(name) and name not in REASONING)
         }
         return Message(
             escape(message.role),

@@ -17,8 +17,8 @@ _MEDIA = (
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLE_NAMES = {"developer": "system", "function": "tool"}
 _READ_HERE = ("role", "content", "tool_calls", "function_call", "refusal")
-_STANDARD = ("name", "tool_call_id")
-_WORDLESS = (*_STANDARD, "id", "weight")
+STANDARD_FIELDS = ("name", "tool_call_id")
+_WORDLESS = (*STANDARD_FIELDS, "id", "weight")
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 """Those of OpenAI's API. In Python, a message may have any role that the template knows."""
@@ -94,10 +94,6 @@ def read_tools(values: Any) -> list[dict[str, Any]] | None:
                 tool["function"]["parameters"] = _from_json(tool["function"]["parameters"])
         tools.append(tool)
     return tools or None
-
-
-def is_standard(field_name: str) -> bool:
-    return field_name in _STANDARD
 
 
 def _message(value: Any, place: int) -> Message:

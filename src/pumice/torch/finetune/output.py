@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pumice.errors import PumiceError
-from pumice.host.draft import replacing
+from pumice.host.draft import replacing, sync
 from pumice.torch.finetune import ownership
 from pumice.torch.finetune.ownership import SUMMARY
 
@@ -71,15 +71,15 @@ class Output:
 
     def mark_whole(self, step: int) -> None:
         folder = self.checkpoint(step)
-        _sync(*folder.iterdir(), folder)
+        sync(*folder.iterdir(), folder)
         (folder / _WHOLE).touch()
-        _sync(folder, self.work)
+        sync(folder, self.work)
 
     def keep_only(self, step: int | None) -> None:
         for folder in map(self.checkpoint, self._steps() - {step}):
             (folder / _WHOLE).unlink(missing_ok=True)
             shutil.rmtree(folder)
-            _sync(self.work)
+            sync(self.work)
 
     def new_staging(self) -> Path:
         """An empty folder in which to write the result."""
@@ -93,17 +93,17 @@ class Output:
         ownership.require_own(
             self.folder, [*names, *ownership.names_in_the_way(settings["full"])], old
         )
-        _sync(*(self.staging / name for name in names))
+        sync(*(self.staging / name for name in names))
         # The record always names what is in the folder, so a run that is killed here can go on.
         self._record(settings, old)
         for name in sorted(old, key=lambda name: name != SUMMARY):
             (self.folder / name).unlink()
-        _sync(self.folder)
+        sync(self.folder)
         self._record(settings, json.loads((self.staging / SUMMARY).read_bytes())["files"])
         for name in sorted(names, key=lambda name: name == SUMMARY):
             (self.folder / name).parent.mkdir(exist_ok=True)
             (self.staging / name).replace(self.folder / name)
-        _sync(self.folder)
+        sync(self.folder)
         self._run.unlink()  # first, so that nothing resumes from what is half gone
         self.keep_only(None)
         shutil.rmtree(self.staging)
@@ -119,7 +119,7 @@ class Output:
             file.write(
                 json.dumps({"format": FORMAT, "settings": settings, "files": files}).encode()
             )
-        _sync(self.folder)
+        sync(self.folder)
 
     def _own_files(self) -> dict[str, str]:
         own = {}
@@ -194,12 +194,3 @@ def write_failure(path: Path, error: Exception) -> PumiceError | None:
 def differences(first: dict[str, Any], second: dict[str, Any]) -> str:
     changed = [key for key in first | second if first.get(key) != second.get(key)]
     return ", ".join(f"{key} ({first.get(key)}, not {second.get(key)})" for key in changed)
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

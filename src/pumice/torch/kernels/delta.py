@@ -1,6 +1,5 @@
 """Gated DeltaNet's recurrence and its convolution. csrc/kernels/delta.h has the mathematics."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pumice.opset.hybrid import MOST_TAPS
-from pumice.torch.fallback import suits_a_kernel, twin_gradients
-from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
+from pumice.torch.kernels.tensors import Gradients, check_shape, dense, dense_or_none, floats, run
 
 
 def causal_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -60,17 +58,8 @@ def _conv_twin(x: Tensor, weight: Tensor) -> Tensor:
     return functional.silu(functional.conv1d(earlier, weight.T[:, None], groups=channels)).mT
 
 
-def _differentiate_conv(ctx: Any, d_out: Tensor) -> Any:
-    if suits_a_kernel(d_out):
-        return _conv_backward(d_out, *ctx.saved_tensors)
-    return twin_gradients(_conv_twin, ctx.saved_tensors, d_out)
-
-
 _conv.register_fake(lambda x, weight: floats(*x.shape))
-_conv.register_autograd(
-    _differentiate_conv,
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+Gradients(2, _conv_backward, _conv_twin).register(_conv)
 _conv_backward.register_fake(lambda d_out, x, weight: (floats(*x.shape), floats(*weight.shape)))
 
 
@@ -118,6 +107,7 @@ def _rule_backward(
     beta: Tensor,
     state: Tensor | None,
     key_heads: int,
+    key_dim: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     gradients = _rule_gradients(d_out, d_final, qkv, g, beta, state, key_heads)
     run(
@@ -129,7 +119,7 @@ def _rule_backward(
         d_out=dense(d_out),
         d_final=dense(d_final),
         **dict(zip(("d_qkv", "d_g", "d_beta", "d_initial"), gradients, strict=True)),
-        **_rule_sizes(d_out, key_heads, d_final.shape[2]),
+        **_rule_sizes(d_out, key_heads, key_dim),
     )
     return gradients
 
@@ -156,20 +146,6 @@ def _rule_twin(
     )
 
 
-def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    *tensors, ctx.key_heads, ctx.key_dim = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _differentiate_rule(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-    qkv, g, beta, state = inputs = ctx.saved_tensors
-    if not suits_a_kernel(d_out, d_final):
-        twin = partial(_rule_twin, key_heads=ctx.key_heads, key_dim=ctx.key_dim)
-        return *twin_gradients(twin, inputs, d_out, d_final), None, None
-    *gradients, d_state = _rule_backward(d_out, d_final, qkv, g, beta, state, ctx.key_heads)
-    return *gradients, None if state is None else d_state, None, None
-
-
 _rule.register_fake(_rule_results)
-_rule.register_autograd(_differentiate_rule, setup_context=_keep_for_rule)
+Gradients(4, _rule_backward, _rule_twin).register(_rule)
 _rule_backward.register_fake(_rule_gradients)

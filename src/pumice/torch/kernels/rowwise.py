@@ -1,15 +1,13 @@
 """RMSNorm and SwiGLU. Each keeps only its inputs for the backward pass."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pumice.torch.fallback import suits_a_kernel, twin_gradients
-from pumice.torch.kernels.tensors import check_shape, dense, dense_or_none, floats, run
+from pumice.torch.kernels.tensors import Gradients, check_shape, dense, dense_or_none, floats, run
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
@@ -84,21 +82,12 @@ def _norm_twin(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Te
     return out if gate is None else _swiglu_twin(gate, out)
 
 
-def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    *tensors, ctx.eps = inputs
-    ctx.save_for_backward(*tensors)
+def _norm_backward(d_out: Tensor, *inputs: Any) -> Any:
+    return (_backward_operator if _is_traced(d_out) else rms_norm_backward)(d_out, *inputs)
 
 
-def _differentiate_norm(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, gate = inputs = ctx.saved_tensors
-    if not suits_a_kernel(d_out):
-        return *twin_gradients(partial(_norm_twin, eps=ctx.eps), inputs, d_out), None
-    differentiate = _backward_operator if _is_traced(d_out) else rms_norm_backward
-    d_x, d_weight, d_gate = differentiate(d_out, x, weight, gate, ctx.eps)
-    return d_x, d_weight, None if gate is None else d_gate, None
-
-
-_norm_operator.register_autograd(_differentiate_norm, setup_context=_keep_for_norm)
+_NORM = Gradients(3, _norm_backward, _norm_twin)
+_NORM.register(_norm_operator)
 
 
 class _Norm(torch.autograd.Function):
@@ -106,10 +95,10 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        _keep_for_norm(ctx, inputs)
+        _NORM.keep(ctx, inputs)
         return _rms_norm(*inputs)
 
-    backward = staticmethod(_differentiate_norm)
+    backward = staticmethod(_NORM.backward)
 
 
 @torch.library.custom_op("pumice::swiglu", mutates_args=(), device_types="cpu")
@@ -132,15 +121,6 @@ def _swiglu_twin(gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _differentiate_swiglu(ctx: Any, d_out: Tensor) -> Any:
-    if suits_a_kernel(d_out):
-        return _swiglu_backward(d_out, *ctx.saved_tensors)
-    return twin_gradients(_swiglu_twin, ctx.saved_tensors, d_out)
-
-
 _swiglu.register_fake(lambda gate, up: floats(*gate.shape))
-_swiglu.register_autograd(
-    _differentiate_swiglu,
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+Gradients(2, _swiglu_backward, _swiglu_twin).register(_swiglu)
 _swiglu_backward.register_fake(lambda d_out, gate, up: (floats(*gate.shape), floats(*up.shape)))

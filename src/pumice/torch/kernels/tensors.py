@@ -1,10 +1,13 @@
-"""Hands tensors to C kernels, which trust their sizes."""
+"""Hands tensors to C kernels, which trust their sizes, and gives autograd their gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pumice.host.call import Call
-from pumice.torch.fallback import refuse_forward_mode
+from pumice.torch.fallback import refuse_forward_mode, suits_a_kernel, twin_gradients
 
 
 def run(name: str, /, **fields: Tensor | float | None) -> None:
@@ -32,3 +35,31 @@ def floats(*shape: int) -> Tensor:
 def check_shape(name: str, x: Tensor | None, *shape: int) -> None:
     if x is not None and x.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {tuple(x.shape)}")
+
+
+class Gradients(NamedTuple):
+    """How to differentiate an operator whose inputs are so many `tensors`, and then settings.
+
+    `kernel` takes the results' gradients and the inputs, and gives a gradient for each tensor.
+    `twin` is the operator in PyTorch, for when the kernel won't do.
+    """
+
+    tensors: int
+    kernel: Callable[..., Any]
+    twin: Callable[..., Any]
+
+    def register(self, operator: Any) -> None:
+        operator.register_autograd(self.backward, setup_context=self.keep)
+
+    def keep(self, ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
+        ctx.settings = inputs[self.tensors :]
+        ctx.save_for_backward(*inputs[: self.tensors])
+
+    def backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, settings = ctx.saved_tensors, ctx.settings
+        if suits_a_kernel(*grads):
+            found = self.kernel(*grads, *inputs, *settings)
+        else:
+            found = twin_gradients(lambda *x: self.twin(*x, *settings), inputs, *grads)
+        wanted = (None if x is None else grad for x, grad in zip(inputs, found, strict=True))
+        return *wanted, *(None for _ in settings)
