@@ -14,7 +14,6 @@ import numpy as np
 from pumice.graph.op import OPS, Op
 from pumice.host.types import named_type
 
-
 # These two recurse, so as closures they would keep the caller's handles alive in a cycle.
 
 
