@@ -58,14 +58,14 @@ def one_start(model, launched):
     with generate._collecting_rarely():
         from pumice.host.call import Call
         from pumice.llm import Model
-        from pumice.llm.runner import Runner
+        from pumice.llm.engine.runner import Runner
         from pumice.runtime.device import Device
         from pumice.runtime.traced import Traced
 
     running = "The emulator's Python, and CPU steps"
     watch.rename("Typer, opening the device, and the rest")
     watch.watch(Model, "__init__", "Weights and tokenizer")
-    watch.watch(Runner, "prefill", running)
+    watch.watch(Runner, "run", running)
     watch.watch(Traced, "__init__", "Compiling the prompt's program")
     watch.watch(Call, "run", "The emulated NPU's arithmetic", inside=running)
     watch.watch(Device, "close", "After the token")

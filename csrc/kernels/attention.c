@@ -3,6 +3,7 @@
  * The query heads that share a KV head are rows of one product, row i * group + g, and both
  * products use the loops of gemm. Threads take blocks of those rows. With few rows they take chunks
  * of tokens instead, whose results are merged in order. Neither depends on the number of threads.
+ * By blocks, a row also gets the same bits wherever its prompt was cut.
  */
 #include "kernels/multiply.h"
 #include "kernels/pages.h"
@@ -10,6 +11,7 @@
 enum {
     CHUNK = 128,
     FEW_ROWS = 16,
+    PROMPT_ROWS = 8, /* a prompt that is padded to so many always goes by blocks */
     ROW_STEP = 12, /* whole tiles on every instruction set */
     BLOCK_ROWS = 96,
     BLOCK_VALUES = BLOCK_ROWS * 128,
@@ -87,11 +89,12 @@ static void begin_block(const plan *p, block *b) {
 
 /* Adds PANEL columns of tiles times weights to `sums`, or stores them. Only the first `live` of the
  * weights' rows count: a token that was never appended may hold NaN, which no zero would cancel. */
-static void multiply(int64_t rows, const vf *tiles, int64_t depth, const char *weights,
-                     int64_t live, float *sums, int64_t pitch, bool accumulate) {
+static void multiply(const plan *p, int64_t rows, const vf *tiles, int64_t depth,
+                     const char *weights, int64_t live, float *sums, int64_t pitch,
+                     bool accumulate) {
     vf panel[LARGEST_HEAD * PANEL_VECTORS];
     const int64_t runs = divide_up(live, HALF_RUN), dead = runs * HALF_RUN - live;
-    if (rows > STREAM_ROWS) {
+    if (rows > STREAM_ROWS || !p->chunks) {
         pack_panel(PM_FLOAT16, weights, runs, panel);
         memset(panel + live * PANEL_VECTORS, 0, dead * PANEL * sizeof(float));
         multiply_panel(PM_FLOAT16, rows, tiles, depth / LANES * TILE_ROWS, panel,
@@ -112,7 +115,7 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
     const pm_page *page = p->sequence->pages[first / PAGE] + p->a->layer * p->a->kv_heads + b->head;
     const int64_t token = first % PAGE, tokens = least(CHUNK, b->visible[b->rows - 1] - first);
     for (int64_t i = 0; i < tokens; i += PANEL)
-        multiply(b->rows, b->queries, p->depth, key_at(page, p->depth, token + i, 0), p->depth,
+        multiply(p, b->rows, b->queries, p->depth, key_at(page, p->depth, token + i, 0), p->depth,
                  &scores[0][i], CHUNK, false);
     for (int64_t row = 0; row < b->rows; row++) {
         const int64_t visible = most(0, least(tokens, b->visible[row] - first));
@@ -129,7 +132,7 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
     for (int64_t i = 0; b->rows % 2 && i < CHUNK / LANES; i++)
         tile_row(weights, b->rows, CHUNK)[i * TILE_ROWS] = (vf){0};
     for (int64_t dim = 0; dim < p->a->head_dim; dim += PANEL)
-        multiply(b->rows, weights, CHUNK, value_at(page, token, dim), tokens, b->sums + dim,
+        multiply(p, b->rows, weights, CHUNK, value_at(page, token, dim), tokens, b->sums + dim,
                  p->depth, true);
     for (int64_t row = 0; page->notes->has_spoilt && row < b->rows; row++)
         spoil_sums(page, b->visible[row] - first + token, p->a->head_dim, b->sums + row * p->depth);
@@ -214,7 +217,7 @@ static int attend(const void *arguments, const pm_sequence *sequence) {
     p.depth = round_up(a->head_dim, HALF_RUN);
     p.rows = live * p.group;
     if (p.rows == 0) return 0;
-    if (p.rows <= FEW_ROWS)
+    if (p.rows <= FEW_ROWS && !(sequence->is_prompt && a->rows >= PROMPT_ROWS))
         return attend_few_rows(&p, visible_tokens(cursor, a->skip, a->causal, live - 1));
     /* Smaller blocks repack more often, but a short prompt would leave threads idle without them.
      */

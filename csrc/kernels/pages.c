@@ -125,6 +125,26 @@ static int append_pages(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
+/* Copies `count` heads' pages. Of their notes it touches only what is in use. */
+PM_KERNEL(kv_copy, const pm_page *pages; const pm_page *out; int64_t count; int64_t head_dim;) {
+    if (a->head_dim > LARGEST_HEAD) return -EINVAL;
+    const int64_t bytes = 2 * PAGE * round_up(a->head_dim, HALF_RUN);
+    for (const pm_page *from = a->pages, *to = a->out; to < a->out + a->count; from++, to++) {
+        const page_notes *notes = from->notes;
+        *to->unsynced = 1;
+        memmove(to->keys, from->keys, bytes);
+        memmove(to->values, from->values, bytes);
+        memmove(to->scales, from->scales, 2 * PAGE * sizeof(float));
+        if (notes->has_outliers || notes->has_spoilt || to->notes->has_outliers ||
+            to->notes->has_spoilt)
+            memmove(to->notes, notes, sizeof *notes);
+        for (int64_t dim = 0; notes->has_outliers && dim < a->head_dim; dim++)
+            if (notes->largest[dim] > 0)
+                memmove(to->notes->outliers[dim], notes->outliers[dim], sizeof *notes->outliers);
+    }
+    return 0;
+}
+
 /* What softmax_page leaves for attend_page and for the next page. */
 typedef struct {
     running_softmax softmax;

@@ -14,7 +14,7 @@ from pumice.compiler import pricing
 from pumice.compiler.planner import Problem
 from pumice.compiler.target import Target
 from pumice.host.types import Precision
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 
 QWEN3_1_7B = {
     "model_type": "qwen3",
@@ -139,12 +139,32 @@ def test_a_models_plan_has_the_counts_of_the_real_model(npu, plan, tmp_path, qua
     facts = plan(folder, "--device", npu.name, "--quant", quant, "--prompt=300", "--context=300")
     with pumice.llm.load(folder, quant, npu) as model:
         assert facts["weight_bytes"] == model.weight_bytes
-        ids, runner = models.random_ids(301), runner_of(model)
+        ids, runner = models.random_ids(301), engine_of(model)
         for phase, count in (("prefill", 300), ("decode", 301)):
             before = npu.stats
             getattr(runner, phase)(ids[:count])
             counted = (npu.stats.tasks - before.tasks, npu.stats.submits - before.submits)
             assert (facts[phase]["tasks"], facts[phase]["submits"]) == counted
+
+
+@pytest.mark.parametrize("quant", ["w8a8", "f16"])
+def test_so_has_a_plan_for_several_sequences(plan, tmp_path, quant):
+    folder = models.save_tiny_model(tmp_path)
+    one, six = (plan(folder, "--quant", quant, "--context=9", "--sequences", n) for n in "16")
+    assert 1.5 < six["decode"]["tokens_per_second"] / one["decode"]["tokens_per_second"] < 6
+    assert six["memory_bytes"] > one["memory_bytes"]
+    with pumice.llm.load(folder, quant, "emulator") as model:
+        runner, counted = engine_of(model).runner, []
+
+        def run(parts, run=runner.run):
+            before, results, after = model.device.stats, run(parts), model.device.stats
+            if len(parts) == 6:
+                counted.append((after.tasks - before.tasks, after.submits - before.submits))
+            return results
+
+        runner.run = run
+        model.generate_batch([[n] for n in range(6)], 9, ignore_eos=True, draft=None)
+    assert set(counted) == {(six["decode"]["tasks"], six["decode"]["submits"])}
 
 
 @pytest.mark.parametrize(

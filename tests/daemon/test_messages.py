@@ -101,6 +101,7 @@ def use_everything(device):
 
     functions = device.compile(layer), device.compile(integers, "npu"), device.compile(floats)
     states.grow(1)
+    states.copy(0, 0)
     states.point_at([Entry(0, 4, [0])])
     with cache.appending(4):
         functions[0](x, random((4, 16)))

@@ -8,7 +8,7 @@ from support.numbers import random
 import pumice
 from pumice import ops
 from pumice.llm import load
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -37,7 +37,7 @@ def test_a_model_gives_the_same_bits_in_one_round_trip_a_token(daemon, shared, k
     got = answers(model)
     assert got[0] == tokens and np.array_equal(got[1], logits)
 
-    runner = runner_of(model)
+    runner = engine_of(model)
     runner.prefill(IDS[:30])
     runner.decode(IDS[:31])
     before = daemon.status()["clients"][0]["requests"]

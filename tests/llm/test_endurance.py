@@ -15,7 +15,7 @@ from pumice.compiler import timing
 from pumice.compiler.target import Target
 from pumice.driver.discovery import open_driver
 from pumice.llm import load
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 from pumice.runtime.opening import device_on, emulated_machine
 
 HYBRID = {
@@ -48,7 +48,7 @@ def test_a_fault_at_any_job_of_a_prefill_or_a_decoding_step_changes_no_bit(drive
         # By its own timings rocket would leave decoding to the CPU.
         target = Target(driver, (0, 1), fitted=timing.profile("rknpu"))
         with device_on(open_driver(machine, None, (0, 1)), machine, target) as npu:
-            runner = runner_of(load(either, device=npu))
+            runner = engine_of(load(either, device=npu))
             step = runner.decode if size == 1 else lambda ids: runner.prefill(ids)[0]
             runner.prefill(ids[:8])
             (jobs,) = events(machine, lambda: step(ids[: 8 + size]), "timeouts").values()
@@ -74,8 +74,8 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
     """The control: a recurrent state that is updated in place takes its tokens in twice."""
     folder = save_tiny_model(tmp_path, "qwen3_5_text", **HYBRID)
     with pumice.open("emulator") as npu:
-        runner, ids = runner_of(load(folder, device=npu)), random_ids(9)
-        pool, executor = runner._pool._held, npu._context.backend.executor
+        runner, ids = engine_of(load(folder, device=npu)), random_ids(9)
+        pool, executor = runner.runner.pool._held, npu._context.backend.executor
 
         def in_place(*arguments, run=executor.run):
             if pool.batch[0].rows == 1 and arguments[1:]:
@@ -84,7 +84,7 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
             run(*arguments)
 
         def decoded(faults):
-            runner._keep(0)
+            runner.forget()
             runner.prefill(ids[:8])
             arm(npu._machine, "timeouts", after=4, count=faults)
             return runner.decode(ids)
@@ -105,7 +105,7 @@ def test_memory_stays_flat_over_many_calls(device, count, tiny):
         on_device = model.device._machine.counters.bytes_allocated
         return np.array([tracemalloc.get_traced_memory()[0], on_device, resident_bytes()])
 
-    with load(tiny, device=device) as model:
+    with load(tiny, device=device, cache_bytes=1 << 20) as model:
         calls(range(32), len)
         tracemalloc.start()
         try:

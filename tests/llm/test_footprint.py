@@ -7,7 +7,7 @@ import pumice
 from pumice.driver.linux import LinuxSystem
 from pumice.llm import footprint, load
 from pumice.llm.folder import open_folder
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 from pumice.runtime.memory import available_memory
 
 MEMINFO = {"/proc/meminfo": "MemTotal: 8000 kB\nMemFree: 1 kB\nMemAvailable:    4000 kB\n"}
@@ -96,7 +96,7 @@ def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
 def test_the_embedding_counts_as_it_is_stored(folder):
     wide = footprint.needed_memory(open_folder(folder), "w8a8")
     edit_tensors(folder, lambda tensors: tensors.update({k: v.half() for k, v in tensors.items()}))
-    held = runner_of(load(folder, device="cpu"))._network.embedding.table.nbytes
+    held = engine_of(load(folder, device="cpu")).runner.network.embedding.table.nbytes
     assert (
         wide - footprint.needed_memory(open_folder(folder), "w8a8") == held == VOCABULARY * 64 * 2
     )

@@ -14,8 +14,9 @@ from support.models import edit_json, edit_tensors, random_ids, save_tiny_model
 
 from pumice.errors import ContextOverflowError, DeviceError, ModelError
 from pumice.llm import load
+from pumice.llm.engine.scheduler import chunk_sizes
+from pumice.llm.model import engine_of
 from pumice.llm.pack_cache import finish_writes
-from pumice.llm.runner import chunk_sizes
 
 PROMPT = random_ids(12)
 
@@ -91,11 +92,12 @@ def test_non_finite_logits_leave_the_next_request_unharmed(quant, folder, npu):
 
 
 def test_a_failed_submit_ends_the_answer_with_one_error(tiny, npu):
-    model = load(tiny, device=npu)
+    model = load(tiny, device=npu, cache_bytes=0)
     expected = answer(model)
     generation = model.generate(PROMPT, 8, ignore_eos=True)
     ids = [next(generation).id, next(generation).id]
-    # Decoding may be placed on the CPU. After another request, the answer needs the NPU again.
+    # Decoding may be placed on the CPU. Once another request has taken its page, the answer needs
+    # the NPU again.
     answer(model, [5], count=1)
     npu._machine.faults.wedged = True
     with pytest.raises(DeviceError):
@@ -137,6 +139,7 @@ def test_an_answer_does_not_depend_on_how_much_of_its_prompt_was_cached(quant, t
     model = load(tiny, quant, npu)
     expected = answer(model, ids, temperature=1, seed=0)
     for shared in [1, 100, 256, 299]:
+        engine_of(model).forget()
         answer(model, ids[:shared] + [2] * 5, count=2)
         generation = model.generate(ids, 8, temperature=1, seed=0, ignore_eos=True)
         assert [token.id for token in generation] == expected

@@ -13,7 +13,7 @@ from pumice.llm import load
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.prediction import predict
 from pumice.llm.measure.quality import measure_quality, reference_logits
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 from pumice.llm.packer import write_pack
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import EMBEDDING, Block, DecoderConfig
@@ -62,7 +62,7 @@ def test_a_new_architecture_needs_only_its_config_and_a_row(tmp_path, monkeypatc
     with load(tmp_path / "model.pumice", device="emulator") as model:
         assert models.relative_error(model.logits(IDS), reference_logits(folder, IDS)) < 4e-3
         before = model.device.stats.tasks
-        runner_of(model).decode([*IDS, 3])
+        engine_of(model).decode([*IDS, 3])
         plan = predict(folder.config, "f16", Target("rknpu", (0, 1, 2), 0), 12, 12)
         assert plan.decode.tasks == model.device.stats.tasks - before
         assert plan.weight_bytes == model.weight_bytes

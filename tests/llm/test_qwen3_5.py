@@ -13,12 +13,12 @@ from support.models import edit_json, logits_of, relative_error
 from pumice.compiler.target import Target
 from pumice.errors import ModelError
 from pumice.llm import load
+from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.prediction import predict
 from pumice.llm.measure.quality import reference_logits
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 from pumice.models import read_config
-from pumice.nn import recurrence
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -108,11 +108,11 @@ def test_the_text_part_of_the_multimodal_model(tied, tmp_path):
 
 
 def prefill(model, ids, progress=None):
-    return runner_of(model).prefill(ids, progress)
+    return engine_of(model).prefill(ids, progress)
 
 
 def fresh(model, ids):
-    model.logits([])
+    engine_of(model).forget()
     logits, reused = prefill(model, ids)
     assert reused == 0
     return logits
@@ -132,7 +132,7 @@ def test_a_turn_goes_on_from_where_the_template_dropped_the_thinking(hybrid, npu
     logits, reused = prefill(model, prompt)
     assert reused == lengths[-1]
     assert np.array_equal(logits, fresh(model, prompt))
-    model.logits([])
+    engine_of(model).forget()
     assert [
         token.id for token in model.chat(messages[:-1], max_new_tokens=5, ignore_eos=True)
     ] == ids
@@ -142,23 +142,23 @@ def test_prompts_reuse_the_latest_snapshot_before_they_part(hybrid):
     model = load(hybrid, device="emulator")
     prompts = [IDS[:30], IDS[:30], IDS[:50], [*IDS[:40], 5, 6], [*IDS[:40], 7, 8], IDS[:9], IDS[:1]]
     results = [prefill(model, prompt) for prompt in prompts]
-    assert [reused for _, reused in results] == [0, 29, 30, 29, 40, 0, 0]
+    assert [reused for _, reused in results] == [0, 29, 30, 30, 40, 0, 0]
     for prompt, (logits, _) in zip(prompts, results, strict=True):
         assert np.array_equal(logits, fresh(model, prompt))
 
 
 def test_snapshots_are_bounded(hybrid):
-    model, lengths = load(hybrid, device="cpu"), range(5, 75, 10)
-    for length in lengths:
+    model = load(hybrid, device="cpu", cache_bytes=0)
+    for length in range(5, 75, 10):
         prefill(model, IDS[:length])
-    oldest = lengths[-recurrence.SNAPSHOTS]
-    assert prefill(model, IDS[:oldest])[1] == oldest - 1
-    assert prefill(model, IDS[: oldest - 1])[1] == 0
+    assert len(engine_of(model).runner.pool._held._slots) == FEWEST_STATES
+    assert prefill(model, IDS[:65])[1] == 64
+    assert prefill(model, IDS[:35])[1] == 0
 
 
 def test_a_run_that_fails_after_its_last_layer_leaves_the_state_alone(hybrid, monkeypatch):
     model = load(hybrid, device="emulator")
-    expected, runner = fresh(model, IDS), runner_of(model)
+    expected, runner = fresh(model, IDS), engine_of(model).runner
     fresh(model, IDS[:30])
 
     def failing(*arguments, body=runner._body):
@@ -178,7 +178,7 @@ def test_a_token_is_one_program(hybrid, monkeypatch):
     executor = model.device._context.backend.executor
     monkeypatch.setattr(executor, "run", lambda *given, run=executor.run: runs.append(run(*given)))
     for length in range(71, 76):
-        runner_of(model).decode(IDS[:length])
+        engine_of(model).decode(IDS[:length])
     assert len(runs) == 5
 
 
@@ -188,7 +188,7 @@ def test_the_plan_counts_both_kinds_of_layer(hybrid):
     model = load(hybrid, device="emulator")
     prefill(model, IDS)
     before = model.device.stats.tasks
-    runner_of(model).decode([*IDS, 3])
+    engine_of(model).decode([*IDS, 3])
     assert plan.decode.tasks == model.device.stats.tasks - before > 0
     assert plan.weight_bytes == pytest.approx(model.weight_bytes, rel=0.1)
     assert plan.kv_bytes_per_token == 2 * 2 * (2 * 2 * 32 + 8)

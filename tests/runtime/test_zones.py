@@ -71,9 +71,9 @@ def test_a_model_in_three_windows_gives_the_logits_that_it_gives_in_one(folder, 
         assert not np.array_equal(model.logits(ids[::-1]), logits)
         assert small.stats.npu_macs > 20 * 10**7
 
-        model._runner.decode([*ids[::-1], 5])
+        model._engine.decode([*ids[::-1], 5])
         before = small._machine.counters
-        model._runner.decode([*ids[::-1], 5, 6])
+        model._engine.decode([*ids[::-1], 5, 6])
         after = small._machine.counters
         switches = after.domain_switches - before.domain_switches
         assert after.submits > before.submits or driver == "rocket"  # whose clock is slow

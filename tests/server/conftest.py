@@ -47,7 +47,7 @@ def tool_user(tiny_llama, tmp_path_factory):
 def scripted(tool_user):
     with load(tool_user, device="cpu") as model:
         script = Script(model)
-        with in_thread(model, max_queue=2) as client:
+        with in_thread(model, max_queue=2, parallel=1) as client:
             yield client, script
 
 
@@ -62,4 +62,4 @@ def script(scripted):
     script.prompts.clear()
     yield script
     script.say("hi")
-    script.step = lambda kind: None
+    script.before = lambda kind: None

@@ -19,8 +19,8 @@ from pumice.llm.server import listener
 
 SLOW = """
 import time
-from pumice.llm.runner import Runner
-Runner.decode = lambda *arguments, decode=Runner.decode: time.sleep(0.05) or decode(*arguments)
+from pumice.llm.engine.runner import Runner
+Runner.run = lambda *arguments, run=Runner.run: time.sleep(0.05) or run(*arguments)
 """
 # uvicorn prefers this parser when it can import it.
 OTHER_PARSER = "import sys, types; sys.modules['httptools'] = types.ModuleType('httptools')"

@@ -10,7 +10,7 @@ from support.serving import HELLO, PATIENCE, in_thread, whole
 
 from pumice.errors import DeviceError
 from pumice.llm import load
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 from pumice.llm.server import worker
 from pumice.llm.server.engine import Engine
 
@@ -41,9 +41,9 @@ def has_read(monkeypatch):
 
 
 @pytest.mark.parametrize("config", [{}, RECURRENT], ids=["attention", "recurrent"])
-@pytest.mark.parametrize(("name", "grain"), [("emulator", 1), ("cpu", 64)])
+@pytest.mark.parametrize("name", ["emulator", "cpu"])
 def test_the_next_turn_computes_only_what_is_new(
-    name, grain, config, has_read, tmp_path, one_torch_thread
+    name, config, has_read, tmp_path, one_torch_thread
 ):
     options = {"max_tokens": 70, "extra_body": {"ignore_eos": True}}
     with load(models.save_tiny_model(tmp_path, **config), "f16", name) as model:
@@ -53,17 +53,16 @@ def test_the_next_turn_computes_only_what_is_new(
             assert has_read.wait(PATIENCE)
             messages = [*HELLO, said, {"role": "user", "content": "7"}]
             warm = client.chat(messages, **options)
-            old = (warm.usage.prompt_tokens - new) // grain * grain
+            old = warm.usage.prompt_tokens - new
             assert warm.usage.prompt_tokens_details.cached_tokens == old >= 64
-            client.complete([5], max_tokens=1)
-            cold = client.chat(messages, **options)
+            cold = client.chat(messages, user="another", **options)
             assert cold.usage.prompt_tokens_details.cached_tokens == 0
             assert whole(cold) == whole(warm)
 
 
 def test_after_a_call_it_expects_the_result(client, script, monkeypatch):
     read = []
-    monkeypatch.setattr(script, "read_ahead", lambda ids, progress: read.append(ids))
+    monkeypatch.setattr(script, "read_ahead", lambda ids, owner, progress: read.append(ids))
     script.say('<think>Hm.</think>Wait.<tool_call>{"name": "now"}</tool_call>')
     said = client.chat(tools=TOOLS).choices[0].message
     wait_until(lambda: read)
@@ -81,7 +80,7 @@ def test_it_waits_for_a_quiet_moment(has_read, tiny_llama, monkeypatch):
 
 
 def test_it_gives_way_to_a_request(client, script, monkeypatch, caplog):
-    def read_ahead(ids, progress):
+    def read_ahead(ids, owner, progress):
         started.set()
         wait_until(lambda: progress(0, 1))
 
@@ -95,7 +94,7 @@ def test_it_gives_way_to_a_request(client, script, monkeypatch, caplog):
 
 @pytest.mark.parametrize("failure", [DeviceError("the job timed out"), KeyError("a bug")])
 def test_its_failure_costs_the_next_request_nothing(failure, client, script, monkeypatch):
-    def read_ahead(ids, progress):
+    def read_ahead(ids, owner, progress):
         failed.set()
         raise failure
 
@@ -120,4 +119,4 @@ def test_nothing_is_read_if_no_turn_can_follow(template, words, has_read, tiny_l
     with load(folder, device="emulator") as model, in_thread(model) as client:
         answer = client.chat([{"role": "user", "content": words}], max_tokens=2)
         assert has_read.wait(PATIENCE)
-        assert runner_of(model)._prefilled == answer.usage.prompt_tokens
+        assert engine_of(model).prefixes.kept[-1].length == answer.usage.prompt_tokens

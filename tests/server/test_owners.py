@@ -9,13 +9,14 @@ from support import models
 from support.serving import COMPLETIONS, PATIENCE, in_thread
 
 from pumice.llm import load
-from pumice.llm.model import runner_of
+from pumice.llm.engine.sequence import Sequence
+from pumice.llm.model import engine_of
 
 PROMPT = list(range(5, 25))
 
 
 @pytest.fixture(scope="module")
-def cached(tiny_llama):
+def served(tiny_llama):
     """Asks, and gives the number of tokens that were reused."""
 
     def ask(address="127.0.0.1", headers=None, prompt=PROMPT, **fields):
@@ -27,7 +28,13 @@ def cached(tiny_llama):
         return usage and usage["prompt_tokens_details"]["cached_tokens"]
 
     with load(tiny_llama, device="emulator") as model, in_thread(model, allowed=["*"]) as client:
-        yield ask
+        yield ask, engine_of(model)
+
+
+@pytest.fixture
+def cached(served):
+    served[1].forget()
+    return served[0]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def cached(tiny_llama):
 )
 def test_only_the_same_owner_reuses_a_prompt(other, cached):
     cached()
-    assert [cached(), cached(**other), cached(**other), cached()] == [19, 0, 19, 0]
+    assert [cached(), cached(**other), cached(**other), cached()] == [19, 0, 19, 19]
 
 
 def test_no_claim_stands_in_for_the_address(cached):
@@ -62,11 +69,9 @@ def test_snapshots_and_what_was_read_ahead_have_an_owner_too(tmp_path, one_torch
     kinds = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
     folder = models.save_tiny_model(tmp_path, "qwen3_5_text", linear_num_value_heads=2, **kinds)
     with load(folder, "f16", "emulator") as model:
-        runner, reused = runner_of(model), []
-        runner.make_repeatable()
-        for asker in ("first", "second"):
-            runner.owner = "first"
-            runner.read_ahead(PROMPT, lambda *_: None)
-            runner.owner = asker
-            reused.append(runner.prefill([*PROMPT, 7])[1])
-        assert reused == [len(PROMPT), 0]
+        engine = engine_of(model)
+        engine.read_ahead(PROMPT, "first", lambda *_: None)
+        asked = [Sequence([*PROMPT, 7], 21, 1, owner=owner) for owner in ("second", "first")]
+        for sequence in asked:
+            engine.finish(sequence)
+        assert [sequence.cached_tokens for sequence in asked] == [0, len(PROMPT)]

@@ -1,5 +1,6 @@
 """Waiting, cancelling, and failures in mid-answer."""
 
+import json
 import tempfile
 import threading
 from contextlib import ExitStack, closing
@@ -13,7 +14,8 @@ from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process, in_t
 
 from pumice.errors import DeviceError, ModelError
 from pumice.llm import load
-from pumice.llm.runner import Runner
+from pumice.llm.engine.runner import Runner
+from pumice.llm.model import engine_of
 from pumice.llm.server.worker import Worker
 
 
@@ -24,7 +26,7 @@ class Pause:
         self.steps = 0
         self.over = threading.Event()
         self._kind = kind
-        script.step = self._step
+        script.before = self._step
 
     def _step(self, kind):
         if kind == self._kind:
@@ -77,6 +79,29 @@ def test_a_disconnect_cancels_at_the_next_step(kind, stream, client, script, mon
     assert pause.steps >= 5
 
 
+def test_a_second_client_does_not_wait_for_the_first_ones_answer(tiny_llama):
+    long = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    with load(tiny_llama, device="emulator") as model, in_thread(model) as client:
+        expected = client.complete([6], max_tokens=3).choices
+        runner, gate, sizes = engine_of(model).runner, threading.Event(), []
+
+        def run(parts, run=runner.run):
+            sizes.append(len(parts))
+            if len(sizes) == 5:
+                assert gate.wait(PATIENCE)
+            return run(parts)
+
+        runner.run = run
+        with closing(client.begin(COMPLETIONS, long)) as first:
+            assert first.getresponse().status == 200
+            with closing(client.begin(COMPLETIONS, {"prompt": [6], "max_tokens": 3})) as second:
+                wait_until(lambda: client.server._worker.load == 2)
+                assert client.health()["waiting"] == 0
+                gate.set()
+                assert json.load(second.getresponse())["choices"][0]["text"] == expected[0].text
+            assert 2 in sizes[5:9]
+
+
 def test_a_client_that_leaves_in_mid_body_is_no_error(client, script, caplog):
     with client.connect() as connection:
         connection.sendall(
@@ -95,7 +120,7 @@ def test_an_error_has_its_status_before_the_first_token_and_is_an_event_after(
             if kind == wanted:
                 raise failure
 
-        script.step = step
+        script.before = step
 
     script.say("12")
     for kind, stream in (("prefill", False), ("prefill", True), ("decode", False)):
@@ -143,15 +168,16 @@ def test_health_fails_while_the_model_does_though_the_device_works(client, scrip
     def fail(kind):
         raise ModelError("non-finite logits")
 
-    script.step = fail
+    script.before = fail
     assert client.send(CHAT, {"messages": HELLO})[0] == 503
     assert client.health()["error"]["message"] == "non-finite logits"
-    script.step = lambda kind: None
+    script.before = lambda kind: None
     wait_until(lambda: client.health()["status"] == "ok")
 
 
 def test_health_knows_of_damaged_weights_before_any_request(tiny_llama, monkeypatch):
-    monkeypatch.setattr(Runner, "_run", lambda *given, run=Runner._run: run(*given) * np.nan)
+    run = Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *given: [x * np.nan for x in run(*given)])
     with load(tiny_llama, device="cpu") as model, in_thread(model, api_key="key") as client:
         status, body = client.send("/health", method="GET", headers={"Authorization": "Bearer key"})
         assert status == 503 and "non-finite" in body["error"]["message"]

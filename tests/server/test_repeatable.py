@@ -6,22 +6,24 @@ from support import models
 from support.serving import HELLO, in_thread
 
 from pumice.llm import load
-from pumice.llm.model import runner_of
+from pumice.llm.engine.sequence import Sequence
+from pumice.llm.model import engine_of
 
 
-def later_turn_is_exact(model):
+def later_turn_is_exact(model, is_exact=True):
     """Whether logits after earlier prompts and decoded tokens equal those from an empty cache."""
-    runner, ids = runner_of(model), models.random_ids(300)
-    runner._keep(0)
+    runner, ids = engine_of(model), models.random_ids(300)
+    runner.forget()
     fresh = runner.prefill(ids)[0]
     exact = True
     for prefilled, decoded in ((1, 3), (70, 9), (129, 0), (255, 4), (298, 1), (299, 0)):
+        runner.forget()
         runner.prefill([*ids[: prefilled - 1], 2, 2])
         runner.prefill(ids[:prefilled])
         for count in range(prefilled + 1, prefilled + decoded + 1):
             runner.decode(ids[:count])
-        logits, reused = runner.prefill(ids)
-        assert reused >= prefilled - 64
+        logits, reused = runner._logits_after(Sequence(list(ids), 300, 1, is_exact=is_exact))
+        assert reused >= prefilled
         exact &= np.array_equal(logits, fresh)
     return exact
 
@@ -30,9 +32,8 @@ def later_turn_is_exact(model):
 @pytest.mark.parametrize("name", [*models.EMULATORS, "cpu"])
 def test_logits_do_not_depend_on_earlier_requests(name, quant, tiny_llama):
     with load(tiny_llama, quant, name) as model:
-        # The control. So small a model hides the CPU's differences, and int8 most others.
-        assert quant == "w8a8" or name == "cpu" or not later_turn_is_exact(model)
-        runner_of(model).make_repeatable()
+        # The control reuses decoded tokens. In so small a model, int8 hides most differences.
+        assert quant == "w8a8" or name == "cpu" or not later_turn_is_exact(model, False)
         assert later_turn_is_exact(model)
 
 
@@ -41,8 +42,7 @@ def test_logits_do_not_depend_on_earlier_requests(name, quant, tiny_llama):
 @pytest.mark.parametrize("name", [*models.EMULATORS, "cpu"])
 def test_nor_do_those_of_a_real_model(name, quant):
     with load(models.SMOLLM2, quant, name) as model:
-        assert not later_turn_is_exact(model)
-        runner_of(model).make_repeatable()
+        assert not later_turn_is_exact(model, False)
         assert later_turn_is_exact(model)
 
 
@@ -51,7 +51,6 @@ def test_nor_do_those_of_a_recurrent_model(name, tmp_path, one_torch_thread):
     kinds = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
     folder = models.save_tiny_model(tmp_path, "qwen3_5_text", linear_num_value_heads=2, **kinds)
     with load(folder, "f16", name) as model:
-        runner_of(model).make_repeatable()
         assert later_turn_is_exact(model)
 
 

@@ -62,7 +62,7 @@ def test_headers_have_a_time_limit(sent, client, monkeypatch):
 
 def test_a_slow_answer_has_none(client, script, monkeypatch):
     monkeypatch.setattr(connections, "_HEADER_SECONDS", 0.5)
-    script.step = lambda kind: kind == "prefill" and time.sleep(0.7)
+    script.before = lambda kind: kind == "prefill" and time.sleep(0.7)
     assert client.send(CHAT, {"messages": HELLO})[0] == 200
 
 

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, nullcontext
 import numpy as np
 import openai
 
+from pumice.llm.engine import engine
 from pumice.llm.server.engine import Engine
 from pumice.llm.server.keeper import Keeper
 from pumice.llm.server.lifetime import Server
@@ -91,13 +92,14 @@ def whole(answer):
 
 
 @contextmanager
-def in_thread(model, api_key=None, max_queue=32, allowed=()):
+def in_thread(model, api_key=None, max_queue=32, allowed=(), parallel=16):
     ready = threading.Event()
     keeper = Keeper(lambda: nullcontext(Engine(model, model._folder)))
     settings = {"api_key": api_key, "origins": Origins(allowed), "max_queue": max_queue}
     with keeper, listen("127.0.0.1", 0) as listener:
-        server = Server(keeper, "org/tiny", ready=ready.set, **settings)
+        server = Server(keeper, "org/tiny", parallel=parallel, ready=ready.set, **settings)
         client = Client(listener.getsockname()[1])
+        client.server = server
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -136,20 +138,21 @@ def in_process(model, *flags, prelude="", env=None):
             process.kill()
 
 
-class Script:
+class Script(engine.Engine):
     """Takes the place of a model's network, behind its real template, tokenizer and sampler.
 
-    `step(kind)` is called before each chunk of the prompt and each decoded token.
+    `before(kind)` is called before each chunk of the prompt and each decoding run.
     """
-
-    is_recurrent = False
 
     def __init__(self, model):
         self._tokenizer = model._folder.tokenizer
         self.prompts = []
-        self.step = lambda kind: None
+        self.before = lambda kind: None
         self.say("hi")
-        model._runner = self
+        runner = model._engine.runner
+        runner.run, runner.widths = self._logits, (16, 1)
+        super().__init__(runner, 1 << 26)
+        model._engine = self
 
     def say(self, text):
         self._ids = [*self._tokenizer.encode_rendered(text), models.END]
@@ -159,27 +162,20 @@ class Script:
         """The last one, with its control tokens."""
         return self._tokenizer._backend.decode(self.prompts[-1], skip_special_tokens=False)
 
-    def make_repeatable(self):
-        pass
-
     def check(self):
-        self.step("check")
+        self.before("check")
 
-    def read_ahead(self, ids, progress):
+    def read_ahead(self, ids, owner, progress):
         pass
 
-    def prefill(self, ids, progress, lasting):
-        self.prompts.append(list(ids))
-        for done in range(0, len(ids), 256):
-            progress(done, len(ids))
-            self.step("prefill")
-        return self._logits(ids), 0
+    def follow(self, sequence, progress):
+        self.prompts.append(list(sequence.ids))
+        sequence.owner = object()
+        yield from super().follow(sequence, progress)
 
-    def decode(self, ids):
-        self.step("decode")
-        return self._logits(ids)
-
-    def _logits(self, ids):
-        logits = np.zeros(models.VOCABULARY, np.float32)
-        logits[self._ids[len(ids) - len(self.prompts[-1])]] = 100
-        return logits
+    def _logits(self, parts):
+        self.before("prefill" if parts[0].entry.is_prompt else "decode")
+        results = [np.zeros((part.wanted, models.VOCABULARY), np.float32) for part in parts]
+        for logits, (sequence, *_) in zip(results, parts, strict=True):
+            logits[:, self._ids[len(sequence.ids) - sequence.prompt]] = 100
+        return results

@@ -6,6 +6,7 @@ Text goes out through `print`, so nothing that a user or a model wrote is ever r
 import io
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -32,6 +33,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 _UsageError: Any = next(
     base for base in typer.BadParameter.__mro__ if base.__name__ == "UsageError"
 )
+
+
+def parse_size(option: str, size: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", size.strip(), re.I | re.A)
+    number = int(float(found[1]) * 1024 ** " KMGT".index(found[2].upper() or " ")) if found else 0
+    if not 1 << 20 <= number <= 1 << 44:
+        raise ValueError(f"{option} is a size from 1M to 16T, such as 2G, not {size!r}")
+    return number
 
 
 def note(message: str) -> None:

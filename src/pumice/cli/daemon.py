@@ -1,30 +1,23 @@
 """`pumice daemon`: one process that drives the NPU for all the others."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pumice.cli.common import note
+from pumice.cli.common import note, parse_size
 
 SocketOption = Annotated[
     Path | None,
     typer.Option("--socket", metavar="PATH", help="Default: $PUMICE_SOCKET, else this user's own."),
 ]
 
-_SMALLEST_MEMORY = 1 << 20
-
 
 def _bytes(size: str | None) -> int:
     if size is None:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", size.strip(), re.I | re.A)
-    number = int(float(found[1]) * 1024 ** " KMGT".index(found[2].upper() or " ")) if found else 0
-    if not _SMALLEST_MEMORY <= number <= 1 << 44:
-        raise ValueError(f"--client-memory is a size from 1M to 16T, such as 2G, not {size!r}")
-    return number
+    return parse_size("--client-memory", size)
 
 
 def command(

@@ -114,10 +114,11 @@ def loaded(
     adapter: str | None = None,
     *,
     warm: bool = True,
+    cache_bytes: int | None = None,
 ) -> Iterator[tuple["Model", "Folder"]]:
     """Loads a model, and says what runs where. `warm` compiles decoding before it is needed."""
     from pumice.llm.folder import open_folder
-    from pumice.llm.model import Model, origin_of, runner_of
+    from pumice.llm.model import Model, engine_of, origin_of
     from pumice.llm.pack_cache import finish_writes
     from pumice.llm.packs.matrices import check_quant
     from pumice.runtime.opening import open_device
@@ -126,7 +127,7 @@ def loaded(
     with open_device(device) as npu:
         folder = open_folder(name, adapter, wait=False)
         with ProgressBar("Loading weights") as progress:
-            model = Model(folder, quant, npu, progress)
+            model = Model(folder, quant, npu, progress, cache_bytes)
         folder, cached = origin_of(model)
         title = name if adapter is None else f"{name} with {adapter}"
         size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if cached else ''}"
@@ -134,7 +135,7 @@ def loaded(
         note_expansion(folder, model.quant)
         if warm:
             before = npu.stats.npu_macs
-            runner_of(model).warm_up()
+            engine_of(model).warm_up()
             _note_placement(model, before)
         yield model, folder
     finish_writes()

@@ -31,6 +31,10 @@ def command(
     quant: subjects.QuantOption = None,
     prompt: subjects.PromptOption = None,
     context: subjects.ContextOption = None,
+    sequences: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=16, help="Decode so many at once. Default: 1."),
+    ] = None,
     cores: subjects.CoresOption = None,
     driver: Annotated[
         str | None, typer.Option(metavar="rknpu|rocket", help="Default: rknpu.")
@@ -53,9 +57,9 @@ def command(
     facts |= {"mhz": target.profile.mhz, "cores": len(target.cores), "refit": bool(target.fitted)}
     if subjects.is_model(words):
         subjects.refuse_options("a model", dtype=dtype, tile=tile, layout=layout)
-        facts |= _model(target, words[0], quant, prompt, context)
+        facts |= _model(target, words[0], quant, prompt, context, sequences or 1)
     else:
-        subjects.refuse_options("a matmul", prompt=prompt, context=context)
+        subjects.refuse_options("a matmul", prompt=prompt, context=context, sequences=sequences)
         facts |= _matmul(target, subjects.sizes(words, "M K N"), dtype, quant, tile, layout)
     if as_json:
         print_json(facts)
@@ -155,7 +159,12 @@ def _print_matmul(facts: dict[str, Any]) -> None:
 
 
 def _model(
-    target: "Target", name: str, quant: str | None, prompt: int | None, context: int | None
+    target: "Target",
+    name: str,
+    quant: str | None,
+    prompt: int | None,
+    context: int | None,
+    sequences: int,
 ) -> dict[str, Any]:
     from pumice.llm.folder import read_outline
     from pumice.llm.measure.prediction import predict
@@ -167,7 +176,7 @@ def _model(
     if max(config.vocab_size, *widths) > subjects.MAX_SIDE:
         raise ValueError(f"{name} has a matrix side beyond {subjects.MAX_SIDE}: check config.json")
     lengths = subjects.lengths(prompt, context, config.context_length, 1)
-    prediction = predict(config, quant, target, *lengths)
+    prediction = predict(config, quant, target, *lengths, sequences)
     return {"model": name, "quant": quant} | dataclasses.asdict(prediction)
 
 
@@ -188,9 +197,11 @@ def _print_model(facts: dict[str, Any]) -> None:
     else:
         longest = facts["longest_context"]
         print(f"fits     no: the KV cache's window of {reach} holds {longest} tokens")
+    sequences = facts["decode"]["tokens"]
+    several = f" in each of {sequences} sequences, in total" if sequences > 1 else ""
     for name, what in (
         ("prefill", f"a prompt of {facts['prefill']['tokens']}"),
-        ("decode", f"a context of {facts['decode']['context']}"),
+        ("decode", f"a context of {facts['decode']['context']}{several}"),
     ):
         speed = facts[name]
         print(

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pumice.cli import models
-from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+from pumice.cli.common import DeviceOption, JsonOption, note, parse_size, print_json
 from pumice.errors import PumiceError
 
 
@@ -36,6 +36,16 @@ def command(
             help="Let web pages from here in, such as http://localhost:3000. May repeat.",
         ),
     ] = None,
+    parallel: Annotated[
+        int,
+        typer.Option("--parallel", metavar="N", min=1, max=16, help="Requests answered at once."),
+    ] = 16,
+    cache_memory: Annotated[
+        str | None,
+        typer.Option(
+            "--cache-memory", metavar="SIZE", help="For running and cached prompts, such as 2G."
+        ),
+    ] = None,
     max_queue: Annotated[
         int,
         typer.Option("--max-queue", metavar="N", min=0, help="Requests that may wait their turn."),
@@ -56,6 +66,7 @@ def command(
             )
     if api_key is not None and not (api_key and all("!" <= each <= "~" for each in api_key)):
         raise ValueError("--api-key must be printable ASCII, with no spaces, and not empty.")
+    budget = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
     from pumice.llm.server.engine import Engine
     from pumice.llm.server.keeper import Keeper
     from pumice.llm.server.lifetime import Server
@@ -64,7 +75,7 @@ def command(
 
     @contextmanager
     def load() -> Iterator[Engine]:
-        with models.loaded(name, quant, device, adapter) as (model, folder):
+        with models.loaded(name, quant, device, adapter, cache_bytes=budget) as (model, folder):
             yield Engine(model, folder)
 
     origins = Origins(allow_origin or (), host)
@@ -83,7 +94,13 @@ def command(
             logging.basicConfig(format="%(message)s")
             logging.getLogger("pumice.serve").setLevel(logging.INFO)
             server = Server(
-                keeper, name, api_key=api_key, origins=origins, max_queue=max_queue, ready=ready
+                keeper,
+                name,
+                api_key=api_key,
+                origins=origins,
+                parallel=parallel,
+                max_queue=max_queue,
+                ready=ready,
             )
             # The server takes Ctrl-C while it runs. Pressing again must not cut the cleanup short.
             signal.signal(signal.SIGINT, signal.SIG_IGN)

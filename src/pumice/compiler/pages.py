@@ -21,6 +21,7 @@ import numpy as np
 from pumice.compiler.backend import HOST, Backend
 from pumice.driver.base import Buffer, Role
 from pumice.errors import OutOfMemoryError
+from pumice.host.call import Call
 from pumice.host.sizes import round_up
 from pumice.host.types import Array
 
@@ -104,6 +105,11 @@ class PagePool:
         """Adds pages of zeros until it has `count`."""
         while len(self.pages) < count:
             self.pages.append(Page(self))
+
+    def copy(self, source: int, target: int) -> None:
+        """Gives one page the tokens of another."""
+        tables = {"pages": self.pages[source].table, "out": self.pages[target].table}
+        Call("kv_copy", count=self.layers * self.heads, head_dim=self.head_dim, **tables).run()
 
     def lay_out(self) -> None:
         """Writes the batch as the kernels read it."""

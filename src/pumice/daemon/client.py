@@ -30,7 +30,7 @@ Reply = dict[str, Any] | None
 
 REQUESTS = (
     *("ping", "stats", "close", "free", "allocate", "write_weight", "read_weight"),
-    *("pool", "grow", "compile", "explain"),
+    *("pool", "grow", "copy", "compile", "explain"),
 )
 
 # Estimates of the Python objects behind each, which also bound how many there can be.
@@ -151,6 +151,12 @@ class Client:
             self._backend.zones.with_room(partial(pool.grow, len(pool.pages) + 1))
             self._holdings.by_number[handle].charge.add(beside, spent=True)
             self._pause()
+        return None
+
+    def copy(self, handle: Any, pages: Any) -> Reply:
+        pool = self._holdings.get(handle, PagePool)
+        source, target = fields.integers(pages, "a page", 0, len(pool.pages) - 1)
+        pool.copy(source, target)
         return None
 
     def compile(self, handle: Any, mailbox: Any, offset: Any, size: Any) -> Reply:

@@ -4,12 +4,12 @@ import numpy as np
 
 from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError
+from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import matrix_forms
 from pumice.llm.packs.pack import Pack
 from pumice.nn.decoder import EMBEDDING, DecoderConfig
 from pumice.nn.loader import Loader
-from pumice.nn.recurrence import STATES
 from pumice.runtime.device import Device, copies_held_by, memory_limit_of
 from pumice.runtime.memory import available_memory
 from pumice.runtime.packs.weights import packed_bytes
@@ -17,6 +17,8 @@ from pumice.runtime.packs.weights import packed_bytes
 # For programs, scratch and the first page of keys and values: about what the smallest models take.
 # A larger margin would refuse models that can run.
 _MARGIN_BYTES = 64 << 20
+
+_CACHE_BYTES = 1 << 30  # a quarter of the one window of addresses that must hold every page
 
 
 def needed_memory(folder: Folder, quant: str, copies: int = 1) -> int:
@@ -31,7 +33,18 @@ def weight_memory(folder: Folder, quant: str, copies: int = 1) -> int:
 
 def _device_memory(config: DecoderConfig, quant: str, copies: int = 1) -> int:
     forms = matrix_forms(config.tensors, quant, lambda name: np.dtype(np.float32))
-    return copies * packed_bytes(forms) + STATES * config.network(Loader()).geometry.state_size * 4
+    return (
+        copies * packed_bytes(forms)
+        + FEWEST_STATES * config.network(Loader()).geometry.state_size * 4
+    )
+
+
+def cache_budget(device: Device, weight_bytes: int) -> int:
+    """For a loaded model: a quarter of the memory that is left, up to a limit."""
+    if (limit := memory_limit_of(device)) is not None:
+        return min(_CACHE_BYTES, max(0, limit - weight_bytes) // 4)
+    found = available_memory(LinuxSystem())
+    return min(_CACHE_BYTES, found[0] // 4 // copies_held_by(device)) if found else _CACHE_BYTES
 
 
 def require_memory(folder: Folder, quant: str, device: Device) -> None:

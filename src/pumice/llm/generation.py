@@ -1,10 +1,12 @@
 """One answer: an iterator that computes each token when it is asked for."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Literal, NamedTuple
 
-from pumice.llm.runner import Progress, Runner
-from pumice.llm.sampling import Sampler
+from pumice.llm.engine.engine import Engine
+from pumice.llm.engine.scheduler import MOST_SEQUENCES
+from pumice.llm.engine.sequence import Progress, Sequence
 from pumice.llm.text.stream import TextStream
 
 
@@ -13,6 +15,16 @@ class Token(NamedTuple):
 
     id: int
     text: str
+
+
+class Answer(NamedTuple):
+    """A whole answer. Its other fields are those of a `Generation`."""
+
+    ids: list[int]
+    text: str
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
 
 
 class Generation(Iterator[Token]):
@@ -24,57 +36,53 @@ class Generation(Iterator[Token]):
     """
 
     def __init__(
-        self,
-        runner: Runner,
-        prompt: list[int],
-        *,
-        limit: int,
-        end_ids: Collection[int],
-        sampler: Sampler,
-        stream: TextStream,
-        progress: Progress | None,
-        lasting: int | None = None,
+        self, engine: Engine, sequence: Sequence, stream: TextStream, progress: Progress | None
     ) -> None:
-        self.prompt_tokens = len(prompt)
-        self.cached_tokens = 0
-        self._lasting = lasting
-        self._has_ended = False
-        self.finish_reason: Literal["stop", "length"] | None = None
-        ids = self._draw(runner, prompt, limit, sampler, progress)
-        self._tokens = self._spell(ids, end_ids, stream)
+        self.prompt_tokens = sequence.prompt
+        self._engine, self._sequence = engine, sequence
+        # The generator doesn't refer to this object, so dropping an answer cancels it at once.
+        self._ending = _Ending()
+        self._tokens = _spell(engine.follow(sequence, progress), sequence, stream, self._ending)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._sequence.cached_tokens or 0
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        return self._ending.reason
 
     def __next__(self) -> Token:
-        return next(self._tokens)
+        while (token := next(self._tokens)) is None:
+            try:
+                self._engine.step()
+            except BaseException:
+                self.close()
+                raise
+        return token
 
     def close(self) -> None:
         """Ends the answer early."""
         self._tokens.close()
 
-    def _draw(
-        self,
-        runner: Runner,
-        prompt: list[int],
-        limit: int,
-        sampler: Sampler,
-        progress: Progress | None,
-    ) -> Iterator[int]:
-        ids = list(prompt)
-        for index in range(limit):
-            if index == 0:
-                logits, self.cached_tokens = runner.prefill(ids, progress, self._lasting)
-            else:
-                logits = runner.decode(ids)
-            ids.append(sampler.draw(logits))
-            yield ids[-1]
 
-    def _spell(
-        self, ids: Iterator[int], end_ids: Collection[int], stream: TextStream
-    ) -> Generator[Token, None, None]:
-        # A token with text held back waits for the next, since it carries that text if it is last.
-        waiting = None
-        for token_id in ids:
-            if token_id in end_ids:
-                self._has_ended = True
+class _Ending:
+    reason: Literal["stop", "length"] | None = None
+    by_end_token = False
+
+
+def _spell(
+    ids: Generator[int | None, None, None], sequence: Sequence, stream: TextStream, ending: _Ending
+) -> Generator[Token | None, None, None]:
+    # A token with text held back waits for the next, since it carries that text if it is last.
+    waiting = None
+    with closing(ids):
+        for token_id in ids if sequence.limit else ():
+            if token_id is None:
+                yield None
+                continue
+            if token_id in sequence.end_ids:
+                ending.by_end_token = True
                 break
             if waiting:
                 yield waiting
@@ -84,12 +92,50 @@ class Generation(Iterator[Token]):
             if not stream.is_holding:
                 yield waiting
                 waiting = None
-        rest = stream.finish()
-        self.finish_reason = "stop" if self._has_ended or stream.stopped else "length"
-        if waiting:
-            yield Token(waiting.id, waiting.text + rest)
+    rest = stream.finish()
+    ending.reason = "stop" if ending.by_end_token or stream.stopped else "length"
+    if waiting:
+        yield Token(waiting.id, waiting.text + rest)
+
+
+def polled(generation: Generation, owner: object = None) -> Iterator[Token | None]:
+    """For a caller that steps the engine itself, for many answers: None asks it for a step.
+
+    The answer reuses only `owner`'s prompts.
+    """
+    generation._sequence.owner = owner
+    return generation._tokens
+
+
+def gathered(engine: Engine, generations: list[Generation]) -> list[Answer]:
+    """Computes answers side by side. As each ends, the next takes its place."""
+    tokens: dict[Generation, list[Token]] = {generation: [] for generation in generations}
+    waiting, running = generations[::-1], dict[Generation, Iterator[Token | None]]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < MOST_SEQUENCES:
+                generation = waiting.pop()
+                running[generation] = polled(generation)
+            for generation, source in list(running.items()):
+                tokens[generation] += iter(source.__next__, None)
+                if generation.finish_reason:
+                    del running[generation]
+            engine.step()
+    finally:
+        for generation in running:
+            generation.close()
+    return [
+        Answer(
+            [token.id for token in found],
+            "".join(token.text for token in found),
+            generation.finish_reason or "length",
+            generation.prompt_tokens,
+            generation.cached_tokens,
+        )
+        for generation, found in tokens.items()
+    ]
 
 
 def has_met_end_token(generation: Generation) -> bool:
     """Whether the model ended its answer itself, and wasn't cut off by a limit or a stop string."""
-    return generation._has_ended
+    return generation._ending.by_end_token

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
 from pumice.host.background import submit
+from pumice.llm.engine.sequence import Progress
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
 from pumice.llm.pack_cache import CacheEntry, cache_limit
 from pumice.llm.packs.matrices import matrix_forms, tiles_of
 from pumice.llm.packs.pack import Pack
-from pumice.llm.runner import Progress
 from pumice.nn.decoder import Decoder
 from pumice.nn.loader import Loader
 from pumice.runtime.device import Device

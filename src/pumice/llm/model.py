@@ -1,20 +1,27 @@
 """A language model on a device: loading it, and checking what it is asked."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Literal
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm.engine import sequence
+from pumice.llm.engine.drafts import Lookup, SmallerModel
+from pumice.llm.engine.engine import Engine
+from pumice.llm.engine.prefixes import shared_length
+from pumice.llm.engine.runner import Runner
+from pumice.llm.engine.sequence import Progress
 from pumice.llm.folder import Folder, open_folder
-from pumice.llm.generation import Generation
+from pumice.llm.footprint import cache_budget
+from pumice.llm.generation import Answer, Generation, gathered
 from pumice.llm.loading import load_network
 from pumice.llm.packs.matrices import check_quant
 from pumice.llm.rules import Steering
-from pumice.llm.runner import Progress, Runner, shared_length
 from pumice.llm.sampling import Sampler, check_count
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.endings import Ends
@@ -34,6 +41,7 @@ def load(
     *,
     adapter: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    cache_bytes: int | None = None,
 ) -> "Model":
     """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a folder, GGUF file, Hub name or pack.
 
@@ -41,21 +49,30 @@ def load(
     `device` is an open Device, or a name for `pumice.open`.
     `adapter` is the folder of a PEFT LoRA adapter, which is merged into the weights.
     `progress(done, total)` is told how many weights are on the device.
+    `cache_bytes` is the memory for the keys and values of all sequences, running or cached.
     """
     check_quant(quant)
+    if cache_bytes is not None:
+        check_count("cache_bytes", cache_bytes)
     with ExitStack() as resources:
         if not isinstance(device, Device):
             device = resources.enter_context(open_device(device))
-        model = Model(open_folder(name_or_folder, adapter, wait=False), quant, device, progress)
+        folder = open_folder(name_or_folder, adapter, wait=False)
+        model = Model(folder, quant, device, progress, cache_bytes)
         model._resources = resources.pop_all()
     return model
 
 
 class Model:
-    """Made by `load`. Each request reuses the start that it shares with the one before it."""
+    """Made by `load`. Threads may share one, and their answers are computed together."""
 
     def __init__(
-        self, folder: Folder, quant: str | None, device: Device, progress: Progress | None = None
+        self,
+        folder: Folder,
+        quant: str | None,
+        device: Device,
+        progress: Progress | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self.device = device
         self.quant = folder.quant(quant)
@@ -67,7 +84,11 @@ class Model:
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
         self._chat = Chat(folder.template, folder.tokenizer) if folder.template else None
-        self._runner: Runner | None = Runner(network, device)
+        if cache_bytes is None:
+            cache_bytes = cache_budget(device, self.weight_bytes)
+        self._engine: Engine | None = Engine(Runner(network, device), int(cache_bytes))
+        self._drafting = WeakSet[Model]()
+        """The models whose tokenizers were found to be this one's."""
 
     def encode(self, text: str) -> list[int]:
         """The ids of a plain prompt, with a start token if the model uses one."""
@@ -86,7 +107,7 @@ class Model:
 
     def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
         """The [tokens, vocabulary] logits that follow each token, from an empty context."""
-        return runner_of(self).all_logits(self._fitting_ids(token_ids))
+        return engine_of(self).all_logits(self._fitting_ids(token_ids))
 
     def generate(
         self,
@@ -104,11 +125,13 @@ class Model:
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         progress: Progress | None = None,
+        draft: "Literal['lookup'] | Model | None" = "lookup",
     ) -> Generation:
         """Continues a prompt as it stands, with no template. Yields `Token(id, text)`.
 
         Sampling settings that are None come from the model's generation_config.json.
         `progress(done, total)` is called between chunks of the prompt, and may raise to cancel.
+        `draft` guesses tokens ahead, from the text so far or with a smaller model. It changes none.
         """
         tokenizer, rules = self._folder.tokenizer, self._folder.rules
         rules.check()
@@ -138,16 +161,31 @@ class Model:
         ends = Ends() if ignore_eos else self._ends(is_chat=turn is not None)
         stops = [*check_stops(stop), *ends.stops]
         steering = Steering(rules, prompt, ends.ids)
-        return Generation(
-            runner_of(self),
-            prompt,
-            limit=limit,
-            end_ids=ends.ids,
-            sampler=Sampler(sampling, seed, prompt, self._missing_ids, steering),
-            stream=TextStream(tokenizer, stops, () if turn else prompt, turn.shown if turn else ()),
-            progress=progress,
-            lasting=turn.lasting if turn else None,
-        )
+        sampler = Sampler(sampling, seed, prompt, self._missing_ids, steering)
+        stream = TextStream(tokenizer, stops, () if turn else prompt, turn.shown if turn else ())
+        request = sequence.Sequence(prompt, len(prompt), limit, sampler.draw, ends.ids)
+        request.drafter, request.lasting = self._drafter(draft), turn.lasting if turn else None
+        return Generation(engine_of(self), request, stream, progress)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[str | TokenIds],
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        **options: Any,
+    ) -> list[Answer]:
+        """Continues several prompts at once. Each answer is what `generate` would give."""
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts. Use generate for one.")
+        each = [self.generate(x, max_new_tokens, temperature, **options) for x in prompts]
+        return gathered(engine_of(self), each)
+
+    def chat_batch(self, conversations: Iterable[Messages], **options: Any) -> list[Answer]:
+        """Answers several conversations at once. Each answer is what `chat` would give."""
+        conversations = list(conversations)
+        if any(isinstance(messages, str | Mapping) for messages in conversations):
+            raise TypeError("chat_batch takes a list of lists of messages. Use chat for one.")
+        return gathered(engine_of(self), [self.chat(x, **options) for x in conversations])
 
     def chat(
         self,
@@ -166,7 +204,7 @@ class Model:
 
     def close(self) -> None:
         """Lets go of the weights, and closes the device if `load` opened it."""
-        self._runner = None
+        self._engine = None
         self._resources.close()
 
     def __enter__(self) -> "Model":
@@ -174,6 +212,27 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _drafter(self, draft: object) -> sequence.Drafter | None:
+        if draft is None:
+            return None
+        if isinstance(draft, str) and draft == "lookup":
+            return Lookup()
+        if not isinstance(draft, Model):
+            raise ValueError(f"draft must be 'lookup', a loaded model or None, not {draft!r:.60}.")
+        # This also keeps two models from waiting for each other's drafts.
+        if draft.weight_bytes >= self.weight_bytes:
+            raise ValueError("A draft model must be smaller than the model that it drafts for.")
+        ours, theirs = self._folder, draft._folder
+        ids = range(min(ours.config.vocab_size, theirs.config.vocab_size))
+        if draft not in self._drafting:
+            if any(ours.tokenizer.name(id) != theirs.tokenizer.name(id) for id in ids):
+                raise ModelError(
+                    f"{theirs.name} can't draft for {ours.name}: their tokenizers differ. "
+                    "Choose a model of the same family."
+                )
+            self._drafting.add(draft)
+        return SmallerModel(engine_of(draft), draft.context_length, len(ids))
 
     def _ends(self, is_chat: bool) -> Ends:
         ids, stops = chat_of(self).ends if is_chat else Ends()
@@ -201,11 +260,11 @@ class Model:
         return ids
 
 
-def runner_of(model: Model) -> Runner:
+def engine_of(model: Model) -> Engine:
     """For the server and the commands, which work below `generate`."""
-    if model._runner is None:
+    if model._engine is None:
         raise ModelError("The model is closed. Load it again.")
-    return model._runner
+    return model._engine
 
 
 def origin_of(model: Model) -> tuple[Folder, bool]:
@@ -227,7 +286,7 @@ def answer(model: Model, conversation: Conversation, options: Mapping[str, Any])
     tokenizer = model._folder.tokenizer
     turn = _NewTurn(tokenizer.encode_rendered(conversation.text))
     turn.shown = conversation.shown
-    if runner_of(model).is_recurrent:
+    if engine_of(model).is_recurrent:
         # Templates write a past answer differently, without its thinking for one.
         later = [*conversation.messages, Message("assistant", "."), Message("user", ".")]
         with suppress(ModelError, ValueError):

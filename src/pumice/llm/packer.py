@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from pumice.errors import ModelError
+from pumice.llm.engine.sequence import Progress
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import matrix_forms, tiles_of
 from pumice.llm.packs.pack import Pack
-from pumice.llm.runner import Progress
 from pumice.runtime.packs.container import Spec
 from pumice.runtime.packs.weights import WeightWriter
 

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.rules import Steering
 from pumice.store.settings import Settings
 
 Odds = NDArray[np.floating[Any]]
@@ -80,6 +79,17 @@ def check_count(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a whole number of 0 or more, not {value!r}.")
 
 
+class Mask(Protocol):
+    """Changes the scores of one answer before each draw, and then hears which token was drawn.
+
+    It never sees a drafted token that was rejected, so it needs no way back.
+    """
+
+    def apply(self, logits: NDArray[np.float32]) -> None: ...
+
+    def append(self, token: int) -> None: ...
+
+
 class Sampler:
     """Draws the tokens of one answer, never one of the `banned` ids."""
 
@@ -89,7 +99,7 @@ class Sampler:
         seed: int | None,
         prompt: Sequence[int],
         banned: Sequence[int],
-        steering: Steering | None = None,
+        *masks: Mask,
     ) -> None:
         if seed is not None:
             check_count("seed", seed)
@@ -98,7 +108,7 @@ class Sampler:
         self._seen = set(prompt)
         self._drawn = Counter[int]()
         self._banned = np.array(banned, np.intp)
-        self._steering = steering
+        self._masks = masks
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         if self._sampling.temperature == 0:
@@ -113,8 +123,8 @@ class Sampler:
             token = int(ids[start + self._pick(weights[start : start + _BLOCK])])
         self._seen.add(token)
         self._drawn[token] += 1
-        if self._steering:
-            self._steering.append(token)
+        for mask in self._masks:
+            mask.append(token)
         return token
 
     def candidates(
@@ -151,8 +161,8 @@ class Sampler:
 
     def _scores(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         scores = logits.copy()
-        if self._steering:
-            self._steering.apply(scores)
+        for mask in self._masks:
+            mask.apply(scores)
         penalty = self._sampling.repetition_penalty
         if penalty != 1:
             seen = np.fromiter(self._seen, np.intp, len(self._seen))

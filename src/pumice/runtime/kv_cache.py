@@ -33,6 +33,10 @@ class Pool:
                 site.with_room(lambda: self._held.grow(count))
             self.count = count
 
+    def copy(self, source: int, target: int) -> None:
+        with self._context:
+            self._held.copy(source, target)
+
     def point_at(self, batch: Batch) -> None:
         """Says what the next runs append."""
         self._held.batch = batch

@@ -61,6 +61,7 @@ class HeldPool(Protocol):
     batch: Batch
 
     def grow(self, count: int) -> None: ...
+    def copy(self, source: int, target: int) -> None: ...
 
 
 class Runnable(Protocol):

@@ -24,12 +24,13 @@ from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Work
 from pumice.graph.rewrite import ordered
 from pumice.host.sizes import round_up
+from pumice.llm.engine.engine import FEWEST_STATES
+from pumice.llm.engine.runner import FLOAT_ROWS
+from pumice.llm.engine.scheduler import MOST_SEQUENCES, bucket, chunk_sizes
 from pumice.llm.packs.matrices import matrix_format
-from pumice.llm.runner import bucket, chunk_sizes
 from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
 from pumice.nn.loader import Loader
-from pumice.nn.recurrence import STATES
-from pumice.opset.attention import CacheLayer
+from pumice.opset.attention import CacheLayer, Remembering
 
 SLOW_SUBMIT_US = 130.0
 """Between the best and the worst that other stacks measure."""
@@ -60,7 +61,7 @@ class Prediction:
     weight_bytes: int
     kv_bytes_per_token: int
     memory_bytes: int
-    """Weights, scratch, recurrent states, and the cache of the longer of the two contexts."""
+    """Weights, scratch, recurrent states, and each sequence's cache of the longer context."""
     addressable_bytes: int
     """The first window, which must hold the cache. Weights go on to others."""
     fits: bool
@@ -79,10 +80,13 @@ class _Planned:
         return self.chosen
 
 
-def _priced(output: Tensor, target: Target, tokens: range) -> Work:
+def _priced(
+    output: Tensor, target: Target, tokens: range, own: bool = True, shared: bool = True
+) -> Work:
+    """The nodes that use a sequence's `own` memory, and those whose rows can be `shared`."""
     total = Work()
     for node in ordered(fused(placed([output], target, "auto"))):
-        if node.is_computed:
+        if node.is_computed and (own if isinstance(node.op, Remembering) else shared):
             total = total.plus(node.op.work(node, target, tokens))
     return total
 
@@ -94,10 +98,12 @@ class _Sketch:
         self.config, self.target, self.weight_bytes = config, target, 0
         self.network = config.network(Loader(pack=partial(self._weight, quant)))
         self._cache = CacheLayer(PagePool(Backend(CPU, None), self.network.geometry), 0)
+        self.has_floats = False
         self._kinds: dict[object, list[Layer]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace(layer, 1)])
             formats = [x.op.format for x in nodes if isinstance(x.op, PackedWeight)]
+            self.has_floats |= any(each.precision.is_float for each in formats)
             self._kinds.setdefault((layer.state, *map(repr, nodes), *formats), []).append(layer)
 
     def _weight(self, quant: str, names: Sequence[str], shape: tuple[int, int]) -> Tensor:
@@ -114,17 +120,30 @@ class _Sketch:
         with tracing():
             return layer(x, angles, angles, memory)
 
-    def body(self, rows: int, tokens: range) -> Work:
+    def body(self, rows: int, tokens: range, decoded: int = 0) -> Work:
         work = Work()
         for layers in self._kinds.values():
-            one = _priced(self._trace(layers[0], rows), self.target, tokens)
+            one = _priced(self._trace(layers[0], rows), self.target, tokens, not decoded)
+            if decoded:
+                own = _priced(self._trace(layers[0], 1), self.target, tokens, shared=False)
+                one = one.plus(own, decoded)
             work = work.plus(one, len(layers))
         return work
 
-    def head(self) -> Work:
+    def head(self, rows: int = 1) -> Work:
         with tracing():
-            output = self.network.head(Tensor(Memory(), (1, self.config.hidden_size), _FLOAT))
+            output = self.network.head(Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT))
         return _priced(output, self.target, range(0))
+
+    def decoding(self, sequences: int, context: int) -> Work:
+        """One token of each. Their products share runs, but attention is each sequence's own."""
+        widest = FLOAT_ROWS if self.has_floats else MOST_SEQUENCES
+        work, tokens = Work(), range(context, context + 1)
+        for start in range(0, sequences, widest):
+            count = min(widest, sequences - start)
+            rows = bucket(count, is_prompt=False)
+            work = work.plus(self.head(rows)).plus(self.body(rows, tokens, count))
+        return work
 
     def speed(self, work: Work, tokens: int, context: int) -> Speed:
         us = work.npu_us + work.cpu_us
@@ -134,9 +153,9 @@ class _Sketch:
 
 
 def predict(
-    config: DecoderConfig, quant: str, target: Target, prompt: int, context: int
+    config: DecoderConfig, quant: str, target: Target, prompt: int, context: int, sequences: int = 1
 ) -> Prediction:
-    """For a prompt of `prompt` tokens, and for the token that follows `context` others."""
+    """For a prompt of `prompt` tokens, and for a token after `context` in each of `sequences`."""
     sketch = _Sketch(config, quant, target)
     state_size = sketch.network.geometry.state_size
     prefill, position = sketch.head(), 0
@@ -144,12 +163,13 @@ def predict(
     for size in [*chunk_sizes(0, prompt - 1), 1] if state_size else chunk_sizes(0, prompt):
         prefill = prefill.plus(sketch.body(bucket(size), range(position, position + size)))
         position += size
-    decode = sketch.head().plus(sketch.body(1, range(context, context + 1)))
+    decode = sketch.decoding(sequences, context)
 
     kv_bytes = sketch.network.geometry.page_bytes // PAGE
     addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
-    fixed = sketch.weight_bytes + _SCRATCH_BYTES + STATES * state_size * _FLOAT.itemsize
-    cache = kv_bytes * round_up(max(prompt, context + 1), PAGE)
+    states = max(FEWEST_STATES, 1 + 2 * sequences)
+    fixed = sketch.weight_bytes + _SCRATCH_BYTES + states * state_size * _FLOAT.itemsize
+    cache = kv_bytes * sequences * round_up(max(prompt, context + 1), PAGE)
     room = max(0, min(addressable - _SCRATCH_BYTES, MOST_MEMORY - fixed))
     return Prediction(
         weight_bytes=sketch.weight_bytes,
@@ -157,7 +177,7 @@ def predict(
         memory_bytes=fixed + cache,
         addressable_bytes=addressable,
         fits=cache <= room,
-        longest_context=min(room // (kv_bytes * PAGE) * PAGE, config.context_length),
+        longest_context=min(room // (sequences * kv_bytes * PAGE) * PAGE, config.context_length),
         prefill=sketch.speed(prefill, prompt, 0),
-        decode=sketch.speed(decode, 1, context),
+        decode=sketch.speed(decode, sequences, context),
     )

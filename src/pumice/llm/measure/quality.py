@@ -13,9 +13,9 @@ from pumice.graph.interpret import interpret
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor, lift, tracing
 from pumice.host.types import Array, Floats, Shape
+from pumice.llm.engine.sequence import Progress
 from pumice.llm.folder import Folder
 from pumice.llm.model import Model
-from pumice.llm.runner import Progress
 from pumice.nn.loader import Loader, Tensors
 from pumice.store.checkpoint import Checkpoint
 

@@ -10,7 +10,7 @@ import numpy as np
 from pumice.errors import DeviceError
 from pumice.host.executor import Event
 from pumice.host.types import Floats
-from pumice.llm.model import Model, runner_of
+from pumice.llm.model import Model, engine_of
 from pumice.runtime.device import timeline
 
 DECODED = 32
@@ -36,19 +36,20 @@ def _ids(model: Model, count: int) -> list[int]:
 
 def measure(model: Model, prompt: int, context: int, *, traced: bool) -> Speeds:
     """Each phase runs once untimed, which compiles it."""
-    ids, runner, runs = _ids(model, max(prompt, context + DECODED)), runner_of(model), {}
+    ids, engine, runs = _ids(model, max(prompt, context + DECODED)), engine_of(model), {}
 
     def prefill(count: int) -> float:
-        runner.all_logits([])  # empties the cache
+        engine.forget()
         start = time.perf_counter()
-        runner.prefill(ids[:count])
+        engine.prefill(ids[:count])
         return time.perf_counter() - start
 
     def decode(count: int) -> float:
-        runner.prefill(ids[:context])
+        engine.forget()
+        engine.prefill(ids[:context])
         start = time.perf_counter()
         for step in range(count):
-            runner.decode(ids[: context + step + 1])
+            engine.decode(ids[: context + step + 1])
         return time.perf_counter() - start
 
     prefill(prompt)
@@ -57,9 +58,10 @@ def measure(model: Model, prompt: int, context: int, *, traced: bool) -> Speeds:
     if traced:
         with timeline(model.device) as runs["prefill"]:
             prefill(prompt)
-        runner.prefill(ids[:context])
+        engine.forget()
+        engine.prefill(ids[:context])
         with timeline(model.device) as runs["one decoded token"]:
-            runner.decode(ids[: context + 1])
+            engine.decode(ids[: context + 1])
     return Speeds(*speeds, model.logits(ids[:_CHECKED]), runs)
 
 

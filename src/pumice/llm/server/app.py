@@ -74,7 +74,8 @@ def make_app(worker: Worker, name: str, api_key: str | None, origins: Origins) -
         await worker.check_up()
         load, failure, facts = worker.load, worker.failure, worker.keeper.facts
         device = {"device": facts.device, "emulated": facts.emulated}
-        queue = {"busy": load > 0, "waiting": max(load - 1, 0), "max_queue": worker.bound}
+        queue = {"busy": load > 0, "waiting": max(load - worker.parallel, 0)}
+        queue |= {"parallel": worker.parallel, "max_queue": worker.bound}
         if failure is None:
             return JsonResponse({"status": "ok"} | device | queue)
         # The reason may name the model's files.

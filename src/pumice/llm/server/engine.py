@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.folder import Folder
-from pumice.llm.generation import Generation, has_met_end_token
-from pumice.llm.model import Model, answer, chat_of, runner_of
+from pumice.llm.generation import Generation, has_met_end_token, polled
+from pumice.llm.model import Model, answer, chat_of, engine_of
 from pumice.llm.sampling import FILTERS
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import ApiError
@@ -26,7 +26,8 @@ class Finish(NamedTuple):
 
 # A token gives a list of parts, which is empty while its text is held back.
 Event = list[Part] | Finish
-Events = Generator[Event, None, None]
+# None says that the next event needs a step of the model's engine.
+Events = Generator[Event | None, None, None]
 
 
 class Engine:
@@ -34,29 +35,25 @@ class Engine:
         self.model = model
         self._folder = folder
         folder.rules.check()
-        # Otherwise an answer would depend on whose request came before it.
-        runner_of(model).make_repeatable()
 
-    def answer(self, request: Request, check: Callable[[], None]) -> Events:
-        """`check` is called between the chunks of the prompt, and may raise to cancel."""
+    def answer(self, request: Request, owner: bytes) -> Events:
         options = self._options(request)
-        options["progress"] = lambda *_: check()
         try:
             if isinstance(request, ChatRequest):
-                return self._chat(request, options)
+                return self._chat(request, options, owner)
             assert isinstance(request, CompletionRequest)
-            return _continue(self.model.generate(request.prompt, **options))
+            return _continue(self.model.generate(request.prompt, **options), owner)
         except (ValueError, ModelError) as error:
             param = "messages" if isinstance(request, ChatRequest) else "prompt"
             code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
             raise ApiError(400, str(error), param=param, code=code) from None
 
     def read_ahead(
-        self, request: ChatRequest, parts: list[Part], check: Callable[[], None]
+        self, request: ChatRequest, parts: list[Part], owner: bytes, check: Callable[[], None]
     ) -> None:
         """Puts an answer into the cache, as the chat's next prompt will have it."""
         ids = next_start(request, parts, self.model, self._folder)
-        runner_of(self.model).read_ahead(ids, lambda *_: check())
+        engine_of(self.model).read_ahead(ids, owner, lambda *_: check())
 
     def _options(self, request: Request) -> dict[str, Any]:
         """A filter turns sampling on, which a client's habitual `top_p: 1` doesn't mean to."""
@@ -66,7 +63,7 @@ class Engine:
             if name not in FILTERS or value != getattr(self._folder.sampling, name)
         }
 
-    def _chat(self, request: ChatRequest, options: dict[str, Any]) -> Events:
+    def _chat(self, request: ChatRequest, options: dict[str, Any], owner: bytes) -> Events:
         if self._folder.template is None:
             message = "This model has no chat template. Use /v1/completions, or an instruct model."
             raise ApiError(400, message, param="messages")
@@ -74,30 +71,36 @@ class Engine:
         tools = {tool.function.name: tool.function.parameters for tool in request.offered_tools}
         generation = answer(self.model, prompt, options)
         parser = Parser(tools, opens_thinking(prompt))
-        return _reply(generation, parser, one_call=not request.parallel_tool_calls)
+        return _reply(generation, owner, parser, one_call=not request.parallel_tool_calls)
 
 
-def _continue(generation: Generation) -> Events:
+def _continue(generation: Generation, owner: bytes) -> Events:
     count = 0
     with closing(generation):
-        for token in generation:
+        for token in polled(generation, owner):
+            if token is None:
+                yield None
+                continue
             count += 1
             yield [Text("content", token.text)] if token.text else []
     yield _finish(generation, generation.finish_reason or "stop", count)
 
 
-def _reply(generation: Generation, parser: Parser, one_call: bool) -> Events:
+def _reply(generation: Generation, owner: bytes, parser: Parser, one_call: bool) -> Events:
     count, called = 0, False
 
-    def batches() -> Generator[list[Part], None, None]:
+    def batches() -> Generator[list[Part] | None, None, None]:
         nonlocal count
-        for token in generation:
-            count += 1
-            yield parser.feed(token.text)
+        for token in polled(generation, owner):
+            count += token is not None
+            yield None if token is None else parser.feed(token.text)
         yield parser.finish(cut_off=not has_met_end_token(generation))
 
     with closing(generation):
         for parts in batches():
+            if parts is None:
+                yield None
+                continue
             calls = [index for index, part in enumerate(parts) if isinstance(part, Call)]
             called |= bool(calls)
             yield parts[: calls[0] + 1] if calls and one_call else parts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.errors import DeviceError
-from pumice.llm.model import runner_of
+from pumice.llm.model import engine_of
 from pumice.llm.server.engine import Engine
 
 
@@ -44,8 +44,7 @@ class Keeper:
     def examine(self, thorough: bool) -> str | None:
         """Says why no request can succeed, if none can. If the daemon is new, it loads again.
 
-        It tries a small product on the device. `thorough` also runs the model, which empties the
-        prompt cache.
+        It tries a small product on the device. `thorough` also runs the model.
         """
         try:
             if self._engine is not None and self._has_lost_daemon():
@@ -56,7 +55,7 @@ class Keeper:
             ones = np.ones((32, 32), np.int8)
             self.engine.model.device.matmul(ones, ones)
             if thorough:
-                runner_of(self.engine.model).check()
+                engine_of(self.engine.model).check()
         except Exception as error:
             return str(error) or type(error).__name__
         return None

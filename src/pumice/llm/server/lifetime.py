@@ -26,10 +26,11 @@ class Server(uvicorn.Server):
         *,
         api_key: str | None,
         origins: Origins,
+        parallel: int,
         max_queue: int,
         ready: Callable[[], None],
     ) -> None:
-        self._worker = Worker(keeper, max_queue)
+        self._worker = Worker(keeper, parallel, max_queue)
         self._ready = ready
         config = uvicorn.Config(
             make_app(self._worker, name, api_key, origins),

@@ -1,9 +1,9 @@
 """Foresees how the next prompt of a chat will start, so that an idle model can read it early."""
 
 from pumice.errors import ModelError
+from pumice.llm.engine.prefixes import shared_length
 from pumice.llm.folder import Folder
 from pumice.llm.model import Model, chat_of
-from pumice.llm.runner import shared_length
 from pumice.llm.server.calls import Call
 from pumice.llm.server.errors import ApiError
 from pumice.llm.server.parser import Part, joined

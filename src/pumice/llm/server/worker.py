@@ -6,12 +6,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 from pumice.errors import DeviceError, PumiceError
-from pumice.llm.model import runner_of
-from pumice.llm.server.engine import Event, Finish
+from pumice.llm.model import engine_of
+from pumice.llm.server.engine import Event, Events, Finish
 from pumice.llm.server.errors import ApiError
 from pumice.llm.server.keeper import Keeper
 from pumice.llm.server.parser import Part
@@ -25,10 +25,11 @@ _EXAMINE_SECONDS = 5.0
 _CHECK_UP_SECONDS = 1.0
 # A program that asks something else at once must not find the model reading ahead.
 _QUIET_SECONDS = 0.25
+_CHATS_READ_AHEAD = 4
 
 
 class _Cancelled(Exception):
-    """Nobody waits for the answer any more."""
+    """Reading ahead gives way to a request."""
 
 
 class Job:
@@ -41,6 +42,11 @@ class Job:
         self.has_begun = False
         """Whether the client may have seen a part of the answer."""
         self.answer: list[Part] = []
+        self.started: float | None = None
+        """When its turn came."""
+        self.source: Events | None = None
+        self.load = 0
+        """Which of the keeper's loads `source` comes from."""
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[Event | ApiError]()
 
@@ -51,22 +57,19 @@ class Job:
     def put(self, event: Event | ApiError) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    def check(self) -> None:
-        if self.cancelled:
-            raise _Cancelled
-
 
 class Worker:
-    """Inside its block it answers jobs one at a time, in order, while `bound` more may wait."""
+    """Inside its block it answers `parallel` jobs at once, while `bound` more may wait in order."""
 
-    def __init__(self, keeper: Keeper, bound: int) -> None:
+    def __init__(self, keeper: Keeper, parallel: int, bound: int) -> None:
         self.keeper = keeper
-        self.bound = bound
+        self.parallel, self.bound = parallel, bound
         self.failure: str | None = None
         """Why no request can succeed, if none can."""
         self._checked_up = asyncio.Event()
         self._report_check_up: Callable[[], object] | None = None  # set while one is wanted
-        self._jobs: deque[Job] = deque()  # the first is being answered
+        self._jobs: deque[Job] = deque()  # the first ones are being answered
+        self._answered: deque[Job] = deque(maxlen=_CHATS_READ_AHEAD)
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="pumice-serve")
@@ -89,7 +92,7 @@ class Worker:
         with self._changed:
             if self._stopping:
                 raise _shutting_down()
-            if len(self._jobs) > self.bound:
+            if len(self._jobs) >= self.parallel + self.bound:
                 message = f"The model is busy and its queue of {self.bound} is full. Try again."
                 raise ApiError(429, message, code="queue_full")
             self._jobs.append(job := Job(request, owner))
@@ -100,7 +103,7 @@ class Worker:
         """A waiting job gives up its place at once, and a running one stops at its next step."""
         with self._changed:
             job.cancelled = True
-            if job in self._jobs and job is not self._jobs[0]:
+            if job in self._jobs and job.started is None:
                 self._jobs.remove(job)
 
     async def check_up(self) -> None:
@@ -136,38 +139,76 @@ class Worker:
                 report, self._report_check_up = self._report_check_up, None
             if report:
                 report()
-            if self._jobs:
-                self._serve(self._jobs[0])
+            while self._round():
+                pass
+            if self._answered and self._is_quiet():
+                while self._answered and not self._is_wanted() and not self.failure:
+                    self._read_ahead(self._answered.pop())
 
     def _examine(self, thorough: bool) -> None:
         before, self.failure = self.failure, self.keeper.examine(thorough)
         if self.failure != before:
             _log.info("%s", f"Can't answer: {self.failure}" if self.failure else "Answering again")
 
-    def _serve(self, job: Job) -> None:
-        started = time.monotonic()
-        last = self._answer_or_examine(job)
-        _log.info("%s (%.1f s)", _outcome(last), time.monotonic() - started)
+    def _round(self) -> bool:
+        """Passes on what each running job has, and steps the model. Says if any still runs."""
+        with self._changed:
+            running = list(self._jobs)[: self.parallel]
+            for job in running:
+                job.started = job.started or time.monotonic()
+        failed: dict[Job, ApiError] = {}
+        for job in running:
+            last = None if job.cancelled else self._pass_on(job)
+            if isinstance(last, ApiError) and last.status == 500:
+                failed[job] = last
+            elif last or job.cancelled:
+                self._end(job, last)
+        if failed:
+            self._recover(failed)
+        if not any(job.source for job in running):
+            return False
+        if not failed:
+            engine_of(self.keeper.engine.model).step()
+        return True
+
+    def _recover(self, failed: dict[Job, ApiError]) -> None:
+        """After a failure, finds out whether the next request would fail too."""
+        self._examine(thorough=True)
+        for job, error in failed.items():
+            if self.failure is not None:
+                self._end(job, ApiError(503, str(error), code="device_error"))
+            elif job.load < self.keeper.loads and not job.has_begun:
+                job.source = None  # the daemon was restarted, which is no reason to fail this one
+            else:
+                self._end(job, error)
+
+    def _end(self, job: Job, last: Finish | ApiError | None) -> None:
+        if job.source:
+            job.source.close()
+        job.source = None
+        _log.info("%s (%.1f s)", _outcome(last), time.monotonic() - (job.started or 0))
         # A client that asks again as soon as it has its answer must find its place free.
         with self._changed:
-            self._jobs.popleft()
+            self._jobs.remove(job)
             if last is not None:
                 job.put(last)
         if isinstance(last, Finish) and isinstance(job.request, ChatRequest):
-            self._read_ahead(job.request, job.answer)
+            self._answered.append(job)
 
-    def _read_ahead(self, request: ChatRequest, answer: list[Part]) -> None:
+    def _is_quiet(self) -> bool:
+        with self._changed:
+            return not self.failure and not self._changed.wait_for(self._is_wanted, _QUIET_SECONDS)
+
+    def _read_ahead(self, job: Job) -> None:
         """Uses the time in which a person reads the answer, and gives way to any request."""
 
         def check() -> None:
             if self._is_wanted():
                 raise _Cancelled
 
-        with self._changed:
-            if self._changed.wait_for(self._is_wanted, _QUIET_SECONDS):
-                return
         try:
-            self.keeper.engine.read_ahead(request, answer, check)
+            assert isinstance(job.request, ChatRequest)
+            self.keeper.engine.read_ahead(job.request, job.answer, job.owner, check)
             return
         except _Cancelled:
             return
@@ -180,35 +221,21 @@ class Worker:
     def _is_wanted(self) -> bool:
         return bool(self._jobs) or self._stopping
 
-    def _answer_or_examine(self, job: Job) -> Finish | ApiError | None:
-        """After a failure, finds out whether the next request would fail too."""
-        loads, last = self.keeper.loads, self._answer(job)
-        if isinstance(last, ApiError) and last.status == 500:
-            self._examine(thorough=True)
-            if self.failure is not None:
-                return ApiError(503, str(last), code="device_error")
-            # The daemon was restarted since the last request, which is no reason to fail this one.
-            if self.keeper.loads > loads and not job.has_begun:
-                return self._answer(job)
-        return last
-
-    def _answer(self, job: Job) -> Finish | ApiError | None:
-        """Passes on all events but the last, which it returns. A cancelled job has none."""
+    def _pass_on(self, job: Job) -> Finish | ApiError | None:
+        """Passes on the events that are ready. It returns the last one, if that is among them."""
         try:
-            job.check()
             if self.failure is not None:
                 return ApiError(503, self.failure, code="device_error")
-            engine = self.keeper.engine
-            runner_of(engine.model).owner = job.owner
-            with closing(engine.answer(job.request, job.check)) as events:
-                while not isinstance(event := next(events), Finish):
-                    job.check()
-                    job.has_begun = True
-                    job.answer += event
-                    job.put(event)
+            if job.source is None:
+                job.load = self.keeper.loads
+                job.source = self.keeper.engine.answer(job.request, job.owner)
+            elif job.load < self.keeper.loads:
+                raise DeviceError("The daemon was restarted in the middle of this answer.")
+            while isinstance(event := next(job.source), list):
+                job.has_begun = True
+                job.answer += event
+                job.put(event)
             return event
-        except _Cancelled:
-            return None
         except ApiError as error:
             return error.with_traceback(None)
         except DeviceError as error:

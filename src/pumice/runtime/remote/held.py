@@ -62,3 +62,6 @@ class RemotePool:
 
     def grow(self, count: int) -> None:
         self._link.request("grow", handle=self.handle.number, pages=count)
+
+    def copy(self, source: int, target: int) -> None:
+        self._link.request("copy", handle=self.handle.number, pages=(source, target))

@@ -7,7 +7,7 @@ message, the tools and the latest turns, as the prompt of a chat would that has 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pumice.llm.runner import shared_length
+from pumice.llm.engine.prefixes import shared_length
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.endings import Ends
 from pumice.llm.text.messages import RESULT_ROLES, Message

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
-from pumice.llm.runner import shared_length
+from pumice.llm.engine.prefixes import shared_length
 from pumice.llm.text.chat import Chat
 from pumice.llm.text.endings import Ends
 from pumice.llm.text.messages import read_messages
