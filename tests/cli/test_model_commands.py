@@ -95,7 +95,7 @@ def test_generate_raw_from_stdin_as_json(tiny, run):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["hi", "--quant", "q4"], ["w8a8 or f16", "q4"]),
+        (["hi", "--quant", "q4"], ["w8a8, w4a8 or f16", "q4"]),
         (["hi", "--top-p", "2"], ["top_p"]),
         (["hi", "--stop", ""], ["stop string"]),
         (["hi", "--raw", "--system", "x"], ["--raw"]),

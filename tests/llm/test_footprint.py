@@ -86,7 +86,8 @@ def test_the_refusal_has_both_sizes_and_the_cure(tiny, monkeypatch):
                 return str(error)
 
     assert "needs 67 MB of memory as f16, but this container has 30 MB" in attempt(3e7, "f16")
-    assert "smaller model" in attempt(small - 1, "f16")
+    assert "smaller model" in attempt(3e7, "f16")
+    assert "As w4a8 (--quant) it would fit" in attempt(small - 1, "f16")
     assert "As w8a8 (--quant) it would fit" in attempt(large - 1, "f16")
     assert "without strict" in attempt(large, "f16", strict=True)
     held = attempt(large, "f16") - attempt(small, "w8a8")

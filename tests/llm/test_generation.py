@@ -225,7 +225,7 @@ def test_a_bad_request_is_refused_at_once(prompt, options, error, words, model):
 
 
 def test_closing_a_model_leaves_a_borrowed_device_open(tiny, npu):
-    with pytest.raises(ValueError, match="w8a8 or f16"):
+    with pytest.raises(ValueError, match="w8a8, w4a8 or f16"):
         load(tiny, "q4", npu)
     with load(tiny, device=npu) as model:
         assert model.device is npu

@@ -19,7 +19,7 @@ from pumice.errors import ModelError, PackError
 from pumice.llm import footprint, load
 from pumice.llm.folder import open_folder
 from pumice.llm.packer import write_pack
-from pumice.llm.packs.matrices import tiles_of
+from pumice.llm.packs.matrices import matrix_of
 from pumice.store.checkpoint import row_blocks
 
 IDS = models.random_ids(8)
@@ -169,7 +169,7 @@ def test_packing_loses_nothing(pack, folder, tmp_path, run, monkeypatch):
     for output in ("no/p", "new/", "-", folder, os.devnull):
         assert_refused(run("pack", folder, "-o", output), "regular file in a folder that exists")
     assert_refused(run("pack", pack, "-o", pack, "--force"), "a pack already")
-    assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8 or f16")
+    assert_refused(run("pack", folder, "-o", pack, "--force", "--quant", "q4"), "w8a8, w4a8 or f16")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
         patch.setattr("pumice.store.sources.Sources.digests", None)  # which would take minutes
@@ -203,7 +203,9 @@ def test_a_matrix_packed_in_blocks_is_the_matrix_packed_whole(tiny, monkeypatch)
     checkpoint = open_folder(tiny).checkpoint
     assert len(row_blocks(checkpoint.shape("lm_head.weight"))) > 1
     whole = Tiles.of([checkpoint.read("lm_head.weight").T], "w8a8")
-    np.testing.assert_equal(vars(tiles_of(checkpoint, "lm_head.weight", "w8a8")), vars(whole))
+    np.testing.assert_equal(
+        vars(matrix_of(checkpoint, "lm_head.weight", "w8a8", None).tiles), vars(whole)
+    )
 
 
 def edit_config(**changes):
@@ -222,7 +224,7 @@ REFUSED = {
     "weights, but no model": lambda about, _: about.update(kind="weights"),
     "kind 'next', .* Upgrade": lambda about, _: about.update(kind="next"),
     "lacks config.json": lambda _, tensors: tensors.pop("files/config.json"),
-    "lacks 'tensors/layers.2": edit_config(num_hidden_layers=3),
+    "lacks 'layers.2": edit_config(num_hidden_layers=3),
     "limit of 4096": edit_config(num_hidden_layers=1 << 30),
     "isn't of the shape": edit_config(intermediate_size=64),
     "config.json in .*: model type 'next'": edit_config(model_type="next"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli import subjects
+from pumice.cli import models, subjects
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json, write_file
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def command(
     ] = None,
     dtype: subjects.DtypeOption = None,
     quant: subjects.QuantOption = None,
+    share_8bit: models.ShareOption = None,
     prompt: subjects.PromptOption = None,
     context: subjects.ContextOption = None,
     cores: subjects.CoresOption = None,
@@ -51,7 +52,9 @@ def command(
     if subjects.is_model(words):
         subjects.refuse_options("a model", dtype=dtype)
     else:
-        subjects.refuse_options("a matmul", quant=quant, prompt=prompt, context=context)
+        subjects.refuse_options(
+            "a matmul", quant=quant, share_8bit=share_8bit, prompt=prompt, context=context
+        )
         cases = _cases(words, dtype)
     if resolve(device) == "cpu":
         raise ValueError("bench measures the CPU beside an NPU: use --device auto or emulator")
@@ -65,7 +68,7 @@ def command(
         facts: dict[str, Any] = {"device": npu.describe(), "emulated": npu.emulated}
         board = None if npu.emulated else Watch(LinuxSystem(), npu, note)
         if subjects.is_model(words):
-            facts |= _model(npu, words[0], quant, prompt, context, runs, bool(trace))
+            facts |= _model(npu, words[0], quant, share_8bit, prompt, context, runs, bool(trace))
         else:
             facts["matmuls"] = matmuls.beside_cpu(npu, cases, runs, note)
         facts |= board.facts(refit=not words) if board else {}
@@ -92,6 +95,7 @@ def _model(
     npu: "Device",
     name: str,
     quant: str | None,
+    share_8bit: float | None,
     prompt: int | None,
     context: int | None,
     runs: "Runs",
@@ -100,26 +104,26 @@ def _model(
     from pumice.llm.folder import open_folder
     from pumice.llm.measure import speed
     from pumice.llm.measure.prediction import predict
-    from pumice.llm.model import Model
-    from pumice.llm.packs.matrices import check_quant
+    from pumice.llm.model import Model, formats_of
     from pumice.runtime.device import backend_of
     from pumice.runtime.opening import open_device
 
-    check_quant(quant)
+    calibration, formats = models.calibration_of(quant, None, share_8bit), {}
     folder = open_folder(name)
     quant = folder.quant(quant)
     prompt, context = subjects.lengths(prompt, context, folder.config.context_length, speed.DECODED)
 
     def measured(device: "Device", traced: bool) -> speed.Speeds:
         note(f"Measuring {name} on {device.describe()}")
-        with Model(folder, quant, device) as model:
+        with Model(folder, quant, device, calibration=calibration) as model:
+            formats.update(formats_of(model))
             return speed.measure(model, prompt, context, traced=traced)
 
     with open_device("cpu") as cpu:  # first, since closing it frees its copy of the weights
         on_cpu = measured(cpu, False)
     on_npu = measured(npu, traced)
     runs |= on_npu.runs
-    predicted = predict(folder.config, quant, backend_of(npu).target, prompt, context)
+    predicted = predict(folder.config, formats, backend_of(npu).target, prompt, context)
     facts = {"model": name, "quant": quant, "error": speed.verify(on_npu.logits, on_cpu.logits)}
     return facts | {
         phase: {

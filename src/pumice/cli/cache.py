@@ -49,14 +49,18 @@ def command(
 
 def _facts(entry: "Stored") -> dict[str, Any]:
     """The model is None where the header can't be read."""
+    from pumice.quantize.journal import STATE_FILE
     from pumice.runtime.packs.container import Reader
     from pumice.runtime.packs.safetensors import MALFORMED
 
     facts: dict[str, Any] = {"model": None, "adapter": None, "quant": None}
-    with suppress(PackError, *MALFORMED), closing(Reader(entry.path)) as file:
+    is_calibration = entry.path.is_dir()
+    path = entry.path / STATE_FILE if is_calibration else entry.path
+    with suppress(PackError, *MALFORMED), closing(Reader(path)) as file:
         source = json.loads(file.about["source"])
         facts = {"model": source["name"], "adapter": source["adapter"]}
         facts["quant"] = file.about.get("quant")
+    facts["kind"] = "calibration" if is_calibration else "pack"
     used = datetime.fromtimestamp(entry.used_at).astimezone().isoformat(timespec="seconds")
     return facts | {"bytes": entry.nbytes, "last_used": used, "file": entry.path.name}
 
@@ -65,5 +69,7 @@ def _line(facts: dict[str, Any]) -> str:
     title = facts["model"] or f"{facts['file']}, which is unreadable"
     if facts["adapter"]:
         title += f" with {facts['adapter']}"
+    if facts["kind"] == "calibration":
+        title += " (calibration)"
     used = facts["last_used"][:16].replace("T", " ")
     return f"{used} {facts['bytes'] / 1e6:>6.0f} MB  {facts['quant'] or '':<5} {title}"

@@ -31,6 +31,8 @@ def command(
     stop: models.StopOption = None,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
+    calibration: models.CalibrationOption = None,
+    share_8bit: models.ShareOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -48,7 +50,12 @@ def command(
         seed=seed,
     )
     failed = False
-    with models.loaded(name, quant, device, adapter) as (model, folder), Interrupts() as interrupts:
+    with (
+        models.loaded(
+            name, quant, device, adapter, calibration=calibration, share_8bit=share_8bit
+        ) as (model, folder),
+        Interrupts() as interrupts,
+    ):
         options = models.with_limit(options, folder, 2048)
         messages = models.opening(system)
         # A model that can't chat says so before the user types anything.

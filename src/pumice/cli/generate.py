@@ -47,6 +47,8 @@ def command(
     ] = False,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
+    calibration: models.CalibrationOption = None,
+    share_8bit: models.ShareOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -70,7 +72,9 @@ def command(
     text = _read_prompt(prompt)
     piped = None if prompt == "-" else PipedText()
     with (
-        models.loaded(name, quant, device, adapter, warm=False) as (model, folder),
+        models.loaded(
+            name, quant, device, adapter, calibration=calibration, share_8bit=share_8bit, warm=False
+        ) as (model, folder),
         ProgressBar("Reading the prompt") as progress,
     ):
         options = models.with_limit(options, folder, 512)

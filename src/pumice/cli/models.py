@@ -13,6 +13,7 @@ from pumice.cli.progress import ProgressBar
 
 if TYPE_CHECKING:
     from pumice.llm import Generation, Model
+    from pumice.llm.calibration import Calibration
     from pumice.llm.folder import Folder
 
 MAX_TEXT_BYTES = 16 << 20
@@ -26,7 +27,19 @@ UnpackedModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=f"{_
 QuantOption = Annotated[
     str | None,
     typer.Option(
-        "--quant", metavar="w8a8|f16", help="The precision. Default: a pack's own, or w8a8."
+        "--quant", metavar="w8a8|w4a8|f16", help="The precision. Default: a pack's own, or w8a8."
+    ),
+]
+CalibrationOption = Annotated[
+    str | None,
+    typer.Option(
+        "--calibration", metavar="FILE", help="Text to calibrate w4a8 on. Default: its own samples."
+    ),
+]
+ShareOption = Annotated[
+    float | None,
+    typer.Option(
+        "--share-8bit", metavar="0..1", help="The share of w4a8's weights that stay at 8 bits."
     ),
 ]
 AdapterOption = Annotated[
@@ -106,6 +119,15 @@ def with_limit(options: dict[str, Any], folder: "Folder", default: int) -> dict[
     return options if is_set else options | {"max_new_tokens": default}
 
 
+def calibration_of(quant: str | None, file: str | None, share_8bit: float | None) -> "Calibration":
+    """Checks the options that choose a precision."""
+    from pumice.llm.calibration import Calibration
+    from pumice.llm.packs.matrices import check_quant
+
+    check_quant(quant)
+    return Calibration.read(quant, file, share_8bit, ProgressBar)
+
+
 @contextmanager
 def loaded(
     name: str,
@@ -113,6 +135,8 @@ def loaded(
     device: str | None,
     adapter: str | None = None,
     *,
+    calibration: str | None = None,
+    share_8bit: float | None = None,
     warm: bool = True,
     cache_bytes: int | None = None,
 ) -> Iterator[tuple["Model", "Folder"]]:
@@ -120,19 +144,18 @@ def loaded(
     from pumice.llm.folder import open_folder
     from pumice.llm.model import Model, engine_of, origin_of
     from pumice.llm.pack_cache import finish_writes
-    from pumice.llm.packs.matrices import check_quant
     from pumice.runtime.opening import open_device
 
-    check_quant(quant)
+    chosen = calibration_of(quant, calibration, share_8bit)
     with open_device(device) as npu:
         folder = open_folder(name, adapter, wait=False)
         with ProgressBar("Loading weights") as progress:
-            model = Model(folder, quant, npu, progress, cache_bytes)
+            model = Model(folder, quant, npu, progress, cache_bytes, chosen)
         folder, cached = origin_of(model)
         title = name if adapter is None else f"{name} with {adapter}"
         size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if cached else ''}"
         note(f"{title} ({model.quant}, {size}) on {npu.describe()}")
-        note_expansion(folder, model.quant)
+        note_expansion(folder, model.quant, share_8bit)
         if warm:
             before = npu.stats.npu_macs
             engine_of(model).warm_up()
@@ -141,13 +164,13 @@ def loaded(
     finish_writes()
 
 
-def note_expansion(folder: "Folder", quant: str) -> None:
+def note_expansion(folder: "Folder", quant: str, share_8bit: float | None) -> None:
     """A quantised file often takes more memory than its size suggests."""
     from pumice.llm.footprint import weight_memory
     from pumice.store.checkpoint import Checkpoint
 
     if isinstance(source := folder.checkpoint, Checkpoint) and source.stored_as:
-        stored, packed = source.file_bytes(), weight_memory(folder, quant)
+        stored, packed = source.file_bytes(), weight_memory(folder, quant, share=share_8bit)
         note(
             f"Its {source.stored_as} ({stored / 1e6:.0f} MB on disk) are expanded and packed as "
             f"{quant}, which takes {packed / 1e6:.0f} MB of memory with the embedding."

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli import subjects
+from pumice.cli import models, subjects
 from pumice.cli.common import JsonOption, note, print_json
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def command(
         typer.Option(metavar="cubes|rows", help="With --tile: how tasks write. Default: cubes."),
     ] = None,
     quant: subjects.QuantOption = None,
+    share_8bit: models.ShareOption = None,
     prompt: subjects.PromptOption = None,
     context: subjects.ContextOption = None,
     sequences: Annotated[
@@ -57,9 +58,11 @@ def command(
     facts |= {"mhz": target.profile.mhz, "cores": len(target.cores), "refit": bool(target.fitted)}
     if subjects.is_model(words):
         subjects.refuse_options("a model", dtype=dtype, tile=tile, layout=layout)
-        facts |= _model(target, words[0], quant, prompt, context, sequences or 1)
+        facts |= _model(target, words[0], quant, share_8bit, prompt, context, sequences or 1)
     else:
-        subjects.refuse_options("a matmul", prompt=prompt, context=context, sequences=sequences)
+        subjects.refuse_options(
+            "a matmul", share_8bit=share_8bit, prompt=prompt, context=context, sequences=sequences
+        )
         facts |= _matmul(target, subjects.sizes(words, "M K N"), dtype, quant, tile, layout)
     if as_json:
         print_json(facts)
@@ -162,21 +165,21 @@ def _model(
     target: "Target",
     name: str,
     quant: str | None,
+    share_8bit: float | None,
     prompt: int | None,
     context: int | None,
     sequences: int,
 ) -> dict[str, Any]:
     from pumice.llm.folder import read_outline
     from pumice.llm.measure.prediction import predict
-    from pumice.llm.packs.matrices import check_quant
 
-    check_quant(quant)
-    config, quant = read_outline(name, quant)
+    models.calibration_of(quant, None, share_8bit)
+    config, quant, formats = read_outline(name, quant, share_8bit)
     widths = (config.hidden_size, config.intermediate_size, config.heads * config.head_dim)
     if max(config.vocab_size, *widths) > subjects.MAX_SIDE:
         raise ValueError(f"{name} has a matrix side beyond {subjects.MAX_SIDE}: check config.json")
     lengths = subjects.lengths(prompt, context, config.context_length, 1)
-    prediction = predict(config, quant, target, *lengths, sequences)
+    prediction = predict(config, formats, target, *lengths, sequences)
     return {"model": name, "quant": quant} | dataclasses.asdict(prediction)
 
 

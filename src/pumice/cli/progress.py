@@ -16,16 +16,22 @@ class ProgressBar:
     def __init__(self, label: str) -> None:
         self._label = label
         self._bar: Any = None
-        self._last_line = time.monotonic()
+        self._first: tuple[float, int] | None = None
+        self._last_line = (0.0, "")
 
     def __call__(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if self._first is None:  # work that is resumed doesn't start at 0
+            self._first, self._last_line = (now, done), (now, "")
         if done >= total:
             self._clear()
-        elif sys.stderr.isatty():
-            self._draw(done, total)
-        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            note(f"{self._label}: {done / total:.0%}")
+            return
+        left, share = self._time_left(now, done, total), f"{done / total:.0%}"
+        if sys.stderr.isatty():
+            self._draw(done, total, left)
+        elif now - self._last_line[0] >= _SECONDS_BETWEEN_LINES and share != self._last_line[1]:
+            self._last_line = (now, share)
+            note(f"{self._label}: {share}{left and ', '}{left}")
 
     def __enter__(self) -> "ProgressBar":
         return self
@@ -33,19 +39,35 @@ class ProgressBar:
     def __exit__(self, *exception: object) -> None:
         self._clear()
 
-    def _draw(self, done: int, total: int) -> None:
+    def _time_left(self, now: float, done: int, total: int) -> str:
+        began, start = self._first or (now, done)
+        if done <= start or now - began < _SECONDS_BETWEEN_LINES:
+            return ""
+        seconds = (now - began) * (total - done) / (done - start)
+        return (
+            f"about {seconds:.0f} s left" if seconds < 90 else f"about {seconds / 60:.0f} min left"
+        )
+
+    def _draw(self, done: int, total: int, left: str) -> None:
         from rich.console import Console
-        from rich.progress import Progress
+        from rich.progress import BarColumn, Progress, TaskProgressColumn
 
         if self._bar is None:
             console = Console(file=unguarded(sys.stderr))
             # Text that rich redirects would go around the guard of `output.py`.
             self._bar = Progress(
-                console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+                "{task.description}",
+                BarColumn(),
+                TaskProgressColumn(),
+                "{task.fields[left]}",
+                console=console,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
             )
-            self._bar.add_task(self._label, total=total)
+            self._bar.add_task(self._label, total=total, left=left)
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done)
+        self._bar.update(self._bar.task_ids[0], completed=done, left=left)
 
     def _clear(self) -> None:
         if self._bar is not None:

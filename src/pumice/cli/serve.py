@@ -52,6 +52,8 @@ def command(
     ] = 32,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
+    calibration: models.CalibrationOption = None,
+    share_8bit: models.ShareOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -75,7 +77,15 @@ def command(
 
     @contextmanager
     def load() -> Iterator[Engine]:
-        with models.loaded(name, quant, device, adapter, cache_bytes=budget) as (model, folder):
+        with models.loaded(
+            name,
+            quant,
+            device,
+            adapter,
+            calibration=calibration,
+            share_8bit=share_8bit,
+            cache_bytes=budget,
+        ) as (model, folder):
             yield Engine(model, folder)
 
     origins = Origins(allow_origin or (), host)

@@ -18,7 +18,8 @@ DtypeOption = Annotated[
     typer.Option("--dtype", metavar="|".join(_DTYPES), help="Of a matmul. Default: int8."),
 ]
 QuantOption = Annotated[
-    str | None, typer.Option("--quant", metavar="w8a8|f16", help="Default: a pack's own, or w8a8.")
+    str | None,
+    typer.Option("--quant", metavar="w8a8|w4a8|f16", help="Default: a pack's own, or w8a8."),
 ]
 CoresOption = Annotated[
     int | None, typer.Option("--cores", metavar="N", min=1, max=3, help="Default: all.")
@@ -52,7 +53,7 @@ def refuse_options(subject: str, **options: object) -> None:
     """Options that were given but mean nothing for this subject."""
     for name, value in options.items():
         if value is not None:
-            raise ValueError(f"--{name} doesn't apply to {subject}: drop it")
+            raise ValueError(f"--{name.replace('_', '-')} doesn't apply to {subject}: drop it")
 
 
 def precision(dtype: str | None, depth: int) -> "Precision":

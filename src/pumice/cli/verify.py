@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +13,7 @@ from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
 
 if TYPE_CHECKING:
+    from pumice.llm import Model
     from pumice.llm.folder import Folder
 
 # Tokens average about four characters, so this many for each is plenty to tokenise.
@@ -32,6 +34,8 @@ def command(
     ] = None,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
+    calibration: models.CalibrationOption = None,
+    share_8bit: models.ShareOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -54,14 +58,16 @@ def command(
     if original is not None:
         source = (_original_of if is_pack else _unquantised)(name, original, adapter)
     merged = None if source and is_pack else adapter
-    with models.loaded(name, quant, device, merged) as (model, folder):
+    with models.loaded(
+        name, quant, device, merged, calibration=calibration, share_8bit=share_8bit
+    ) as (model, folder):
         reference = source or folder
         ids = model.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN])[:max_tokens]
         if len(ids) < 2:
             raise too_short
         with ProgressBar("Comparing") as progress:
             result = quality.measure_quality(model, reference, ids, progress)
-        facts = models.device_facts(model)
+        facts = models.device_facts(model) | _size(model, folder)
     weights = reference.checkpoint
     kind = (
         "packed" if isinstance(weights, Pack) else "expanded" if weights.stored_as else "original"
@@ -75,8 +81,11 @@ def command(
     where = f"the first {result.tokens} tokens of {text_file or 'the built-in text'}"
     print(f"{model.quant} against float32, measured on {where}")
     print(f"perplexity       {result.perplexity:.3f} (float32: {result.reference_perplexity:.3f})")
-    print(f"KL divergence    {result.mean_kl:.2g} (largest: {result.max_kl:.2g})")
+    print(f"KL divergence    {result.mean_kl:.3g} (largest: {result.max_kl:.2g})")
+    print(f"  first token    {result.first_token_kl:.2g} (the others: {result.later_kl:.2g})")
     print(f"top-1 agreement  {result.top1_agreement:.1%}")
+    shares = ", ".join(f"{share:.0%} {name}" for name, share in facts["formats"].items())
+    print(f"bytes a weight   {facts['bytes_per_weight']:.3f} ({shares})")
     if own := facts.get("file"):
         print(
             f"the file alone   KL {own['mean_kl']:.2g}, top-1 {own['top1_agreement']:.1%}, "
@@ -118,6 +127,17 @@ def _unquantised(name: str, original: str, adapter: str | None) -> "Folder":
             f"{original} has other tensors than {name}. Give the model that it is from."
         )
     return folder
+
+
+def _size(model: "Model", folder: "Folder") -> dict[str, Any]:
+    """Of the matrices, with the head: their bytes on the device, and each format's share."""
+    from pumice.llm.model import formats_of
+
+    counts: Counter[str] = Counter()
+    for name, format in formats_of(model).items():
+        counts[format] += math.prod(folder.config.tensors.matrices[name])
+    shares = {format: count / counts.total() for format, count in counts.most_common()}
+    return {"bytes_per_weight": model.weight_bytes / counts.total(), "formats": shares}
 
 
 def _original_of(name: str, original: str, adapter: str | None) -> "Folder":

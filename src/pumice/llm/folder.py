@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.host.background import submit
-from pumice.llm.packs.matrices import DEFAULT_QUANT
+from pumice.llm.packs.matrices import DEFAULT_QUANT, expected_formats
 from pumice.llm.packs.pack import Pack
 from pumice.llm.rules import Rules, generation_settings
 from pumice.llm.sampling import Sampling
@@ -105,14 +105,19 @@ def open_folder(
     )
 
 
-def read_outline(name: str, quant: str | None) -> tuple[DecoderConfig, str]:
-    """A model's config and precision, for which its weights needn't be here."""
+def read_outline(
+    name: str, quant: str | None, share_8bit: float | None = None
+) -> tuple[DecoderConfig, str, dict[str, str]]:
+    """A model's config, precision and matrices' formats, for which its weights needn't be here."""
     if path := find_pack(name):
         pack = Pack(path)
-        return read_config(pack.files), _quant(pack, quant)
-    if path := find_gguf(name):
-        return read_config(_read_gguf(path, text=False)[0]), _quant(None, quant)
-    return read_config(find_config_folder(name)), _quant(None, quant)
+        pack.refuse_calibration(share_8bit is not None)
+        pack.require((config := read_config(pack.files)).tensors)
+        return config, _quant(pack, quant), pack.formats
+    path = find_gguf(name)
+    config = read_config(_read_gguf(path, text=False)[0] if path else find_config_folder(name))
+    quant = _quant(None, quant)
+    return config, quant, expected_formats(config.tensors, quant, share_8bit)
 
 
 def _quant(source: Checkpoint | Pack | None, asked: str | None) -> str:

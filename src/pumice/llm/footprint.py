@@ -6,10 +6,11 @@ from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError
 from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.folder import Folder
-from pumice.llm.packs.matrices import matrix_forms
+from pumice.llm.packs.matrices import expected_formats, matrix_forms
 from pumice.llm.packs.pack import Pack
-from pumice.nn.decoder import EMBEDDING, DecoderConfig
+from pumice.nn.decoder import EMBEDDING
 from pumice.nn.loader import Loader
+from pumice.quantize.choice import NARROW, WIDE
 from pumice.runtime.device import Device, copies_held_by, memory_limit_of
 from pumice.runtime.memory import available_memory
 from pumice.runtime.packs.weights import packed_bytes
@@ -21,22 +22,27 @@ _MARGIN_BYTES = 64 << 20
 _CACHE_BYTES = 1 << 30  # a quarter of the one window of addresses that must hold every page
 
 
-def needed_memory(folder: Folder, quant: str, copies: int = 1) -> int:
-    return weight_memory(folder, quant, copies) + _MARGIN_BYTES
+def needed_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:
+    return weight_memory(folder, quant, copies, share) + _MARGIN_BYTES
 
 
-def weight_memory(folder: Folder, quant: str, copies: int = 1) -> int:
+def weight_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:
     """The embedding is held once, by this process, and the device holds `copies` of each matrix."""
-    embedding = folder.checkpoint.table_bytes(EMBEDDING)
-    return _device_memory(folder.config, quant, copies) + embedding
+    config, embedding = folder.config, folder.checkpoint.table_bytes(EMBEDDING)
+    if quant == NARROW and config.tied_head:  # it has the head's codes
+        embedding = config.vocab_size * config.hidden_size
+    return _device_memory(folder, quant, copies, share) + embedding
 
 
-def _device_memory(config: DecoderConfig, quant: str, copies: int = 1) -> int:
-    forms = matrix_forms(config.tensors, quant, lambda name: np.dtype(np.float32))
-    return (
-        copies * packed_bytes(forms)
-        + FEWEST_STATES * config.network(Loader()).geometry.state_size * 4
-    )
+def _device_memory(folder: Folder, quant: str, copies: int, share: float | None) -> int:
+    config, source = folder.config, folder.checkpoint
+    if isinstance(source, Pack) and source.quant == quant:
+        formats = source.formats
+    else:
+        formats = expected_formats(config.tensors, quant, share)
+    forms = matrix_forms(config.tensors, formats, lambda name: np.dtype(np.float32))
+    states = FEWEST_STATES * config.network(Loader()).geometry.state_size * 4
+    return copies * packed_bytes(forms) + states
 
 
 def cache_budget(device: Device, weight_bytes: int) -> int:
@@ -47,10 +53,10 @@ def cache_budget(device: Device, weight_bytes: int) -> int:
     return min(_CACHE_BYTES, found[0] // 4 // copies_held_by(device)) if found else _CACHE_BYTES
 
 
-def require_memory(folder: Folder, quant: str, device: Device) -> None:
+def require_memory(folder: Folder, quant: str, device: Device, share: float | None = None) -> None:
     # A daemon may hold these weights already, but counts them against each client's limit.
     if (limit := memory_limit_of(device)) is not None:
-        if (needed := _device_memory(folder.config, quant)) > limit:
+        if (needed := _device_memory(folder, quant, 1, share)) > limit:
             raise OutOfMemoryError(
                 f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but the daemon "
                 f"allows each client {limit / 1e6:.0f} MB. Raise `pumice daemon --client-memory`."
@@ -61,15 +67,17 @@ def require_memory(folder: Folder, quant: str, device: Device) -> None:
         return
     available, holder = found
     copies = copies_held_by(device)
-    if (needed := needed_memory(folder, quant, copies)) <= available:
+    if (needed := needed_memory(folder, quant, copies, share)) <= available:
         return
     cure = "Stop other programs" if holder == "machine" else "Raise its limit (--memory)"
     cure += ", or choose a smaller model."
-    if copies > 1 and needed_memory(folder, quant) <= available:
+    if copies > 1 and needed_memory(folder, quant, 1, share) <= available:
         cure = "A strict emulator holds two copies: open it without strict."
-    elif (smaller := needed_memory(folder, "w8a8", copies)) <= available:
-        how = "Packed again as" if isinstance(folder.checkpoint, Pack) else "As"
-        cure = f"{how} w8a8 (--quant) it would fit, in {smaller / 1e6:.0f} MB."
+    else:
+        for other in (NARROW, WIDE):  # the better one has the last word
+            if (smaller := needed_memory(folder, other, copies)) <= available:
+                how = "Packed again as" if isinstance(folder.checkpoint, Pack) else "As"
+                cure = f"{how} {other} (--quant) it would fit, in {smaller / 1e6:.0f} MB."
     raise OutOfMemoryError(
         f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but this {holder} has "
         f"{available / 1e6:.0f} MB available. {cure}"

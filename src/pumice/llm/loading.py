@@ -1,30 +1,23 @@
 """Puts a model's weights on a device: from a pack, from the cache, or packed as they are read."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError, PackError
-from pumice.host.background import submit
+from pumice.llm.calibration import Calibration
 from pumice.llm.engine.sequence import Progress
 from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import require_memory
 from pumice.llm.pack_cache import CacheEntry, cache_limit
-from pumice.llm.packs.matrices import matrix_forms, tiles_of
+from pumice.llm.packs.matrices import Matrices
 from pumice.llm.packs.pack import Pack
+from pumice.llm.packs.placing import place_network
+from pumice.llm.rounding import round_model
 from pumice.nn.decoder import Decoder
-from pumice.nn.loader import Loader
 from pumice.runtime.device import Device
-from pumice.runtime.weight import Weight
+from pumice.runtime.packs.balanced import Matrix
 from pumice.store.checkpoint import Checkpoint
-
-# Matrices that are read or packed while earlier ones are copied to the device.
-_AHEAD = 6
 
 
 class Loaded(NamedTuple):
@@ -32,14 +25,20 @@ class Loaded(NamedTuple):
     """The one that was given, unless that had to be read again."""
     network: Decoder
     weight_bytes: int
+    formats: dict[str, str]
+    """Of each matrix."""
     cached: bool = False
 
 
-def load_network(folder: Folder, quant: str, device: Device, progress: Progress | None) -> Loaded:
-    require_memory(folder, quant, device)
-    loading, source = _Loading(folder, quant, device, progress), folder.checkpoint
+def load_network(
+    folder: Folder, quant: str, calibration: Calibration, device: Device, progress: Progress | None
+) -> Loaded:
+    loading, source = _Loading(folder, quant, calibration, device, progress), folder.checkpoint
     if isinstance(source, Pack):
-        return loading.from_tiles(source.file.tiles)
+        source.refuse_calibration(calibration.is_given)
+    require_memory(folder, quant, device, calibration.share_8bit)
+    if isinstance(source, Pack):
+        return loading.placed(source.matrices)
     if loaded := _if_untouched(loading, source):
         return loaded
     # The weights may mix two models. But chmod changes a stamp too, and some network file systems
@@ -47,7 +46,7 @@ def load_network(folder: Folder, quant: str, device: Device, progress: Progress 
     folder = replace(open_folder(folder.path, folder.adapter), name=folder.name)
     source = folder.checkpoint
     assert isinstance(source, Checkpoint)
-    loaded = loading._replace(folder=folder).from_checkpoint(source)
+    loaded = loading._replace(folder=folder).uncached(source)
     source.sources.require_unchanged()
     return loaded
 
@@ -56,9 +55,7 @@ def _if_untouched(loading: "_Loading", source: Checkpoint) -> Loaded | None:
     """A file that is being replaced may be missing, short or nonsense for a moment."""
     source.sources.keeps_checksums = False
     try:
-        loaded = (
-            _through_cache(loading, source) if cache_limit() else loading.from_checkpoint(source)
-        )
+        loaded = _through_cache(loading, source) if cache_limit() else loading.uncached(source)
     except ModelError:
         if source.sources.touched():
             return None
@@ -67,23 +64,22 @@ def _if_untouched(loading: "_Loading", source: Checkpoint) -> Loaded | None:
 
 
 def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
-    folder, quant = loading.folder, loading.quant
-    entry = CacheEntry(
-        folder, source, matrix_forms(folder.config.tensors, quant, source.dtype), quant
-    )
+    folder, quant, calibration, device, _ = loading
+    entry = CacheEntry(folder, source, quant, calibration)
     if file := entry.open():
         with suppress(PackError), closing(file):
-            return loading.from_tiles(file.tiles)._replace(cached=True)
+            return loading.placed(Matrices.of_file(file))._replace(cached=True)
+    matrices = round_model(folder, source, quant, calibration, device)
 
-    def pack_and_store(name: str) -> Tiles:
-        tiles = tiles_of(source, name, quant)
-        entry.add(name, tiles)
-        return tiles
+    def read_and_store(name: str) -> Matrix:
+        matrix = matrices.read(name)
+        entry.add(name, matrix)
+        return matrix
 
     try:
-        if not entry.begin():
-            return loading.from_checkpoint(source)
-        loaded = loading.from_tiles(pack_and_store)
+        if not entry.begin(matrices):
+            return loading.placed(matrices)
+        loaded = loading.placed(matrices._replace(read=read_and_store))
         if not source.sources.touched():
             entry.commit()
         return loaded
@@ -94,40 +90,25 @@ def _through_cache(loading: "_Loading", source: Checkpoint) -> Loaded:
 class _Loading(NamedTuple):
     folder: Folder
     quant: str
+    calibration: Calibration
     device: Device
     progress: Progress | None
 
-    def from_tiles(self, tiles: Callable[[str], Tiles]) -> Loaded:
-        """`tiles` runs on one other thread, in the order in which the network asks."""
-        coming = iter(self.folder.config.tensors.matrices)
-        started: dict[str, Future[Tiles]] = {}
+    def uncached(self, source: Checkpoint) -> Loaded:
+        folder, quant, calibration, device, _ = self
+        return self.placed(round_model(folder, source, quant, calibration, device, cached=False))
 
-        def take(name: str) -> Tiles:
-            for each in itertools.islice(coming, _AHEAD - len(started)):
-                started[each] = submit(reader, tiles, each)
-            return started.pop(name).result()
+    def placed(self, matrices: Matrices) -> Loaded:
+        folder = self.folder
 
-        with ThreadPoolExecutor(1) as reader:
-            return self._network(lambda names: self.device.pack(Tiles.joined([*map(take, names)])))
-
-    def from_checkpoint(self, checkpoint: Checkpoint) -> Loaded:
-        return self.from_tiles(lambda name: tiles_of(checkpoint, name, self.quant))
-
-    def _network(self, pack: Callable[[Sequence[str]], Weight]) -> Loaded:
-        config, checkpoint = self.folder.config, self.folder.checkpoint
-        total = sum(map(math.prod, config.tensors.matrices.values()))
-        done = size = 0
-
-        def pack_and_count(names: Sequence[str], shape: tuple[int, int]) -> Weight:
-            nonlocal done, size
-            if self.folder.coming_tokenizer.done():
-                self.folder.coming_tokenizer.result()  # a damaged one ends the load now
-            weight = pack(names)
-            done += math.prod(shape)
-            size += weight.nbytes
+        def progress(done: int, total: int) -> None:
+            if folder.coming_tokenizer.done():
+                folder.coming_tokenizer.result()  # a damaged one ends the load now
             if self.progress:
                 self.progress(done, total)
-            return weight
 
-        network = config.network(Loader(checkpoint, pack_and_count))
-        return Loaded(self.folder, network, size)
+        placed = place_network(folder.config, folder.checkpoint, matrices, self.device, progress)
+        formats = {
+            name: matrices.forms[name].quant or "" for name in folder.config.tensors.matrices
+        }
+        return Loaded(folder, *placed, formats)

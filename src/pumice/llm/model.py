@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
+from pumice.llm.calibration import Calibration
 from pumice.llm.engine import sequence
 from pumice.llm.engine.drafts import Lookup, SmallerModel
 from pumice.llm.engine.engine import Engine
@@ -40,25 +41,32 @@ def load(
     device: Device | str | None = None,
     *,
     adapter: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    share_8bit: float | None = None,
     progress: Progress | None = None,
     cache_bytes: int | None = None,
 ) -> "Model":
     """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a folder, GGUF file, Hub name or pack.
 
-    `quant` is "w8a8" or "f16"; the default is a pack's own, or else "w8a8".
+    `quant` is "w8a8", "w4a8" or "f16"; the default is a pack's own, or else "w8a8".
     `device` is an open Device, or a name for `pumice.open`.
     `adapter` is the folder of a PEFT LoRA adapter, which is merged into the weights.
-    `progress(done, total)` is told how many weights are on the device.
+    For "w4a8", `calibration` is a text file to calibrate on, in place of the model's own samples,
+    and `share_8bit` is the share of the layers' weights that stay at 8 bits, from 0 to 1.
+    `progress(done, total)` is told how many weights are on the device. Before that, it follows each
+    stage of a calibration from 0 to its total.
     `cache_bytes` is the memory for the keys and values of all sequences, running or cached.
     """
     check_quant(quant)
     if cache_bytes is not None:
         check_count("cache_bytes", cache_bytes)
+    stage = None if progress is None else lambda title: nullcontext(progress)
+    chosen = Calibration.read(quant, calibration, share_8bit, stage)
     with ExitStack() as resources:
         if not isinstance(device, Device):
             device = resources.enter_context(open_device(device))
         folder = open_folder(name_or_folder, adapter, wait=False)
-        model = Model(folder, quant, device, progress, cache_bytes)
+        model = Model(folder, quant, device, progress, cache_bytes, chosen)
         model._resources = resources.pop_all()
     return model
 
@@ -73,11 +81,12 @@ class Model:
         device: Device,
         progress: Progress | None = None,
         cache_bytes: int | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         self.device = device
         self.quant = folder.quant(quant)
-        folder, network, self.weight_bytes, self._cached = load_network(
-            folder, self.quant, device, progress
+        folder, network, self.weight_bytes, self._formats, self._cached = load_network(
+            folder, self.quant, calibration or Calibration(), device, progress
         )
         self.context_length = folder.config.context_length
         self._folder = folder
@@ -270,6 +279,11 @@ def engine_of(model: Model) -> Engine:
 def origin_of(model: Model) -> tuple[Folder, bool]:
     """The folder as it was when the weights were read, and whether they came from the cache."""
     return model._folder, model._cached
+
+
+def formats_of(model: Model) -> dict[str, str]:
+    """The format of each matrix."""
+    return model._formats
 
 
 def chat_of(model: Model) -> Chat:

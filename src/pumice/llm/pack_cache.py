@@ -3,6 +3,8 @@
 An entry is a pack. Its name says whose it is, so a changed model replaces its old entry, and its
 header holds the stamps of the files that it was packed from. Nothing here may fail a load: an entry
 that can't be read is rebuilt, and one that can't be written is left out.
+
+A 4-bit calibration is an entry too: a folder with its journal, which outlasts the packs made of it.
 """
 
 import hashlib
@@ -10,27 +12,31 @@ import json
 import math
 import os
 import re
+import shutil
 import stat
 import threading
-from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pumice.compiler.tiles import Tiles
 from pumice.errors import PackError
 from pumice.host.draft import sweep
+from pumice.llm.calibration import Calibration
 from pumice.llm.folder import Folder
+from pumice.llm.packs.matrices import Matrices, fault_of
+from pumice.quantize.choice import NARROW, layer_weights
+from pumice.quantize.journal import SPARE_DISK_BYTES, Journal
+from pumice.runtime.packs.balanced import Matrix
 from pumice.runtime.packs.container import FORMAT_VERSION
-from pumice.runtime.packs.weights import WeightForm, WeightReader, WeightWriter
+from pumice.runtime.packs.weights import WeightReader, WeightWriter
 from pumice.store.checkpoint import Checkpoint
 from pumice.version import VERSION
 
 VARIABLE = "PUMICE_CACHE_GB"
 
 _DEFAULT_GB = 16
-_SPARE_DISK_BYTES = 10**9
 _NAME = re.compile(r"[0-9a-f]{32}\.pumice")
+_JOURNAL_NAME = re.compile(r"[0-9a-f]{32}\.calibration")
 _THREAD = "pumice-cache"
 
 
@@ -65,6 +71,9 @@ def stored() -> list[Stored]:
         with suppress(FileNotFoundError):
             if _NAME.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
                 found.append(Stored(status.st_mtime, status.st_size, path))
+            elif _JOURNAL_NAME.fullmatch(path.name) and stat.S_ISDIR(path.lstat().st_mode):
+                size = sum(file.lstat().st_size for file in path.iterdir())
+                found.append(Stored(path.lstat().st_mtime, size, path))
     return sorted(found, reverse=True)
 
 
@@ -75,7 +84,10 @@ def shrink(limit: int) -> list[Stored]:
     for entry in stored():
         total += entry.nbytes
         if total > limit or not limit:
-            entry.path.unlink(missing_ok=True)
+            if entry.path.is_dir():
+                shutil.rmtree(entry.path, ignore_errors=True)
+            else:
+                entry.path.unlink(missing_ok=True)
             deleted.append(entry)
     return deleted
 
@@ -87,26 +99,53 @@ def finish_writes() -> None:
             thread.join()
 
 
+def _path_of(folder: Folder, suffix: str, *choices: object) -> Path:
+    places = [os.path.realpath(name) for name in (folder.path, folder.adapter) if name]
+    # Another release may round differently.
+    key = json.dumps([places, *choices, FORMAT_VERSION, VERSION])
+    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
+
+
+def _identity(checkpoint: Checkpoint) -> dict[str, str]:
+    stamps = [[path.name, *(checkpoint.sources.stamps[path] or ())] for path in checkpoint.paths]
+    # FAT has no change time, so there a copy over a file can leave its whole stamp as it was.
+    samples = hashlib.sha256(b"".join(each.data for each in checkpoint.samples())).hexdigest()
+    return {"stamps": json.dumps(stamps), "samples": samples}
+
+
+def _title(folder: Folder, quant: str) -> dict[str, str]:
+    return {"quant": quant, "source": json.dumps({"name": folder.name, "adapter": folder.adapter})}
+
+
+def open_journal(folder: Folder, checkpoint: Checkpoint, calibration: Calibration) -> Journal:
+    """That of this model's calibration on this text. Without room here, it stays in memory."""
+    path = _path_of(folder, ".calibration", calibration.digest)
+    shapes = hashlib.sha256(repr(folder.config.tensors.shapes).encode()).hexdigest()
+    others = cache_limit() - layer_weights(folder.config.tensors) // 2
+    if others > 0 and path.is_absolute():
+        with suppress(OSError):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not path.exists():
+                shrink(others)
+            path.mkdir(0o700, exist_ok=True)
+            os.utime(path)
+            identity = _identity(checkpoint) | {"shapes": shapes}
+            return Journal(path, identity, _title(folder, NARROW))
+    return Journal()
+
+
 class CacheEntry:
-    """The place in the cache of one model, adapter and precision."""
+    """The place in the cache of one model, adapter, precision and calibration."""
 
     def __init__(
-        self, folder: Folder, checkpoint: Checkpoint, forms: Mapping[str, WeightForm], quant: str
+        self, folder: Folder, checkpoint: Checkpoint, quant: str, calibration: Calibration
     ) -> None:
-        self._forms = forms
+        self._tensors, self._quant = folder.config.tensors, quant
         self._writer: WeightWriter | None = None
-        places = [os.path.realpath(name) for name in (folder.path, folder.adapter) if name]
-        # Another release may round differently.
-        key = json.dumps([places, quant, FORMAT_VERSION, VERSION])
-        self._path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pumice"
-        stamps = [
-            [path.name, *(checkpoint.sources.stamps[path] or ())] for path in checkpoint.paths
-        ]
-        # FAT has no change time, so there a copy over a file can leave its whole stamp as it was.
-        samples = hashlib.sha256(b"".join(each.data for each in checkpoint.samples())).hexdigest()
-        source = {"name": folder.name, "adapter": folder.adapter}
-        self._identity = {"stamps": json.dumps(stamps), "samples": samples}
-        self._about = {"quant": quant, "source": json.dumps(source), **self._identity}
+        self._path = _path_of(folder, ".pumice", quant, calibration.digest, calibration.share_8bit)
+        config = hashlib.sha256(folder.files.contents["config.json"]).hexdigest()
+        self._identity = _identity(checkpoint) | {"config": config}  # the input scales follow it
+        self._about = _title(folder, quant) | self._identity
 
     def open(self) -> WeightReader | None:
         """The entry, if it is there and of the source as that is now."""
@@ -115,35 +154,37 @@ class CacheEntry:
             file = WeightReader(self._path)
         except PackError:
             return None
-        if not self._identity.items() <= file.about.items() or file.forms != self._forms:
+        is_own = self._identity.items() <= file.about.items()
+        if not is_own or fault_of(file.forms, self._tensors, self._quant):
             file.close()
             return None
         with suppress(OSError):
             os.utime(self._path)
         return file
 
-    def begin(self) -> bool:
+    def begin(self, matrices: Matrices) -> bool:
         """Starts a new entry, if there is room for one."""
         if not self._path.is_absolute():  # the user has no home
             return False
         try:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._path.unlink(missing_ok=True)
-            self._writer = WeightWriter(self._path, self._forms, self._about)
+            about = self._about | matrices.about
+            self._writer = WeightWriter(self._path, matrices.forms, about, matrices.balance_specs)
             if (others := cache_limit() - self._writer.nbytes) < 0:
                 self.abandon()
                 return False
             shrink(others)
-            self._writer.require_room(_SPARE_DISK_BYTES)
+            self._writer.require_room(SPARE_DISK_BYTES)
         except (OSError, PackError):
             self.abandon()
             return False
         return True
 
-    def add(self, name: str, tiles: Tiles) -> None:
+    def add(self, name: str, matrix: Matrix) -> None:
         try:
             if self._writer:
-                self._writer.write_tiles(name, tiles)
+                self._writer.write_matrix(name, matrix)
         except PackError:
             self.abandon()
 

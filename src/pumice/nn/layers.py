@@ -1,6 +1,8 @@
 """The layers that treat each token by itself. Each takes its tensors from a `Loader`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from pumice import ops
 from pumice.graph.node import Tensor
 from pumice.host.types import Floats
 from pumice.nn.loader import Loader
+from pumice.opset.bypass import bypass
 
 
 class Embedding:
@@ -18,6 +21,22 @@ class Embedding:
 
     def __call__(self, ids: Sequence[int]) -> Floats:
         return self.table[ids].astype(np.float32)
+
+
+@dataclass(frozen=True)
+class BalancedWeight:
+    """A rounded weight that takes each input times a scale. See `runtime/packs/balanced.py`."""
+
+    rounded: Any
+    input_scales: Floats
+    outliers: Floats
+    """[count, N]: the weights of the inputs whose scale is zero."""
+
+    def product(self, x: Tensor) -> Tensor:
+        product: Tensor = (x * self.input_scales) @ self.rounded
+        if inputs := [x[:, k : k + 1] for k in np.flatnonzero(self.input_scales == 0)]:
+            product = product + bypass(ops.concat(inputs, axis=1), self.outliers)
+        return product
 
 
 class Linear:
@@ -32,7 +51,8 @@ class Linear:
         self.bias = np.concatenate(biases) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product: Tensor = x @ self.weight
+        weight = self.weight
+        product = weight.product(x) if isinstance(weight, BalancedWeight) else x @ weight
         return product if self.bias is None else product + self.bias
 
 

@@ -43,6 +43,8 @@ class Listing:
     """Of every tensor, as a checkpoint stores it."""
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The [K, N] of those that are packed for a matmul."""
+    joined: list[tuple[str, ...]] = field(default_factory=list)
+    """The names of the matrices that make up each weight."""
     array_values: int = 0
 
 
@@ -64,6 +66,7 @@ class Loader:
         """One weight for a matmul, made of the named [outputs, inputs] matrices side by side."""
         parts = {self._ask(name, (size, inputs)): (inputs, size) for name, size in outputs.items()}
         self.listing.matrices |= parts
+        self.listing.joined.append(tuple(parts))
         return self.pack(list(parts), (inputs, sum(outputs.values())))
 
     def table(self, name: str, shape: Shape) -> Table:

@@ -7,6 +7,7 @@ from pumice.opset import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    bypass,
     fusions,
     hybrid,
     logic,

@@ -5,7 +5,7 @@ passes place, fuse and schedule it. Each node is then priced by the timing model
 credit for overlap, and a pass of the CPU over some memory costs the bytes that it reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,7 +27,7 @@ from pumice.host.sizes import round_up
 from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.engine.runner import FLOAT_ROWS
 from pumice.llm.engine.scheduler import MOST_SEQUENCES, bucket, chunk_sizes
-from pumice.llm.packs.matrices import matrix_format
+from pumice.llm.packs.matrices import expected_formats
 from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
 from pumice.nn.loader import Loader
 from pumice.opset.attention import CacheLayer, Remembering
@@ -94,23 +94,26 @@ def _priced(
 class _Sketch:
     """A network without data. Of the layers that are alike, the first stands for the others."""
 
-    def __init__(self, config: DecoderConfig, quant: str, target: Target) -> None:
+    def __init__(self, config: DecoderConfig, formats: Mapping[str, str], target: Target) -> None:
         self.config, self.target, self.weight_bytes = config, target, 0
-        self.network = config.network(Loader(pack=partial(self._weight, quant)))
+        self.network = config.network(Loader(pack=partial(self._weight, formats)))
         self._cache = CacheLayer(PagePool(Backend(CPU, None), self.network.geometry), 0)
         self.has_floats = False
         self._kinds: dict[object, list[Layer]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace(layer, 1)])
-            formats = [x.op.format for x in nodes if isinstance(x.op, PackedWeight)]
-            self.has_floats |= any(each.precision.is_float for each in formats)
-            self._kinds.setdefault((layer.state, *map(repr, nodes), *formats), []).append(layer)
+            used = [x.op.format for x in nodes if isinstance(x.op, PackedWeight)]
+            self.has_floats |= any(each.precision.is_float for each in used)
+            self._kinds.setdefault((layer.state, *map(repr, nodes), *used), []).append(layer)
 
-    def _weight(self, quant: str, names: Sequence[str], shape: tuple[int, int]) -> Tensor:
-        format = format_of(_FLOAT, matrix_format(names[0], quant))
+    def _weight(
+        self, formats: Mapping[str, str], names: Sequence[str], shape: tuple[int, int]
+    ) -> Tensor:
+        format = format_of(_FLOAT, formats[names[0]])
         packing = resident_packing(self.target, shape, format)
         elements = sum(len(depth) * len(columns) for depth, columns in packing.shares)
         self.weight_bytes += format.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
+        self.weight_bytes += _FLOAT.itemsize * shape[0] * bool(format.rotation)  # input scales
         return Tensor(PackedWeight(format, _Planned(packing)), shape, _FLOAT)
 
     def _trace(self, layer: Layer, rows: int) -> Tensor:
@@ -153,10 +156,19 @@ class _Sketch:
 
 
 def predict(
-    config: DecoderConfig, quant: str, target: Target, prompt: int, context: int, sequences: int = 1
+    config: DecoderConfig,
+    quant: str | Mapping[str, str],
+    target: Target,
+    prompt: int,
+    context: int,
+    sequences: int = 1,
 ) -> Prediction:
-    """For a prompt of `prompt` tokens, and for a token after `context` in each of `sequences`."""
-    sketch = _Sketch(config, quant, target)
+    """For a prompt of `prompt` tokens, and for a token after `context` in each of `sequences`.
+
+    `quant` is the model's precision, or the format of each matrix.
+    """
+    formats = expected_formats(config.tensors, quant) if isinstance(quant, str) else quant
+    sketch = _Sketch(config, formats, target)
     state_size = sketch.network.geometry.state_size
     prefill, position = sketch.head(), 0
     # The last token goes by itself, after a snapshot of the recurrent state.

@@ -31,6 +31,9 @@ class Quality:
     perplexity: float
     reference_perplexity: float
     mean_kl: float
+    first_token_kl: float
+    """After the first token of a window, whose activations are far the largest."""
+    later_kl: float
     max_kl: float
     top1_agreement: float
 
@@ -98,6 +101,8 @@ def measure_quality(
         perplexity=float(perplexity),
         reference_perplexity=float(reference_perplexity),
         mean_kl=float(np.mean(divergences)),
+        first_token_kl=float(np.mean(divergences[::window])),
+        later_kl=float(np.mean([kl for at, kl in enumerate(divergences) if at % window] or 0)),
         max_kl=max(divergences),
         top1_agreement=float(np.mean(agreements)),
     )

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from pumice.errors import ModelError
-from pumice.graph.formats import FORMATS
-from pumice.host.types import Array, Floats
-from pumice.llm.packs.matrices import matrix_format
-from pumice.nn.loader import Listing
+from pumice.host.types import Floats
+from pumice.llm.packs.matrices import QUANTS, Matrices, RoundedRows, fault_of
+from pumice.nn.decoder import EMBEDDING, HEAD
+from pumice.nn.loader import Listing, Table
 from pumice.runtime.packs.safetensors import MALFORMED
 from pumice.runtime.packs.weights import WeightReader
 from pumice.store.small import MAX_FILE_BYTES, SMALL_FILES, Bundled
@@ -32,8 +32,9 @@ class Pack:
             self.adapter_name = source.get("adapter")
         except MALFORMED:
             raise file.damaged("it doesn't say what it was packed from") from None
-        if self.quant not in FORMATS:
+        if self.quant not in QUANTS:
             raise file.too_new(f"quant={self.quant!r}")
+        self.matrices = Matrices.of_file(file)
         present = (name for name in SMALL_FILES if f"files/{name}" in file.entries)
         self.files = Bundled(path, {name: self._small_file(name) for name in present})
         if "config.json" not in self.files.contents:
@@ -48,31 +49,47 @@ class Pack:
             )
         return self.quant
 
+    def refuse_calibration(self, is_given: bool) -> None:
+        if is_given:
+            raise ModelError(
+                f"{self.file.path} is a pack, whose weights are rounded already. Give "
+                "--calibration and --share-8bit with the model that it is from, "
+                f"{self.source_name}."
+            )
+
     def require(self, tensors: Listing) -> None:
         """Checks that it has the config's tensors, before any time is spent on one."""
-        forms = self.file.forms
+        if fault := fault_of(self.file.forms, tensors, self.quant):
+            raise self.file.damaged(fault)
         for name, shape in tensors.shapes.items():
-            found = forms[name].shape[::-1] if name in forms else self._plain_shape(name)
-            if found != shape:
+            if name not in tensors.matrices and self._plain_shape(name) != shape:
                 raise self.file.damaged(f"'{name}' isn't of the shape that its config calls for")
-        quants = {name: forms[name].quant for name in tensors.shapes if name in forms}
-        if quants != {name: matrix_format(name, self.quant) for name in tensors.matrices}:
-            raise self.file.damaged(f"its matrices aren't all {self.quant}")
+
+    @property
+    def formats(self) -> dict[str, str]:
+        return {name: form.quant or "" for name, form in self.file.forms.items()}
 
     def read(self, name: str) -> Floats:
         """A matrix as a checkpoint has it, but rounded."""
-        return self.file.tiles(name).values()
+        return self.file.matrix(name).values()
 
-    def table(self, name: str) -> Array:
+    def table(self, name: str) -> Table:
+        if self._is_head(name):
+            return RoundedRows(self.file.matrix(HEAD))
         return self.file.read(f"tensors/{name}")
 
     def table_bytes(self, name: str) -> int:
-        return self.file.spec(f"tensors/{name}").nbytes
+        return self.file.spec(f"tiles/{HEAD}" if self._is_head(name) else f"tensors/{name}").nbytes
 
     def float32(self, name: str) -> Floats:
         return self.file.read(f"tensors/{name}").astype(np.float32)
 
+    def _is_head(self, name: str) -> bool:
+        return name == EMBEDDING and self.matrices.embeds_by_head
+
     def _plain_shape(self, name: str) -> tuple[int, ...]:
+        if self._is_head(name):
+            return self.file.forms[HEAD].shape[::-1]
         dtype, shape = self.file.spec(f"tensors/{name}")
         if dtype.kind == "u":
             raise self.file.damaged(f"'{name}' isn't of a float type")

@@ -50,6 +50,10 @@ class Tokenizer:
         ids = {token.content: id for id, token in added.items() if token.content in names}
         self.control = ControlTokens(ids)
 
+    @property
+    def takes_text(self) -> bool:
+        return self._backend is not None
+
     def name(self, id: int) -> str | None:
         """How the vocabulary spells a token."""
         name: str | None = self._backend.id_to_token(id) if self._backend else None

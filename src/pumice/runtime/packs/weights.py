@@ -14,6 +14,7 @@ from pumice.errors import PackError
 from pumice.graph.formats import FORMATS, OPERANDS, format_of
 from pumice.host.types import Precision
 from pumice.runtime.device import Device
+from pumice.runtime.packs.balanced import Balance, Matrix, read_balance, write_balance
 from pumice.runtime.packs.container import Reader, Spec, Writer
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED
 from pumice.runtime.weight import Weight
@@ -80,6 +81,11 @@ class WeightWriter(Writer):
         if slice := tiles.certified().slice:
             self.write(f"slices/{name}", np.array([slice], np.uint32))
 
+    def write_matrix(self, name: str, matrix: Matrix) -> None:
+        """If it is balanced, `others` had its `balance_specs`."""
+        self.write_tiles(name, matrix.tiles)
+        write_balance(self, name, matrix.balance)
+
 
 class WeightReader(Reader):
     def _read_header(self) -> None:
@@ -101,6 +107,12 @@ class WeightReader(Reader):
             return Tiles(*form[:3], arrays["tiles"], arrays["scales"], faint, slice)
         except ValueError as error:
             raise self.damaged(str(error)) from None
+
+    def balance(self, name: str) -> Balance | None:
+        return read_balance(self, name, self.forms[name].shape)
+
+    def matrix(self, name: str) -> Matrix:
+        return Matrix(self.tiles(name), self.balance(name))
 
     def _specs(self, name: str, form: WeightForm) -> dict[str, Spec]:
         specs = form.specs(name)
@@ -148,4 +160,9 @@ def load_weights(path: str | os.PathLike[str], device: Device) -> dict[str, Weig
     if not isinstance(device, Device):
         raise TypeError(f"device is a result of pumice.open, not {device!r}")
     with closing(WeightReader(Path(os.path.expanduser(path)))) as file:
-        return {name: device.pack(file.tiles(name)) for name in file.forms}
+        return {name: _resident(file.matrix(name), device) for name in file.forms}
+
+
+def _resident(matrix: Matrix, device: Device) -> Weight:
+    """A `Weight` has no input scales, so a model's balanced matrix is rounded again without."""
+    return device.pack(matrix.values().T, "w8a8") if matrix.balance else device.pack(matrix.tiles)

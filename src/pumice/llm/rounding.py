@@ -1,0 +1,115 @@
+"""Decides how each matrix of a checkpoint is packed. At 4 bits, that takes a calibration."""
+
+import gc
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import numpy as np
+
+from pumice.host.types import Array
+from pumice.llm import calibration as tokens
+from pumice.llm.calibration import Calibration
+from pumice.llm.folder import Folder
+from pumice.llm.pack_cache import open_journal
+from pumice.llm.packs.matrices import Matrices, expected_formats, matrix_forms, matrix_of
+from pumice.llm.packs.placing import place_network
+from pumice.nn.decoder import EMBEDDING, HEAD
+from pumice.quantize.balance import measure_scales
+from pumice.quantize.calibrate import Calibrator
+from pumice.quantize.choice import NARROW, WIDE, choose_formats, default_share, layer_weights
+from pumice.quantize.journal import Journal, State
+from pumice.quantize.products import multiplier
+from pumice.quantize.samples import own_samples
+from pumice.runtime.device import Device
+from pumice.runtime.opening import open_device
+from pumice.runtime.packs.balanced import Matrix
+from pumice.store.checkpoint import Checkpoint, row_blocks
+
+# The model that writes the samples has 8 bits, as far as they take no more than this beyond 4 bits.
+_SAMPLING_BYTES = 768 << 20
+_PROBE_TOKENS = 128
+
+
+def round_model(
+    folder: Folder,
+    checkpoint: Checkpoint,
+    quant: str,
+    calibration: Calibration,
+    device: Device | None,
+    *,
+    cached: bool = True,
+) -> Matrices:
+    """Only a calibration uses `device`, and only if it is `cached` can it be resumed."""
+    tensors = folder.config.tensors
+    if quant not in (WIDE, NARROW):
+        return _plain(folder, checkpoint, expected_formats(tensors, quant), {})
+    scales = measure_scales(folder.config, checkpoint, tokens.balancing_ids(folder))
+    if quant == WIDE:
+        return _plain(folder, checkpoint, expected_formats(tensors, quant), scales)
+
+    tied = folder.config.tied_head and _are_equal(checkpoint, EMBEDDING, HEAD)
+    journal = open_journal(folder, checkpoint, calibration) if cached else Journal()
+    losses = journal.resume()
+    if not isinstance(losses, dict):
+        with ExitStack() as opened:
+            if device is None or device.emulated:  # the emulator is only a slower CPU
+                device = opened.enter_context(open_device("cpu"))
+            if not (state := losses):
+                state = _first_state(folder, checkpoint, calibration, device, scales, tied)
+                journal.save(state)
+            calibrator = Calibrator(folder.config, checkpoint, scales, multiplier(device), journal)
+            with calibration.stage("Calibrating") as progress:
+                losses = calibrator.run(state, progress)
+    share = default_share(tensors) if calibration.share_8bit is None else calibration.share_8bit
+    formats = choose_formats(tensors, share, losses)
+    wide = _plain(folder, checkpoint, formats, scales)
+
+    def read(name: str) -> Matrix:
+        return journal.take(name) if formats[name] == NARROW else wide.read(name)
+
+    narrow = {name: journal.input_scales(name) for name in formats if formats[name] == NARROW}
+    return Matrices(wide.forms, read, scales | narrow, tied)
+
+
+def _plain(
+    folder: Folder, checkpoint: Checkpoint, formats: Mapping[str, str], scales: Mapping[str, Array]
+) -> Matrices:
+    """Each weight is rounded to its nearest code."""
+    forms = matrix_forms(folder.config.tensors, formats, checkpoint.dtype)
+    return Matrices(
+        forms, lambda name: matrix_of(checkpoint, name, formats[name], scales.get(name)), scales
+    )
+
+
+def _first_state(
+    folder: Folder,
+    checkpoint: Checkpoint,
+    calibration: Calibration,
+    device: Device,
+    scales: Mapping[str, Array],
+    tied: bool,
+) -> State:
+    if calibration.text is not None:
+        probe, *sequences = tokens.windows(folder, calibration.text, calibration.file)
+        return State(sequences, probe[:_PROBE_TOKENS])
+    config, tensors = folder.config, folder.config.tensors
+    formats = choose_formats(tensors, 2 * _SAMPLING_BYTES / layer_weights(tensors))
+    matrices = _plain(folder, checkpoint, formats, scales)._replace(embeds_by_head=tied)
+    with calibration.stage("Loading weights for samples") as progress:
+        network, _ = place_network(config, checkpoint, matrices, device, progress)
+    ends = {id for id in folder.end_ids if 0 <= id < config.vocab_size}
+    banned = [*ends, *folder.tokenizer.missing_ids(config.vocab_size)]
+    prompts, length = tokens.prompts(folder), tokens.sequence_length(folder)
+    with calibration.stage("Writing samples") as progress:
+        probe, *sequences = own_samples(network, device, prompts, length, banned, progress)
+    del network
+    gc.collect()  # its weights must leave the device now
+    return State(sequences, probe[:_PROBE_TOKENS])
+
+
+def _are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    """A tied model may still store both, and an adapter may change one."""
+    return all(
+        np.array_equal(*(checkpoint.read(name, rows).view(np.uint8) for name in (first, second)))
+        for rows in row_blocks(checkpoint.shape(first))
+    )

@@ -1,0 +1,1 @@
+"""Rounds a language model's matrices by what its activations show. It knows no architecture."""
