@@ -3,8 +3,8 @@
 import jinja2.sandbox
 import pytest
 
-from pumice.llm.server.call_forms import check_call_form
-from pumice.llm.server.errors import ApiError
+from pumice.server.call_forms import check_call_form
+from pumice.server.errors import ApiError
 
 NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
 AS_JSON = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'

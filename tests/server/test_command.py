@@ -15,7 +15,7 @@ from support.processes import wait_until
 from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process
 
 import pumice.cli
-from pumice.llm.server import listener
+from pumice.server import listener
 
 SLOW = """
 import time
@@ -25,7 +25,7 @@ Runner.run = lambda *arguments, run=Runner.run: time.sleep(0.05) or run(*argumen
 # uvicorn prefers this parser when it can import it.
 OTHER_PARSER = "import sys, types; sys.modules['httptools'] = types.ModuleType('httptools')"
 LEAKY = """
-from pumice.llm.server.worker import Worker
+from pumice.server.worker import Worker
 kept = []
 Worker.submit = lambda *given, submit=Worker.submit: kept.append(submit(*given)) or kept[-1]
 """

@@ -11,8 +11,8 @@ from support.serving import HELLO, PATIENCE, in_thread, whole
 from pumice.errors import DeviceError
 from pumice.llm import load
 from pumice.llm.model import engine_of
-from pumice.llm.server import worker
-from pumice.llm.server.engine import Engine
+from pumice.server import worker
+from pumice.server.engine import Engine
 
 RECURRENT = {
     "model_type": "qwen3_5_text",

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from support.serving import CHAT, HELLO, Script, in_thread
 
 from pumice.llm import load
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.origins import Origins
+from pumice.server.errors import ApiError
+from pumice.server.origins import Origins
 
 PAGE, LAN = "http://localhost:3000", "192.168.1.7"
 PROXY = {"x_forwarded_for": LAN}

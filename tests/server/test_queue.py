@@ -16,7 +16,7 @@ from pumice.errors import DeviceError, ModelError
 from pumice.llm import load
 from pumice.llm.engine.runner import Runner
 from pumice.llm.model import engine_of
-from pumice.llm.server.worker import Worker
+from pumice.server.worker import Worker
 
 
 class Pause:

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support.serving import CHAT, COMPLETIONS, HELLO, Script, in_thread
 
 from pumice.llm import load
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.request import ChatRequest, CompletionRequest, read_request
-from pumice.llm.server.uploads import MAX_BODY_BYTES
+from pumice.server.errors import ApiError
+from pumice.server.request import ChatRequest, CompletionRequest, read_request
+from pumice.server.uploads import MAX_BODY_BYTES
 
 HUGE = "7" * 10**6
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -9,7 +9,7 @@ import pytest
 from support.processes import wait_until
 from support.serving import CHAT, HELLO
 
-from pumice.llm.server import connections, uploads
+from pumice.server import connections, uploads
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 5000\r\n\r\n"
 

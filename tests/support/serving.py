@@ -14,11 +14,11 @@ import numpy as np
 import openai
 
 from pumice.llm.engine import engine
-from pumice.llm.server.engine import Engine
-from pumice.llm.server.keeper import Keeper
-from pumice.llm.server.lifetime import Server
-from pumice.llm.server.listener import listen
-from pumice.llm.server.origins import Origins
+from pumice.server.engine import Engine
+from pumice.server.keeper import Keeper
+from pumice.server.lifetime import Server
+from pumice.server.listener import listen
+from pumice.server.origins import Origins
 from support import models
 from support.cli import environment
 

@@ -69,11 +69,11 @@ def command(
     if api_key is not None and not (api_key and all("!" <= each <= "~" for each in api_key)):
         raise ValueError("--api-key must be printable ASCII, with no spaces, and not empty.")
     budget = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
-    from pumice.llm.server.engine import Engine
-    from pumice.llm.server.keeper import Keeper
-    from pumice.llm.server.lifetime import Server
-    from pumice.llm.server.listener import base_url, is_loopback, listen
-    from pumice.llm.server.origins import Origins
+    from pumice.server.engine import Engine
+    from pumice.server.keeper import Keeper
+    from pumice.server.lifetime import Server
+    from pumice.server.listener import base_url, is_loopback, listen
+    from pumice.server.origins import Origins
 
     @contextmanager
     def load() -> Iterator[Engine]:

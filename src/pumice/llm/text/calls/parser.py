@@ -8,7 +8,7 @@ be no call is content.
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from pumice.llm.server.calls import OPENERS, Call, Tools, read_calls
+from pumice.llm.text.calls.reading import OPENERS, Call, Tools, read_calls
 from pumice.llm.text.markers import END_THINK, THINK
 
 Field = Literal["content", "reasoning_content"]

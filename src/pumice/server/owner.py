@@ -9,7 +9,7 @@ import json
 
 from starlette.requests import Request as HttpRequest
 
-from pumice.llm.server.request import Request
+from pumice.server.request import Request
 
 # How a reverse proxy names the client behind it.
 FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")

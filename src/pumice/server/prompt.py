@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from pumice.llm.server.call_forms import check_call_form
-from pumice.llm.server.errors import ApiError, unsupported
-from pumice.llm.server.request import ChatRequest
 from pumice.llm.text.arrival import DroppedError
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.markers import THINK
 from pumice.llm.text.messages import ConversationError
 from pumice.llm.text.template import ChatTemplate
+from pumice.server.call_forms import check_call_form
+from pumice.server.errors import ApiError, unsupported
+from pumice.server.request import ChatRequest
 
 
 def make_prompt(request: ChatRequest, chat: Chat, context: int) -> Conversation:

@@ -11,11 +11,11 @@ from functools import partial
 
 from pumice.errors import DeviceError, PumiceError
 from pumice.llm.model import engine_of
-from pumice.llm.server.engine import Event, Events, Finish
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.keeper import Keeper
-from pumice.llm.server.parser import Part
-from pumice.llm.server.request import ChatRequest, Request
+from pumice.llm.text.calls.parser import Part
+from pumice.server.engine import Event, Events, Finish
+from pumice.server.errors import ApiError
+from pumice.server.keeper import Keeper
+from pumice.server.request import ChatRequest, Request
 
 _log = logging.getLogger("pumice.serve")
 

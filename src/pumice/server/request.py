@@ -5,9 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from pumice.llm.server.conversation import Fields, Tool, check_messages
-from pumice.llm.server.errors import ApiError, unsupported
 from pumice.llm.text.strict_json import read_json
+from pumice.server.conversation import Fields, Tool, check_messages
+from pumice.server.errors import ApiError, unsupported
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024

@@ -10,7 +10,7 @@ import time
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
-from pumice.llm.server.errors import ApiError
+from pumice.server.errors import ApiError
 
 MAX_BODY_BYTES = 4 << 20
 _TOTAL_BYTES = 128 << 20

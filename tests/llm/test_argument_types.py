@@ -6,7 +6,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from pumice.llm.server.argument_types import typed_argument
+from pumice.llm.text.calls.argument_types import typed_argument
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 DEFINITIONS = {

@@ -8,12 +8,12 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from pumice.llm.server.engine import Finish
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.parser import Part
-from pumice.llm.server.request import Request
-from pumice.llm.server.shapes import Shapes
-from pumice.llm.server.worker import Job, Worker
+from pumice.llm.text.calls.parser import Part
+from pumice.server.engine import Finish
+from pumice.server.errors import ApiError
+from pumice.server.request import Request
+from pumice.server.shapes import Shapes
+from pumice.server.worker import Job, Worker
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = [

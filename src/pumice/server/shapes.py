@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from pumice.llm.server.calls import Call
-from pumice.llm.server.engine import Event, Finish
-from pumice.llm.server.parser import Part, Text, joined
-from pumice.llm.server.request import ChatRequest, Request
+from pumice.llm.text.calls.parser import Part, Text, joined
+from pumice.llm.text.calls.reading import Call
+from pumice.server.engine import Event, Finish
+from pumice.server.request import ChatRequest, Request
 
 Json = dict[str, Any]
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pumice.llm.server.calls import Call
-from pumice.llm.server.parser import Parser, Text
+from pumice.llm.text.calls.parser import Parser, Text
+from pumice.llm.text.calls.reading import Call
 
 SCHEMAS = {
     "city": {"type": "string"},

@@ -4,11 +4,11 @@ from pumice.errors import ModelError
 from pumice.llm.engine.prefixes import shared_length
 from pumice.llm.folder import Folder
 from pumice.llm.model import Model, chat_of
-from pumice.llm.server.calls import Call
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.parser import Part, joined
-from pumice.llm.server.prompt import make_prompt
-from pumice.llm.server.request import ChatRequest
+from pumice.llm.text.calls.parser import Part, joined
+from pumice.llm.text.calls.reading import Call
+from pumice.server.errors import ApiError
+from pumice.server.prompt import make_prompt
+from pumice.server.request import ChatRequest
 
 
 def next_start(request: ChatRequest, answer: list[Part], model: Model, folder: Folder) -> list[int]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pumice.llm.server.argument_types import Schema, has_parameter, leading_json, typed_argument
+from pumice.llm.text.calls.argument_types import Schema, has_parameter, leading_json, typed_argument
 from pumice.llm.text.markers import CALL, END_CALL, END_FUNCTION, FUNCTIONS, PYTHON_TAG
 
 # The JSON Schema of each tool's arguments, by the tool's name.

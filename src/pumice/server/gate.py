@@ -8,10 +8,10 @@ from contextlib import suppress
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.origins import Origins
-from pumice.llm.server.responses import error_response
-from pumice.llm.server.uploads import Upload
+from pumice.server.errors import ApiError
+from pumice.server.origins import Origins
+from pumice.server.responses import error_response
+from pumice.server.uploads import Upload
 
 _LINGER_SECONDS = 2.0
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
-from pumice.llm.server.errors import ApiError
 from pumice.llm.text.messages import ROLES, ConversationError, read_messages
+from pumice.server.errors import ApiError
 
 
 class Fields(BaseModel):

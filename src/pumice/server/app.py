@@ -8,13 +8,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.gate import Gate
-from pumice.llm.server.origins import Origins
-from pumice.llm.server.owner import owner_of
-from pumice.llm.server.request import ChatRequest, CompletionRequest, read_request
-from pumice.llm.server.responses import AnswerResponse, JsonResponse, error_response
-from pumice.llm.server.worker import Worker
+from pumice.server.errors import ApiError
+from pumice.server.gate import Gate
+from pumice.server.origins import Origins
+from pumice.server.owner import owner_of
+from pumice.server.request import ChatRequest, CompletionRequest, read_request
+from pumice.server.responses import AnswerResponse, JsonResponse, error_response
+from pumice.server.worker import Worker
 
 _ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
 

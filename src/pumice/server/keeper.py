@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.errors import DeviceError
 from pumice.llm.model import engine_of
-from pumice.llm.server.engine import Engine
+from pumice.server.engine import Engine
 
 
 class Facts(NamedTuple):

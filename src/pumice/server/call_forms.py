@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice.errors import ModelError
-from pumice.llm.server.calls import Call
-from pumice.llm.server.errors import unsupported
-from pumice.llm.server.parser import Parser
+from pumice.llm.text.calls.parser import Parser
+from pumice.llm.text.calls.reading import Call
 from pumice.llm.text.markers import END_THINK, THINK
+from pumice.server.errors import unsupported
 
 Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json] | None], str]

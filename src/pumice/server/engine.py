@@ -9,12 +9,12 @@ from pumice.llm.folder import Folder
 from pumice.llm.generation import Generation, has_met_end_token, polled
 from pumice.llm.model import Model, answer, chat_of, engine_of
 from pumice.llm.sampling import FILTERS
-from pumice.llm.server.calls import Call
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.next_turn import next_start
-from pumice.llm.server.parser import Parser, Part, Text
-from pumice.llm.server.prompt import make_prompt, opens_thinking
-from pumice.llm.server.request import ChatRequest, CompletionRequest, Request
+from pumice.llm.text.calls.parser import Parser, Part, Text
+from pumice.llm.text.calls.reading import Call
+from pumice.server.errors import ApiError
+from pumice.server.next_turn import next_start
+from pumice.server.prompt import make_prompt, opens_thinking
+from pumice.server.request import ChatRequest, CompletionRequest, Request
 
 
 class Finish(NamedTuple):

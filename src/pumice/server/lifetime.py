@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import uvicorn
 
-from pumice.llm.server.app import make_app
-from pumice.llm.server.connections import BACKLOG, IDLE_SECONDS, Connection
-from pumice.llm.server.keeper import Keeper
-from pumice.llm.server.origins import Origins
-from pumice.llm.server.worker import Worker
+from pumice.server.app import make_app
+from pumice.server.connections import BACKLOG, IDLE_SECONDS, Connection
+from pumice.server.keeper import Keeper
+from pumice.server.origins import Origins
+from pumice.server.worker import Worker
 
 # How long a client that neither sends nor reads may hold up the end.
 _GRACE_SECONDS = 2

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from pumice.llm.server.errors import ApiError
-from pumice.llm.server.listener import is_loopback
-from pumice.llm.server.owner import FORWARDING_HEADERS
+from pumice.server.errors import ApiError
+from pumice.server.listener import is_loopback
+from pumice.server.owner import FORWARDING_HEADERS
 
 # No website can choose the address of a name that ends so. Standards reserve those in the first
 # line for private use. The others are what routers, Kubernetes and Tailscale hand out.

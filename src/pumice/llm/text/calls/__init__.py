@@ -1,0 +1,1 @@
+"""Tool calls: the forms in which models write them, reading them, and holding a model to them."""
