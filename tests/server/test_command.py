@@ -33,7 +33,7 @@ Worker.submit = lambda *given, submit=Worker.submit: kept.append(submit(*given))
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_tells_the_clients_and_ends_it_cleanly(number, tiny_llama):
-    with in_process(tiny_llama, prelude=SLOW) as client:
+    with in_process(tiny_llama, "--parallel", "1", prelude=SLOW) as client:
         running = client.chat(stream=True, extra_body={"ignore_eos": True})
         with closing(client.begin(CHAT, {"messages": HELLO})) as waiting:
             wait_until(lambda: client.health()["waiting"])
