@@ -40,7 +40,7 @@ INLINE bool is_float(int64_t type) {
 
 /* Packed weights come in groups of columns, in which each column has a run of values at a time. */
 INLINE int group_of(int64_t type) { return type == PM_INT4 ? 64 : type == PM_INT8 ? 32 : 16; }
-INLINE int run_of(int64_t type) { return type == PM_TF32 ? 16 : 32; }
+INLINE int run_of(int64_t type) { return type == PM_TF32 || type == PM_FLOAT32 ? 16 : 32; }
 INLINE int run_bytes(int64_t type) { return run_of(type) * bits_of(type) / 8; }
 
 /* Calls work(context, first, end) on ranges that cover [0, count) and start on multiples of `step`.

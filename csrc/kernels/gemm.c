@@ -32,6 +32,10 @@ INLINE int widen_rows(int type, const slab *s, int64_t first, int64_t end) {
             for (int64_t i = 0; i < s->vectors; i++) out[i * TILE_ROWS] = (vf){0};
             continue;
         }
+        if (s->gemm->source) {
+            s->gemm->source(s->gemm->context, s->row + row, out);
+            continue;
+        }
         const char *atom = pm_atom(&features, s->row + row, 0);
         for (int64_t index = 0; index < s->runs; index++) {
             char run[4 * ATOM];
@@ -113,7 +117,8 @@ INLINE int multiply_blocks(int type, const slab *s, int64_t first, int64_t end) 
     SPECIALISE(widen_rows, type) SPECIALISE(stream_columns, type) SPECIALISE(multiply_blocks, type)
 #define LIST_LOOPS(type)                                                                           \
     [type] = {widen_rows_##type, stream_columns_##type, multiply_blocks_##type},
-#define EACH_PRECISION(f) f(PM_INT4) f(PM_INT8) f(PM_INT16) f(PM_FLOAT16) f(PM_BFLOAT16) f(PM_TF32)
+#define EACH_PRECISION(f)                                                                          \
+    f(PM_INT4) f(PM_INT8) f(PM_INT16) f(PM_FLOAT16) f(PM_BFLOAT16) f(PM_TF32) f(PM_FLOAT32)
 
 EACH_PRECISION(DEFINE_LOOPS)
 
@@ -171,13 +176,13 @@ static void store_block(void *context, const pm_block *block) {
 PM_KERNEL(gemm, int64_t precision; const pm_piece *features; const void *weights; int64_t rows;
           int64_t depth; int64_t columns; const pm_piece *out; int64_t int8_features;) {
     const int64_t type = a->precision;
-    if (type < 0 || type > PM_TF32 || !loops[type].widen) return -EINVAL;
+    if (type < 0 || type > PM_TF32 || type == PM_FLOAT32 || !loops[type].widen) return -EINVAL;
     if (a->depth % run_of(type) || a->columns % group_of(type)) return -EINVAL;
     if (a->int8_features && type != PM_INT4) return -EINVAL;
     pm_atoms out = a->out->atoms;
     const pm_gemm gemm = {
         type,       a->features->atoms, a->weights, a->rows,          a->depth,
-        a->columns, store_block,        &out,       a->int8_features,
+        a->columns, store_block,        &out,       a->int8_features, NULL,
     };
     return PM_NAME(pm_gemm_run)(&gemm);
 }

@@ -2,7 +2,8 @@
  *
  * Weights are [columns / G][depth / 32][G][32], where G is 32 for int8, 64 for int4 and 16 for the
  * rest (tf32 has 16 in place of 32). An int4 byte holds the even element in its low nibble. A tf32
- * operand is an fp32 whose low 13 bits are ignored. Integer sums wrap at 32 bits.
+ * operand is an fp32 whose low 13 bits are ignored. fp32, which only the CPU has, lies as tf32 does.
+ * Integer sums wrap at 32 bits.
  */
 #pragma once
 
@@ -17,13 +18,15 @@ typedef struct {
 } pm_block;
 
 typedef struct {
-    int64_t precision; /* PM_INT4, PM_INT8, PM_INT16, PM_FLOAT16, PM_BFLOAT16 or PM_TF32 */
+    int64_t precision; /* PM_INT4, PM_INT8, PM_INT16, PM_FLOAT16, PM_BFLOAT16, PM_TF32 or PM_FLOAT32 */
     pm_atoms features;
     const void *weights;
     int64_t rows, depth, columns; /* depth is a multiple of 32 (tf32: 16), columns of G */
     void (*sink)(void *context, const pm_block *block); /* called from several threads at once */
     void *context;
     int64_t int8_features; /* beside int4 weights */
+    /* If set, it stands in for `features`, and writes one row of a tile as multiply.h has it. */
+    void (*source)(void *context, int64_t row, void *tile);
 } pm_gemm;
 
 /* Returns 0 or -ENOMEM. */

@@ -43,6 +43,7 @@ INLINE vf widen(int type, const char *run, int index) {
     if (type == PM_FLOAT16) return vload_f16(run + index * LANES * 2);
     if (type == PM_BFLOAT16) return vload_bf16(run + index * LANES * 2);
     if (type == PM_INT16) return (vf)((vi)vload_bf16(run + index * LANES * 2) >> 16);
+    if (type == PM_FLOAT32) return vload(run + index * LANES * 4);
     if (type == PM_TF32) return (vf)((vu)vload(run + index * LANES * 4) >> 13 << 13);
     /* A run's low nibbles come before its high ones, and the features are in the same order. */
     const vu pairs = (vu)vload_dot(run + index * LANES * DOT % ATOM);

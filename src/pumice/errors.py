@@ -44,6 +44,10 @@ class PlacementError(PumiceError):
     """An operation can't run where it was asked to."""
 
 
+class RangeError(PumiceError):
+    """A value that the NPU holds in fp16 is too large or too small for it."""
+
+
 class TraceError(PumiceError):
     """A trace file is malformed or too large."""
 

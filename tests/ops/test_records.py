@@ -64,7 +64,7 @@ def _agree(results, expected, limit):
 
 
 def _has_tasks(op):
-    return op.npu is not Op.npu or op.lower is not Op.lower
+    return op.npu is not Op.npu or op.weigh is not Op.weigh
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +17,18 @@ from pumice.host.call import Call
 from pumice.host.executor import Executor
 from pumice.host.program import Program, Step, complete
 from pumice.host.sizes import round_up
+from pumice.host.types import Array
 
 HOST = -1
 """The window of memory that only the CPU reaches."""
+
+
+@dataclass(eq=False)
+class Derived:
+    """What was made of a constant. It holds the constant, so that no other takes its address."""
+
+    source: Array
+    value: Any
 
 
 class Backend:
@@ -37,6 +48,15 @@ class Backend:
         self._host: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()
+        self._derived = weakref.WeakValueDictionary[Hashable, Derived]()
+
+    def once(self, constant: Array, tag: Hashable, make: Callable[[], Any]) -> Derived:
+        """Lets the programs for all shapes share one packing of a constant, while one keeps it."""
+        key = (constant.ctypes.data, constant.shape, constant.strides, constant.dtype, tag)
+        derived = self._derived.get(key)
+        if derived is None:
+            derived = self._derived[key] = Derived(constant, make())
+        return derived
 
     def window(self, hand: int, zone: int = 0) -> int:
         """The window of the target's `hand`-th core."""

@@ -10,17 +10,16 @@ from pumice.compiler.builder import Builder
 from pumice.compiler.chain.lowering import Chained
 from pumice.compiler.fuse import fused
 from pumice.compiler.lower.host import Cpu
-from pumice.compiler.place import placed
+from pumice.compiler.place import AUTO_FP16, placed
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
 from pumice.driver.base import Buffer
 from pumice.graph.formats import format_of, product_formats
 from pumice.graph.leaves import Constant, Memory, PackedWeight, Part
-from pumice.graph.node import Tensor, root
+from pumice.graph.node import Tensor, constant_value, root
 from pumice.graph.op import Access, Placement
 from pumice.graph.rewrite import count_uses, ordered, substituted
 from pumice.host.program import Program, Step
-from pumice.host.types import Array
 
 
 class Note(NamedTuple):
@@ -58,11 +57,6 @@ def _check_leaves(backend: Backend, outputs: Sequence[Tensor]) -> None:
             raise TypeError(f"{user}: a packed weight can only be the right operand of a matmul")
 
 
-def _constant_value(x: Tensor) -> Array:
-    value: Array = x.op.reference(*map(_constant_value, x.inputs.values()))
-    return value
-
-
 def _with_packed_constants(backend: Backend, outputs: Sequence[Tensor]) -> list[Tensor]:
     """A constant matrix on the right of a matmul is packed now, rather than at each run."""
     new = {}
@@ -71,7 +65,7 @@ def _with_packed_constants(backend: Backend, outputs: Sequence[Tensor]) -> list[
         if b is not None and isinstance(root(b).op, Constant) and b.ndim == 2 <= root(b).ndim:
             a = node.inputs["a"]
             _, format = product_formats(a.dtype, format_of(b.dtype), b.shape[0], resident=True)
-            held = Resident(backend, [_constant_value(b)], format)
+            held = Resident(backend, [constant_value(b)], format)
             op = PackedWeight(format_of(b.dtype), held)
             new[node] = replace(node, inputs={**node.inputs, "b": Tensor(op, b.shape, b.dtype)})
     return substituted(outputs, new)
@@ -116,10 +110,12 @@ def compile_graph(
     """Builds the program that leaves each output in its destination."""
     _check_leaves(backend, outputs)
     outputs = _with_packed_constants(backend, outputs)
-    outputs = fused(placed(outputs, backend.target, policy, backend.pace))
+    builder, notes = Builder(backend), []
+    builder.target = replace(backend.target, may_round=policy in (AUTO_FP16, "npu"))
+    policy = "auto" if policy == AUTO_FP16 else policy
+    outputs = fused(placed(outputs, builder.target, policy, backend.pace))
     nodes = ordered(outputs)
 
-    builder, notes = Builder(backend), []
     for output, view in zip(outputs, destinations, strict=True):
         _aim(builder, output, view)
     uses, results = count_uses(nodes, outputs), dict[Tensor, list[View]]()

@@ -22,6 +22,9 @@ POLICIES = ("auto", "npu", "cpu")
 PREFER_NPU = "prefer"
 """The policy of `Device.matmul`: the NPU, unless this board has failed the self-test for it."""
 
+AUTO_FP16 = "auto:float16"
+"""As "auto", with the permission to hold floats in fp16 between ops: `Target.may_round`."""
+
 _ASKED = Placement(True, 'place="npu"')
 
 

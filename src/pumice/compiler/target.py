@@ -18,6 +18,7 @@ class Target:
     passed: frozenset[str] = frozenset()
     failed: frozenset[str] = frozenset()
     fitted: timing.Profile | None = None  # from this board's own timings
+    may_round: bool = False  # whether `auto` may hold floats in fp16 between ops
 
     @cached_property
     def profile(self) -> timing.Profile:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pumice.compiler.pages import PagePool
-from pumice.compiler.place import POLICIES, PREFER_NPU
+from pumice.compiler.place import AUTO_FP16, POLICIES, PREFER_NPU
 from pumice.compiler.view import View
 from pumice.daemon import fields
 from pumice.daemon.holdings import Block, Holdings, Weight
@@ -26,8 +26,8 @@ from pumice.runtime.remote.protocol import check_graph_size
 
 _T = TypeVar("_T")
 
-LIMITS = {"matrices": 1 << 16, "heads": 1 << 12, "MACs": 1 << 40}
-"""Of what one node counts. The first two are planned without a pause, and the last run without."""
+LIMITS = {"matrices": 1 << 16, "heads": 1 << 12, "MACs": 1 << 40, "taps": 1 << 36}
+"""Of what one node counts. The first two are planned without a pause, and the rest run without."""
 
 
 class Graph:
@@ -53,7 +53,7 @@ class Graph:
         self._read(**description)
 
     def _read(self, nodes: Any, outputs: Any, destinations: Any, policy: Any) -> None:
-        if policy not in (*POLICIES, PREFER_NPU):
+        if policy not in (*POLICIES, PREFER_NPU, AUTO_FP16):
             raise ValueError(f"place must be one of {', '.join(POLICIES)}")
         self.policy: str = policy
         check_graph_size(len(fields.typed(nodes, list, "nodes")), 0)

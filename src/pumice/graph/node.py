@@ -17,7 +17,7 @@ from pumice.graph.arrays import COMPARING_FUNCTIONS, as_array, native, stand_in,
 from pumice.graph.leaves import Constant, Part
 from pumice.graph.op import Access, Op, Placement, Type
 from pumice.graph.overwrites import Overwrites
-from pumice.host.types import Shape
+from pumice.host.types import Array, Shape
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -195,3 +195,14 @@ def root(x: Tensor) -> Tensor:
     while x.op.access is Access.VIEW:
         x = x.inputs["x"]
     return x
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether it is a constant, or a view of one."""
+    return isinstance(root(x).op, Constant)
+
+
+def constant_value(x: Tensor) -> Array:
+    """The values of a tensor that is computed from constants alone. A view is not copied."""
+    value: Array = x.op.reference(*map(constant_value, x.inputs.values()))
+    return value

@@ -41,7 +41,7 @@ def eager(build: Callable[P, Any]) -> Callable[P, Any]:
     @functools.wraps(build)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        values = [given.pop(name) for name in operands]
+        values = [given.pop(name, None) for name in operands]  # a bias may be left out
         values = list(values[0]) if takes_list else values
         settings = {name: _setting(value) for name, value in given.items()}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pumice.compiler.tasks import gains
 from pumice.graph.node import Tensor, lift
+from pumice.graph.window import Pair, Window
 from pumice.host.types import FLOATS, INTEGERS, Shape
 
 
@@ -94,3 +95,35 @@ def unscaled(op: str, dtype: np.dtype[Any], default: float | None, **scales: Any
     for name, value in scales.items():
         if value != default:
             raise TypeError(f"{op}: {name} doesn't apply to {dtype} operands; leave it out")
+
+
+def integers(op: str, name: str, value: Any, count: int, least: int) -> tuple[Any, ...]:
+    """A setting that is a tuple of so many integers."""
+    if not isinstance(value, tuple) or len(value) != count:
+        raise TypeError(f"{op}: {name} must be {count} integers, not {value!r}")
+    if not all(least <= integer(op, name, each) < 2**24 for each in value):
+        raise ValueError(f"{op}: {name} must be from {least} to 2**24, not {value}")
+    return value
+
+
+def image(op: str, x: Tensor) -> None:
+    if x.ndim != 4 or not all(x.shape[2:]):
+        raise ValueError(f"{op} takes [batch, channels, height, width], not the shape {x.shape}")
+
+
+def window(op: str, value: Window, least_pad: int = 0) -> Window:
+    for name in ("kernel", "stride", "dilation"):
+        integers(op, name, getattr(value, name), 2, 1)
+    integers(op, "padding", value.pads, 4, least_pad)
+    return value
+
+
+def slid(op: str, value: Window, x: Tensor) -> Pair:
+    """The height and width that a window makes of an image."""
+    image(op, x)
+    if min(size := window(op, value).output(x.shape[2:])) < 1:
+        raise ValueError(
+            f"{op}: a window of {value.extent(0)} x {value.extent(1)} is larger than the image "
+            f"{x.shape} with its padding"
+        )
+    return size

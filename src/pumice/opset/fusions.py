@@ -1,7 +1,8 @@
 """The table of fusions: CPU work that folds into the passes that a matmul makes anyway.
 
 A norm, a SwiGLU gate and a scale for each input happen while A is staged, and a bias or a residual
-while sums are gathered. Each keeps its fp32 arithmetic, so fusing changes no accuracy.
+while sums are gathered. A convolution on the CPU likewise takes in a residual and a clamp. Each
+keeps its fp32 arithmetic, so fusing changes no accuracy.
 """
 
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from dataclasses import replace
 from pumice.compiler.fuse import FUSIONS, Fusion, Pattern
 from pumice.compiler.lower.route import formats_of
 from pumice.graph.node import Tensor
-from pumice.opset.activations import Silu
+from pumice.opset.activations import Relu, Silu
 from pumice.opset.arithmetic import Add, Mul
+from pumice.opset.convolution import Conv2d, FusedConv2d
+from pumice.opset.curves import Clip
 from pumice.opset.norms import RmsNorm
 from pumice.opset.product import FusedMatmul, Matmul
 
@@ -67,6 +70,20 @@ def _added(total: Tensor, product: Tensor, term: Tensor) -> Tensor | None:
     return replace(fused, serial=total.serial).reshape(total.shape)
 
 
+def _finished(conv: Tensor, last: Tensor, term: Tensor | None = None) -> Tensor | None:
+    """`last` adds the term to a convolution, or else clamps it."""
+    if conv.op.settings.get("limits") or (term is not None and "addend" in conv.inputs):
+        return None
+    if conv.shape != last.shape or (term is not None and term.shape != conv.shape):
+        return None
+    inputs = conv.inputs if term is None else {**conv.inputs, "addend": term}
+    given = last.op.settings
+    limits = (given.get("low", 0), given.get("high")) if term is None else None
+    op = FusedConv2d(**conv.op.settings | {"fused": tuple(inputs)[2:], "limits": limits})
+    return replace(conv, op=op, inputs=inputs, serial=last.serial)
+
+
+_CONV = Pattern(Conv2d, "conv")
 _NORM = Pattern(RmsNorm, "norm", ("x", "weight"))
 _SWIGLU = Pattern(Mul, "gated", (Pattern(Silu, "opened", ("gate",)), "up"), commutes=True)
 
@@ -77,4 +94,7 @@ FUSIONS += [
     _scaled(_SWIGLU, _gated),
     _scaled("x", _alone),
     Fusion(Pattern(Add, "total", (Pattern(Matmul, "product"), "term"), commutes=True), _added),
+    Fusion(Pattern(Add, "last", (_CONV, "term"), commutes=True), _finished),
+    Fusion(Pattern(Relu, "last", (_CONV,)), _finished),
+    Fusion(Pattern(Clip, "last", (_CONV,)), _finished),
 ]

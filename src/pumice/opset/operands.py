@@ -57,3 +57,14 @@ def saturated(values: Any, dtype: np.dtype[Any]) -> Array:
     limits = np.iinfo(dtype)
     result: Array = np.clip(np.rint(values), limits.min, limits.max).astype(dtype)
     return result
+
+
+def pair(value: Any) -> Any:
+    """A setting for both axes of an image, which may be given as one number."""
+    both = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    return tuple(int(each) if isinstance(each, np.integer) else each for each in both)
+
+
+def sides(padding: Any) -> Any:
+    """Top, left, bottom and right, which may be given as one number or as two."""
+    return pair(padding) * 2 if len(pair(padding)) == 2 else pair(padding)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler.place import PREFER_NPU
+from pumice.compiler.place import AUTO_FP16, PREFER_NPU
 from pumice.compiler.view import View
 from pumice.graph.arrays import as_array, native
 from pumice.graph.node import is_tracing
@@ -68,7 +68,7 @@ class Compiled:
         self._function = function
         self._policy = policy
         self._token = token or object()
-        self._widens = policy in ("auto", "cpu") and function is not matmul
+        self._widens = policy in ("auto", "cpu", AUTO_FP16) and function is not matmul
         self._graphs = None if token else Graphs()
         if self._graphs:
             context.tie(self, self._token)

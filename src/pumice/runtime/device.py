@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.compiler.backend import Backend
 from pumice.compiler.pages import Geometry
-from pumice.compiler.place import POLICIES
+from pumice.compiler.place import AUTO_FP16, POLICIES
 from pumice.graph.arrays import as_array, native
 from pumice.host.executor import Event
 from pumice.runtime import arrays
@@ -93,17 +93,23 @@ class Device:
         """An empty cache for `ops.attention`."""
         return KVCache(self._context, layers, kv_heads, head_dim)
 
-    def compile(self, function: Callable[..., Any], place: str = "auto") -> Compiled:
+    def compile(
+        self, function: Callable[..., Any], place: str = "auto", precision: str | None = None
+    ) -> Compiled:
         """Compiles a function of arrays that uses `pumice.ops` and operators.
 
         `place` is "npu", which raises `PlacementError` for a node that can't run there, "cpu", or
-        "auto", which goes by predicted cost.
+        "auto", which goes by predicted cost. `precision="float16"` lets "auto" hold float32 values
+        in fp16 between ops, as convolutions on the NPU need.
         """
         if place not in POLICIES:
             raise ValueError(f"place must be one of {', '.join(POLICIES)}, not {place!r}")
         if not callable(function):
             raise TypeError(f"compile takes a function, not {type(function).__name__}")
-        return Compiled(self._context, function, place)
+        if precision not in (None, "float16"):
+            raise ValueError(f'precision must be "float16" or None, not {precision!r}')
+        policy = AUTO_FP16 if precision and place == "auto" else place
+        return Compiled(self._context, function, policy)
 
     @contextmanager
     def record(self, path: str | os.PathLike[str]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """What an op's `cpu` method works with. Floats are computed in fp32, and rounded once."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from pumice.compiler.builder import Builder
 from pumice.compiler.view import Address, View
 from pumice.graph.node import Tensor
+from pumice.graph.op import Access
+from pumice.graph.window import CHANNELS_FIRST, CHANNELS_LAST
 from pumice.host.call import Call
 from pumice.host.types import FLOATS, element_code
 
@@ -16,18 +19,40 @@ def _computed_as(view: View) -> np.dtype[Any]:
     return np.dtype(np.float32) if view.dtype in FLOATS else view.dtype
 
 
+def lies_channels_last(view: View) -> bool:
+    """Whether it is an image with each pixel's channels side by side, as convolutions leave it."""
+    return (
+        len(view.shape) == 4 and not view.has_dense_rows and view.strides[1] == view.dtype.itemsize
+    )
+
+
+def _keeps_channels_last(builder: Builder, node: Tensor) -> bool:
+    """An element-wise op between two convolutions needn't transpose the image there and back."""
+    is_free = (
+        node.op.access in (Access.ELEMENTS, Access.CAST) and (node, 0) not in builder.destinations
+    )
+    images = [builder.views[x] for x in node.inputs.values() if is_free and x.shape == node.shape]
+    return any(map(lies_channels_last, images))
+
+
 class Cpu:
     """Gives a node's operands and results in the forms that kernels take."""
 
     def __init__(self, builder: Builder, node: Tensor) -> None:
         self.builder, self.node = builder, node
         self.call: Callable[..., Call] = builder.call
-        self._results = builder.results(node)
+        self._turned = _keeps_channels_last(builder, node)
+        if self._turned:  # the kernel sees all four axes in the order in which they lie
+            self.node = replace(node, shape=tuple(node.shape[axis] for axis in CHANNELS_LAST))
+        self._results = builder.results(self.node)
         self._outs: dict[int, View] = {}
 
     def view(self, name: str = "x") -> View:
         """An operand as it lies, in its own type."""
-        return self.builder.views[self.node.inputs[name]]
+        view = self.builder.views[self.node.inputs[name]]
+        if not self._turned:
+            return view
+        return view.index((None,) * (4 - len(view.shape)) + (...,)).transpose(CHANNELS_LAST)
 
     def code(self, name: str = "x") -> int:
         """The number of the type in which `dense`, `rows` and `broadcast` give an operand."""
@@ -75,4 +100,4 @@ class Cpu:
             self.node.op.cpu(self)
         for index, wide in self._outs.items():
             self.builder.copy(wide, self._results[index])
-        return self._results
+        return [self._results[0].transpose(CHANNELS_FIRST)] if self._turned else self._results
