@@ -23,7 +23,8 @@ static int attend(const void *arguments, const pm_sequence *sequence);
  * a drafted token gets the same bits as a decoded one. */
 PM_KERNEL(attention, const pm_sequence *const *batch; int64_t layer; int64_t skips_prompt;
           int64_t skip; int64_t causal; const float *q; int64_t q_stride; int64_t rows;
-          int64_t heads; int64_t kv_heads; int64_t head_dim; double scale; float *out;) {
+          int64_t heads; int64_t kv_heads; int64_t head_dim; double scale; float *out;
+          int64_t window; double cap;) {
     if (a->head_dim < 1 || a->head_dim > LARGEST_HEAD || a->kv_heads < 1 || a->heads % a->kv_heads)
         return -EINVAL;
     const pm_sequence *s = *a->batch;
@@ -45,6 +46,7 @@ typedef struct {
     int64_t group, depth;
     int64_t rows; /* the live ones of a product */
     int64_t block_rows, chunks;
+    int64_t first_chunk;     /* of few rows: the earlier ones have left the window */
     running_softmax *states; /* of few rows: [KV head][chunk][row] */
     float *sums;             /* likewise, `depth` each */
 } plan;
@@ -123,8 +125,9 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
             mend_scores(page, token, visible, query_of(p, b->head, b->row + row), 0, p->a->head_dim,
                         p->a->scale, scores[row]);
         const float correction = weigh_scores(
-            &b->states[row], scores[row], visible, round_up(tokens, HALF_RUN), page->scales + token,
-            p->a->scale, tile_row(weights, row, CHUNK), TILE_ROWS);
+            &b->states[row], scores[row], passed_tokens(b->visible[row], p->a->window) - first,
+            visible, round_up(tokens, HALF_RUN), page->scales + token, p->a->scale, p->a->cap,
+            tile_row(weights, row, CHUNK), TILE_ROWS);
         float *sums = b->sums + row * p->depth;
         for (int64_t i = 0; correction != 1 && i < p->depth; i += LANES)
             vstore(sums + i, vload(sums + i) * correction);
@@ -135,7 +138,9 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
         multiply(p, b->rows, weights, CHUNK, value_at(page, token, dim), tokens, b->sums + dim,
                  p->depth, true);
     for (int64_t row = 0; page->notes->has_spoilt && row < b->rows; row++)
-        spoil_sums(page, b->visible[row] - first + token, p->a->head_dim, b->sums + row * p->depth);
+        if (passed_tokens(b->visible[row], p->a->window) < first + CHUNK)
+            spoil_sums(page, b->visible[row] - first + token, p->a->head_dim,
+                       b->sums + row * p->depth);
 }
 
 static void write_row(const plan *p, int64_t head, int64_t row, const float *sums, float total) {
@@ -158,7 +163,8 @@ static void attend_block(void *context, int64_t index) {
     b.states = states;
     b.sums = sums;
     begin_block(p, &b);
-    for (int64_t first = 0; first < b.visible[b.rows - 1]; first += CHUNK)
+    const int64_t passed = passed_tokens(b.visible[0], p->a->window);
+    for (int64_t first = passed - passed % CHUNK; first < b.visible[b.rows - 1]; first += CHUNK)
         attend_chunk(p, &b, first);
     for (int64_t row = 0; row < b.rows; row++)
         write_row(p, b.head, b.row + row, sums + row * p->depth, states[row].sum);
@@ -174,7 +180,7 @@ static int attend_chunks(const void *context, int64_t first, int64_t end) {
         b.states = p->states + index * p->block_rows;
         b.sums = p->sums + index * p->block_rows * p->depth;
         begin_block(p, &b);
-        attend_chunk(p, &b, index % p->chunks * CHUNK);
+        attend_chunk(p, &b, (p->first_chunk + index % p->chunks) * CHUNK);
     }
     return 0;
 }
@@ -196,7 +202,9 @@ static void merge_chunks(const plan *p, int64_t head, int64_t row) {
 }
 
 static int attend_few_rows(plan *p, int64_t tokens) {
-    p->chunks = divide_up(tokens, CHUNK);
+    const int64_t first_row = visible_tokens(p->sequence->cursor, p->a->skip, p->a->causal, 0);
+    p->first_chunk = passed_tokens(first_row, p->a->window) / CHUNK;
+    p->chunks = divide_up(tokens, CHUNK) - p->first_chunk;
     p->block_rows = round_up(p->rows, 2);
     const int64_t heads = p->a->kv_heads, partials = heads * p->chunks * p->block_rows;
     p->sums = pm_scratch(partials * (p->depth * sizeof(float) + sizeof(running_softmax)));

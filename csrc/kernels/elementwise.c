@@ -3,7 +3,7 @@
 #include "kernels/rowwise.h"
 
 enum { ADD, MULTIPLY, SUBTRACT, DIVIDE };
-enum { SILU, GELU, EXP, RSQRT, RELU, SIGMOID, TANH };
+enum { SILU, GELU, EXP, RSQRT, RELU, SIGMOID, TANH, GELU_TANH };
 
 static int combine_rows(const void *context, int64_t first, int64_t end);
 static int activate_range(const void *context, int64_t first, int64_t end);
@@ -41,7 +41,7 @@ static int combine_rows(const void *context, int64_t first, int64_t end) {
 
 /* `bound` is subtracted before exp. */
 PM_KERNEL(activate, const float *x; int64_t function; double bound; float *out; int64_t count;) {
-    if (a->function < SILU || a->function > TANH) return -EINVAL;
+    if (a->function < SILU || a->function > GELU_TANH) return -EINVAL;
     return share(a->count, CACHE_LINE, 16, activate_range, a);
 }
 
@@ -61,15 +61,8 @@ INLINE vf any_sigmoid(vf x) {
     return vselect(x < 0, power, vsplat(1)) / (1 + power);
 }
 
-/* Near zero, 1 - e^-2x would lose its digits, so Taylor's series takes over. */
-INLINE vf vtanh(vf x) {
-    static const float series[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3};
-    const vf size = vabs(x), square = x * x, power = vexp(-2 * size);
-    vf sum = vsplat(-1382.0f / 155925);
-    unrolled_for (int i = 0; i < 4; i++) sum = vfma(sum, square, vsplat(series[i]));
-    const vf near = vfma(size * square, sum, size), far = (1 - power) / (1 + power);
-    return (vf)((vi)vselect(size < 0.35f, near, far) | ((vi)x & INT32_MIN));
-}
+/* (1 + tanh(y)) / 2 is the sigmoid of 2y. */
+INLINE vf gelu_tanh(vf x) { return x * any_sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
 static int activate_range(const void *context, int64_t first, int64_t end) {
     const activate_args *a = context;
@@ -86,6 +79,8 @@ static int activate_range(const void *context, int64_t first, int64_t end) {
         EACH_VECTOR(count, vput(out + i, n, any_sigmoid(vget(x + i, n))));
     else if (a->function == TANH)
         EACH_VECTOR(count, vput(out + i, n, vtanh(vget(x + i, n))));
+    else if (a->function == GELU_TANH)
+        EACH_VECTOR(count, vput(out + i, n, gelu_tanh(vget(x + i, n))));
     else if (a->function == GELU)
         for (int64_t i = 0; i < count; i++) out[i] = 0.5f * x[i] * erfcf(x[i] * -0.70710678f);
     else

@@ -162,7 +162,8 @@ typedef struct {
 PM_KERNEL(softmax_page, const pm_page *page; const int64_t *number; const int64_t *cursor;
           int64_t skip; int64_t causal; int64_t head; int64_t rows; int64_t group;
           int64_t padded_rows; double scale; const float *q_scales; const pm_piece *scores;
-          const pm_piece *weights; float *state; const query_rows *q; int64_t head_dim;) {
+          const pm_piece *weights; float *state; const query_rows *q; int64_t head_dim;
+          int64_t window; double cap;) {
     return share(a->padded_rows, BLOCK_ROWS, 16 * PAGE, softmax_rows, a);
 }
 
@@ -186,8 +187,9 @@ static void softmax_row(const softmax_page_args *a, int64_t row, float *scores, 
     if (page->notes->has_outliers)
         mend_scores(page, 0, count, query_of(a, row), a->q_scales[row], a->head_dim, a->scale,
                     scores);
-    state->correction = weigh_scores(&state->softmax, scores, visible, count, page->scales,
-                                     a->q_scales[row] * a->scale, (vf *)scores, 1);
+    const int64_t passed = passed_tokens(tokens, a->window) - *a->number * PAGE;
+    state->correction = weigh_scores(&state->softmax, scores, passed, visible, count, page->scales,
+                                     a->q_scales[row] * a->scale, a->cap, (vf *)scores, 1);
     state->weight_scale = scale_for(SCALE, magnitude(SCALE, scores, count));
     encode(SCALE, scores, count, state->weight_scale, out);
     /* A board makes finite scores of a query that isn't finite. */
@@ -215,7 +217,7 @@ static int softmax_rows(const void *context, int64_t first, int64_t end) {
 
 PM_KERNEL(attend_page, const pm_page *page; const int64_t *number; const int64_t *cursor;
           int64_t skip; int64_t causal; int64_t rows; int64_t group; int64_t head_dim;
-          const pm_piece *products; float *state; float *out; int64_t out_stride;) {
+          const pm_piece *products; float *state; float *out; int64_t out_stride; int64_t window;) {
     if (a->head_dim > LARGEST_HEAD) return -EINVAL;
     return share(a->group * a->rows, BLOCK_ROWS, 12 * a->head_dim, attend_rows, a);
 }
@@ -246,7 +248,8 @@ static int attend_rows(const void *context, int64_t first, int64_t end) {
         read_atoms(&from, products, sizeof products[0]);
         for (int64_t i = 0; page->notes->has_spoilt && i < from.rows; i++) {
             const int64_t seen = visible_tokens(a->cursor, a->skip, a->causal, (row + i) % a->rows);
-            spoil_sums(page, seen - *a->number * PAGE, a->head_dim, products[i]);
+            if (passed_tokens(seen, a->window) < (*a->number + 1) * PAGE)
+                spoil_sums(page, seen - *a->number * PAGE, a->head_dim, products[i]);
         }
         for (int64_t i = 0; i < from.rows; i++) attend_row(a, row + i, products[i]);
     }

@@ -74,6 +74,11 @@ INLINE int64_t visible_tokens(const int64_t *cursor, int64_t skip, bool causal, 
     return cursor[START] + (causal ? skip + row + 1 : cursor[COUNT]);
 }
 
+/* How many of those tokens have left its window. A window of 0 has no end. */
+INLINE int64_t passed_tokens(int64_t visible, int64_t window) {
+    return window ? most(0, visible - window) : 0;
+}
+
 /* Keeps the outliers of a token's key, whose scale is already in the page. `reach` has the largest
  * magnitude that queries are known to have in each dimension. `factor` multiplies the scores. */
 void note_outliers(const pm_page *page, int64_t token, const float *key, const float *reach,
@@ -106,13 +111,19 @@ typedef struct {
 INLINE float exponential(float x) { return vexp(vsplat(x))[0]; }
 
 /* Turns `visible` raw scores into weights for the stored values, and zeroes the rest up to `count`.
- * `scales` points at the first token's key scale. Returns the factor that earlier sums need. */
-INLINE float weigh_scores(running_softmax *state, float *scores, int64_t visible, int64_t count,
-                          const float *scales, float factor, vf *weights, int64_t stride) {
+ * The first `passed` get no weight either. `scales` points at the first token's key scale. A `cap`
+ * other than 0 bounds the scores softly. Returns the factor that earlier sums need. */
+INLINE float weigh_scores(running_softmax *state, float *scores, int64_t passed, int64_t visible,
+                          int64_t count, const float *scales, float factor, float cap, vf *weights,
+                          int64_t stride) {
     const int64_t vectors = divide_up(visible, LANES);
     vf largest = vsplat(state->largest), sum = {0};
     for (int64_t i = 0; i < vectors; i++) {
         vf v = vload(scores + i * LANES) * (vload(scales + i * LANES) * factor);
+        if (cap) v = vtanh(v * (1 / cap)) * cap;
+        if (i * LANES < passed)
+            v = vselect(vlane_numbers() < (int)least(LANES, passed - i * LANES), vsplat(-INFINITY),
+                        v);
         if (i == visible / LANES)
             v = vselect(vlane_numbers() < (int)(visible % LANES), v, vsplat(-INFINITY));
         vstore(scores + i * LANES, v);

@@ -97,6 +97,16 @@ INLINE vf vexp(vf x) {
     return vselect(x < -87.0f, (vf){0}, power);
 }
 
+/* Near zero, 1 - e^-2x would lose its digits, so Taylor's series takes over. */
+INLINE vf vtanh(vf x) {
+    static const float series[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3};
+    const vf size = vabs(x), square = x * x, power = vexp(-2 * size);
+    vf sum = vsplat(-1382.0f / 155925);
+    unrolled_for (int i = 0; i < 4; i++) sum = vfma(sum, square, vsplat(series[i]));
+    const vf near = vfma(size * square, sum, size), far = (1 - power) / (1 + power);
+    return (vf)((vi)vselect(size < 0.35f, near, far) | ((vi)x & INT32_MIN));
+}
+
 /* Runs a statement for each vector of `count` elements, with `i` its first element and `n` its
  * length. The compiler sees n == LANES in all but the tail. */
 #define EACH_VECTOR(count, ...)                                                                    \

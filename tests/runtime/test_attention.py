@@ -8,10 +8,15 @@ import pumice
 from pumice import ops
 
 
-def reference(q, k, v, causal=True):
+def reference(q, k, v, causal=True, window=None, soft_cap=None):
     group = q.shape[1] // k.shape[1]
     q, k, v = (x.astype(np.float64).transpose(1, 0, 2) for x in (q, k, v))
     scores = q @ k.repeat(group, 0).transpose(0, 2, 1) / q.shape[2] ** 0.5
+    if soft_cap:
+        scores = soft_cap * np.tanh(scores / soft_cap)
+    if window:
+        places = np.arange(scores.shape[2])
+        scores[:, places[-scores.shape[1] :, None] - places >= window] = -np.inf
     if causal:
         rows, tokens = scores.shape[1:]
         scores[:, ~np.tri(rows, tokens, tokens - rows, bool)] = -np.inf
@@ -42,6 +47,36 @@ def test_against_fp64(npu, sizes, causal, place):
     f(v[: len(q), :1].repeat(q.shape[1], 1), v, k)  # leaves other values in the pages
     assert error(f(q, k, v), reference(q, k, v, causal)) < 2e-3
     assert (npu.stats.npu_macs > 0, npu.stats.cpu_macs > 0) == (place == "npu", place == "cpu")
+
+
+@pytest.mark.parametrize("place", ["npu", "cpu"])
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (1, {"window": 130}),
+        (3, {"window": 1}),
+        (140, {"window": 5}),
+        (301, {"window": 257, "soft_cap": 1.5}),
+        (9, {"soft_cap": 1.5}),
+    ],
+)
+def test_windows_and_soft_caps(npu, rows, options, place):
+    f = npu.compile(lambda q, k, v: ops.attention(q, k, v, **options), place=place)
+    q, k, v = operands(rows, 642, 2, 1, 40)
+    expected = reference(q, k, v, **options)
+    assert error(reference(q, k, v), expected) > 0.1
+    if passed := options.get("window") and len(k) - rows + 1 - options["window"]:
+        k[:passed], v[: passed // 256 * 256] = np.nan, np.nan
+    assert error(f(q, k, v), expected) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 0}, {"window": 4, "causal": False}, {"soft_cap": 0}, {"window": 4, "bound": 9}],
+)
+def test_a_wrong_window_or_cap_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        pumice.open("cpu").compile(lambda x: ops.attention(x, x, x, **options))(random((2, 1, 8)))
 
 
 def test_more_queries_than_tokens_without_a_mask(npu):

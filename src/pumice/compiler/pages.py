@@ -42,6 +42,11 @@ def blank_notes(shape: tuple[int, ...], head_dim: int) -> Array:
     return np.frombuffer(memory, np.uint8).reshape(*shape, size)
 
 
+def first_page(position: int, window: int) -> int:
+    """The first that the query at `position` sees. A window of 0 has no end."""
+    return max(position + 1 - window, 0) // PAGE if window else 0
+
+
 class Entry(NamedTuple):
     """A run appends `rows` tokens to a sequence that has `start`, and `pages` that hold them all.
 

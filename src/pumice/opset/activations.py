@@ -24,7 +24,8 @@ from pumice.opset import checks, sampling
 from pumice.opset.logic import where
 from pumice.opset.operands import saturated
 
-_KERNEL_FUNCTIONS = ("silu", "gelu", "exp", "rsqrt", "relu", "sigmoid", "tanh")  # of `activate`
+# Those of the kernel `activate`.
+_KERNEL_FUNCTIONS = ("silu", "gelu", "exp", "rsqrt", "relu", "sigmoid", "tanh", "gelu_tanh")
 _SCALES: dict[str, Any] = {"in_scale": 0.05, "out_scale": 0.04}  # of the examples
 
 _SMALL_BOUND = 4  # up to it, rounding x to fp16 costs exp about as much as its tables do
@@ -185,6 +186,20 @@ class Gelu(_Gated):
 def gelu(x: Any, *, in_scale: float | None = None, out_scale: float | None = None) -> Any:
     """x * (1 + erf(x / sqrt(2))) / 2."""
     return make_node(Gelu(in_scale, out_scale), x)
+
+
+class GeluTanh(_Activation):
+    name = "gelu_tanh"
+    npu = Op.npu
+    examples = ((lambda x: gelu_tanh(x), "float32[5, 37]"),)
+
+    def curve(self, x: Array) -> Any:
+        return x * (1 + np.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))) / 2
+
+
+def gelu_tanh(x: Any) -> Any:
+    """The approximation of `gelu` with which Gemma was trained."""
+    return make_node(GeluTanh(None, None), x)
 
 
 class Relu(_Activation):

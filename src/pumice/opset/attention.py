@@ -96,18 +96,21 @@ class Remembering(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Remembering):
-    """`scale` includes those of an int8 q and k."""
+    """`scale` includes those of an int8 q and k. A `window` or `cap` of 0 is none."""
 
     causal: bool
     scale: float
     bound: float | None
     v_scale: float
     cache: CacheLayer | None
+    window: int = 0
+    cap: float = 0
     name = "attention"
     operands = ("q", "k", "v")
     examples = (
         (lambda q, k, v: attention(q, k, v), "float32[5, 4, 24]", *2 * ["float32[300, 2, 24]"]),
         (lambda q, k: attention(q, k, -k, causal=False, bound=6), *2 * ["float16[9, 2, 16]"]),
+        (lambda q, k: attention(q, k, -k, window=4, soft_cap=0.5), *2 * ["float32[9, 2, 16]"]),
     )
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Type:
@@ -121,6 +124,12 @@ class Attention(Remembering):
             checks.finite(self.name, "bound", self.bound)
             if self.cache is not None:
                 raise ValueError("attention takes a bound or a cache, not both")
+            if self.window or self.cap:
+                raise ValueError("attention takes no window or soft_cap beside a bound")
+        if self.window != 0:
+            _check_window(self.window, self.causal)
+        if self.cap != 0:
+            _check_cap(self.cap)
         if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[2] != k.shape[2]:
             raise ValueError(
                 "attention takes q [queries, heads, D] and k, v [tokens, kv_heads, D], "
@@ -143,10 +152,14 @@ class Attention(Remembering):
         """As if the cache were empty."""
         q, k, v = (x.astype(np.float32, copy=False) for x in (q, k, v))
         seen = np.tri(len(q), len(k), len(k) - len(q) if self.causal else len(k), bool)
+        if self.window:
+            seen &= ~np.tri(len(q), len(k), len(k) - len(q) - min(self.window, len(k)), bool)
         out = np.empty_like(q)
         for head in range(q.shape[1]):
             shared = head * k.shape[1] // q.shape[1]
-            scores = np.where(seen, q[:, head] @ k[:, shared].T * self.scale, -np.inf)
+            scores = q[:, head] @ k[:, shared].T * self.scale
+            scores = np.tanh(scores / self.cap) * self.cap if self.cap else scores
+            scores = np.where(seen, scores, -np.inf)
             odds = np.exp(scores - scores.max(axis=1, keepdims=True))
             out[:, head] = odds @ v[:, shared] / odds.sum(axis=1, keepdims=True) * self.v_scale
         return out
@@ -163,7 +176,7 @@ class Attention(Remembering):
                 return Placement(False, "one query can't repay two submits for each page")
             return Placement(True, "prefill")
         tokens = len(node.inputs["k"])
-        cpu_us = target.profile.on_cpu(Workload(FP16, 2 * node.size * tokens, 0, 0, 0))
+        cpu_us = target.profile.on_cpu(Workload(FP16, 2 * node.size * self._seen(tokens), 0, 0, 0))
         # Either side pays for the softmax.
         return by_cost(paged.npu_cost(node, target, 0, tokens).npu_us, cpu_us)
 
@@ -177,14 +190,32 @@ class Attention(Remembering):
         reading = Work(cpu_us=(node.size + 2 * k.size) * _FLOAT_BYTES / profile.host_rate)
         if node.on_npu:
             return paged.npu_cost(node, target, tokens.start, len(tokens)).plus(reading)
-        cache_bytes = FP16.nbytes(2 * tokens.stop * k.shape[1] * k.shape[2])
-        work = Workload(FP16, 2 * node.size * tokens.stop, 0, cache_bytes, 0)
+        seen = self._seen(tokens.stop)
+        cache_bytes = FP16.nbytes(2 * seen * k.shape[1] * k.shape[2])
+        work = Workload(FP16, 2 * node.size * seen, 0, cache_bytes, 0)
         return Work(cpu_us=profile.on_cpu(work)).plus(reading)
+
+    def _seen(self, tokens: int) -> int:
+        return min(tokens, self.window or tokens)
 
     def counts(self, node: Tensor) -> dict[str, int]:
         rows, heads, head_dim = node.shape
         macs = 2 * rows * heads * round_up(head_dim, 32) * len(node.inputs["k"])
         return {"heads": heads, "MACs": macs}
+
+
+def _check_window(window: Any, causal: bool) -> int:
+    if not 0 < (size := checks.integer("attention", "window", window)) < 2**31:
+        raise ValueError(f"attention: window must be from 1 to 2**31 - 1, or None, not {window}")
+    if not causal:
+        raise ValueError("attention takes a window only if it is causal")
+    return size
+
+
+def _check_cap(cap: Any) -> float:
+    if not 2**-20 <= (bound := checks.positive("attention", "soft_cap", cap)) <= 2**20:
+        raise ValueError(f"attention: soft_cap must be from 2**-20 to 2**20, or None, not {cap}")
+    return bound
 
 
 def attention(
@@ -195,6 +226,8 @@ def attention(
     causal: bool = True,
     scale: float | None = None,
     cache: CacheLayer | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
     bound: float | None = None,
     q_scale: float = 1,
     k_scale: float = 1,
@@ -207,6 +240,9 @@ def attention(
     1 / sqrt(D). With `cache`, a layer of a `KVCache`, k and v are appended to it and the queries
     attend to all that it holds.
 
+    With `window`, a query sees only the last so many tokens, its own among them. With `soft_cap`,
+    each scaled score s becomes soft_cap * tanh(s / soft_cap).
+
     `bound` promises that no scaled score is larger, and that each row's come near it. The NPU then
     runs the whole core as one chain, and raises if the promise is broken. That chain also takes
     int8 operands, which stand for q * q_scale, k * k_scale and v * v_scale.
@@ -218,4 +254,6 @@ def attention(
     if scale is None:
         scale = max((*q.shape[-1:], 1)) ** -0.5
     scale = checks.finite("attention", "scale", scale) * (q_scale * k_scale)
-    return make_node(Attention(bool(causal), scale, bound, v_scale, cache), q, k, v)
+    window = 0 if window is None else _check_window(window, causal)
+    cap = 0 if soft_cap is None else _check_cap(soft_cap)
+    return make_node(Attention(bool(causal), scale, bound, v_scale, cache, window, cap), q, k, v)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pumice.compiler.builder import Builder
 from pumice.compiler.lower.page_walk import BLOCK_ROWS, PageWalk, Queries, heads_per_tile
-from pumice.compiler.pages import PAGE, Entry, Geometry, PagePool
+from pumice.compiler.pages import PAGE, Entry, Geometry, PagePool, first_page
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.graph.node import Tensor
@@ -41,19 +41,25 @@ class _Block(NamedTuple):
     rows: range
     skip: int
     causal: bool
+    window: int
 
-    def cursor(self, start: int, count: int) -> tuple[int, int, int]:
-        """Its position, live rows and pages, in a run that appends `count` tokens from `start`."""
+    def cursor(self, start: int, count: int) -> tuple[int, int, range]:
+        """Its position, live rows and pages, in a run that appends `count` tokens from `start`.
+
+        The position counts from the first of those pages.
+        """
         live = len(range(count - self.skip)[self.rows.start : self.rows.stop])
         # A block sees the tokens up to its own end, which without a mask is the last token.
         end = start + (self.skip + self.rows.start + live if self.causal else count)
-        return end - live, live, ceil_div(end, PAGE) if live else 0
+        first = first_page(end - live, self.window)
+        return end - live - first * PAGE, live, range(first, ceil_div(end, PAGE) if live else 0)
 
 
 def _blocks(node: Tensor) -> list[_Block]:
     skip = node.inputs["k"].shape[0] - node.shape[0]
     parts = cut(range(node.shape[0]), _block_rows(node))
-    return [_Block(rows, skip, node.op.settings["causal"]) for rows in parts]
+    causal, window = node.op.settings["causal"], node.op.settings["window"]
+    return [_Block(rows, skip, causal, window) for rows in parts]
 
 
 def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Work:
@@ -68,7 +74,7 @@ def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Work:
     pair_us = profile.task(scores, cores) + profile.task(values, cores)
     npu_us = 2 * profile.submit_us + pair_us * ceil_div(kv_heads, cores) * group / sharing
     cpu_us = tiles * (scores.output_bytes + values.output_bytes) / profile.host_rate
-    visits = sum(block.cursor(start, count)[-1] for block in _blocks(node))
+    visits = sum(len(block.cursor(start, count)[-1]) for block in _blocks(node))
     return Work(
         visits * npu_us, visits * cpu_us, 2 * visits * tiles, 2 * visits * cores, 2 * visits
     )
@@ -82,8 +88,8 @@ class Follower:
         self.walks: set[PageWalk] = set()
         self.cursors: dict[_Block, Array] = {}
         """`PageWalk.cursor`, then a `pm_list` whose count is whether the block has live rows."""
-        self.macs: Counter[tuple[bool, int]] = Counter()
-        """For one query and token, by whether they are on the NPU and by `skip`."""
+        self.macs: Counter[tuple[bool, int, int]] = Counter()
+        """For one query and token, by whether they are on the NPU, by `skip` and by window."""
 
     @staticmethod
     def of(builder: Builder, pool: PagePool | None, rows: int, geometry: Geometry) -> "Follower":
@@ -115,10 +121,11 @@ class Follower:
         self._numbers = np.array(pages if self.walks else (), np.int64)
         for block, cursor in self.cursors.items():
             position, live, seen = block.cursor(start, count if is_prompt else 0)
-            cursor[:] = (position, live, self._numbers.ctypes.data, seen, 0, 0, live > 0, 0)
-        for (on_npu, skip), macs in self.macs.items():
+            numbers = self._numbers.ctypes.data + self._numbers.itemsize * seen.start
+            cursor[:] = (position, live, numbers, len(seen), 0, 0, live > 0, 0)
+        for (on_npu, skip, window), macs in self.macs.items():
             for start, count, _, is_prompt, *_ in batch:
-                work = macs * (count - skip) * (start + count)
+                work = macs * (count - skip) * min(start + count, window or start + count)
                 pool.backend.varying_macs[on_npu and is_prompt] += work
 
 
@@ -138,7 +145,7 @@ def lower(builder: Builder, node: Tensor) -> View:
     views = {n: _as_floats(builder, builder.views[x], scales[n]) for n, x in node.inputs.items()}
     (rows, heads, head_dim), (tokens, kv_heads, _) = node.shape, views["k"].shape
     follower = Follower.of(builder, _cached(node), tokens, Geometry(1, kv_heads, head_dim))
-    follower.macs[on_npu, tokens - rows] += 2 * heads * head_dim
+    follower.macs[on_npu, tokens - rows, node.op.settings["window"]] += 2 * heads * head_dim
 
     q = builder.rows(views["q"], heads * head_dim)
     k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
@@ -167,7 +174,7 @@ def lower(builder: Builder, node: Tensor) -> View:
         **cache,
         **queries,
         skips_prompt=on_npu,
-        causal=node.op.settings["causal"],
+        **{name: node.op.settings[name] for name in ("causal", "window", "cap")},
         rows=rows,
         heads=heads,
         out=out.address,
@@ -176,9 +183,9 @@ def lower(builder: Builder, node: Tensor) -> View:
 
 
 def _walk_blocks(builder: Builder, node: Tensor, follower: Follower, q: View, out: View) -> None:
-    layer, causal, scale = _layer(node), node.op.settings["causal"], node.op.settings["scale"]
-    queries = Queries(_block_rows(node), node.shape[1], causal, scale)
-    pool = follower.pool
+    settings = (node.op.settings[name] for name in ("causal", "scale", "window", "cap"))
+    queries = Queries(_block_rows(node), node.shape[1], *settings)
+    layer, pool = _layer(node), follower.pool
     walk = pool.walks[queries] = pool.walks.get(queries) or PageWalk(pool, queries)
     follower.walks.add(walk)
     for block in _blocks(node):

@@ -40,6 +40,8 @@ class Queries(NamedTuple):
     heads: int
     causal: bool
     scale: float
+    window: int
+    cap: float
 
 
 class _Stack(NamedTuple):
@@ -183,6 +185,7 @@ class PageWalk:
         fields: dict[str, Any] = {"cursor": self.cursor, "number": self.cursor[4:]}
         fields |= {"head_dim": self._pool.head_dim, "group": self._group}
         fields |= {"rows": self._queries.rows, "causal": self._queries.causal}
+        fields["window"] = self._queries.window
         for slot, head in enumerate(hand.heads):
             own = {"page": page.table[layer, head], "state": self._state.at(head * self._group)}
             yield slot, head, own | fields
@@ -194,6 +197,7 @@ class PageWalk:
                 head=head,
                 padded_rows=self._group * self._queries.rows,
                 scale=self._queries.scale,
+                cap=self._queries.cap,
                 q=self._q,
                 q_scales=self._scales.at(head * self._group),
                 scores=table([hand.scores.piece(slot)]),
