@@ -166,9 +166,10 @@ static void look_up(const dpu *d, double below, double above, double *x, int64_t
     EACH x[i] += floor(found[i] * fraction);
 }
 
-static void add_row_sums(const int32_t *sums, double weight, tile t, double *x) {
+static void add_row_sums(const int32_t *sums, const double *weights, tile t, double *x) {
     const int64_t count = t.columns;
-    for (int64_t r = 0; r < t.rows; r++) EACH x[r * count + i] += weight * sums[t.row + r];
+    for (int64_t r = 0; r < t.rows; r++)
+        EACH x[r * count + i] += weights[r * count + i] * sums[t.row + r];
 }
 
 static void run_step(const dpu *d, const dpu_step *step, tile t, double *restrict x,
@@ -189,7 +190,7 @@ static void run_step(const dpu *d, const dpu_step *step, tile t, double *restric
     case STEP_DIVIDE: EACH x[i] /= b[i]; break;
     case STEP_MAX: EACH x[i] = b[i] > x[i] ? b[i] : x[i]; break;
     case STEP_MIN: EACH x[i] = b[i] < x[i] ? b[i] : x[i]; break;
-    case STEP_ZERO_POINT: add_row_sums(d->row_sums, p, t, x); break;
+    case STEP_ZERO_POINT: add_row_sums(d->row_sums, b, t, x); break;
     case STEP_LOOK_UP: look_up(d, p, q, x, count); break;
     }
 }

@@ -19,7 +19,17 @@ typedef struct {
 } dpu_layout;
 
 /* The memory streams, as `Stream` of pipeline.py numbers them. */
-enum { DPU_OUTPUT, DPU_SOURCE, DPU_OPERAND, DPU_ODD_OPERAND, DPU_BS, DPU_BN, DPU_STREAMS };
+enum {
+    DPU_OUTPUT,
+    DPU_SOURCE,
+    DPU_OPERAND,
+    DPU_ODD_OPERAND,
+    DPU_BS,
+    DPU_BN,
+    DPU_ZERO_POINTS,
+    DPU_MULTIPLIERS,
+    DPU_STREAMS,
+};
 
 /* As `Op` of pipeline.py, which says what each does. */
 enum {
@@ -73,7 +83,9 @@ typedef struct {
     char *operand;                                                                                 \
     char *odd_operand;                                                                             \
     char *bs;                                                                                      \
-    char *bn;
+    char *bn;                                                                                      \
+    char *zero_points;                                                                             \
+    char *multipliers;
 
 /* PM_KERNEL with DPU_FIELDS expanded before their text is taken. */
 #define DPU_KERNEL(name, fields) PM_KERNEL(name, fields)
@@ -83,7 +95,8 @@ typedef struct {
         .layouts = a->layouts, .steps = a->steps, .step_count = a->step_count,                     \
         .minus_exp = a->minus_exp, .table = a->table, .index_select = a->index_select,             \
         .le_start = a->le_start, .lo_start = a->lo_start,                                          \
-        .bases = {a->output, a->source, a->operand, a->odd_operand, a->bs, a->bn},                 \
+        .bases = {a->output, a->source, a->operand,     a->odd_operand,                            \
+                  a->bs,     a->bn,     a->zero_points, a->multipliers},                           \
     }
 
 /* Takes a block of a convolution's sums through the steps and writes it. `context` is a `dpu`. */

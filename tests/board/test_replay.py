@@ -14,7 +14,6 @@ from pumice.isa.trace_reader import load_trace
 
 INDEX = SHARED / "traces/index.json"
 CASES = json.loads(INDEX.read_text())["cases"] if INDEX.exists() else []
-OUT_OF_SCOPE = {"depthwise": "depthwise", "kernel_gt_1x1": "larger than 1x1", "ppu": "pooling"}
 
 
 def board(driver):
@@ -27,10 +26,6 @@ def board(driver):
 def test_other_drivers_programs(case):
     trace = load_trace(SHARED / "traces" / case["file"])
     outcome = replay(trace)
-    refusals = [name for feature, name in OUT_OF_SCOPE.items() if feature in case["features"]]
-    if refusals:
-        assert refusals[0] in outcome.failure
-        return
     assert (outcome.failure, outcome.checked) == (None, case["n_checked"])
     relocated = replay(trace, board(trace.abi.replace("rocket", "rocket-patched")), unsafe=True)
     assert (relocated.failure, relocated.largest_error) == (None, outcome.largest_error)

@@ -22,6 +22,7 @@ from support.raw_tasks import (
     with_table,
     without,
 )
+from support.raw_windows import convolution, pooling
 
 from pumice.errors import HazardError
 from pumice.isa.registers import CNA, CORE, DPU, RDMA
@@ -41,6 +42,16 @@ RAMP = np.arange(1025) * 16 + 1
 LOOKUP = with_table(with_lookup(standalone(8, 16), 0x6400), RAMP)
 SCALED_LOOKUP = changed(LOOKUP, {0x4080: 1, 0x4088: 0xF000})
 SPACED = {0x4024: 512, 0x40C0: 1024}  # leaves a gap of one surface after each
+WINDOW = changed(convolution(32, (8, 8), 32, (3, 3), (8, 8), pad=(1, 1)), {0x4020: 0x10000})
+INT8_WINDOW = changed(
+    convolution(32, (8, 8), 32, (3, 3), (8, 8), INT8, INT8, pad=(1, 1)), {0x4020: 0x10000}
+)
+DEPTHWISE = changed(
+    convolution(64, (8, 8), 64, (3, 3), (6, 6), INT8, depthwise=True), {0x4020: 0x10000}
+)
+DEEP_WINDOW = changed(convolution(512, (7, 7), 96, (3, 3), (5, 5), INT8), {0x4020: 0x100000})
+TRANSPOSED = changed(WINDOW, {0x100C: 0x10120, 0x1014: 0x909})
+POOL = pooling(32, (8, 8), (2, 3), (2, 2), (0, 1), 0, INT8)
 WIDE_WEIGHTS = matmul(4, 2048, 128)
 
 
@@ -60,6 +71,7 @@ SAFE = {
     "fp16": [PLAIN],
     "every precision": [matmul(8, 64, 64, p) for p in (INT8, INT4, BF16, TF32)],
     "every layout": [matmul(16, 64, 32, reads=x, writes=x) for x in ("rows", "wide", "panel")],
+    "windows": [WINDOW, INT8_WINDOW, DEPTHWISE, DEEP_WINDOW, TRANSPOSED, POOL],
     "idle readers": [with_readers(PLAIN)],
     "bias": [with_readers(INTEGER, {0x4040: 0x20150, 0x501C: 2})],
     "fused add": [FUSED],
@@ -82,10 +94,17 @@ SAFE = {
 }
 
 ERRORS = {
-    "pooling": [starting(ADD, 0x60)],
+    "pool-format": [changed(POOL, {0x7030: 0})],
+    "pool-size": [changed(POOL, {0x6018: 4})],
+    "pool-reciprocal": [changed(POOL, {0x6038: 0x7555})],
+    "pool-padding": [pooling(8, (20, 20), (16, 16), (1, 1), (7, 7), 1)],
+    "pool-stride": [changed(POOL, {0x6084: 0})],
     "enable-mask": [starting(PLAIN, 0x09)],
-    "depthwise": [edited(PLAIN, CORE.MISC_CFG, dw_en=1)],
-    "kernel-size": [edited(PLAIN, CNA.WEIGHT_SIZE2, weight_width=3, weight_height=3)],
+    "depthwise-mismatch": [edited(PLAIN, CORE.MISC_CFG, dw_en=1)],
+    "transposed-stride": [changed(TRANSPOSED, {0x1014: 0xA09})],
+    "transposed-padding": [changed(TRANSPOSED, {0x1068: 12})],
+    "partial-int8-output": [convolution(96, (8, 8), 96, (3, 3), (6, 6), INT8, depthwise=True)],
+    "window-overlaps-output": [changed(WINDOW, {0x4020: 0x100})],
     "data-capacity": [banks(PLAIN, 1, 11)],
     "no-weight-bank": [banks(PLAIN, 12, 0)],
     "weight-capacity": [banks(matmul(16, 5120, 16, TF32), 4, 8)],
@@ -123,7 +142,8 @@ ERRORS = {
     "int8-after-widest-fp16": [matmul(4, 32, 8192), INTEGER],
     "int8-after-widest-int4": [matmul(4, 32, 8192, INT4), INTEGER],
     "lut-overrun": [with_table(ADD, np.ones(1026))],
-    "image-convolution": [edited(PLAIN, CNA.CONV_CON3, conv_x_stride=2)],
+    "unmodelled-window": [convolution(32, (8, 8), 32, (3, 3), (6, 6), BF16)],
+    "unmodelled-converter": [edited(INTEGER, CNA.CVT_CON0, cvt_bypass=0)],
     "unmodelled-field": [edited(PLAIN, CORE.CLIP_TRUNCATE, clip_truncate=1)],
     "reserved-bits": [changed(PLAIN, {0x1044: 1 << 20 | 16})],
     "unmodelled-precision": [matmul(16, 64, 32, INT16, INT16)],
@@ -133,6 +153,10 @@ ERRORS = {
 }
 
 WARNINGS = {
+    "unattested-window": [edited(WINDOW, CNA.CONV_CON3, atrous_x_dilation=2)],
+    "pad-bytes": [changed(INT8_WINDOW, {0x1184: 5})],
+    "no-spare-weight-bank": [banks(DEEP_WINDOW, 7, 5)],
+    "pooling-under-rocket": [POOL],
     "single-weight-bank": [matmul(704, 256, 32)],
     "unattested-stream": [matmul(64, 2016, 96)],
     "bank-total": [banks(PLAIN, 3, 10)],
@@ -161,7 +185,8 @@ WARNINGS = {
 
 def check(tasks, name=""):
     pingpong = name == "lut-load-with-pingpong"
-    return verify(tasks, driver="rknpu", pingpong=pingpong, allocation=lambda iova: iova >> 30)
+    driver = "rocket" if name == "pooling-under-rocket" else "rknpu"
+    return verify(tasks, driver=driver, pingpong=pingpong, allocation=lambda iova: iova >> 30)
 
 
 @pytest.mark.parametrize("name", SAFE)

@@ -65,8 +65,15 @@ class RocketJob(Job):
                 raise self.kernel.refusal(errno.ETIMEDOUT, cause)
             self.kernel.note(cause)  # Mesa's jobs are linked, and they are reported to work
         if last and not executed.interrupts & abi.INT_DPU:
-            cause = "a task does not end in the DPU, whose interrupt alone rocket waits for"
-            raise self.kernel.refusal(errno.ETIMEDOUT, cause)
+            cause = (
+                "NPU job timed out: a task ends in the PPU, and rocket waits only for the DPU. "
+                "Its results are written, later tasks are dropped, and a board reports success"
+            )
+            self.seconds += self.time_limit
+            if not self.kernel.settings.foreign:
+                raise self.kernel.refusal(errno.ETIMEDOUT, cause)
+            self.kernel.note(cause)
+            raise IoctlError(errno.ETIMEDOUT)
 
     def overran(self) -> IoctlError:
         return self.kernel.refusal(

@@ -18,6 +18,7 @@ from pumice.isa.stages import Algorithm
 from pumice.isa.task import Enable, Task
 from pumice.isa.trace import Trace
 from pumice.isa.verifier import Verifier
+from pumice.isa.windows import Method, Pooling, Sweep
 
 _ADDRESS_NAMES = frozenset(field.name for field in ADDRESSES)
 
@@ -33,9 +34,29 @@ def _arrangement(layout: Layout) -> str:
     return "cube" if rows.offset(rows.length - 1) < step else "panels"
 
 
+def _window(down: Sweep, across: Sweep, channels: int, results: int) -> str:
+    text = f"{down.taps}x{across.taps}"
+    for name, usual in (("stride", 1), ("dilation", 1), ("pad", 0), ("spread", 1)):
+        pair = (getattr(down, name), getattr(across, name))
+        text += f" {name} {pair[0]},{pair[1]}" if pair != (usual, usual) else ""
+    sizes = f"{channels}x{down.size}x{across.size} to {results}x{down.outputs}x{across.outputs}"
+    return f"{text} from {sizes}"
+
+
+def _pooling(pool: Pooling) -> str:
+    name = {int(method): method.name.lower() for method in Method}.get(pool.method, "unknown")
+    window = _window(pool.down, pool.across, pool.channels, pool.channels)
+    return f"{name} pooling {window} of {_type(pool.precision)} {_arrangement(pool.source)}"
+
+
 def _product(conv: Convolution) -> str:
-    shape = f"{conv.rows}x{conv.depth}x{conv.kernels}"
-    text = f"matmul {shape} of {_type(conv.precision)} {_arrangement(conv.features)}"
+    if conv.is_product:
+        text = f"matmul {conv.rows}x{conv.depth}x{conv.kernels}"
+    else:
+        window = _window(*conv.sweeps, conv.depth, conv.kernels)
+        text = "depthwise " * conv.depthwise + f"convolution {window}"
+    arrangement = "packed pixels" if conv.packed else _arrangement(conv.features)
+    text += f" of {_type(conv.precision)} {arrangement}"
     text += f" in {conv.data_banks}+{conv.weight_banks} banks"
     reused = ["features"] * conv.reuses_features + ["weights"] * conv.reuses_weights
     return text + (f", reusing {' and '.join(reused)}" if reused else "")
@@ -52,7 +73,8 @@ def _operation(seen: View) -> str:
 
 def _stages(seen: View) -> Iterator[str]:
     task = seen.task
-    if task[DPU.BS_OW_OP.ow_op] and not task[DPU.BS_OW_CFG.od_bypass]:
+    offsets = task[DPU.BS_OW_OP.ow_op] and not task[DPU.BS_OW_CFG.od_bypass]
+    if (offsets or seen.zero_points) and not seen.precision.is_float:
         yield "weight zero point"
     for name, stage in (("BS", seen.bs), ("BN", seen.bn)):
         parts = ["bias" if stage.adds_from_memory else "add"] * stage.adds
@@ -75,6 +97,8 @@ def meaning(task: Task) -> str:
     seen = view(task)
     if unsupported := scope.kinds.check(seen, task):
         return f"not decoded: {unsupported[0].problem}"
+    if seen.pool:
+        return _pooling(seen.pool)
     start = f"read {seen.rows}x{seen.channels} {_type(seen.in_precision)}"
     steps = [_product(seen.conv) if seen.conv else start, *_stages(seen)]
     steps.append(f"{_type(seen.out_precision)} {_arrangement(seen.output)}")

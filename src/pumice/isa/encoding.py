@@ -103,7 +103,12 @@ _PLAIN_WRITES = {
 }
 _START = command(ENABLE, PC.OPERATION_ENABLE.offset, 0)
 _IDLE_TARGETS = (0x0000, 0x0001)  # no block's bit is set
-_POOLING_TARGETS = (0x4001, 0x8001)  # the verifier refuses the task that starts those blocks
+
+
+def _starts_again(words: Sequence[int], position: int) -> bool:
+    """allbilly/rk3588's programs run with a stale copy of the enable in the word that pads it."""
+    is_pad = position + 2 == len(words) and words[position] == words[-1]
+    return not is_pad and any(rest >> 48 == ENABLE for rest in words[position + 1 :])
 
 
 def decode(words: Sequence[int], index: int = 0) -> Decoded:
@@ -133,10 +138,10 @@ def decode(words: Sequence[int], index: int = 0) -> Decoded:
             next_amount = PC.REGISTER_AMOUNTS.pc_data_amount.extract(value)
         elif word >> 48 == MARKER:
             marked = True
-        elif head == _START and all(rest >> 48 != ENABLE for rest in words[position + 1 :]):
+        elif head == _START and not _starts_again(words, position):
             task = Task(Enable(value), tuple(order), values, tuple(table_writes))
             return Decoded(task, next_address, next_amount, marked, position + 1)
-        elif word >> 48 not in _IDLE_TARGETS + _POOLING_TARGETS:
+        elif word >> 48 not in _IDLE_TARGETS:
             raise BrokenProgram(fetch.BAD_COMMAND.finding(index, (f"word {position}", word)))
     raise BrokenProgram(fetch.MISSING_ENABLE.finding(index, ("words", len(words))))
 

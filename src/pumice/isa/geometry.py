@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Array, Precision
-from pumice.isa.layout import Axis, Layout, Range
-from pumice.isa.registers import CNA, DPU, RDMA
-from pumice.isa.stages import BN, BS, ElementWise, Stage
+from pumice.isa.layout import Axis, Layout, Range, atoms
+from pumice.isa.registers import CNA, DPU, PPU, PPU_RDMA, RDMA
+from pumice.isa.stages import BN, BS, FETCH_RECORDS, RECORD_BYTES, ElementWise, Stage
 from pumice.isa.task import Enable, Task
+from pumice.isa.windows import Pooling, convolution_sweeps
 
 BANKS = 12
 BANK_BYTES = 32768
@@ -24,6 +24,9 @@ ENTRY_BYTES = 64
 BOTH_READERS = 5
 """COMB_USE when MRDMA fetches the even surfaces of a fused operand and ERDMA the odd ones."""
 
+DEPTHWISE = 3
+"""CONV_MODE when each channel has a kernel of its own."""
+
 ADDRESSES = (
     CNA.FEATURE_DATA_ADDR.feature_base_addr,
     CNA.DCOMP_ADDR0.decompress_addr0,
@@ -32,6 +35,8 @@ ADDRESSES = (
     RDMA.BS_BASE_ADDR.bs_base_addr,
     RDMA.BN_BASE_ADDR.bn_base_addr,
     RDMA.EW_BASE_ADDR.ew_base_addr,
+    PPU.DST_BASE_ADDR.dst_base_addr,
+    PPU_RDMA.SRC_BASE_ADDR.src_base_addr,
 )
 """Every field that holds an IOVA, the PC's link aside. Each fills its register."""
 
@@ -39,40 +44,56 @@ _WRITER_SIZE = (DPU.WDMA_SIZE_1.width_wdma, DPU.WDMA_SIZE_1.height_wdma)
 _ADDRESS_OFFSETS = tuple(field.offset for field in ADDRESSES)
 
 
-def atoms(precision: Precision, channels: int) -> int:
-    """The atoms that hold one pixel."""
-    return ceil_div(channels * precision.bits, 8 * ATOM)
-
-
 class Convolution:
-    """A 1x1 convolution, which is the product [rows, depth] @ [depth, kernels]."""
+    """The product [rows, taps * depth] @ [taps * depth, kernels], with a row for each window.
+
+    In a depthwise one, each of the `kernels` meets only its own channel.
+    """
 
     def __init__(self, task: Task) -> None:
         self.precision = Precision(task[CNA.CONV_CON1.in_precision])
-        self.width = task[CNA.DATA_SIZE0.datain_width]
-        self.height = task[CNA.DATA_SIZE0.datain_height]
-        self.rows = self.width * self.height
+        self.depthwise = task[CNA.CONV_CON1.conv_mode] == DEPTHWISE
+        self.sweeps = down, across = convolution_sweeps(task)
+        self.height, self.width = down.size, across.size
+        self.rows = down.outputs * across.outputs
+        self.taps = down.taps * across.taps
         self.depth = task[CNA.DATA_SIZE1.datain_channel]
         self.real_depth = task[CNA.DATA_SIZE1.datain_channel_real] + 1
+        if self.real_depth <= 64 < self.depth:  # the vendor writes this count modulo 64
+            self.real_depth += (self.depth - self.real_depth) // 64 * 64
         self.depth_step = 16 if self.precision is Precision.TF32 else 32
-        self.kernels = task[CNA.WEIGHT_SIZE2.weight_kernels]
+        # An image of up to four channels may be read as it lies, pixel after pixel.
+        self.packed = max(task[CNA.CONV_CON1.argb_in] - 7, 0)
+        self.kernels = self.depth if self.depthwise else task[CNA.WEIGHT_SIZE2.weight_kernels]
+        self.group = self.precision.group * (2 if self.depthwise else 1)
         self.row_bytes = self.precision.nbytes(self.depth)
+        self.kernel_size = self.taps * (1 if self.depthwise else self.depth)
+        self.group_bytes = self.precision.nbytes(self.kernel_size * self.group)
         self.data_banks = task[CNA.CBUF_CON0.data_bank]
         self.weight_banks = task[CNA.CBUF_CON0.weight_bank]
         self.reuses_features = bool(task[CNA.CBUF_CON0.data_reuse])
         self.reuses_weights = bool(task[CNA.CBUF_CON0.weight_reuse])
         self.features = self._features(task)
-        stream = Axis.even(atoms(self.precision, self.depth * self.kernels), ATOM)
+        stream = Axis.even(atoms(self.precision, self.kernel_size * self.kernels), ATOM)
         address = CNA.DCOMP_ADDR0.decompress_addr0
         self.weights = Layout(address, self.precision, Axis.even(1, 0), stream)
 
     def _features(self, task: Task) -> Layout:
+        address, line = CNA.FEATURE_DATA_ADDR.feature_base_addr, task[CNA.DMA_CON1.line_stride]
+        if self.packed:
+            size = atoms(self.precision, ((self.height - 1) * line + self.width) * self.packed)
+            return Layout(address, self.precision, Axis.even(1, 0), Axis.even(size, ATOM))
         # The reader takes one line or four at a time, and SURF_STRIDE is the gap left after them.
         period = max(self.width, 1) * (1 if task[CNA.CONV_CON1.group_line_off] else 4)
-        rows = Axis(self.rows, period, ATOM, ATOM * task[CNA.DMA_CON1.line_stride])
+        rows = Axis(self.width * self.height, period, ATOM, ATOM * line)
         pitch = ATOM * (task.signed(CNA.DMA_CON2.surf_stride) + period)
         surfaces = Axis.even(atoms(self.precision, self.depth), pitch)
-        return Layout(CNA.FEATURE_DATA_ADDR.feature_base_addr, self.precision, rows, surfaces)
+        return Layout(address, self.precision, rows, surfaces)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a matrix product of the features as they lie."""
+        return all(sweep.is_plain for sweep in self.sweeps) and not (self.depthwise or self.packed)
 
     @property
     def lines_used(self) -> int:
@@ -93,7 +114,7 @@ class Convolution:
     @property
     def ragged(self) -> bool:
         """Whether the last block of depth or group of kernels is partly filled."""
-        partial = self.depth % self.depth_step or self.kernels % self.precision.group
+        partial = self.depth % self.depth_step or self.kernels % self.group
         return bool(partial) or self.real_depth != self.depth
 
 
@@ -103,6 +124,7 @@ class View:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.conv = Convolution(task) if task.enable & Enable.CNA else None
+        self.pool = Pooling(task) if task.enable & Enable.PPU else None
         self.has_readers = bool(task.enable & Enable.RDMA)
         self.flying = bool(task[DPU.FEATURE_MODE_CFG.flying_mode])
         self.in_precision = Precision(task[DPU.DATA_FORMAT.in_precision])
@@ -116,18 +138,23 @@ class View:
 
         # The DPU works in passes: a group of kernels, or one atom from memory.
         per_atom = 8 * ATOM // self.in_precision.bits
-        self.pass_channels = self.conv.precision.group if self.conv else per_atom
+        self.pass_channels = self.conv.group if self.conv else per_atom
         self.pass_atoms = self.out_precision.nbytes(self.pass_channels) // ATOM
 
         # The writer counts pixels by its own size, which is the DPU's in all but one known form.
         self.writes_by_pixel = (
             bool(self.conv) and self.rows > 1 and not any(task[f] for f in _WRITER_SIZE)
         )
-        self.output = self._output()
-        self.source = self._source() if self.flying else None
+        self.output = self.pool.output if self.pool else self._output()
+        self.source = self.pool.source if self.pool else self._source() if self.flying else None
         self.operand = self._operand() if self.ew.from_memory else ()
+        self.has_records = self.has_readers and task[BS.data_use] == FETCH_RECORDS
         self.bs_addends, self.bn_addends = self._addends(self.bs), self._addends(self.bn)
+        offsets = task[DPU.BS_OW_CFG.ow_src] and not task[DPU.BS_OW_CFG.od_bypass]
+        self.zero_points = self._recorded(2) if offsets else None
+        self.multipliers = self._recorded(3) if self.bs.multiplies_from_memory else None
         reads = [self.source, *self.operand, self.bs_addends, self.bn_addends]
+        reads += [self.zero_points, self.multipliers]
         if self.conv and not self.conv.reuses_features:
             reads.append(self.conv.features)
         if self.conv and not self.conv.reuses_weights:
@@ -184,7 +211,14 @@ class View:
             return None
         precision = Precision.FLOAT32 if self.precision.is_float else Precision.INT32
         surfaces = Axis.even(atoms(precision, self.channels), ATOM)
+        if stage is self.bs and self.has_records:
+            surfaces = surfaces._replace(period=2, pitch=RECORD_BYTES)
         return Layout(stage.fields.address, precision, Axis.even(self.rows, 0), surfaces)
+
+    def _recorded(self, atom: int) -> Layout:
+        """The int16 values in one atom of each record."""
+        surfaces = Axis.even(atoms(Precision.INT16, self.channels), RECORD_BYTES)
+        return Layout(BS.address, Precision.INT16, Axis.even(self.rows, 0), surfaces, atom * ATOM)
 
 
 @lru_cache(maxsize=4096)
@@ -244,9 +278,10 @@ def _workload(seen: View) -> Workload:
     # A per-channel vector is fetched once, though every row uses it.
     read = sum(min(layout.nbytes, layout.size) for layout in seen.reads)
     if not conv:
-        return Workload(seen.in_precision, 0, read, 0, seen.output.nbytes)
+        precision = seen.pool.precision if seen.pool else seen.in_precision
+        return Workload(precision, 0, read, 0, seen.output.nbytes)
     weights = 0 if conv.reuses_weights else conv.weights.nbytes
-    macs = conv.rows * conv.depth * conv.kernels
+    macs = conv.rows * conv.kernel_size * conv.kernels
     notch = seen.task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0]
     pitch = ATOM * (notch + 1) if notch and seen.width == 1 and seen.rows > 1 else 0
     return Workload(conv.precision, macs, read - weights, weights, seen.output.nbytes, pitch)

@@ -5,7 +5,7 @@ A task that skips a register therefore gets the value of its block's task two ba
 
 from pumice.host.types import Precision
 from pumice.isa.fields import Block, Register
-from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.registers import CNA, CORE, DPU, PPU, PPU_RDMA, RDMA
 from pumice.isa.task import Enable, Task
 
 # Other projects' short programs run after a reset without writing these, and need these values.
@@ -50,6 +50,8 @@ class RegisterFile:
             CORE: _Groups(Enable.CORE, CORE.S_POINTER, {}),
             DPU: _Groups(Enable.DPU, DPU.S_POINTER, _DPU_AT_RESET if bypassed else {}),
             RDMA: _Groups(Enable.RDMA, RDMA.S_POINTER, _RDMA_AT_RESET if bypassed else {}),
+            PPU: _Groups(Enable.PPU, PPU.S_POINTER, {}),
+            PPU_RDMA: _Groups(Enable.PPU_RDMA, PPU_RDMA.S_POINTER, {}),
         }
         self.start()
 

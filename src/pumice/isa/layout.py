@@ -12,6 +12,11 @@ from pumice.isa.task import Task
 _MOST_ATOMS_LISTED = 1 << 22
 
 
+def atoms(precision: Precision, channels: int) -> int:
+    """The atoms that hold one pixel."""
+    return ceil_div(channels * precision.bits, 8 * ATOM)
+
+
 class Range(NamedTuple):
     """Some bytes of the device's address space."""
 
@@ -61,16 +66,22 @@ class Axis(NamedTuple):
 
 
 class Layout:
-    """A matrix of `rows`, each split into atoms. A column of atoms is a surface."""
+    """A matrix of `rows`, each split into atoms. A column of atoms is a surface.
 
-    def __init__(self, address: Field, precision: Precision, rows: Axis, surfaces: Axis) -> None:
+    Its first atom lies `start` bytes after the address.
+    """
+
+    def __init__(
+        self, address: Field, precision: Precision, rows: Axis, surfaces: Axis, start: int = 0
+    ) -> None:
         self.address = address
+        self.start = start
         self.precision = precision
         self.rows = rows
         self.surfaces = surfaces
         (first_row, last_row), (first_surface, last_surface) = rows.bounds(), surfaces.bounds()
-        self.low = first_row + first_surface
-        self.size = last_row + last_surface + ATOM - self.low
+        self.low = start + first_row + first_surface
+        self.size = start + last_row + last_surface + ATOM - self.low
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +94,7 @@ class Layout:
 
     def offsets(self) -> Array:
         """The offset of each atom, as [row, surface]."""
-        offsets: Array = np.add.outer(self.rows.offsets(), self.surfaces.offsets())
+        offsets: Array = np.add.outer(self.rows.offsets() + self.start, self.surfaces.offsets())
         return offsets
 
     def overlaps_itself(self) -> bool:

@@ -1,12 +1,12 @@
 """The register table of one NPU core.
 
 Names and bit positions are those of Mesa's register database (Tomeu Vizoso, MIT licence). Address
-and stride fields that start at bit 4 count 16-byte atoms. The pooling blocks are left out.
+and stride fields that start at bit 4 count 16-byte atoms.
 """
 
 from pumice.isa.fields import REGISTERS, Block, Register
 
-__all__ = ["CNA", "CORE", "DPU", "PC", "RDMA", "REGISTERS"]
+__all__ = ["CNA", "CORE", "DPU", "PC", "PPU", "PPU_RDMA", "RDMA", "REGISTERS"]
 
 
 class PC(Block):
@@ -459,3 +459,80 @@ class RDMA(Block):
         0x5068, e_weight=(31, 24), n_weight=(23, 16), b_weight=(15, 8), m_weight=(7, 0)
     )
     EW_SURF_NOTCH = Register(0x506C, ew_surf_notch=(31, 4))
+
+
+class PPU(Block):
+    """The pooling unit."""
+
+    target = 0x4001
+
+    S_STATUS = Register(0x6000, status_1=(17, 16), status_0=(1, 0))
+    S_POINTER = Register(
+        0x6004,
+        executer=16,
+        executer_pp_clear=5,
+        pointer_pp_clear=4,
+        pointer_pp_mode=3,
+        executer_pp_en=2,
+        pointer_pp_en=1,
+        pointer=0,
+    )
+    OPERATION_ENABLE = Register(0x6008, op_en=0)
+    DATA_CUBE_IN_WIDTH = Register(0x600C, cube_in_width=(12, 0))
+    DATA_CUBE_IN_HEIGHT = Register(0x6010, cube_in_height=(12, 0))
+    DATA_CUBE_IN_CHANNEL = Register(0x6014, cube_in_channel=(12, 0))
+    DATA_CUBE_OUT_WIDTH = Register(0x6018, cube_out_width=(12, 0))
+    DATA_CUBE_OUT_HEIGHT = Register(0x601C, cube_out_height=(12, 0))
+    DATA_CUBE_OUT_CHANNEL = Register(0x6020, cube_out_channel=(12, 0))
+    OPERATION_MODE_CFG = Register(
+        0x6024,
+        index_en=30,
+        notch_addr=(28, 16),
+        use_cnt=(7, 5),
+        flying_mode=4,
+        pooling_method=(1, 0),
+    )
+    POOLING_KERNEL_CFG = Register(
+        0x6034,
+        kernel_stride_height=(23, 20),
+        kernel_stride_width=(19, 16),
+        kernel_height=(11, 8),
+        kernel_width=(3, 0),
+    )
+    RECIP_KERNEL_WIDTH = Register(0x6038, recip_kernel_width=(16, 0))
+    RECIP_KERNEL_HEIGHT = Register(0x603C, recip_kernel_height=(16, 0))
+    POOLING_PADDING_CFG = Register(
+        0x6040, pad_bottom=(14, 12), pad_right=(10, 8), pad_top=(6, 4), pad_left=(2, 0)
+    )
+    PADDING_VALUE_1_CFG = Register(0x6044, pad_value_0=(31, 0))
+    PADDING_VALUE_2_CFG = Register(0x6048, pad_value_1=(2, 0))
+    DST_BASE_ADDR = Register(0x6070, dst_base_addr=(31, 0))
+    DST_SURF_STRIDE = Register(0x607C, dst_surf_stride=(31, 4))
+    DATA_FORMAT = Register(0x6084, index_add=(31, 4), dpu_flyin=3, proc_precision=(2, 0))
+    MISC_CTRL = Register(0x60DC, surf_len=(31, 16), mc_surf_out=8, nonalign=7, burst_len=(3, 0))
+
+
+class PPU_RDMA(Block):
+    """The pooling unit's reader."""
+
+    target = 0x8001
+
+    S_STATUS = Register(0x7000, status_1=(17, 16), status_0=(1, 0))
+    S_POINTER = Register(
+        0x7004,
+        executer=16,
+        executer_pp_clear=5,
+        pointer_pp_clear=4,
+        pointer_pp_mode=3,
+        executer_pp_en=2,
+        pointer_pp_en=1,
+        pointer=0,
+    )
+    OPERATION_ENABLE = Register(0x7008, op_en=0)
+    CUBE_IN_WIDTH = Register(0x700C, cube_in_width=(12, 0))
+    CUBE_IN_HEIGHT = Register(0x7010, cube_in_height=(12, 0))
+    CUBE_IN_CHANNEL = Register(0x7014, cube_in_channel=(12, 0))
+    SRC_BASE_ADDR = Register(0x701C, src_base_addr=(31, 0))
+    SRC_LINE_STRIDE = Register(0x7024, src_line_stride=(31, 4))
+    SRC_SURF_STRIDE = Register(0x7028, src_surf_stride=(31, 4))
+    DATA_FORMAT = Register(0x7030, in_precision=(1, 0))

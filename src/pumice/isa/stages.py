@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pumice.host.types import Precision
 from pumice.isa.fields import Field
 from pumice.isa.registers import DPU, RDMA
-from pumice.isa.task import Task
+from pumice.isa.task import Enable, Task
 
 
 class Algorithm(IntEnum):
@@ -60,22 +60,27 @@ BN = _stage_fields("bn", RDMA.BN_BASE_ADDR.bn_base_addr, RDMA.NRDMA_CFG.nrdma_da
 FETCH_ADDEND, FETCH_ZERO_POINT, FETCH_MULTIPLIER, FETCH_SHIFT = 1, 2, 4, 8
 """The bits of a reader's DATA_USE."""
 
+FETCH_RECORDS = FETCH_ADDEND | FETCH_ZERO_POINT | FETCH_MULTIPLIER
+RECORD_BYTES = 64
+"""A record serves 8 channels: their int32 addends, int16 zero points and int16 multipliers."""
+
 
 class Stage:
     """Which parts of BS or BN are live."""
 
     def __init__(self, task: Task, fields: StageFields) -> None:
         self.fields = fields
-        self.live = live = not task[fields.bypass]
+        self.live = live = Enable.DPU in task.enable and not task[fields.bypass]
         self.adds = live and not task[fields.alu_bypass]
         self.adds_from_memory = self.adds and bool(task[fields.alu_src])
         self.multiplies = live and not task[fields.mul_bypass]
+        self.multiplies_from_memory = self.multiplies and bool(task[fields.mul_src])
         self.prelu = self.multiplies and bool(task[fields.mul_prelu])
         self.rectifies = live and not task[fields.relu_bypass]
         self.shifts = (task[fields.mul_shift_value], task[fields.mul_shift_value_neg])
         self.needs = (
             FETCH_ADDEND * self.adds_from_memory
-            | FETCH_MULTIPLIER * self.multiplies * task[fields.mul_src]
+            | FETCH_MULTIPLIER * self.multiplies_from_memory
             | FETCH_SHIFT * live * task[fields.truncate_src]
         )
 
@@ -85,7 +90,7 @@ class ElementWise:
 
     def __init__(self, task: Task) -> None:
         config = DPU.EW_CFG
-        self.live = live = not task[config.ew_bypass]
+        self.live = live = Enable.DPU in task.enable and not task[config.ew_bypass]
         self.looks_up = live and not task[config.ew_lut_bypass]
         self.operates = live and not task[config.ew_op_bypass]
         self.multiplies = self.operates and bool(task[config.ew_op_type])

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pumice.errors import HazardError
 from pumice.isa import lut
 from pumice.isa.geometry import View, view
-from pumice.isa.rules import convolution, output, scope, sequence
+from pumice.isa.rules import convolution, output, pooling, scope, sequence, window
 from pumice.isa.rules.table import Finding, Severity
 from pumice.isa.task import Task
 
@@ -19,8 +19,13 @@ def _judge(seen: View) -> tuple[list[Finding], bool]:
     if findings := scope.kinds.check(seen, task):
         return findings, False
     if seen.conv:
-        findings += convolution.rules.check(convolution.Subject(task, seen.conv), task)
-    return findings + output.rules.check(seen, task) + scope.rules.check(seen, task), True
+        subject = convolution.Subject(task, seen.conv)
+        findings += convolution.rules.check(subject, task) + window.rules.check(subject, task)
+    if seen.pool:
+        findings += pooling.rules.check(seen.pool, task)
+    else:
+        findings += output.rules.check(seen, task) + scope.rules.check(seen, task)
+    return findings + scope.registers.check(seen, task), True
 
 
 class Verifier:

@@ -234,8 +234,6 @@ def _require_in_reach(fetched: Fetched, program: Program) -> None:
     """An address that isn't moved could land in another process's memory, so this always holds."""
     seen = view(fetched.task)
     unsupported = scope.kinds.check(seen, fetched.task, fetched.position)
-    if scope.pooling(seen):  # whose address registers pumice doesn't know
-        raise HazardError(str(unsupported[0]))
     touched = footprint(fetched.task)
     for span in (*touched.reads, *touched.writes):
         known = span._replace(size=1) if unsupported else span

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.host.call import Call
-from pumice.host.sizes import ceil_div
-from pumice.host.types import Array
+from pumice.host.sizes import ceil_div, round_up
+from pumice.host.types import ATOM, Array
 from pumice.isa.geometry import Convolution
 from pumice.isa.layout import Layout, Range
+from pumice.isa.registers import CNA
 from pumice.isa.task import Task
 
 
@@ -50,7 +51,7 @@ class Cbuf:
                 self._held[name] = _Held(layout, None, copy)
         return calls
 
-    def operands(self, conv: Convolution) -> tuple[list[Call], dict[str, Any]]:
+    def operands(self, task: Task, conv: Convolution) -> tuple[list[Call], dict[str, Any]]:
         """The MAC array's arguments, and the calls that must run before it."""
         features, weights = self._held["features"], self._held["weights"].data
         rows = features.layout.rows
@@ -59,34 +60,62 @@ class Cbuf:
             "period": rows.period,
             "line": rows.pitch,
             "surface": features.layout.surfaces.step,
-            "rows": conv.rows,
         }
-        if conv.ragged:
-            return _padded(conv, where, weights)
-        return [], where | {"weights": weights, "depth": conv.depth, "columns": conv.kernels}
+        calls: list[Call] = []
+        sizes = {"weights": weights, "depth": conv.depth, "columns": conv.kernels}
+        if conv.depthwise:
+            sizes["real_depth"] = conv.real_depth
+        elif conv.ragged:
+            calls, where, sizes = _padded(task, conv, where, weights)
+        if not conv.is_product:
+            where |= {"sweeps": np.array(conv.sweeps, np.int64), "pad": _pad_pixel(task, conv)}
+        return calls, where | sizes | {"rows": conv.rows}
+
+
+def _pad_pixel(task: Task, conv: Convolution) -> Array:
+    """The bytes of a pixel outside the image, in whole blocks of channels."""
+    word = np.array([task[CNA.PAD_CON1.pad_value]], "<u4").view(np.uint8)
+    pixel = np.zeros(conv.precision.nbytes(round_up(conv.depth, 64)), np.uint8)
+    pixel[: conv.row_bytes] = word[0]
+    if conv.precision.is_float:
+        pixel[1 : conv.row_bytes : 2] = word[1]
+    elif conv.depthwise:  # as rockchip-npu-notes measured
+        pixel[1:32:2] = word[1]
+    return pixel
 
 
 def _padded(
-    conv: Convolution, where: dict[str, Any], weights: int | Array
-) -> tuple[list[Call], dict[str, Any]]:
+    task: Task, conv: Convolution, where: dict[str, Any], weights: int | Array
+) -> tuple[list[Call], dict[str, Any], dict[str, Any]]:
     """Fills partial groups with zeros, as the MAC array works on whole ones."""
-    precision = conv.precision
-    depth = conv.depth + -conv.depth % conv.depth_step
-    columns = conv.kernels + -conv.kernels % precision.group
+    precision, pixels = conv.precision, conv.width * conv.height
+    depth, columns = round_up(conv.depth, conv.depth_step), round_up(conv.kernels, conv.group)
     pitch = precision.nbytes(depth)
-    rows, stream = np.zeros((conv.rows, pitch), np.uint8), np.zeros((columns, pitch), np.uint8)
+    cube = np.zeros((pitch // ATOM, pixels, ATOM), np.uint8)
+    stream = np.zeros((columns, conv.taps, pitch), np.uint8)
     real_bytes = ceil_div(conv.real_depth * precision.bits, 8)
-    calls = [
-        Call("npu_pad_features", **where, bytes=real_bytes, out=rows, pitch=pitch),
-        Call(
-            "npu_pad_weights",
-            weights=weights,
-            kernels=conv.kernels,
-            group=precision.group,
-            bytes=conv.row_bytes,
-            block=precision.nbytes(conv.depth_step),
-            out=stream,
-        ),
-    ]
-    dense = {"features": rows, "period": 1, "line": pitch, "surface": 16, "rows": conv.rows}
-    return calls, dense | {"weights": stream, "depth": depth, "columns": columns}
+    if conv.packed:
+        fill = Call(
+            "npu_unpack_image",
+            image=where["features"],
+            height=conv.height,
+            width=conv.width,
+            line=task[CNA.DMA_CON1.line_stride] * real_bytes,
+            bytes=real_bytes,
+            flip=0 if task[CNA.CVT_CON0.cvt_bypass] else 0x80,
+            out=cube,
+        )
+    else:
+        fill = Call("npu_pad_features", **where, rows=pixels, bytes=real_bytes, out=cube)
+    spread = Call(
+        "npu_pad_weights",
+        weights=weights,
+        kernels=conv.kernels,
+        group=conv.group,
+        taps=conv.taps,
+        bytes=conv.row_bytes,
+        block=precision.nbytes(conv.depth_step),
+        out=stream,
+    )
+    dense = {"features": cube, "period": pixels, "line": 0, "surface": pixels * ATOM}
+    return [fill, spread], dense, {"weights": stream, "depth": depth, "columns": columns}

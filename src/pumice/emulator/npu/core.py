@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from pumice.emulator.npu.cbuf import Cbuf
 from pumice.emulator.npu.pipeline import pipeline
+from pumice.emulator.npu.pooling import pool
 from pumice.errors import EmulatorError, HazardError
 from pumice.host.call import Call
 from pumice.isa import lut
@@ -25,6 +26,7 @@ _WINDOW = 1 << 32
 _STATUS = PC.INTERRUPT_STATUS
 # A block raises one bit of its pair, by register group. Both kernels take either.
 _DPU_DONE = _STATUS.dpu_0.mask
+_PPU_DONE = _STATUS.ppu_0.mask
 _CONVOLUTION_DONE = sum(
     field.mask
     for field in (_STATUS.cna_feature_0, _STATUS.cna_weight_0, _STATUS.cna_csc_0, _STATUS.core_0)
@@ -157,7 +159,7 @@ class Core:
         calls = self._calls(memory, task, seen)
         for call in calls:
             call.run()
-        interrupts = _DPU_DONE | (_CONVOLUTION_DONE if seen.conv else 0)
+        interrupts = _PPU_DONE if seen.pool else _DPU_DONE | (_CONVOLUTION_DONE if seen.conv else 0)
         linked = bool(decoded.next_address)
         return Executed(task, fetched, calls, interrupts, linked, not self._foreign)
 
@@ -180,22 +182,29 @@ class Core:
                 self._warned.add(finding.rule)
 
     def _calls(self, memory: Memory, task: Task, seen: View) -> list[Call]:
+        if seen.pool:
+            source = _resolve(memory, seen.pool.source.span(task))
+            written = seen.output.span(task)
+            out = _resolve(memory, written, write=True)
+            return [*self._cbuf.protect(written), pool(seen.pool, source, out)]
         if seen.conv:
             self._cbuf.fetch(task, seen.conv, partial(_resolve, memory))
         streams, fields = pipeline(seen)
         arguments = fields | {"table": self._entries}
         for name, layout in reversed(streams.items()):  # the output comes last
             span = layout.span(task)
-            arguments[name] = _resolve(memory, span, write=layout is seen.output) - layout.low
+            lowest = _resolve(memory, span, write=layout is seen.output)
+            arguments[name] = lowest - layout.low + layout.start
         calls = self._cbuf.protect(seen.output.span(task))
         if task.table_writes:
             entries = self._table.entries
             calls.append(Call("copy_bytes", x=entries, out=self._entries, size=entries.nbytes))
         if not seen.conv:
             return [*calls, Call("npu_standalone", **arguments)]
-        padding, operands = self._cbuf.operands(seen.conv)
+        padding, operands = self._cbuf.operands(task, seen.conv)
         operands["finite"] = int(self._strict)
-        product = Call("npu_convolve", precision=seen.conv.precision, **operands, **arguments)
+        kernel = "npu_depthwise" if seen.conv.depthwise else "npu_convolve"
+        product = Call(kernel, precision=seen.conv.precision, **operands, **arguments)
         return [*calls, *padding, product]
 
 

@@ -30,6 +30,8 @@ class Stream(IntEnum):
     ODD_OPERAND = 3
     BS = 4
     BN = 5
+    ZERO_POINTS = 6
+    MULTIPLIERS = 7
 
 
 class Op(IntEnum):
@@ -48,7 +50,7 @@ class Op(IntEnum):
     DIVIDE = 10
     MAX = 11
     MIN = 12
-    ZERO_POINT = 13  # x + p * the sum of the row's features
+    ZERO_POINT = 13  # x + b * the sum of the row's features
     LOOK_UP = 14  # with slope p below the tables and q above
 
 
@@ -112,17 +114,25 @@ class _Lowering:
         self._emit(Op.CLAMP, 0, self._number(cap) if self.task[capped] else math.inf)
 
     def _zero_point(self) -> None:
-        offset = self.task.signed(DPU.BS_OW_OP.ow_op)
-        if offset and not self.task[DPU.BS_OW_CFG.od_bypass]:
-            self._emit(Op.ZERO_POINT, offset)
-            self._emit(Op.CLAMP, *_INT32)
+        """A depthwise kernel has no sum that its channels share, so it offsets its weights."""
+        if not _sums_rows(self.view):
+            return
+        if self.view.zero_points:
+            self._emit(Op.FETCH, Stream.ZERO_POINTS, operand=True)
+        else:
+            self._emit(Op.FILL, _weight_offset(self.view), operand=True)
+        self._emit(Op.ZERO_POINT)
+        self._emit(Op.CLAMP, *_INT32)
 
     def _stage(self, stage: Stage, stream: Stream, *, adds_first: bool) -> None:
         if not stage.live:
             return
         if stage.adds and adds_first:
             self._add(stage, stream)
-        if stage.multiplies:
+        if stage.multiplies_from_memory:
+            self._emit(Op.FETCH, Stream.MULTIPLIERS, operand=True)
+            self._emit(Op.MULTIPLY, stage.prelu)
+        elif stage.multiplies:
             multiplier = self._number(stage.fields.mul_operand)
             self._emit(Op.BY_SIGN, 1 if stage.prelu else multiplier, multiplier)
             self._round_float()
@@ -218,6 +228,17 @@ _ALGORITHMS: dict[Algorithm, list[tuple[Op, float, float]]] = {
 }
 
 
+def _weight_offset(seen: View) -> int:
+    """What every int8 weight gains, unless each channel's comes from memory."""
+    applies = not seen.precision.is_float and not seen.task[DPU.BS_OW_CFG.od_bypass]
+    return seen.task.signed(DPU.BS_OW_OP.ow_op) if applies else 0
+
+
+def _sums_rows(seen: View) -> bool:
+    is_direct = seen.conv is not None and not seen.conv.depthwise
+    return is_direct and bool(seen.zero_points or _weight_offset(seen))
+
+
 def _minus_exp(seen: View) -> int:
     """It has no effect on an integer that has not come from the table."""
     applies = seen.ew.looks_up or seen.precision.is_float
@@ -227,7 +248,8 @@ def _minus_exp(seen: View) -> int:
 @lru_cache(maxsize=4096)
 def pipeline(seen: View) -> Pipeline:
     even, odd = (*seen.operand, None, None)[:2]
-    layouts = (seen.output, seen.source, even, odd, seen.bs_addends, seen.bn_addends)
+    vectors = (seen.bs_addends, seen.bn_addends, seen.zero_points, seen.multipliers)
+    layouts = (seen.output, seen.source, even, odd, *vectors)
     table = np.zeros((len(Stream), 9), np.int64)
     streams = {}
     for stream, layout in zip(Stream, layouts, strict=True):
@@ -242,4 +264,8 @@ def pipeline(seen: View) -> Pipeline:
         "le_start": seen.task.signed(DPU.LUT_LE_START.lut_le_start),
         "lo_start": seen.task.signed(DPU.LUT_LO_START.lut_lo_start),
     }
+    if seen.conv and seen.conv.depthwise:
+        fields["weight_offset"] = _weight_offset(seen)
+    elif seen.conv:
+        fields["sums_rows"] = int(_sums_rows(seen))
     return Pipeline(streams, fields)

@@ -33,6 +33,8 @@ rules = Rules[Subject]()
 @rules.error(Effect.WRONG, HEIGHT, ENTRIES, DATA_BANK)
 def data_capacity(s: Subject) -> bool:
     """The features don't fit their banks."""
+    if s.conv.packed:  # nobody knows what room an image takes, but it is at least its own size
+        return s.conv.features.nbytes > s.conv.data_banks * BANK_BYTES
     return s.conv.lines_used * s.task[ENTRIES] * ENTRY_BYTES > s.conv.data_banks * BANK_BYTES
 
 
@@ -45,11 +47,11 @@ def no_weight_bank(s: Subject) -> bool:
 @rules.error(Effect.HANG_OR_WRONG, DEPTH, WEIGHT_BANK)
 def weight_capacity(s: Subject) -> bool:
     """One group of kernels doesn't fit the weight banks."""
-    return 0 < s.conv.weight_banks * BANK_BYTES < s.conv.row_bytes * s.conv.precision.group
+    return 0 < s.conv.weight_banks * BANK_BYTES < s.conv.group_bytes
 
 
 def _hangs_streaming(conv: Convolution) -> bool:
-    reported = conv.depth in HANGING_DEPTHS and conv.kernels == 64
+    reported = conv.kernel_size in HANGING_DEPTHS and conv.kernels == 64
     return conv.streams and reported and conv.precision is Precision.FLOAT16
 
 
@@ -63,11 +65,13 @@ def streamed_depth(s: Subject) -> bool:
 def unattested_stream(s: Subject) -> bool:
     """The weights outgrow their banks, at a depth where no source has streamed this type."""
     conv = s.conv
-    known = has_streamed(conv.precision, conv.depth) or _hangs_streaming(conv)
+    known = has_streamed(conv.precision, conv.kernel_size) or _hangs_streaming(conv)
     return conv.streams and not known
 
 
 def _fails_with_one_bank(conv: Convolution) -> bool:
+    if not conv.is_product:
+        return False
     if conv.precision is Precision.FLOAT16:
         narrow = conv.depth == 1024 and conv.rows >= 144 and conv.kernels <= 32
         return narrow or conv.depth == 384
@@ -110,6 +114,8 @@ def fc_data_bank(s: Subject) -> bool:
 @rules.error(Effect.WRONG, ENTRIES, WIDTH, DEPTH)
 def data_entries(s: Subject) -> bool:
     """DATA_ENTRIES is not the size of one line of features."""
+    if s.conv.packed:  # it counts the pixels, and some programs round each line up to four
+        return s.task[ENTRIES] < s.conv.width * s.conv.height
     packed = ceil_div(s.conv.width * s.conv.row_bytes, ENTRY_BYTES)
     padded = s.conv.width * ceil_div(s.conv.row_bytes, ENTRY_BYTES)
     return s.task[ENTRIES] not in (packed, padded)
@@ -164,29 +170,31 @@ def convolution_size(s: Subject) -> bool:
     """A size is zero, splits an atom, or is past 8192 kernels."""
     conv = s.conv
     depth_fits = conv.real_depth <= conv.depth and conv.row_bytes % ATOM == 0
-    return not (conv.rows and depth_fits and 0 < conv.kernels <= MOST_KERNELS)
+    sizes = all(sweep.size and sweep.taps and sweep.stride for sweep in conv.sweeps)
+    return not (sizes and depth_fits and 0 < conv.kernels <= MOST_KERNELS)
 
 
 @rules.error(Effect.HANG_OR_WRONG)
 def convolution_mismatch(s: Subject) -> list[Field]:
     """A field disagrees with the convolution's shape or precision."""
-    conv = s.conv
+    conv, across = s.conv, s.conv.sweeps[1]
     implied = {
         CNA.CONV_CON1.proc_precision: conv.precision,
-        CNA.DATA_SIZE2.dataout_width: conv.width,
+        CNA.DATA_SIZE2.dataout_width: across.outputs,
         CNA.DATA_SIZE3.dataout_atomics: conv.rows,
-        CNA.WEIGHT_SIZE0.weight_bytes: conv.row_bytes * conv.kernels,
-        CNA.WEIGHT_SIZE1.weight_bytes_per_kernel: conv.row_bytes,
-        CNA.FC_DATA_SIZE0.dma_width: conv.width,
+        CNA.WEIGHT_SIZE0.weight_bytes: conv.precision.nbytes(conv.kernel_size * conv.kernels),
+        CNA.WEIGHT_SIZE1.weight_bytes_per_kernel: conv.row_bytes * conv.taps,
         CNA.FC_DATA_SIZE0.dma_height: conv.height,
         CNA.FC_DATA_SIZE1.dma_channel: conv.depth,
         CORE.MISC_CFG.proc_precision: conv.precision,
-        CORE.DATAOUT_SIZE_0.dataout_width: conv.width - 1,
-        CORE.DATAOUT_SIZE_0.dataout_height: conv.height - 1,
     }
     wrong = [field for field, value in implied.items() if s.task[field] != value]
+    # A line may have spare pixels at its end, which aren't fetched, if no window reaches them.
+    fetched = CNA.FC_DATA_SIZE0.dma_width
+    if not conv.width + min(across.overhang, 0) <= s.task[fetched] <= conv.width:
+        wrong.append(fetched)
     channels = CORE.DATAOUT_SIZE_1.dataout_channel
-    whole_groups = conv.kernels + -conv.kernels % conv.precision.group
+    whole_groups = conv.kernels + -conv.kernels % conv.group
     if not conv.kernels <= s.task[channels] + 1 <= whole_groups:
         wrong += [channels, KERNELS]
     return wrong

@@ -42,6 +42,12 @@ def pixel_count(v: View) -> bool:
     return v.conv is not None and v.conv.rows != v.rows
 
 
+@rules.error(Effect.HANG, CUBE[2], FORMAT.out_precision)
+def partial_int8_output(v: View) -> bool:
+    """A convolution's int8 output ends within a group of 32 channels, or of 64 if depthwise."""
+    return bool(v.conv and v.out_precision is Precision.INT8 and v.channels % v.conv.group)
+
+
 @rules.error(Effect.HANG)
 def cube_mismatch(v: View) -> list[Field]:
     """The DPU's cube differs from that of its writer, its readers or the MAC array."""
@@ -117,6 +123,8 @@ def _supplies(v: View) -> list[tuple[int, int, list[Field]]]:
         if stage is v.bs and task[zero_points] and not task[DPU.BS_OW_CFG.od_bypass]:
             needs |= FETCH_ZERO_POINT
         named = [fields.bypass, fields.alu_src, fields.mul_src, fields.data_use]
+        if stage is v.bs and v.has_records:  # whose zero points may go unused
+            needs |= FETCH_ZERO_POINT
         supplies.append((needs, task[fields.data_use] * v.has_readers, named))
     if task[ERDMA.erdma_data_mode] != 2 and not _drains(v):
         fetches = v.has_readers and not task[ERDMA.erdma_disable]

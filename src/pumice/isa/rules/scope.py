@@ -4,65 +4,37 @@ from pumice.host.types import Precision
 from pumice.isa import lut
 from pumice.isa.fields import REGISTERS, Block, Field, Register
 from pumice.isa.geometry import BOTH_READERS, View
-from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.registers import CNA, CORE, DPU, PPU, PPU_RDMA, RDMA
 from pumice.isa.rules.convolution import GRAINS_CARRY
 from pumice.isa.rules.output import EW, FEED, FORMAT, NARROW, STRIDE_REMAINDERS
 from pumice.isa.rules.table import Effect, Rules
-from pumice.isa.stages import EW_CONSTANTS, FETCH_ADDEND, Algorithm
+from pumice.isa.stages import EW_CONSTANTS, FETCH_ADDEND, FETCH_RECORDS, Algorithm
 from pumice.isa.task import Enable
+from pumice.isa.windows import Method
 
 BLOCKS: dict[type[Block], Enable] = {
     CNA: Enable.CNA,
     CORE: Enable.CORE,
     DPU: Enable.DPU,
     RDMA: Enable.RDMA,
+    PPU: Enable.PPU,
+    PPU_RDMA: Enable.PPU_RDMA,
 }
 
 kinds = Rules[View]()
 """Kinds of task that no other rule can judge."""
+registers = Rules[View]()
+"""For a task of any kind."""
 rules = Rules[View]()
-
-
-@kinds.error(Effect.UNKNOWN)
-def pooling(v: View) -> bool:
-    """Pooling (the PPU) is not supported."""
-    return bool(v.task.enable & (Enable.PPU | Enable.PPU_RDMA))
+"""For a task that ends in the DPU."""
 
 
 @kinds.error(Effect.HANG)
 def enable_mask(v: View) -> bool:
-    """The blocks started are neither a convolution with the DPU nor the DPU with its readers."""
+    """The blocks started are not a convolution with the DPU, or the DPU or PPU with its readers."""
     matmul = Enable.CNA | Enable.CORE | Enable.DPU
-    known = (matmul, matmul | Enable.RDMA, Enable.DPU | Enable.RDMA)
-    return v.task.enable not in known and not pooling(v)
-
-
-@kinds.error(Effect.UNKNOWN, CNA.CONV_CON1.conv_mode, CORE.MISC_CFG.dw_en)
-def depthwise(v: View) -> bool:
-    """Depthwise convolution is not supported."""
-    return bool(v.conv and (v.task[CNA.CONV_CON1.conv_mode] == 3 or v.task[CORE.MISC_CFG.dw_en]))
-
-
-_KERNEL_SIZE = (CNA.WEIGHT_SIZE2.weight_width, CNA.WEIGHT_SIZE2.weight_height)
-
-
-@kinds.error(Effect.UNKNOWN, *_KERNEL_SIZE)
-def kernel_size(v: View) -> bool:
-    """Kernels larger than 1x1 are not supported."""
-    return v.conv is not None and any(v.task[field] > 1 for field in _KERNEL_SIZE)
-
-
-_STRIDES = (CNA.CONV_CON3.conv_x_stride, CNA.CONV_CON3.conv_y_stride)
-_IMAGE_MODES = (CNA.CONV_CON1.argb_in, CNA.CONV_CON1.nonalign_dma, CNA.CONV_CON1.deconv)
-
-
-@kinds.error(Effect.UNKNOWN)
-def image_convolution(v: View) -> list[Field]:
-    """Strides, padding, deconvolution and packed image input are not supported."""
-    if not v.conv or kernel_size(v) or depthwise(v):
-        return []
-    used = [field for field in (*_IMAGE_MODES, *_all(CNA.PAD_CON0)) if v.task[field]]
-    return used + [field for field in _STRIDES if v.task[field] != 1]
+    alone = (Enable.DPU | Enable.RDMA, Enable.PPU | Enable.PPU_RDMA)
+    return v.task.enable not in (matmul, matmul | Enable.RDMA, *alone)
 
 
 def _all(*registers: Register) -> list[Field]:
@@ -77,24 +49,19 @@ def _named(block: type[Block], *prefixes: str) -> list[Register]:
     return [register for name, register in vars(block).items() if name.startswith(prefixes)]
 
 
-_CONVERTERS = (CNA.CVT_CON1, CNA.CVT_CON2, CNA.CVT_CON3, CNA.CVT_CON4)
-
 _UNMODELLED = [
     *(field for block in BLOCKS for field in _all(*_named(block, "OPERATION_ENABLE", "S_STATUS"))),
-    CNA.CONV_CON1.conv_mode,
     *_some(CNA.CONV_CON2, "kernel_group csc_wo_en csc_do_en cmd_fifo_srst"),
-    *_some(CNA.CONV_CON3, "nn_mode atrous_y_dilation atrous_x_dilation"),
-    *_some(CNA.CONV_CON3, "deconv_y_stride deconv_x_stride"),
-    *_some(CNA.CVT_CON0, "cvt_truncate_0 cvt_truncate_1 cvt_truncate_2 cvt_truncate_3 round_type"),
-    *(register.fields[f"cvt_offset{i}"] for i, register in enumerate(_CONVERTERS)),
-    *_all(*_named(CNA, "FC_CON", "CLK_GATE", "CVT_CON5")),
+    CNA.CONV_CON3.nn_mode,
+    CNA.CVT_CON0.round_type,
+    *_all(*_named(CNA, "FC_CON", "CLK_GATE")),
     *_all(*_named(CNA, "DCOMP_CTRL", "DCOMP_REGNUM", "DCOMP_AMOUNT")),
     CNA.DATA_SIZE3.surf_mode,
     CNA.DMA_CON0.ov4k_bypass,
     *_all(CORE.MAC_GATING, CORE.CLIP_TRUNCATE, CORE.UNNAMED_3030),
     CORE.MISC_CFG.soft_gating,
-    *_some(DPU.FEATURE_MODE_CFG, "comb_use tp_en rgp_type nonalign surf_len conv_mode"),
-    *_some(DPU.BS_OW_CFG, "rgp_cnter tp_org_en ow_src"),
+    *_some(DPU.FEATURE_MODE_CFG, "comb_use tp_en rgp_type nonalign surf_len"),
+    *_some(DPU.BS_OW_CFG, "rgp_cnter tp_org_en"),
     *_some(DPU.WDMA_SIZE_0, "tp_precision size_c_wdma"),
     *_some(DPU.EW_CFG, "ew_equal_en ew_binary_en"),
     *_all(DPU.OFFSET_PEND, DPU.UNNAMED_40C4, RDMA.PAD_CFG),
@@ -102,19 +69,21 @@ _UNMODELLED = [
     DPU.DATA_CUBE_HEIGHT.minmax_ctl,
     *_some(RDMA.ERDMA_CFG, "erdma_surf_mode erdma_nonalign ov4k_bypass"),
     *(field for field in _all(RDMA.SRC_DMA_CFG) if field != RDMA.SRC_DMA_CFG.line_notch_addr),
-    RDMA.FEATURE_MODE_CFG.conv_mode,
+    *_some(PPU.OPERATION_MODE_CFG, "index_en notch_addr use_cnt"),
+    *_some(PPU.MISC_CTRL, "surf_len mc_surf_out nonalign"),
+    PPU.DATA_FORMAT.dpu_flyin,
+    PPU.PADDING_VALUE_2_CFG.pad_value_1,
 ]
 
 _ALLOWED: dict[Field, tuple[int, ...]] = {
     **dict.fromkeys(_UNMODELLED, (0,)),
-    **dict.fromkeys(_KERNEL_SIZE, (1,)),
-    **dict.fromkeys(_some(CNA.CVT_CON0, "data_sign cvt_bypass"), (1,)),
-    **{register.fields[f"cvt_scale{i}"]: (0, 1) for i, register in enumerate(_CONVERTERS)},
     DPU.FEATURE_MODE_CFG.output_mode: (2,),  # to memory, not to the PPU
-    RDMA.BRDMA_CFG.brdma_data_use: (0, FETCH_ADDEND),
+    RDMA.BRDMA_CFG.brdma_data_use: (0, FETCH_ADDEND, FETCH_RECORDS),
     RDMA.NRDMA_CFG.nrdma_data_use: (0, FETCH_ADDEND),
     RDMA.ERDMA_CFG.erdma_data_mode: (0, 1),
     RDMA.FEATURE_MODE_CFG.comb_use: (0, BOTH_READERS),
+    PPU.OPERATION_MODE_CFG.flying_mode: (1,),  # from memory, not from the DPU
+    PPU.OPERATION_MODE_CFG.pooling_method: tuple(Method),
 }
 
 
@@ -122,12 +91,14 @@ def _started(v: View, offset: int) -> bool:
     return bool(v.task.enable & BLOCKS.get(REGISTERS[offset].block, 0))
 
 
-@rules.error(Effect.UNKNOWN)
+@registers.error(Effect.UNKNOWN)
 def unmodelled_field(v: View) -> list[Field]:
     """A field has a value whose effect is not modelled."""
     odd = [field for field, allowed in _ALLOWED.items() if v.task[field] not in allowed]
-    if v.conv and v.conv.precision is Precision.INT16:  # signed in either case
-        odd = [field for field in odd if field != CNA.CVT_CON0.data_sign]
+    if not v.conv:
+        odd += [
+            field for field in (DPU.FEATURE_MODE_CFG.conv_mode, FEED.conv_mode) if v.task[field]
+        ]
     return [field for field in odd if _started(v, field.offset)]
 
 
@@ -144,7 +115,7 @@ def _whole(offset: int) -> Field:
     return Field(offset, 0, 32, REGISTERS[offset].name)
 
 
-@rules.error(Effect.UNKNOWN)
+@registers.error(Effect.UNKNOWN)
 def reserved_bits(v: View) -> list[Field]:
     """A register has bits set that belong to no field."""
     return [_whole(offset) for offset, word in v.task.values.items() if word & ~_KNOWN_BITS[offset]]
@@ -170,6 +141,8 @@ def unmodelled_precision(v: View) -> bool:
         return True
     if v.conv and v.conv.precision in _NOT_CONVOLVED:
         return True
+    if v.conv and v.conv.depthwise and v.out_precision != v.precision:
+        return True  # int32 results land at a stride that nobody has explained
     computes = v.flying or v.bs.live or v.bn.live or v.ew.live
     if v.conv and v.precision is Precision.INT16:
         return computes or v.out_precision is not Precision.INT32
@@ -239,8 +212,11 @@ def unmodelled_arithmetic(v: View) -> list[Field]:
             odd.append(stage.fields.alu_algo)
     zero_point = DPU.BS_OW_OP.ow_op
     is_int8_product = v.conv is not None and v.precision is Precision.INT8
-    if task[zero_point] and not task[DPU.BS_OW_CFG.od_bypass] and not is_int8_product:
+    inert = v.conv is not None and v.conv.depthwise  # fp16 programs set it, to no effect
+    if task[zero_point] and not (task[DPU.BS_OW_CFG.od_bypass] or is_int8_product or inert):
         odd.append(zero_point)
+    if v.has_records and not is_int8_product:
+        odd.append(RDMA.BRDMA_CFG.brdma_data_use)
     # The divider takes fp16 straight from memory; every other unit takes it widened.
     from_fp16 = v.flying and v.precision is Precision.FLOAT16
     unwidened = from_fp16 and not task[FEED.mrdma_fp16tofp32_en]
@@ -303,7 +279,7 @@ def unwritten(v: View, written: set[int]) -> list[int]:
     return [offset for offset in _REQUIRED if offset not in written and _started(v, offset)]
 
 
-@rules.warning()
+@registers.warning()
 def incomplete_task(v: View) -> list[Field]:
     """The task relies on what earlier tasks or processes left in registers that it skips."""
     return [_whole(offset) for offset in unwritten(v, set(v.task.order))]

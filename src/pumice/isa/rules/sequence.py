@@ -60,6 +60,8 @@ class History:
         self.started = True
         if _only_loads(task, seen):
             return
+        if seen.pool:  # which leaves the other blocks as they were
+            return
         self.computed = True
         self.past = Past(seen.conv or self.past.conv, seen.conv is not None)
         if not (conv := seen.conv):
@@ -94,6 +96,20 @@ def operand_overlaps_output(s: Subject) -> bool:
     return any(s.view.output.meets(layout, s.task) for layout in s.view.operand)
 
 
+@rules.error(Effect.WRONG)
+def window_overlaps_output(s: Subject) -> list[Field]:
+    """A convolution or a pooling writes over an image of which later windows read more."""
+    conv, output = s.view.conv, s.view.output
+    image = conv.features if conv and not conv.is_product else s.view.pool and s.view.pool.source
+    return [image.address, output.address] if image and output.meets(image, s.task) else []
+
+
+@rules.warning()
+def pooling_under_rocket(s: Subject) -> bool:
+    """The rocket driver never sees the PPU finish, so it resets the core after half a second."""
+    return s.view.pool is not None and s.history.driver != "rknpu"
+
+
 def _reuse(s: Subject) -> tuple[Convolution, Resident] | None:
     conv, resident = s.view.conv, s.history.resident
     if conv and resident and (conv.reuses_features or conv.reuses_weights):
@@ -114,8 +130,9 @@ def reuse_mismatch(s: Subject) -> bool:
     if not (pair := _reuse(s)):
         return False
     now, then = pair[0], pair[1].conv
-    names = ["precision", "depth", "data_banks"]
-    names += ["width", "height"] * now.reuses_features + ["kernels"] * now.reuses_weights
+    names = ["precision", "depth", "packed", "data_banks"]
+    names += ["width", "height"] * now.reuses_features
+    names += ["kernels", "taps", "depthwise"] * now.reuses_weights
     return any(getattr(now, name) != getattr(then, name) for name in names)
 
 
