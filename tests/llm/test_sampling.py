@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support import models
 
+from pumice.llm import load
 from pumice.llm.sampling import Sampler, Sampling
 from pumice.store.settings import Settings
 
@@ -76,3 +78,41 @@ def test_defaults_come_from_the_generation_config():
     assert sampling.overridden(top_k=5, top_p=None) == Sampling(0.6, 5, 0.95)
     assert Sampling().overridden(top_p=0.5).temperature == 1
     assert Sampling().overridden(top_p=0.5, temperature=0).temperature == 0
+
+
+def test_logprobs_are_those_of_the_raw_logits_and_follow_the_yielded_tokens(tiny):
+    with load(tiny, "f16", "cpu") as model:
+        prompt, options = models.random_ids(5), {"temperature": 2, "top_k": 30, "seed": 0}
+        answer = model.generate(prompt, 6, logprobs=3, repetition_penalty=2, **options)
+        ids = [next(answer).id]
+        assert len(answer.logprobs) == 1
+        ids += [token.id for token in answer]
+        logits = model.logits(prompt + ids[:-1])[len(prompt) - 1 :, : models.TOKENS]
+        assert model.generate_batch([prompt], 2, logprobs=0)[0].logprobs[1].top == []
+        assert model.generate_batch([prompt], 2)[0].logprobs == []
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    for id, row, (logprob, top) in zip(ids, expected, answer.logprobs, strict=True):
+        assert logprob == pytest.approx(row[id], abs=0.02)
+        assert [value for _, value in top] == pytest.approx(np.sort(row)[:-4:-1], abs=0.02)
+        assert [value for _, value in top] == pytest.approx(row[list(dict(top))], abs=0.02)
+
+
+def test_logit_bias_forces_and_forbids_tokens_and_bad_values_are_refused(tiny):
+    with load(tiny, device="cpu") as model:
+        usual = next(model.generate("a")).id
+        assert next(model.generate("a", logit_bias={usual: -np.inf})).id != usual
+        assert model.generate_batch(["a"], 3, logit_bias={77: 100})[0].ids == [77] * 3
+        for bias in ({-1: 1}, {models.VOCABULARY: 1}, {"7": 1}, {7: np.nan}, {7: np.inf}, [7]):
+            with pytest.raises(ValueError, match="logit_bias"):
+                model.generate("a", logit_bias=bias)
+        for name, value in (("logprobs", 21), ("logprobs", True), ("repetition_window", -1)):
+            with pytest.raises(ValueError, match=name):
+                model.generate("a", **{name: value})
+
+
+@pytest.mark.parametrize(("window", "first"), [(None, 3), (3, 3), (2, 0), (0, 0)])
+def test_the_repetition_penalty_looks_at_its_window(window, first):
+    sampling = Sampling(repetition_penalty=10, repetition_window=window)
+    logits = np.array([4, 3, 2, 1], np.float32)
+    sampler = Sampler(sampling, 0, [0, 1, 2], [])
+    assert [sampler.draw(logits), sampler.draw(logits)] == [first, 1 if window == 2 else 0]

@@ -29,6 +29,7 @@ def command(
     repetition_penalty: models.RepetitionPenaltyOption = None,
     seed: models.SeedOption = None,
     stop: models.StopOption = None,
+    schema: models.SchemaOption = None,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     calibration: models.CalibrationOption = None,
@@ -42,6 +43,7 @@ def command(
     """
     options = models.answer_options(
         stop,
+        schema,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,

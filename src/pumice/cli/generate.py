@@ -42,6 +42,7 @@ def command(
     repetition_penalty: models.RepetitionPenaltyOption = None,
     seed: models.SeedOption = None,
     stop: models.StopOption = None,
+    schema: models.SchemaOption = None,
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
     ] = False,
@@ -61,6 +62,7 @@ def command(
         raise ValueError("--system needs the chat template, which --raw turns off. Drop one.")
     options = models.answer_options(
         stop,
+        schema,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,

@@ -1,5 +1,6 @@
 """What the model commands share: their options, loading, and printing an answer."""
 
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -77,6 +78,12 @@ StopOption = Annotated[
     list[str] | None,
     typer.Option("--stop", metavar="TEXT", help="End the answer before this. May repeat."),
 ]
+SchemaOption = Annotated[
+    str | None,
+    typer.Option(
+        "--schema", metavar="FILE|JSON", help="A JSON Schema that the answer's text must fit."
+    ),
+]
 
 
 def read_user_text(file: BinaryIO, source: str) -> str:
@@ -102,13 +109,30 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": typed_text(system)}]
 
 
-def answer_options(stop: list[str] | None, **options: Any) -> dict[str, Any]:
+def _read_schema(given: str) -> Any:
+    from pumice.llm.schemas import json_rule
+
+    if given.lstrip().startswith("{"):
+        source, text = "--schema", typed_text(given)
+    else:
+        with open(given, "rb") as file:
+            source, text = given, read_user_text(file, given)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid JSON: {error}.") from None
+    json_rule(schema)
+    return schema
+
+
+def answer_options(stop: list[str] | None, schema: str | None, **options: Any) -> dict[str, Any]:
     """The arguments of `Model.generate`, checked before any time is spent on loading."""
     from pumice.llm.sampling import Sampling
     from pumice.llm.text.stream import check_stops
 
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
     Sampling().overridden(**{name: options[name] for name in names})
+    options["schema"] = None if schema is None else _read_schema(schema)
     return options | {"stop": check_stops([typed_text(text) for text in stop or ()])}
 
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pumice.llm.engine.engine import Engine
 from pumice.llm.engine.scheduler import MOST_SEQUENCES
 from pumice.llm.engine.sequence import Progress, Sequence
+from pumice.llm.sampling import Logprobs
 from pumice.llm.text.stream import TextStream
 
 
@@ -25,6 +26,7 @@ class Answer(NamedTuple):
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
     cached_tokens: int
+    logprobs: list[Logprobs]
 
 
 class Generation(Iterator[Token]):
@@ -32,17 +34,25 @@ class Generation(Iterator[Token]):
 
     `prompt_tokens` counts the prompt, and `cached_tokens` the part of it that wasn't computed
     again. `finish_reason` becomes "stop" at an end token or a stop string, and "length" when
-    `max_new_tokens` or the context runs out.
+    `max_new_tokens` or the context runs out. If `logprobs` were asked for, that list has an entry
+    for each token that has been yielded.
     """
 
     def __init__(
-        self, engine: Engine, sequence: Sequence, stream: TextStream, progress: Progress | None
+        self,
+        engine: Engine,
+        sequence: Sequence,
+        stream: TextStream,
+        progress: Progress | None,
+        drawn: list[Logprobs],
     ) -> None:
         self.prompt_tokens = sequence.prompt
         self._engine, self._sequence = engine, sequence
         # The generator doesn't refer to this object, so dropping an answer cancels it at once.
         self._ending = _Ending()
-        self._tokens = _spell(engine.follow(sequence, progress), sequence, stream, self._ending)
+        self.logprobs: list[Logprobs] = []
+        tokens = _spell(engine.follow(sequence, progress), sequence, stream, self._ending)
+        self._tokens = _scored(tokens, drawn, self.logprobs)
 
     @property
     def cached_tokens(self) -> int:
@@ -98,6 +108,17 @@ def _spell(
         yield Token(waiting.id, waiting.text + rest)
 
 
+def _scored(
+    tokens: Generator[Token | None, None, None], drawn: list[Logprobs], yielded: list[Logprobs]
+) -> Generator[Token | None, None, None]:
+    """The sampler runs ahead of the reader, and also draws tokens that are never yielded."""
+    with closing(tokens):
+        for token in tokens:
+            if token and drawn:
+                yielded.append(drawn[len(yielded)])
+            yield token
+
+
 def polled(generation: Generation, owner: object = None) -> Iterator[Token | None]:
     """For a caller that steps the engine itself, for many answers: None asks it for a step.
 
@@ -131,6 +152,7 @@ def gathered(engine: Engine, generations: list[Generation]) -> list[Answer]:
             generation.finish_reason or "length",
             generation.prompt_tokens,
             generation.cached_tokens,
+            generation.logprobs,
         )
         for generation, found in tokens.items()
     ]

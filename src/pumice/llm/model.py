@@ -3,7 +3,8 @@
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakSet
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.calibration import Calibration
+from pumice.llm.constraint import Constraint, Grammar, json_grammar, vocabulary_of
 from pumice.llm.engine import sequence
 from pumice.llm.engine.drafts import Lookup, SmallerModel
 from pumice.llm.engine.engine import Engine
@@ -23,13 +25,17 @@ from pumice.llm.generation import Answer, Generation, gathered
 from pumice.llm.loading import load_network
 from pumice.llm.packs.matrices import check_quant
 from pumice.llm.rules import Steering
-from pumice.llm.sampling import Sampler, check_count
+from pumice.llm.sampling import Bias, Mask, Sampler, check_count
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.endings import Ends
+from pumice.llm.text.markers import END_THINK, THINK
 from pumice.llm.text.messages import Message
-from pumice.llm.text.stream import TextStream, check_stops
+from pumice.llm.text.stream import AfterThinking, TextStream, check_stops
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 Messages = Sequence[Mapping[str, Any]]
@@ -127,18 +133,25 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
+        typical_p: float | None = None,
         repetition_penalty: float | None = None,
+        repetition_window: int | None = None,
         presence_penalty: float | None = None,
         frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
+        schema: Mapping[str, Any] | Grammar | None = None,
+        logprobs: int | None = None,
         progress: Progress | None = None,
         draft: "Literal['lookup'] | Model | None" = "lookup",
     ) -> Generation:
         """Continues a prompt as it stands, with no template. Yields `Token(id, text)`.
 
         Sampling settings that are None come from the model's generation_config.json.
+        `schema` is a JSON Schema that the answer's text must fit.
+        `logprobs` asks for each token's log-probability, and those of so many likeliest ones.
         `progress(done, total)` is called between chunks of the prompt, and may raise to cancel.
         `draft` guesses tokens ahead, from the text so far or with a smaller model. It changes none.
         """
@@ -163,18 +176,42 @@ class Model:
             top_k=top_k,
             top_p=top_p,
             min_p=min_p,
+            typical_p=typical_p,
             repetition_penalty=repetition_penalty,
+            repetition_window=repetition_window,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
         )
         ends = Ends() if ignore_eos else self._ends(is_chat=turn is not None)
-        stops = [*check_stops(stop), *ends.stops]
-        steering = Steering(rules, prompt, ends.ids)
-        sampler = Sampler(sampling, seed, prompt, self._missing_ids, steering)
+        masks: list[Mask] = [Steering(rules, prompt, ends.ids)]
+        if logit_bias:
+            masks.append(Bias(logit_bias, self._folder.config.vocab_size))
+        constraint = thinking = None
+        if schema is not None:
+            if not isinstance(schema, Grammar):
+                thinking = turn.thinking if turn else None
+                schema = json_grammar(schema, tokenizer, thinking)
+            constraint = Constraint(schema, self._vocabulary, ends.ids)
+        sampler = Sampler(
+            sampling,
+            seed,
+            prompt,
+            self._missing_ids,
+            *masks,
+            constraint=constraint,
+            logprobs=logprobs,
+        )
+        # The model's own stop strings must not cut off what a grammar has yet to close.
+        stops = [
+            *check_stops(stop),
+            *(ends.stops if not constraint or constraint.is_complete else ()),
+        ]
         stream = TextStream(tokenizer, stops, () if turn else prompt, turn.shown if turn else ())
+        if thinking:
+            stream = AfterThinking(tokenizer, stops, is_open=thinking == "open")
         request = sequence.Sequence(prompt, len(prompt), limit, sampler.draw, ends.ids)
         request.drafter, request.lasting = self._drafter(draft), turn.lasting if turn else None
-        return Generation(engine_of(self), request, stream, progress)
+        return Generation(engine_of(self), request, stream, progress, sampler.logprobs)
 
     def generate_batch(
         self,
@@ -221,6 +258,10 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @cached_property
+    def _vocabulary(self) -> "LLTokenizer":
+        return vocabulary_of(self._folder.tokenizer, self._folder.config.vocab_size)
 
     def _drafter(self, draft: object) -> sequence.Drafter | None:
         if draft is None:
@@ -300,6 +341,10 @@ def answer(model: Model, conversation: Conversation, options: Mapping[str, Any])
     tokenizer = model._folder.tokenizer
     turn = _NewTurn(tokenizer.encode_rendered(conversation.text))
     turn.shown = conversation.shown
+    if (ending := conversation.text.rstrip()).endswith(THINK):
+        turn.thinking = "open"
+    elif END_THINK in chat_of(model).template.text and not ending.endswith(END_THINK):
+        turn.thinking = "optional"
     if engine_of(model).is_recurrent:
         # Templates write a past answer differently, without its thinking for one.
         later = [*conversation.messages, Message("assistant", "."), Message("user", ".")]
@@ -313,5 +358,7 @@ class _NewTurn(list[int]):
     """A prompt whose answer is a text of its own, and doesn't continue the prompt's last word."""
 
     shown: Collection[str] = ()
+    thinking: str | None = None
+    """Whether the prompt has left it "open", or it is "optional", or the answer can have none."""
     lasting: int | None = None
     """How many of its tokens will also start the prompt of the next turn."""

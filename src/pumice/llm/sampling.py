@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any, Protocol
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,9 @@ from pumice.store.settings import Settings
 Odds = NDArray[np.floating[Any]]
 
 _BLOCK = 256
+MOST_LOGPROBS = 20
 
-FILTERS = ("top_k", "top_p", "min_p")
+FILTERS = ("top_k", "top_p", "min_p", "typical_p")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Sampling:
     typical_p: float = 1.0
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
+    repetition_window: int | None = None
+    """How many of the last tokens the repetition penalty looks at, if not all."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -43,8 +46,10 @@ class Sampling:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if not 0 < self.repetition_penalty < math.inf:
             raise ValueError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
-        if not 0 <= self.min_p <= 1:
-            raise ValueError(f"min_p must be from 0 to 1, not {self.min_p}.")
+        check_count("repetition_window", self.repetition_window or 0)
+        for name in ("min_p", "typical_p"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")
         for name in ("presence_penalty", "frequency_penalty"):
             if not -2 <= getattr(self, name) <= 2:
                 raise ValueError(f"{name} must be from -2 to 2, not {getattr(self, name)}.")
@@ -90,8 +95,40 @@ class Mask(Protocol):
     def append(self, token: int) -> None: ...
 
 
+class Bias:
+    """A mask that adds a fixed number to some tokens' logits."""
+
+    def __init__(self, biases: Mapping[int, float], vocabulary: int) -> None:
+        if not isinstance(biases, Mapping):
+            raise ValueError("logit_bias must be a dict from token ids to numbers.")
+        for id, bias in biases.items():
+            if not isinstance(id, Integral) or not 0 <= id < vocabulary:
+                raise ValueError(f"logit_bias has {id!r:.40}, which is no id below {vocabulary}.")
+            if not isinstance(bias, Real) or not (abs(bias) <= 1e30 or bias == -math.inf):
+                raise ValueError(f"logit_bias must add a number or -inf, not {bias!r:.40}.")
+        self._ids = np.fromiter(biases, np.intp)
+        self._biases = np.fromiter(biases.values(), np.float32)
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        logits[self._ids] += self._biases
+
+    def append(self, token: int) -> None:
+        """No token changes it."""
+
+
+class Logprobs(NamedTuple):
+    """The natural logarithm of a token's probability, before any setting has changed that."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest ids in its place, each with its own. The best comes first."""
+
+
 class Sampler:
-    """Draws the tokens of one answer, never one of the `banned` ids."""
+    """Draws the tokens of one answer, never one of the `banned` ids.
+
+    The `constraint` always holds. Where the other masks forbid all that it allows, they give way.
+    """
 
     def __init__(
         self,
@@ -100,15 +137,22 @@ class Sampler:
         prompt: Sequence[int],
         banned: Sequence[int],
         *masks: Mask,
+        constraint: Mask | None = None,
+        logprobs: int | None = None,
     ) -> None:
+        if logprobs is not None and not (type(logprobs) is int and 0 <= logprobs <= MOST_LOGPROBS):
+            raise ValueError(f"logprobs must be from 0 to {MOST_LOGPROBS}, not {logprobs!r:.40}.")
         if seed is not None:
             check_count("seed", seed)
         self._sampling = sampling
         self._random = np.random.default_rng(seed)
-        self._seen = set(prompt)
+        self._seen, self._ids = set(prompt), list(prompt)
         self._drawn = Counter[int]()
         self._banned = np.array(banned, np.intp)
-        self._masks = masks
+        self._masks = (*masks, constraint) if constraint else masks
+        self._constraint, self._top = constraint, logprobs
+        self.logprobs: list[Logprobs] = []
+        """Of each drawn token, if they were asked for."""
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         if self._sampling.temperature == 0:
@@ -121,7 +165,10 @@ class Sampler:
             starts = np.arange(0, len(weights), _BLOCK)
             start = starts[self._pick(np.add.reduceat(weights, starts))]
             token = int(ids[start + self._pick(weights[start : start + _BLOCK])])
+        if self._top is not None:
+            self.logprobs.append(self._logprobs(logits, token, self._top))
         self._seen.add(token)
+        self._ids.append(token)
         self._drawn[token] += 1
         for mask in self._masks:
             mask.append(token)
@@ -155,6 +202,16 @@ class Sampler:
                 ids, weights = ids[kept], weights[kept]
         return ids, weights
 
+    def _logprobs(self, logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
+        scores = logits.copy()
+        scores[self._banned] = -np.inf
+        scores -= scores.max()
+        scores -= np.log(np.exp(scores).sum())
+        count = min(count, len(scores) - len(self._banned))
+        ids = np.flatnonzero(scores >= np.partition(scores, -count)[-count]) if count else []
+        top = sorted(((int(id), float(scores[id])) for id in ids), key=lambda pair: -pair[1])
+        return Logprobs(float(scores[token]), top[:count])
+
     def _pick(self, weights: NDArray[np.float32]) -> int:
         totals = np.cumsum(weights, dtype=np.float64)
         return int(np.searchsorted(totals, self._random.random() * totals[-1], side="right"))
@@ -163,9 +220,12 @@ class Sampler:
         scores = logits.copy()
         for mask in self._masks:
             mask.apply(scores)
-        penalty = self._sampling.repetition_penalty
-        if penalty != 1:
-            seen = np.fromiter(self._seen, np.intp, len(self._seen))
+        if self._constraint and scores.max() == -np.inf:
+            scores = logits.copy()
+            self._constraint.apply(scores)
+        penalty, window = self._sampling.repetition_penalty, self._sampling.repetition_window
+        if penalty != 1 and window != 0:
+            seen = np.fromiter(self._ids[-window:] if window else self._seen, np.intp)
             repeated = scores[seen].astype(np.float64)
             penalised = np.where(repeated > 0, repeated / penalty, repeated * penalty)
             scores[seen] = np.where(repeated > -np.inf, np.clip(penalised, -1e30, 1e30), -np.inf)
@@ -179,7 +239,9 @@ class Sampler:
 
 def _check_is_allowed(best_score: float) -> None:
     if best_score == -np.inf:
-        raise ModelError("generation_config.json forbids every next token. Loosen its settings.")
+        raise ModelError(
+            "logit_bias or generation_config.json forbids every next token. Loosen its settings."
+        )
 
 
 def _entropy(odds: Odds) -> float:
@@ -202,7 +264,7 @@ def _above_eta(odds: Odds, cutoff: float) -> NDArray[np.bool_]:
     return _above(odds, min(cutoff, math.sqrt(cutoff) * math.exp(-_entropy(odds))))
 
 
-# Only generation_config.json sets these. Each gives the tokens that it keeps.
+# Each gives the tokens that it keeps.
 _RARE_FILTERS: dict[str, Callable[[Odds, float], NDArray[np.bool_]]] = {
     "typical_p": _typical,
     "epsilon_cutoff": _above,

@@ -6,6 +6,7 @@ That is a character whose bytes aren't all there, and an ending that may become 
 import codecs
 from collections.abc import Collection, Sequence
 
+from pumice.llm.text.markers import END_THINK, THINK
 from pumice.llm.text.tokenizer import Tokenizer
 
 
@@ -78,3 +79,22 @@ class TextStream:
                 text, self._held = text[:start], text[start:]
                 break
         return text
+
+
+class AfterThinking(TextStream):
+    """The JSON of a chat's answer, without the thinking before it. No JSON starts with "<"."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], is_open: bool) -> None:
+        super().__init__(tokenizer, stops, shown=(THINK, END_THINK))
+        self._thought: str | None = THINK if is_open else ""
+        """Its last characters, until it is over."""
+
+    def _release(self, text: str) -> str:
+        if self._thought is None:
+            return super()._release(text)
+        if self._thought or text.startswith("<"):
+            thought, has_ended, text = (self._thought + text).partition(END_THINK)
+            self._thought = None if has_ended else thought[-len(END_THINK) :]
+        elif text:
+            self._thought = None
+        return super()._release(text)
