@@ -29,7 +29,7 @@ PM_KERNEL(attention, const pm_sequence *const *batch; int64_t layer; int64_t ski
         return -EINVAL;
     const pm_sequence *s = *a->batch;
     for (int error; s->cursor[COUNT]; s++) {
-        if (s->is_prompt && !a->skips_prompt && (error = attend(a, s))) return error;
+        if (s->is_prompt > a->skips_prompt && (error = attend(a, s))) return error;
         for (int64_t i = 0; !s->is_prompt && i < s->cursor[COUNT]; i++) {
             const pm_sequence token = {{s->cursor[START] + i, 1}, s->row + i, .pages = s->pages};
             if ((error = attend(a, &token))) return error;

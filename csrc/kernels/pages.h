@@ -49,7 +49,7 @@ enum { START, COUNT };
 typedef struct {
     int64_t cursor[2];
     int64_t row; /* the first of the run's rows that is this sequence's */
-    int64_t is_prompt;
+    int64_t is_prompt; /* 2 for a short one, whose attention never goes to the NPU */
     const pm_page *const *pages; /* for each PAGE tokens: [layer][KV head] */
     const float *before;         /* the state of its recurrent layers, which is only read */
     float *after;

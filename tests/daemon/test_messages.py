@@ -283,15 +283,17 @@ def test_an_array_must_lie_inside_its_memory(tapped, change, message):
     [
         (3, 253, "a page|twice"),
         (3, -1, "position"),
-        (8, 1, "a page"),
-        (11, 5, "4 rows"),
-        (14, 0, "another state"),
-        (9, 0, "no more"),
+        (8, 2, "a flag"),
+        (9, 1, "a page"),
+        (12, 5, "4 rows"),
+        (15, 0, "another state"),
+        (10, 0, "no more"),
     ],
 )
 def test_a_position_must_lie_inside_its_cache_or_state(tapped, word, value, message):
     words = array("q", next(iter(tapped.runs.values()))[0])
-    assert list(words[2:]) == 2 * [1, 0, 4, 1, 0, 1, 0] and tapped.send(Kind.RUN, words.tobytes())
+    assert list(words[2:]) == 2 * [1, 0, 4, 1, 0, 1, 0, 0]
+    assert tapped.send(Kind.RUN, words.tobytes())
     words[word] = value
     with pytest.raises((ValueError, pumice.PumiceError), match=message):
         tapped.link.connection.exchange(Kind.RUN, words.tobytes())

@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from support import gguf_files
+from support.embedders import save_embedder
 from support.models import edit_json, save_tiny_model
 
 from pumice.errors import ModelError
@@ -25,16 +26,17 @@ COMMIT = "a" * 40
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
-        folder, file = self.server.folder, self.path.rpartition("/")[2]
+        folder, file = self.server.folder, self.path.split("/", 5)[-1]
+        sizes = {str(x.relative_to(folder)): x.stat().st_size for x in folder.rglob("*.*")}
         if self.server.status != 200:
             self.reply(self.server.status, b"")
         elif "/tree/" in self.path:
-            files = [{"path": path.name, "size": path.stat().st_size} for path in folder.iterdir()]
+            files = [{"path": name, "size": size} for name, size in sizes.items()]
             self.reply(
                 200, json.dumps([f | {"type": "file", "oid": COMMIT} for f in files]).encode()
             )
         elif self.path.startswith("/api/models/"):
-            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            files = [{"rfilename": name} for name in sizes]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
         elif (folder / file).exists():
             self.reply(200, (folder / file).read_bytes())
@@ -182,3 +184,18 @@ def test_an_unclear_quant_is_refused_with_the_choices(quant, cure, gguf_hub):
     with pytest.raises(ModelError, match=cure):
         open_folder(NAME + quant)
     assert downloaded(gguf_hub) == set()
+
+
+def test_an_embedder_gets_its_pooling_even_if_transformers_cached_it(hub, tmp_path):
+    hub.folder = save_embedder(tmp_path / "embedder", pooling="cls", dense=24)
+    for name in (*SMALL_FILES, "model.safetensors"):
+        with suppress(EntryNotFoundError):
+            hf_hub_download(NAME, name)
+    hub.status = 503
+    with pytest.raises(ModelError, match="not wholly on this machine"):
+        open_folder(NAME)
+    hub.status = 200
+    recipe = open_folder(NAME).recipe
+    assert (recipe.poolings, recipe.size) == (("cls",), 24)
+    hub.status = 503
+    assert open_folder(NAME).recipe.size == 24

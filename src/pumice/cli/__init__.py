@@ -23,6 +23,8 @@ __all__ = ["main"]
 _COMMANDS: list[str] = [
     "generate",
     "chat",
+    "embed",
+    "rerank",
     "serve",
     "verify",
     "finetune",
@@ -42,6 +44,7 @@ _COMMANDS: list[str] = [
 
 # These compute for long in a process of their own. A library leaves its caller's threads alone.
 _ON_BIG_CORES = {"generate", "chat", "serve", "verify", "finetune", "daemon", "bench"}
+_ON_BIG_CORES |= {"embed", "rerank"}
 
 
 @contextmanager

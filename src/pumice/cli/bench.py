@@ -111,7 +111,7 @@ def _model(
     calibration, formats = models.calibration_of(quant, None, share_8bit), {}
     folder = open_folder(name)
     quant = folder.quant(quant)
-    prompt, context = subjects.lengths(prompt, context, folder.config.context_length, speed.DECODED)
+    prompt, context = subjects.lengths(prompt, context, folder.decoder.context_length, speed.DECODED)
 
     def measured(device: "Device", traced: bool) -> speed.Speeds:
         note(f"Measuring {name} on {device.describe()}")
@@ -123,7 +123,7 @@ def _model(
         on_cpu = measured(cpu, False)
     on_npu = measured(npu, traced)
     runs |= on_npu.runs
-    predicted = predict(folder.config, formats, backend_of(npu).target, prompt, context)
+    predicted = predict(folder.decoder, formats, backend_of(npu).target, prompt, context)
     facts = {"model": name, "quant": quant, "error": speed.verify(on_npu.logits, on_cpu.logits)}
     return facts | {
         phase: {

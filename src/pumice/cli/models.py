@@ -161,6 +161,7 @@ def loaded(
     *,
     calibration: str | None = None,
     share_8bit: float | None = None,
+    task: str = "generate",
     warm: bool = True,
     cache_bytes: int | None = None,
 ) -> Iterator[tuple["Model", "Folder"]]:
@@ -173,6 +174,7 @@ def loaded(
     chosen = calibration_of(quant, calibration, share_8bit)
     with open_device(device) as npu:
         folder = open_folder(name, adapter, wait=False)
+        folder.require_task(task)
         with ProgressBar("Loading weights") as progress:
             model = Model(folder, quant, npu, progress, cache_bytes, chosen)
         folder, cached = origin_of(model)
@@ -180,7 +182,7 @@ def loaded(
         size = f"{model.weight_bytes / 1e6:.0f} MB{' from the cache' if cached else ''}"
         note(f"{title} ({model.quant}, {size}) on {npu.describe()}")
         note_expansion(folder, model.quant, share_8bit)
-        if warm:
+        if warm and task == "generate":
             before = npu.stats.npu_macs
             engine_of(model).warm_up()
             _note_placement(model, before)

@@ -62,6 +62,12 @@ class Entry(NamedTuple):
     """The slot with its recurrent state. One that was never written holds zeros."""
     after: int = 1
     """The slot that gets the new state. A failed run leaves the old one as it was."""
+    is_short: bool = False
+    """Such a prompt's attention stays on the CPU, so a run may have many."""
+
+    @property
+    def suits_npu(self) -> bool:
+        return self.is_prompt and not self.is_short
 
 
 Batch = Sequence[Entry]
@@ -119,10 +125,10 @@ class PagePool:
     def lay_out(self) -> None:
         """Writes the batch as the kernels read it."""
         words, tables, row = array("q"), [], 0
-        for start, rows, pages, is_prompt, *slots in self.batch:
+        for start, rows, pages, is_prompt, *slots, is_short in self.batch:
             tables.append(array("q", [self.pages[page].address for page in pages]))
             table = tables[-1].buffer_info()[0]
-            words.extend((start, rows, row, is_prompt, table, *map(self._slot, slots)))
+            words.extend((start, rows, row, is_prompt + is_short, table, *map(self._slot, slots)))
             row += rows
         words.extend((0, 0, row, 0, 0, 0, 0))
         self._laid_out, self.cell[0] = (words, tables), words.buffer_info()[0]

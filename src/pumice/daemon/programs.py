@@ -56,12 +56,13 @@ def _read_batch(pool: PagePool, words: Iterator[int]) -> Batch:
     for _ in range(read("a count of sequences")):
         start, rows = read("a cache's position"), read("a count of rows", 1)
         is_prompt, before, after = read("a flag", 0, 1), read("a slot"), read("a slot")
+        is_short = bool(read("a flag", 0, is_prompt))
         pages = [read("a page", 0, len(pool.pages) - 1) for _ in range(0, start + rows, PAGE)]
         if len(set(pages)) < len(pages):
             raise ValueError("a sequence lists a page twice")
         if before == after:
             raise ValueError("a run must write another state than it reads")
-        batch.append(Entry(start, rows, pages, bool(is_prompt), before, after))
+        batch.append(Entry(start, rows, pages, bool(is_prompt), before, after, is_short))
     return batch
 
 

@@ -86,7 +86,10 @@ def sequence_length(folder: Folder) -> int:
 def balancing_ids(folder: Folder) -> list[int]:
     if not folder.tokenizer.takes_text:
         return _spread(folder, balance.TOKENS)
-    return _known(folder, folder.tokenizer.encode(texts.MIXTURE))[: balance.TOKENS] or [0]
+    ids = _known(folder, folder.tokenizer.encode(texts.MIXTURE)) or [0]
+    if folder.recipe:  # an embedder's text ends with a token such as [SEP], which is an outlier
+        return ids[:-1][: min(balance.TOKENS, folder.recipe.limit) - 1] + ids[-1:]
+    return ids[: balance.TOKENS]
 
 
 def prompts(folder: Folder) -> list[list[int]]:

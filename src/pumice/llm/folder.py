@@ -2,32 +2,42 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from pumice.errors import ModelError
 from pumice.host.background import submit
+from pumice.llm.embedding.recipe import Recipe, pools, read_recipe
 from pumice.llm.packs.matrices import DEFAULT_QUANT, expected_formats
 from pumice.llm.packs.pack import Pack
 from pumice.llm.rules import Rules, generation_settings
 from pumice.llm.sampling import Sampling
 from pumice.llm.text.template import ChatTemplate, read_template
 from pumice.llm.text.tokenizer import Tokenizer
-from pumice.models import gguf_dialect, read_config
+from pumice.models import Config, gguf_dialect, read_config
 from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
+from pumice.nn.encoder import EncoderConfig
+from pumice.quantize.choice import NARROW
 from pumice.store.adapter import open_adapter
 from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
 from pumice.store.gguf.checkpoint import GgufCheckpoint
 from pumice.store.gguf.finding import find_gguf
 from pumice.store.gguf.header import read_header
 from pumice.store.gguf.settings import small_files
-from pumice.store.hub import find_config_folder, find_folder, find_pack
+from pumice.store.hub import find_config_folder, find_file, find_folder, find_pack
 from pumice.store.overlay import overlaid, with_vocabulary
 from pumice.store.quantized.checkpoint import open_checkpoint
 from pumice.store.settings import Settings
 from pumice.store.small import Bundled, is_present, read_small_files
 from pumice.store.sources import Sources, reading_found_files
+
+# What a model of each task is, and how it is used.
+_TASKS = {
+    "generate": ("a language model", "`pumice chat` or `pumice generate`, or model.chat"),
+    "embed": ("an embedding model", "`pumice embed` or model.embed"),
+    "rerank": ("a reranker", "`pumice rerank` or model.rerank"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,13 +47,30 @@ class Folder:
     adapter: str | None
     path: Path
     files: Bundled
-    config: DecoderConfig
+    config: Config
     checkpoint: Checkpoint | Pack
     coming_tokenizer: Future[Tokenizer]
     template: ChatTemplate | None
     sampling: Sampling
     rules: Rules
     end_ids: frozenset[int]
+    recipe: Recipe | None = None
+    """An embedder or a reranker has one."""
+
+    @property
+    def task(self) -> str:
+        return "generate" if not self.recipe else "rerank" if self.recipe.scores else "embed"
+
+    def require_task(self, task: str) -> None:
+        if task != self.task:
+            raise _wrong_task(self.name, self.task, task)
+
+    @property
+    def decoder(self) -> DecoderConfig:
+        """The config, for what only a language model can do."""
+        self.require_task("generate")
+        assert isinstance(self.config, DecoderConfig)
+        return self.config
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -51,6 +78,10 @@ class Folder:
 
     def quant(self, asked: str | None) -> str:
         """The precision that it runs in."""
+        if self.recipe and asked == NARROW:
+            raise ModelError(f"{self.name} is {_TASKS[self.task][0]}, which runs as f16 or w8a8.")
+        if self.recipe:  # its vectors get compared with those that other programs have stored
+            return asked or "f16"
         return _quant(self.checkpoint, asked)
 
 
@@ -62,6 +93,7 @@ def open_folder(
 ) -> Folder:
     """Without `wait`, the tokenizer may still be loading, and raises its errors when it is used."""
     checkpoint: Checkpoint | Pack
+    recipe = None
     if path := find_pack(name_or_folder):
         if adapter is not None:
             raise ModelError(
@@ -77,9 +109,12 @@ def open_folder(
         path = gguf or find_folder(name_or_folder, check=read_config)
         with reading_found_files():
             files, checkpoint = _read_gguf(path) if gguf else _read_folder(path)
-            if adapter is not None:
+            config = _config(files, path)
+            if isinstance(config, EncoderConfig) or not config.has_head:
+                recipe = _recipe(name_or_folder, path, files, config, adapter)
+            elif adapter is not None:
                 files, checkpoint = _adapted(files, checkpoint, adapter)
-        config = read_config(files)
+                config = read_config(files)
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")
     reader = ThreadPoolExecutor(1)
     tokenizer = submit(reader, Tokenizer, files, tokenizer_settings)
@@ -102,6 +137,7 @@ def open_folder(
         sampling=Sampling.read(generation),
         rules=Rules.read(generation),
         end_ids=frozenset(id for id in end_ids if id is not None),
+        recipe=recipe,
     )
 
 
@@ -112,12 +148,44 @@ def read_outline(
     if path := find_pack(name):
         pack = Pack(path)
         pack.refuse_calibration(share_8bit is not None)
-        pack.require((config := read_config(pack.files)).tensors)
+        pack.require((config := _decoder(name, read_config(pack.files))).tensors)
         return config, _quant(pack, quant), pack.formats
     path = find_gguf(name)
-    config = read_config(_read_gguf(path, text=False)[0] if path else find_config_folder(name))
-    quant = _quant(None, quant)
+    files = _read_gguf(path, text=False)[0] if path else find_config_folder(name)
+    config, quant = _decoder(name, read_config(files)), _quant(None, quant)
     return config, quant, expected_formats(config.tensors, quant, share_8bit)
+
+
+def _decoder(name: str, config: Config) -> DecoderConfig:
+    if isinstance(config, EncoderConfig):
+        raise _wrong_task(name, "rerank" if config.labels else "embed", "generate")
+    return config
+
+
+def _wrong_task(name: str, own: str, asked: str) -> ModelError:
+    kind, use = _TASKS[own]
+    other = " In PyTorch, pumice.torch.offload runs it too." if own != "generate" else ""
+    return ModelError(f"{name} is {kind}, not {_TASKS[asked][0]}. Use it with {use}.{other}")
+
+
+def _config(files: Bundled, path: Path) -> Config:
+    config = read_config(files)
+    if isinstance(config, DecoderConfig) and path.is_dir() and pools(path):
+        return replace(config, has_head=False, tied_head=False)
+    return config
+
+
+def _recipe(
+    name: str | os.PathLike[str], path: Path, files: Bundled, config: Config, adapter: object
+) -> Recipe:
+    if adapter is not None:
+        raise ModelError(
+            f"{name} is an embedder or a reranker, which takes no adapter. "
+            "Merge the adapter with PEFT's merge_and_unload, and save the result."
+        )
+    find = partial(find_file, name, path)
+    labels = config.labels if isinstance(config, EncoderConfig) else 0
+    return read_recipe(find, files, config.hidden_size, config.context_length, labels)
 
 
 def _quant(source: Checkpoint | Pack | None, asked: str | None) -> str:
@@ -129,7 +197,7 @@ def _read_folder(path: Path) -> tuple[Bundled, Checkpoint]:
     files = read_small_files(path, sources)
     if not is_present(files / "config.json"):
         raise refusal_of_other_formats(str(path), [file.name for file in path.iterdir()])
-    config = read_config(files)
+    config = _config(files, path)
     checkpoint = open_checkpoint(path, sources, Settings.read(files / "config.json"))
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)

@@ -8,7 +8,6 @@ from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import expected_formats, matrix_forms
 from pumice.llm.packs.pack import Pack
-from pumice.nn.decoder import EMBEDDING
 from pumice.nn.loader import Loader
 from pumice.quantize.choice import NARROW, WIDE
 from pumice.runtime.device import Device, copies_held_by, memory_limit_of
@@ -28,7 +27,8 @@ def needed_memory(folder: Folder, quant: str, copies: int = 1, share: float | No
 
 def weight_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:
     """The embedding is held once, by this process, and the device holds `copies` of each matrix."""
-    config, embedding = folder.config, folder.checkpoint.table_bytes(EMBEDDING)
+    config = folder.config
+    embedding = sum(map(folder.checkpoint.table_bytes, config.tensors.tables))
     if quant == NARROW and config.tied_head:  # it has the head's codes
         embedding = config.vocab_size * config.hidden_size
     return _device_memory(folder, quant, copies, share) + embedding
@@ -74,7 +74,9 @@ def require_memory(folder: Folder, quant: str, device: Device, share: float | No
     if copies > 1 and needed_memory(folder, quant, 1, share) <= available:
         cure = "A strict emulator holds two copies: open it without strict."
     else:
-        for other in (NARROW, WIDE):  # the better one has the last word
+        for other in (
+            (WIDE,) if folder.recipe else (NARROW, WIDE)
+        ):  # the better one has the last word
             if (smaller := needed_memory(folder, other, copies)) <= available:
                 how = "Packed again as" if isinstance(folder.checkpoint, Pack) else "As"
                 cure = f"{how} {other} (--quant) it would fit, in {smaller / 1e6:.0f} MB."

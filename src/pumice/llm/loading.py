@@ -15,6 +15,7 @@ from pumice.llm.packs.pack import Pack
 from pumice.llm.packs.placing import place_network
 from pumice.llm.rounding import round_model
 from pumice.nn.decoder import Decoder
+from pumice.nn.encoder import Encoder
 from pumice.runtime.device import Device
 from pumice.runtime.packs.balanced import Matrix
 from pumice.store.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ from pumice.store.checkpoint import Checkpoint
 class Loaded(NamedTuple):
     folder: Folder
     """The one that was given, unless that had to be read again."""
-    network: Decoder
+    network: Decoder | Encoder
     weight_bytes: int
     formats: dict[str, str]
     """Of each matrix."""

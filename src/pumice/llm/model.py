@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.calibration import Calibration
 from pumice.llm.constraint import Constraint, Grammar, json_grammar, vocabulary_of
+from pumice.llm.embedding.embedder import Embedder
 from pumice.llm.engine import sequence
 from pumice.llm.engine.drafts import Lookup, SmallerModel
 from pumice.llm.engine.engine import Engine
@@ -31,6 +32,7 @@ from pumice.llm.text.endings import Ends
 from pumice.llm.text.markers import END_THINK, THINK
 from pumice.llm.text.messages import Message
 from pumice.llm.text.stream import AfterThinking, TextStream, check_stops
+from pumice.nn.decoder import Decoder
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
 
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 Messages = Sequence[Mapping[str, Any]]
+_CLOSED = "The model is closed. Load it again."
 
 
 def load(
@@ -52,9 +55,10 @@ def load(
     progress: Progress | None = None,
     cache_bytes: int | None = None,
 ) -> "Model":
-    """Loads a Llama, Qwen2, Qwen3 or Qwen3.5 model from a folder, GGUF file, Hub name or pack.
+    """Loads a language model, embedder or reranker from a folder, GGUF file, Hub name or pack.
 
-    `quant` is "w8a8", "w4a8" or "f16"; the default is a pack's own, or else "w8a8".
+    `quant` is "w8a8", "w4a8" or "f16"; the default is a pack's own, or else "w8a8" for a language
+    model and "f16" for the others.
     `device` is an open Device, or a name for `pumice.open`.
     `adapter` is the folder of a PEFT LoRA adapter, which is merged into the weights.
     For "w4a8", `calibration` is a text file to calibrate on, in place of the model's own samples,
@@ -90,18 +94,23 @@ class Model:
         calibration: Calibration | None = None,
     ) -> None:
         self.device = device
-        self.quant = folder.quant(quant)
+        self.quant, self.task = folder.quant(quant), folder.task
         folder, network, self.weight_bytes, self._formats, self._cached = load_network(
             folder, self.quant, calibration or Calibration(), device, progress
         )
-        self.context_length = folder.config.context_length
+        self.context_length = folder.recipe.limit if folder.recipe else folder.config.context_length
         self._folder = folder
         self._resources = ExitStack()
         self._missing_ids = folder.tokenizer.missing_ids(folder.config.vocab_size)
         self._chat = Chat(folder.template, folder.tokenizer) if folder.template else None
         if cache_bytes is None:
             cache_bytes = cache_budget(device, self.weight_bytes)
-        self._engine: Engine | None = Engine(Runner(network, device), int(cache_bytes))
+        self._engine: Engine | None = None
+        self._embedder: Embedder | None = None
+        if folder.recipe:
+            self._embedder = Embedder(network, folder.tokenizer, folder.recipe, device)
+        elif isinstance(network, Decoder):
+            self._engine = Engine(Runner(network, device), int(cache_bytes))
         self._drafting = WeakSet[Model]()
         """The models whose tokenizers were found to be this one's."""
 
@@ -155,6 +164,7 @@ class Model:
         `progress(done, total)` is called between chunks of the prompt, and may raise to cancel.
         `draft` guesses tokens ahead, from the text so far or with a smaller model. It changes none.
         """
+        self._folder.require_task("generate")
         tokenizer, rules = self._folder.tokenizer, self._folder.rules
         rules.check()
         turn = prompt_or_ids if isinstance(prompt_or_ids, _NewTurn) else None
@@ -248,9 +258,43 @@ class Model:
         conversation = chat.conversation(messages, template_variables, context=self.context_length)
         return answer(self, conversation, options)
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        progress: Progress | None = None,
+    ) -> NDArray[np.float32]:
+        """The [texts, dimensions] vectors of an embedding model, or one vector for one string.
+
+        `prompt` goes before each text, and `prompt_name` chooses one of the model's own.
+        A text of more than `context_length` tokens is an error, unless `truncate` is set.
+        `progress(done, total)` counts tokens, and may raise to cancel.
+        """
+        embedder, is_one = embedder_of(self, "embed"), isinstance(texts, str)
+        listed = [texts] if isinstance(texts, str) else texts
+        inputs = embedder.texts(listed, prompt_name, prompt, truncate)
+        vectors = embedder.vectors(inputs, dimensions, progress)
+        return vectors.reshape(-1) if is_one else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        progress: Progress | None = None,
+    ) -> NDArray[np.float32]:
+        """A cross-encoder's score for each document, in their order. Higher is more relevant."""
+        embedder = embedder_of(self, "rerank")
+        return embedder.scores(embedder.pairs(query, documents, truncate), progress)
+
     def close(self) -> None:
         """Lets go of the weights, and closes the device if `load` opened it."""
-        self._engine = None
+        self._engine = self._embedder = None
         self._resources.close()
 
     def __enter__(self) -> "Model":
@@ -312,9 +356,17 @@ class Model:
 
 def engine_of(model: Model) -> Engine:
     """For the server and the commands, which work below `generate`."""
+    model._folder.require_task("generate")
     if model._engine is None:
-        raise ModelError("The model is closed. Load it again.")
+        raise ModelError(_CLOSED)
     return model._engine
+
+
+def embedder_of(model: Model, task: str | None = None) -> Embedder:
+    model._folder.require_task(task or ("rerank" if model.task == "rerank" else "embed"))
+    if model._embedder is None:
+        raise ModelError(_CLOSED)
+    return model._embedder
 
 
 def origin_of(model: Model) -> tuple[Folder, bool]:
@@ -328,6 +380,7 @@ def formats_of(model: Model) -> dict[str, str]:
 
 
 def chat_of(model: Model) -> Chat:
+    model._folder.require_task("generate")
     if model._chat is None:
         raise ModelError(
             f"{model._folder.path} has no chat template, so it only continues text. "

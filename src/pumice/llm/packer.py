@@ -31,6 +31,7 @@ def write_pack(
     device: Device | None = None,
 ) -> None:
     """Only a calibration uses the device, and without one it runs on the CPU."""
+    folder.require_task("generate")
     checkpoint = folder.checkpoint
     if isinstance(checkpoint, Pack):
         raise ModelError(f"{folder.path} is a pack already. Copy it, or pack its folder again.")

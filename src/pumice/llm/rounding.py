@@ -57,7 +57,7 @@ def round_model(
             if not (state := losses):
                 state = _first_state(folder, checkpoint, calibration, device, scales, tied)
                 journal.save(state)
-            calibrator = Calibrator(folder.config, checkpoint, scales, multiplier(device), journal)
+            calibrator = Calibrator(folder.decoder, checkpoint, scales, multiplier(device), journal)
             with calibration.stage("Calibrating") as progress:
                 losses = calibrator.run(state, progress)
     share = default_share(tensors) if calibration.share_8bit is None else calibration.share_8bit

@@ -3,20 +3,26 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pumice.models import llama, qwen2, qwen3, qwen3_5
+from pumice.models import bert, llama, qwen2, qwen3, qwen3_5
 from pumice.nn.decoder import DecoderConfig
+from pumice.nn.encoder import EncoderConfig
 from pumice.store.checkpoint import refusal_of_other_formats
 from pumice.store.gguf.dialect import Dialect
 from pumice.store.quantized.methods import method_of
 from pumice.store.settings import Settings
 from pumice.store.small import Place, is_present
 
-_READERS: dict[str, Callable[[Settings], DecoderConfig]] = {
+Config = DecoderConfig | EncoderConfig
+
+_READERS: dict[str, Callable[[Settings], Config]] = {
     "llama": llama.read_config,
     "qwen2": qwen2.read_config,
     "qwen3": qwen3.read_config,
     "qwen3_5": qwen3_5.read_config,
     "qwen3_5_text": qwen3_5.read_config,
+    "bert": bert.read_config,
+    "roberta": bert.read_roberta_config,
+    "xlm-roberta": bert.read_roberta_config,
 }
 # By llama.cpp's name for each.
 _DIALECTS = {
@@ -28,7 +34,7 @@ _DIALECTS = {
 _SUPPORTED = f"Supported are models of type {', '.join(_READERS)}."
 
 
-def read_config(folder: Place) -> DecoderConfig:
+def read_config(folder: Place) -> Config:
     """The config of the folder's model, or of its text part if it is multimodal."""
     path = folder / "config.json"
     if isinstance(folder, Path) and not is_present(path):
@@ -40,7 +46,10 @@ def read_config(folder: Place) -> DecoderConfig:
         _refuse_extensions(settings)
     model_type = settings.word("model_type")
     if model_type not in _READERS:
-        raise settings.refusal(f"model type '{model_type}' is not supported. {_SUPPORTED}")
+        raise settings.refusal(
+            f"model type '{model_type}' is not supported. {_SUPPORTED} "
+            "In PyTorch, pumice.torch.offload runs any model's products on the NPU."
+        )
     return _READERS[model_type](settings)
 
 

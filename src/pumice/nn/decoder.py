@@ -5,7 +5,7 @@ An architecture subclasses the config, and says how one layer is made.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -79,6 +79,8 @@ class DecoderConfig(ABC):
     context_length: int
     tied_head: bool
     end_ids: tuple[int, ...]
+    has_head: bool = field(default=True, kw_only=True)
+    """An embedder has none, and ends with the last norm."""
 
     @classmethod
     def read(
@@ -139,7 +141,9 @@ class Decoder:
         self.config, hidden = config, config.hidden_size
         self.embedding = Embedding(load / "embed_tokens", config.vocab_size, hidden)
         # The largest matrix is packed first, while its temporary copies can't add to a full model.
-        self.lm_head = Linear(load, hidden, {"lm_head": config.vocab_size})
+        self.lm_head = (
+            Linear(load, hidden, {"lm_head": config.vocab_size}) if config.has_head else None
+        )
         self.norm = config.norm(load / "norm", hidden)
         self.layers = [config.layer(load / f"layers.{i}", i) for i in range(config.layers)]
 
@@ -163,4 +167,5 @@ class Decoder:
         return x
 
     def head(self, x: Tensor) -> Tensor:
-        return self.lm_head(self.norm(x))
+        x = self.norm(x)
+        return self.lm_head(x) if self.lm_head else x

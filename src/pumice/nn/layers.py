@@ -68,6 +68,16 @@ class RMSNorm:
         return normed
 
 
+class LayerNorm:
+    def __init__(self, load: Loader, size: int, eps: float) -> None:
+        self.weight, self.bias = (load.array(name, (size,)) for name in ("weight", "bias"))
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed: Tensor = ops.layer_norm(x, self.weight, self.bias, self.eps)
+        return normed
+
+
 class MLP:
     """The feed-forward layer with a SwiGLU gate."""
 

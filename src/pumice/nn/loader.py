@@ -45,6 +45,7 @@ class Listing:
     """The [K, N] of those that are packed for a matmul."""
     joined: list[tuple[str, ...]] = field(default_factory=list)
     """The names of the matrices that make up each weight."""
+    tables: list[str] = field(default_factory=list)
     array_values: int = 0
 
 
@@ -71,7 +72,7 @@ class Loader:
 
     def table(self, name: str, shape: Shape) -> Table:
         """A tensor that stays in this process, in its stored type."""
-        name = self._ask(name, shape)
+        self.listing.tables.append(name := self._ask(name, shape))
         return self.checkpoint.table(name) if self.checkpoint else np.zeros(0)
 
     def array(self, name: str, shape: Shape) -> Floats:

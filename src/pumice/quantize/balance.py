@@ -11,6 +11,7 @@ import numpy as np
 
 from pumice.host.types import Array, Floats
 from pumice.nn.decoder import DecoderConfig
+from pumice.nn.encoder import EncoderConfig
 from pumice.quantize.walk import Walk
 from pumice.runtime.packs.balanced import MOST_OUTLIERS
 from pumice.store.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ _LARGEST_RATIO = 4096
 
 
 def measure_scales(
-    config: DecoderConfig, checkpoint: Checkpoint, ids: Sequence[int]
+    config: DecoderConfig | EncoderConfig, checkpoint: Checkpoint, ids: Sequence[int]
 ) -> dict[str, Array]:
     """The input scales for 8-bit weights, by the name of each matrix."""
     walk, found = Walk(config, checkpoint, len(ids)), {}

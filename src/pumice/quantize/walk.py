@@ -17,7 +17,8 @@ from pumice.graph.node import Tensor, lift, tracing
 from pumice.graph.op import Access
 from pumice.graph.rewrite import ordered
 from pumice.host.types import Array, Floats
-from pumice.nn.decoder import DecoderConfig
+from pumice.nn.decoder import Decoder, DecoderConfig
+from pumice.nn.encoder import EncoderConfig
 from pumice.nn.loader import Loader
 from pumice.store.checkpoint import Checkpoint, row_blocks
 
@@ -77,16 +78,21 @@ class _Unread:
 class Walk:
     """For sequences of `length` tokens. The last of its `cuts` lies before the head."""
 
-    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, length: int) -> None:
+    def __init__(
+        self, config: DecoderConfig | EncoderConfig, checkpoint: Checkpoint, length: int
+    ) -> None:
         def unread(names: Sequence[str], shape: tuple[int, int]) -> Tensor:
             return Tensor(PackedWeight(SCALED, Weights(checkpoint, tuple(names))), shape, _FLOAT)
 
         self._network = network = config.network(Loader(_Unread(checkpoint), unread))
         self._x = Tensor(Memory(), (length, config.hidden_size), _FLOAT)
-        cos, sin = map(lift, config.rope.cos_sin(0, length))
         with tracing():
-            logits = network.head(network.body(self._x, cos, sin, None))
-        self.cuts = list(_cuts(self._x, ordered([logits])))
+            if isinstance(network, Decoder):
+                cos, sin = map(lift, network.config.rope.cos_sin(0, length))
+                result = network.head(network.body(self._x, cos, sin, None))
+            else:
+                result = network.body(self._x, None)
+        self.cuts = list(_cuts(self._x, ordered([result])))
 
     def start(self, ids: Sequence[int]) -> Stream:
         return interpret(self.cuts[0].held, {self._x: self._network.embedding(ids)})

@@ -29,7 +29,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _DTYPES = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 # What PEFT, task heads and multimodal wrappers put before the names of a text model's tensors.
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model|bert|roberta)\.)+")
 _BLOCK_VALUES = 2 << 20
 _SAMPLE_BYTES = 512
 
@@ -47,7 +47,7 @@ class Checkpoint:
         """The files that decide its values."""
         self.stored = self._open(file or self._choose_file())
         """Every tensor, by the name that its file gives it."""
-        self.full_names = {_WRAPPERS.sub("", name): name for name in self.stored}
+        self.full_names = {_plain_name(name): name for name in self.stored}
         self._entries = {name: self.stored[full] for name, full in self.full_names.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -147,6 +147,12 @@ class Checkpoint:
         return entries
 
 
+def _plain_name(name: str) -> str:
+    """The first BERT checkpoints have TensorFlow's names for a norm's tensors."""
+    name = _WRAPPERS.sub("", name)
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
 def row_blocks(shape: Shape) -> list[range]:
     """Cuts a tensor's rows into runs of a few megabytes. Each is whole tiles when it is packed."""
     step = max(_BLOCK_VALUES // math.prod(shape[1:]) // 64, 1) * 64
@@ -156,13 +162,13 @@ def row_blocks(shape: Shape) -> list[range]:
 def weight_files(config: Place) -> list[str]:
     """The names under which a folder may have its weights or their index, the preferred first."""
     named = read_json(config).get("transformers_weights")
-    return [named] if named and _is_inside_folder(named) else [SINGLE_FILE, INDEX_FILE]
+    return [named] if named and is_inside_folder(named) else [SINGLE_FILE, INDEX_FILE]
 
 
 def read_index(path: Place) -> dict[str, str]:
     """The shard of each tensor."""
     shards = read_json(path).get("weight_map")
-    if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
+    if not isinstance(shards, dict) or not all(map(is_inside_folder, shards.values())):
         raise damaged(path, "has no 'weight_map' from tensors to files in its folder")
     return shards
 
@@ -192,7 +198,7 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
     return ModelError(f"{model} has no {SINGLE_FILE}; {supported}. Download it again.")
 
 
-def _is_inside_folder(name: object) -> bool:
+def is_inside_folder(name: object) -> bool:
     if not isinstance(name, str):
         return False
     path = PurePosixPath(name)

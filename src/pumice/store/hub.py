@@ -15,10 +15,11 @@ from pumice.store.checkpoint import (
     refusal_of_other_formats,
     weight_files,
 )
-from pumice.store.small import SMALL_FILES, check_is_not_a_stand_in
+from pumice.store.small import MODULES_FILE, SMALL_FILES, check_is_not_a_stand_in
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
+_ALWAYS_FETCHED = (*SMALL_FILES, MODULES_FILE)
 
 
 def find_pack(name: str | os.PathLike[str]) -> Path | None:
@@ -67,6 +68,21 @@ def find_config_folder(name: str) -> Path:
         return find_folder(name)
     cached = _cached_snapshot(name)
     return cached or fetch(name, "config.json", None).parent
+
+
+def find_file(name_or_folder: str | os.PathLike[str], folder: Path, file: str) -> Path:
+    """A further file in what `find_folder` gave. If the path leads nowhere, the model has none."""
+    if (folder / file).is_file() or Path(os.path.expanduser(name_or_folder)).is_dir():
+        return folder / file
+    from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    name = os.fspath(name_or_folder)
+    try:
+        exists = file in {each.path for each in get_cached_repo_tree(name)}
+    except CachedRepoTreeNotFoundError:  # the cache may have a mark that the file doesn't exist
+        exists = not try_to_load_from_cache(name, file) and file in list_files(name)
+    return fetch(name, file, revision=folder.name) if exists else folder / file
 
 
 def _cached_snapshot(name: str) -> Path | None:
@@ -125,7 +141,7 @@ def _has_small_files(name: str, snapshot: Path) -> bool:
     except CachedRepoTreeNotFoundError:
         # transformers stores no listing. It leaves a mark for each file that it asked for in vain.
         return all(try_to_load_from_cache(name, file) for file in SMALL_FILES if "/" not in file)
-    return all((snapshot / file).is_file() for file in SMALL_FILES if file in listed)
+    return all((snapshot / file).is_file() for file in _ALWAYS_FETCHED if file in listed)
 
 
 def _download(name: str, files: set[str], check: Callable[[Path], object] | None) -> Path:
@@ -140,7 +156,7 @@ def _download(name: str, files: set[str], check: Callable[[Path], object] | None
     if weights is None:
         raise refusal_of_other_formats(name, files)
     try:  # this call also stores the repository's listing
-        snapshot_download(name, revision=folder.name, allow_patterns=list(SMALL_FILES))
+        snapshot_download(name, revision=folder.name, allow_patterns=list(_ALWAYS_FETCHED))
     except Exception as error:
         raise _download_failure(name, error) from error
     for shard in _shards(fetch(name, weights, revision=folder.name)):

@@ -26,7 +26,9 @@ TOKENIZER_FILES = (
     *TEMPLATE_FILES,
 )
 SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-"""All that is read of a model beside its weights."""
+"""All that is read of a language model beside its weights."""
+MODULES_FILE = "modules.json"
+"""An embedder has it. It leads to further files."""
 
 
 @dataclass(frozen=True)

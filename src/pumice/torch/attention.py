@@ -117,7 +117,7 @@ def _rounding_error(x: Tensor) -> Tensor:
 def _without_outliers(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Operands with the same softmax that suit fp16, even with biases as large as Qwen2.5's."""
     # A graph that is being recorded can't ask about values, so it treats every dimension as large.
-    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     if not recorded and _largest_terms(q, k).max() <= _OUTLYING_TERM:
         return q, k
     # A softmax ignores what all keys share. Taking off the smallest can't swamp any of them.

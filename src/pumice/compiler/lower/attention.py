@@ -110,23 +110,24 @@ class Follower:
                 "attention: call the function inside `with cache.appending(count)`, "
                 f"with a count from 1 to its {self._rows} rows"
             )
-        if self.walks and any(entry.is_prompt for entry in batch[1:]):
+        if self.walks and any(entry.suits_npu for entry in batch[1:]):
             raise ValueError("attention: on the NPU, only a batch's first entry may be a prompt")
         pool.lay_out()
         if self._built < len(pool.pages):
             for walk in self.walks:
                 walk.extend()
             self._built = len(pool.pages)
-        start, count, pages, is_prompt, *_ = batch[0]
+        start, count, pages, *_ = batch[0]
         self._numbers = np.array(pages if self.walks else (), np.int64)
         for block, cursor in self.cursors.items():
-            position, live, seen = block.cursor(start, count if is_prompt else 0)
+            position, live, seen = block.cursor(start, count if batch[0].suits_npu else 0)
             numbers = self._numbers.ctypes.data + self._numbers.itemsize * seen.start
             cursor[:] = (position, live, numbers, len(seen), 0, 0, live > 0, 0)
         for (on_npu, skip, window), macs in self.macs.items():
-            for start, count, _, is_prompt, *_ in batch:
-                work = macs * (count - skip) * min(start + count, window or start + count)
-                pool.backend.varying_macs[on_npu and is_prompt] += work
+            for entry in batch:
+                end = entry.start + entry.rows
+                work = macs * (entry.rows - skip) * min(end, window or end)
+                pool.backend.varying_macs[on_npu and entry.suits_npu] += work
 
 
 def _as_floats(builder: Builder, x: View, scale: float) -> View:

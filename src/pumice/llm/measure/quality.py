@@ -57,8 +57,8 @@ def reference_logits(folder: Folder, ids: Sequence[int]) -> Floats:
         floats, held = np.dtype(np.float32), _Stored(folder.checkpoint, names)
         return Tensor(PackedWeight(format_of(floats), held), shape, floats)
 
-    network = folder.config.network(Loader(folder.checkpoint, unread))
-    x, cos, sin = map(lift, (network.embedding(ids), *folder.config.rope.cos_sin(0, len(ids))))
+    network = folder.decoder.network(Loader(folder.checkpoint, unread))
+    x, cos, sin = map(lift, (network.embedding(ids), *folder.decoder.rope.cos_sin(0, len(ids))))
     with tracing():
         logits = network.head(network.body(x, cos, sin, None))
     del network  # and with it the embedding, which is as large as the head
@@ -70,7 +70,7 @@ class Expanded:
 
     def __init__(self, folder: Folder) -> None:
         self.logits = partial(reference_logits, folder)
-        self.context_length = folder.config.context_length
+        self.context_length = folder.decoder.context_length
 
 
 def measure_quality(

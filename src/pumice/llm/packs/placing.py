@@ -11,7 +11,8 @@ import numpy as np
 from pumice.errors import PackError
 from pumice.host.background import submit
 from pumice.llm.packs.matrices import Matrices, RoundedRows
-from pumice.nn.decoder import EMBEDDING, HEAD, Decoder, DecoderConfig
+from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
+from pumice.nn.encoder import EncoderConfig
 from pumice.nn.layers import BalancedWeight
 from pumice.nn.loader import Loader, Table, Tensors
 from pumice.runtime.device import Device
@@ -33,12 +34,12 @@ class _EmbeddingByHead:
 
 
 def place_network(
-    config: DecoderConfig,
+    config: DecoderConfig | EncoderConfig,
     tensors: Tensors,
     matrices: Matrices,
     device: Device,
     progress: Callable[[int, int], None],
-) -> tuple[Decoder, int]:
+) -> tuple[Any, int]:
     """The network, and the bytes of its weights. The matrices are read on one other thread."""
     coming = iter(config.tensors.matrices)
     started: dict[str, Future[Matrix]] = {}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -28,6 +28,26 @@ _BYTE_NAME = re.compile("<0x([0-9A-Fa-f]{2})>")
 _UNPRINTABLE_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 0x100))
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _BARRED = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>")
+
+
+class Frame(NamedTuple):
+    """The tokens before, between and after one text or two, such as [CLS] and [SEP]."""
+
+    ids: list[list[int]]
+    types: list[list[int]]
+    text_types: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.ids))
+
+    def around(self, texts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        """The ids and the type ids of the whole."""
+        ids, types = list(self.ids[0]), list(self.types[0])
+        for index, text in enumerate(texts):
+            ids += text + self.ids[index + 1]
+            types += [self.text_types[index]] * len(text) + self.types[index + 1]
+        return ids, types
 
 
 class Tokenizer:
@@ -91,6 +111,19 @@ class Tokenizer:
             return _bare_ids(backend, text)
         text = self.control.with_secret_names(text, lambda piece: _bare_ids(backend, piece))
         return _bare_ids(self._renamed_backend, text)
+
+    def frame(self, count: int) -> Frame:
+        """Found by encoding `count` texts whose own ids are known."""
+        backend, frame, done = self._backend_for(""), Frame([], [], []), 0
+        known, whole = _bare_ids(backend, "a 1"), backend.encode(*["a 1"] * count)
+        ids, types = list(whole.ids), list(whole.type_ids)
+        for _ in range(count):
+            at = next(i for i in range(done, len(ids)) if ids[i : i + len(known)] == known)
+            frame.ids.append(ids[done:at])
+            frame.types.append(types[done:at])
+            frame.text_types.append(types[at])
+            done = at + len(known)
+        return Frame([*frame.ids, ids[done:]], [*frame.types, types[done:]], frame.text_types)
 
     def encode_similar(self, text: str, known_text: str, known_ids: list[int]) -> list[int]:
         """As `encode_rendered`, but quick for a text that starts as one that was encoded before.
