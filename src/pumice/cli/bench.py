@@ -111,7 +111,9 @@ def _model(
     calibration, formats = models.calibration_of(quant, None, share_8bit), {}
     folder = open_folder(name)
     quant = folder.quant(quant)
-    prompt, context = subjects.lengths(prompt, context, folder.decoder.context_length, speed.DECODED)
+    prompt, context = subjects.lengths(
+        prompt, context, folder.decoder.context_length, speed.DECODED
+    )
 
     def measured(device: "Device", traced: bool) -> speed.Speeds:
         note(f"Measuring {name} on {device.describe()}")
