@@ -7,7 +7,7 @@ import transformers
 from support import models
 from support.models import edit_json, edit_tensors, logits_of, relative_error, save_tiny_model
 
-from pumice.errors import ContextOverflowError, ModelError
+from pumice.errors import ModelError
 from pumice.llm import load
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.quality import reference_logits
@@ -68,15 +68,13 @@ def test_absent_keys_mean_what_they_do_to_transformers(tmp_path):
     assert_matches(folder)
 
 
-def test_a_sliding_window_limits_the_context_only_when_it_is_on(tmp_path):
+def test_qwen_s_window_slides_only_when_it_is_on(tmp_path):
     folder = save_tiny_model(tmp_path, "qwen2")
-    window = {"sliding_window": 8, "max_window_layers": 0}
+    window = {"sliding_window": 8, "max_window_layers": 1}
     edit_json(folder / "config.json", drop=["layer_types"], use_sliding_window=False, **window)
-    assert_matches(folder)
+    full = assert_matches(folder)
     edit_json(folder / "config.json", use_sliding_window=True)
-    assert_matches(folder, ids=IDS[:8])
-    with pytest.raises(ContextOverflowError, match=r"9 tokens.* 8\b"):
-        load(folder, device="emulator").logits(IDS[:9])
+    assert relative_error(assert_matches(folder), full) > 10 * F16_ERROR
 
 
 @pytest.mark.parametrize(

@@ -95,9 +95,9 @@ def test_an_index_stays_inside_its_folder(folder):
     [
         ({"model_type": "gpt2"}, ["'gpt2'", "llama, qwen2, qwen3"]),
         ({"quantization_config": {"quant_method": "hqq"}}, ["quantization_config", "hqq", "gptq"]),
-        ({"auto_map": {"AutoModel": "custom.Model"}}, ["auto_map", "never runs", "llama"]),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["'dynamic'", "yarn"]),
-        ({"rope_parameters": {"rope_type": "longrope"}}, ["'longrope'", "llama3"]),
+        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, ["auto_map", "never runs"]),
+        ({"rope_scaling": {"type": "axial", "factor": 2}}, ["'axial'", "yarn"]),
+        ({"rope_parameters": {"rope_type": "longrope"}}, ["'short_factor'", "8 positive"]),
         ({"rope_scaling": {"type": "linear"}}, ["'factor'", "missing"]),
         ({"partial_rotary_factor": 0.5}, ["whole head"]),
         ({"hidden_act": "gelu"}, ["gelu"]),

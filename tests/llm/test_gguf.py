@@ -262,7 +262,7 @@ def test_verify_gives_the_loss_of_the_file_itself(tiny, parts, path, run):
         ({"llama.block_count": 1}, {}, "'blk.1.*has no place"),
         ({"llama.feed_forward_length": 2**30}, {}, "ffn_gate.weight' of shape"),
         ({"llama.rope.dimension_count": 8}, {}, "whole head"),
-        ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "short_factor"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer 'rwkv'"),
         ({"tokenizer.ggml.pre": None}, {}, "pre-tokenizer 'default'"),
         ({"tokenizer.ggml.tokens": ["a"]}, {}, "1 tokens"),

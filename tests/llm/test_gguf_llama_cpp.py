@@ -18,7 +18,8 @@ import gguf
 import numpy as np
 import pytest
 from support import models
-from support.models import mean_kl, relative_error
+from support.families import FAMILIES, save_family
+from support.models import logits_of, mean_kl, relative_error
 
 from pumice.llm import load
 from pumice.llm.folder import open_folder
@@ -159,6 +160,28 @@ def test_each_architecture_survives_llama_cpp_s_converter(name, tmp_path):
     assert np.array_equal(reference_logits(open_folder(second), IDS), ours)
 
 
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"ministral", "dynamic"}))
+def test_each_family_survives_llama_cpp_s_converter(name, tmp_path):
+    """It drops Mistral's window. Its Gemma 3 always has a window in five layers of six."""
+    changes = {
+        "mistral": {"sliding_window": None},
+        "gemma3": {"num_hidden_layers": 6, "layer_types": None},
+        "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
+    }.get(name, {})
+    has_pieces = name in ("phi3", "gemma2", "gemma3")
+    folder = save_family(tmp_path / "m", name, vocab_size=1000 if has_pieces else 49152, **changes)
+    if has_pieces:
+        save_sentencepiece(folder)
+    for file in () if has_pieces else ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(find_folder(models.SMOLLM2) / file, folder / file)
+    if name == "granite4":  # as it is published
+        models.edit_json(folder / "config.json", layer_types=["attention"] * 2)
+    path, ids = converted(folder, tmp_path / "m.gguf", "--outtype", "f32"), models.random_ids(60)
+    ours = reference_logits(open_folder(path), ids)
+    assert relative_error(ours, logits_of(models.transformers_model(folder), ids)) < 1e-4
+    assert relative_error(ours, llama_cpp(path, tmp_path, ids=ids)["logits"]) < 1e-2
+
+
 def assert_matches_llama_cpp(path, tmp_path, tokens):
     """llama.cpp rounds activations too, so it is run on the file and on its own expansion of it."""
     folder = open_folder(path)
@@ -198,10 +221,9 @@ def test_smollm2(kind, smollm2, tmp_path):
         assert "Paris" in "".join(token.text for token in model.chat(question, max_new_tokens=20))
 
 
-def test_a_sentencepiece_vocabulary(tmp_path):
+def save_sentencepiece(folder):
     import sentencepiece
 
-    folder = models.save_tiny_model(tmp_path / "model", **SIZES | {"vocab_size": 1024})
     for file in ("tokenizer.json", "tokenizer_config.json"):
         (folder / file).unlink()
     models.edit_json(folder / "config.json", bos_token_id=1, eos_token_id=2)
@@ -215,5 +237,10 @@ def test_a_sentencepiece_vocabulary(tmp_path):
         allow_whitespace_only_pieces=True,
         minloglevel=2,
     )
+
+
+def test_a_sentencepiece_vocabulary(tmp_path):
+    folder = models.save_tiny_model(tmp_path / "model", **SIZES | {"vocab_size": 1024})
+    save_sentencepiece(folder)
     path = converted(folder, tmp_path / "model.gguf", "--outtype", "f16")
     assert_matches_llama_cpp(quantised(path, "Q4_K_M"), tmp_path, 128)

@@ -61,6 +61,7 @@ def test_a_new_architecture_needs_only_its_config_and_a_row(tmp_path, monkeypatc
     write_pack(folder, "f16", tmp_path / "model.pumice", replace=False)
     with load(tmp_path / "model.pumice", device="emulator") as model:
         assert models.relative_error(model.logits(IDS), reference_logits(folder, IDS)) < 4e-3
+        engine_of(model).prefill(IDS)
         before = model.device.stats.tasks
         engine_of(model).decode([*IDS, 3])
         plan = predict(folder.config, "f16", Target("rknpu", (0, 1, 2), 0), 12, 12)

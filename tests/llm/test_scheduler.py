@@ -14,6 +14,7 @@ from pumice.llm.engine.engine import Engine
 from pumice.llm.engine.prefixes import MOST_KEPT, shared_length
 from pumice.llm.engine.scheduler import MOST_SEQUENCES
 from pumice.llm.engine.sequence import Sequence
+from pumice.nn.rope import Rope
 
 
 def digest(memory, token, is_prompt):
@@ -36,14 +37,15 @@ class Paper:
 
     widths = (16, 8)
 
-    def __init__(self, pages, slots=0, memory=10**6):
-        geometry = Geometry(1, 1, 32)
-        self.network, self.pool = SimpleNamespace(geometry=geometry), self
+    def __init__(self, pages, slots=0, memory=10**6, window=0):
+        self.geometry, config = Geometry(1, 1, 32), SimpleNamespace(rope=Rope(np.ones(1)))
+        self.network = SimpleNamespace(geometry=self.geometry, config=config, window=window)
+        self.pool, self.recent = (None, self) if window else (self, None)
         self.pages, self.slots, self.memory = [], {0: 0}, memory
         self.runs, self.fails = [], lambda parts: False
-        self.engine = Engine(self, pages * geometry.page_bytes)
+        self.engine = Engine(self, pages * self.geometry.page_bytes)
         self.engine.prefixes.slots = slots
-        self.engine._scheduler.__init__(self.engine.prefixes)
+        self.engine._scheduler.__init__(self.engine.prefixes, config.rope)
 
     def grow(self, count):
         if count > self.memory:
@@ -53,7 +55,8 @@ class Paper:
     def run(self, parts):
         self.runs.append([(part.entry.is_prompt, len(part.ids)) for part in parts])
         assert sum(len(part.ids) for part in parts) <= (PAGE if parts[0].entry.is_prompt else 16)
-        for source, target in filter(None, (part.copy for part in parts)):
+        for part in (part for part in parts if part.copy):
+            source, target = (part.twins[page] if self.recent else page for page in part.copy)
             self.pages[target] = list(self.pages[source])
         results = [self._compute(part) for part in parts]
         if self.fails(parts):
@@ -61,9 +64,12 @@ class Paper:
         return results
 
     def _compute(self, part):
-        start, _, pages, is_prompt, before, after = part.entry
+        start, _, pages, is_prompt, before, after = (
+            part.in_window(self.network.window) if self.recent else part.entry
+        )
         seen = [cell for page in pages for cell in self.pages[page]][:start]
-        assert [token for token, _ in seen] == part.sequence.ids[:start]
+        assert [token for token, _ in seen] == part.sequence.ids[part.entry.start - start :][:start]
+        assert start >= min(part.entry.start, self.network.window - 1)
         memory, logits = seen[-1][1] if seen else 0, []
         assert not self.engine.is_recurrent or self.slots[before] == memory
         for at, token in enumerate(part.ids, start):
@@ -125,13 +131,16 @@ def text(count, seed=0):
     return list(random.Random(seed).randbytes(count))
 
 
-@pytest.mark.parametrize("slots", [0, 6, 40])
+@pytest.mark.parametrize(
+    ("slots", "window"),
+    [(0, 0), (6, 0), (40, 0), (0, 200), pytest.param(0, 2, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("seed", range(12))
-def test_any_crowd_gets_its_lone_answers_within_the_budget(seed, slots):
+def test_any_crowd_gets_its_lone_answers_within_the_budget(seed, slots, window):
     """Readers come, pause and vanish. They continue each other's words, and shared runs fail."""
     chance = random.Random(seed)
     pages = chance.choice([4, 7, 30])
-    paper = Paper(pages, slots) if seed % 2 else Paper(100, slots, memory=pages)
+    paper = Paper(pages, slots, window=window) if seed % 2 else Paper(100, slots, pages, window)
     paper.fails = lambda parts: len(parts) > 1 and chance.random() < 0.05
     texts, active, done = [text(600)], [], []
     while len(done) < 40:
@@ -152,6 +161,20 @@ def test_any_crowd_gets_its_lone_answers_within_the_budget(seed, slots):
     assert all(reader.is_right for reader in done)
     assert len(paper.pages) <= pages and (not slots or len(paper.slots) <= slots)
     assert max(map(len, paper.runs)) > 1
+
+
+def test_a_window_keeps_what_the_next_prompts_will_start_with():
+    def cached(prompt, count=2):
+        reader = paper.finish(paper.start(prompt, count))
+        assert reader.is_right
+        return reader.sequence.cached_tokens
+
+    paper, system = Paper(100, window=100), text(300)
+    first = system + text(2000, 1)
+    assert cached(first, 1500) == 0 and len(paper.pages) <= 5
+    assert cached(first + text(9, 2)) == len(first)
+    # The end of the system prompt had left the window, until a prompt parted there.
+    assert [cached(system + text(2000, seed)) for seed in (3, 4)] == [0, len(system)]
 
 
 def test_the_check_sees_a_decoded_token_that_is_reused_as_a_prompts():

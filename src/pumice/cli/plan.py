@@ -194,7 +194,11 @@ def _print_model(facts: dict[str, Any]) -> None:
     if facts["fits"]:
         print(f"fits     yes, given {memory} of free memory")
         growth = f"{facts['kv_bytes_per_token'] / 1024:.1f} KiB"
-        print(f"context  up to {facts['longest_context']} tokens, at {growth} each")
+        growth += " each"
+        if facts["window"]:
+            later = facts["kv_bytes_per_token_past_window"] / 1024
+            growth += f", and {later:.1f} KiB past the window of {facts['window']}"
+        print(f"context  up to {facts['longest_context']} tokens, at {growth}")
     elif facts["memory_bytes"] > MOST_MEMORY:
         print(f"fits     no: it needs {memory}, and no board has over {MOST_MEMORY >> 30} GiB")
     else:

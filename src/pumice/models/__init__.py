@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pumice.models import bert, llama, qwen2, qwen3, qwen3_5
+from pumice.models import bert, gemma, granite, llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3
 from pumice.nn.decoder import DecoderConfig
 from pumice.nn.encoder import EncoderConfig
 from pumice.store.checkpoint import refusal_of_other_formats
@@ -20,6 +20,16 @@ _READERS: dict[str, Callable[[Settings], Config]] = {
     "qwen3": qwen3.read_config,
     "qwen3_5": qwen3_5.read_config,
     "qwen3_5_text": qwen3_5.read_config,
+    "mistral": mistral.read_config,
+    "ministral": mistral.read_config,
+    "ministral3": mistral.read_ministral3,
+    "phi3": phi3.read_config,
+    "gemma2": gemma.read_gemma2,
+    "gemma3": gemma.read_gemma3,
+    "gemma3_text": gemma.read_gemma3,
+    "smollm3": smollm3.read_config,
+    "granite": granite.read_config,
+    "granitemoehybrid": granite.read_granite4,
     "bert": bert.read_config,
     "roberta": bert.read_roberta_config,
     "xlm-roberta": bert.read_roberta_config,
@@ -30,6 +40,12 @@ _DIALECTS = {
     "qwen2": Dialect("qwen2"),
     "qwen3": Dialect("qwen3"),
     "qwen35": qwen3_5.GGUF,
+    "mistral3": mistral.GGUF,
+    "phi3": phi3.GGUF,
+    "gemma2": gemma.GGUF2,
+    "gemma3": gemma.GGUF3,
+    "smollm3": smollm3.GGUF,
+    "granite": granite.GGUF,
 }
 _SUPPORTED = f"Supported are models of type {', '.join(_READERS)}."
 
@@ -40,14 +56,16 @@ def read_config(folder: Place) -> Config:
     if isinstance(folder, Path) and not is_present(path):
         raise refusal_of_other_formats(str(folder), [file.name for file in folder.iterdir()])
     settings = Settings.read(path)
-    _refuse_extensions(settings)
+    has_own_code = bool(settings.values.get("auto_map"))
+    _check_quantization(settings)
     if "text_config" in settings:
         settings = _text_part(settings)
-        _refuse_extensions(settings)
+        _check_quantization(settings)
     model_type = settings.word("model_type")
     if model_type not in _READERS:
+        code = ", and pumice never runs the code that its auto_map names" if has_own_code else ""
         raise settings.refusal(
-            f"model type '{model_type}' is not supported. {_SUPPORTED} "
+            f"model type '{model_type}' is not supported{code}. {_SUPPORTED} "
             "In PyTorch, pumice.torch.offload runs any model's products on the NPU."
         )
     return _READERS[model_type](settings)
@@ -74,10 +92,6 @@ def _text_part(whole: Settings) -> Settings:
     return text
 
 
-def _refuse_extensions(settings: Settings) -> None:
+def _check_quantization(settings: Settings) -> None:
     if "quantization_config" in settings:
         method_of(settings.section("quantization_config"))
-    if settings.values.get("auto_map"):
-        raise settings.refusal(
-            f"its auto_map asks for the model's own code, which pumice never runs. {_SUPPORTED}"
-        )

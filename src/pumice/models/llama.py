@@ -41,7 +41,7 @@ def read_config(settings: Settings) -> Config:
     return Config.read(settings.with_defaults(**_DEFAULTS), **biases)
 
 
-def _undo_gguf(config: Config, name: str) -> Undo:
+def undo_gguf(config: DecoderConfig, name: str) -> Undo:
     """llama.cpp's RoPE pairs neighbours, so its converter interleaves each head's two halves."""
     heads = {"q_proj": config.heads, "k_proj": config.kv_heads}.get(name.split(".")[-2])
     if heads is None:
@@ -49,4 +49,4 @@ def _undo_gguf(config: Config, name: str) -> Undo:
     return Undo(np.arange(heads * config.head_dim).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
 
 
-GGUF = Dialect("llama", undo=_undo_gguf)
+GGUF = Dialect("llama", undo=undo_gguf)

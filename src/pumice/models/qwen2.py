@@ -1,34 +1,32 @@
 """Qwen2: Llama's layers, with biases on the queries, keys and values."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
 from pumice.models.llama import block
 from pumice.nn.attention import Attention
-from pumice.nn.decoder import Block, DecoderConfig
+from pumice.nn.decoder import Block, DecoderConfig, count_layers, read_windows
 from pumice.nn.loader import Loader
 from pumice.store.settings import Settings
 
 DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
 
 
+@dataclass(frozen=True)
 class Config(DecoderConfig):
+    windows: tuple[int | None, ...]
+
     def layer(self, load: Loader, index: int) -> Block:
-        return block(load, self, Attention(load / "self_attn", self, qkv_bias=True))
+        attention = Attention(load / "self_attn", self, qkv_bias=True, window=self.windows[index])
+        return block(load, self, attention)
 
 
-def read_config(settings: Settings) -> DecoderConfig:
-    return within_sliding_window(Config.read(settings.with_defaults(**DEFAULTS)), settings)
+def read_config(settings: Settings) -> Config:
+    return Config.read(settings.with_defaults(**DEFAULTS), windows=later_windows(settings))
 
 
-def within_sliding_window(config: DecoderConfig, settings: Settings) -> DecoderConfig:
-    """Ends the context where a window would start to slide: up to there, attention is full."""
+def later_windows(settings: Settings, first: int | None = None) -> tuple[int | None, ...]:
+    """If windows are switched on, the layers from `first` on have them."""
     if not settings.flag("use_sliding_window"):
-        return config
-    if "layer_types" in settings:
-        slides = "sliding_attention" in settings.items("layer_types", str)
-    else:
-        slides = settings.count("max_window_layers", 28, least=0) < config.layers
-    if not slides:
-        return config
-    window = settings.count("sliding_window", 4096)
-    return replace(config, context_length=min(config.context_length, window))
+        return (None,) * count_layers(settings)
+    start = settings.count("max_window_layers", 28, least=0) if first is None else first
+    return read_windows(settings, 4096, lambda layer: layer >= start)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pumice.models.llama import block
-from pumice.models.qwen2 import DEFAULTS, within_sliding_window
+from pumice.models.qwen2 import DEFAULTS, later_windows
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig
 from pumice.nn.loader import Loader
@@ -13,13 +13,19 @@ from pumice.store.settings import Settings
 @dataclass(frozen=True)
 class Config(DecoderConfig):
     attention_bias: bool
+    windows: tuple[int | None, ...]
 
     def layer(self, load: Loader, index: int) -> Block:
+        return block(load, self, self.attention(load / "self_attn", index))
+
+    def attention(self, load: Loader, index: int) -> Attention:
         bias = self.attention_bias
-        return block(load, self, Attention(load / "self_attn", self, bias, bias, head_norms=True))
+        return Attention(load, self, bias, bias, head_norms=True, window=self.windows[index])
 
 
-def read_config(settings: Settings) -> DecoderConfig:
-    settings = settings.with_defaults(**DEFAULTS, head_dim=128)
-    config = Config.read(settings, attention_bias=settings.flag("attention_bias"))
-    return within_sliding_window(config, settings)
+def read_config(settings: Settings) -> Config:
+    settings, bias = (
+        settings.with_defaults(**DEFAULTS, head_dim=128),
+        settings.flag("attention_bias"),
+    )
+    return Config.read(settings, attention_bias=bias, windows=later_windows(settings))

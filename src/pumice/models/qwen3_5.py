@@ -117,7 +117,7 @@ def _read_kinds(settings: Settings, layers: int) -> tuple[bool, ...]:
     return tuple(_KINDS[kind] for kind in kinds)
 
 
-def _gguf_settings(metadata: Settings) -> dict[str, Any]:
+def _gguf_settings(metadata: Settings, config: dict[str, Any]) -> dict[str, Any]:
     heads, kinds = metadata.count("ssm.time_step_rank"), {v: k for k, v in _KINDS.items()}
     layers = metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, least=0)
     recurrent = metadata.values.get("attention.recurrent_layers")

@@ -5,13 +5,14 @@ An architecture subclasses the config, and says how one layer is made.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from pumice.compiler.pages import Geometry
 from pumice.graph.node import Tensor
-from pumice.nn.layers import MLP, Embedding, Linear, RMSNorm
+from pumice.nn.layers import Embedding, Linear, RMSNorm
 from pumice.nn.loader import Listing, Loader
 from pumice.nn.rope import Rope, read_rope
 from pumice.runtime.kv_cache import Pool
@@ -22,14 +23,17 @@ EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 _MOST_LAYERS = 4096
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _Config = TypeVar("_Config", bound="DecoderConfig")
 
 
 class KeysAndValues(NamedTuple):
-    """The state of a layer that remembers every token. It is given a layer of the KV cache."""
+    """The state of a layer that remembers tokens. It is given a layer of the KV cache."""
 
     heads: int
     head_dim: int
+    window: int | None = None
+    """How many of the last tokens it sees, if not all. A model has one size of window."""
 
 
 class Recurrent(NamedTuple):
@@ -54,7 +58,7 @@ class Block:
     mixer_norm: RMSNorm
     mixer: Layer
     mlp_norm: RMSNorm
-    mlp: MLP
+    mlp: Callable[[Tensor], Tensor]
 
     @property
     def state(self) -> KeysAndValues | Recurrent:
@@ -81,14 +85,21 @@ class DecoderConfig(ABC):
     end_ids: tuple[int, ...]
     has_head: bool = field(default=True, kw_only=True)
     """An embedder has none, and ends with the last norm."""
+    embedding_scale: float = field(default=1, kw_only=True)
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    """The names of what its MLP computes."""
 
     @classmethod
     def read(
-        cls: type[_Config], settings: Settings, partial_rope: bool = False, **own: Any
+        cls: type[_Config],
+        settings: Settings,
+        partial_rope: bool = False,
+        rope: Callable[[Settings, int, bool], Rope] = read_rope,
+        **own: Any,
     ) -> _Config:
         """Reads the shared keys, with transformers' defaults. `own` has the subclass's fields."""
-        if settings.word("hidden_act", "silu") not in ("silu", "swish"):
-            raise settings.refusal(f"hidden_act '{settings.word('hidden_act')}' is not silu.")
+        if (given := settings.word("hidden_act", cls.activations[0])) not in cls.activations:
+            raise settings.refusal(f"hidden_act '{given}' is not {cls.activations[0]}.")
         hidden_size = settings.count("hidden_size", 4096)
         heads = settings.count("num_attention_heads", 32)
         kv_heads = settings.count("num_key_value_heads", heads)
@@ -97,7 +108,7 @@ class DecoderConfig(ABC):
             raise settings.refusal(f"{heads} heads can't share {kv_heads} key-value heads evenly.")
         if head_dim > 4096:
             raise settings.refusal(f"a head size of {head_dim} is beyond the limit of 4096.")
-        rope = read_rope(settings, head_dim, partial_rope)
+        angles = rope(settings, head_dim, partial_rope)
         return cls(
             vocab_size=settings.count("vocab_size"),
             hidden_size=hidden_size,
@@ -107,8 +118,8 @@ class DecoderConfig(ABC):
             kv_heads=kv_heads,
             head_dim=head_dim,
             norm_eps=settings.number("rms_norm_eps", 1e-6),
-            rope=rope,
-            context_length=max(settings.count("max_position_embeddings"), rope.stretched_context),
+            rope=angles,
+            context_length=max(settings.count("max_position_embeddings"), angles.stretched_context),
             tied_head=settings.flag("tie_word_embeddings"),
             end_ids=tuple(settings.items("eos_token_id", int)),
             **own,
@@ -119,6 +130,10 @@ class DecoderConfig(ABC):
 
     def norm(self, load: Loader, size: int) -> RMSNorm:
         return RMSNorm(load, size, self.norm_eps)
+
+    def logits(self, products: Tensor) -> Tensor:
+        """From the head's products."""
+        return products
 
     def network(self, load: Loader) -> "Decoder":
         return Decoder(load, self)
@@ -136,10 +151,28 @@ def count_layers(settings: Settings) -> int:
     return layers
 
 
+def read_windows(
+    settings: Settings, size: int | None, slides: Callable[[int], bool] = lambda layer: True
+) -> tuple[int | None, ...]:
+    """Each layer's window, if it has one. `size` and `slides` hold where the config is silent."""
+    layers, kinds = count_layers(settings), settings.items("layer_types", str)
+    if "layer_types" in settings and (len(kinds) != layers or not set(kinds) <= {_FULL, _SLIDING}):
+        raise settings.refusal(f"layer_types must be {_FULL} or {_SLIDING} for {layers} layers.")
+    if settings.is_null("sliding_window") or not (size or "sliding_window" in settings):
+        return (None,) * layers
+    size = settings.count("sliding_window", size)
+    return tuple(
+        size if (kinds[layer] == _SLIDING if kinds else slides(layer)) else None
+        for layer in range(layers)
+    )
+
+
 class Decoder:
     def __init__(self, load: Loader, config: DecoderConfig) -> None:
         self.config, hidden = config, config.hidden_size
-        self.embedding = Embedding(load / "embed_tokens", config.vocab_size, hidden)
+        self.embedding = Embedding(
+            load / "embed_tokens", config.vocab_size, hidden, config.embedding_scale
+        )
         # The largest matrix is packed first, while its temporary copies can't add to a full model.
         self.lm_head = (
             Linear(load, hidden, {"lm_head": config.vocab_size}) if config.has_head else None
@@ -151,16 +184,26 @@ class Decoder:
         cached = [state for state in states if isinstance(state, KeysAndValues)]
         cached = cached or [KeysAndValues(config.kv_heads, config.head_dim)]
         state_size = sum(state.size for state in states if isinstance(state, Recurrent))
-        self.geometry = Geometry(len(cached), *cached[0], state_size)
-        """That of its pool, which needs at least one layer."""
+        self.geometry = Geometry(len(cached), cached[0].heads, cached[0].head_dim, state_size)
+        """That of a pool for all its layers, which needs at least one."""
+        windows = [x.window for x in cached if x.window and x.window < config.context_length]
+        self.window, self.sliding_layers = max(windows, default=0), len(windows)
 
-    def body(self, x: Tensor, cos: Tensor, sin: Tensor, pool: Pool | None) -> Tensor:
-        """From embeddings to the head's input. Without a pool, the rows are a whole sequence."""
-        cache_layer = offset = 0
+    def body(
+        self, x: Tensor, cos: Tensor, sin: Tensor, pool: Pool | None, recent: Pool | None = None
+    ) -> Tensor:
+        """From embeddings to the head's input. Without a pool, the rows are a whole sequence.
+
+        If `recent` is given, the layers with a window use that pool, and the others `pool`.
+        """
+        cache_layer = recent_layer = offset = 0
         for layer in self.layers:
             if isinstance(layer.state, Recurrent):
                 x = layer(x, cos, sin, (pool[0], offset) if pool else (None, 0))
                 offset += layer.state.size
+            elif recent and layer.state.window:
+                x = layer(x, cos, sin, recent[recent_layer])
+                recent_layer += 1
             else:
                 x = layer(x, cos, sin, pool and pool[cache_layer])
                 cache_layer += 1
@@ -168,4 +211,4 @@ class Decoder:
 
     def head(self, x: Tensor) -> Tensor:
         x = self.norm(x)
-        return self.lm_head(x) if self.lm_head else x
+        return self.config.logits(self.lm_head(x)) if self.lm_head else x

@@ -1,6 +1,6 @@
 """The layers that treat each token by itself. Each takes its tensors from a `Loader`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,11 @@ from pumice.opset.bypass import bypass
 class Embedding:
     """Looks tokens up on the host, so it is called outside a compiled function."""
 
-    def __init__(self, load: Loader, vocabulary: int, size: int) -> None:
-        self.table = load.table("weight", (vocabulary, size))
+    def __init__(self, load: Loader, vocabulary: int, size: int, scale: float = 1) -> None:
+        self.table, self.scale = load.table("weight", (vocabulary, size)), np.float32(scale)
 
     def __call__(self, ids: Sequence[int]) -> Floats:
-        return self.table[ids].astype(np.float32)
+        return self.table[ids].astype(np.float32) * self.scale
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,26 @@ class LayerNorm:
 
 
 class MLP:
-    """The feed-forward layer with a SwiGLU gate."""
+    """The gated feed-forward layer, by default SwiGLU.
 
-    def __init__(self, load: Loader, size: int, inner: int, bias: bool = False) -> None:
-        self.inner = inner
-        self.gate_up = Linear(load, size, {"gate_proj": inner, "up_proj": inner}, bias)
-        self.down = Linear(load, inner, {"down_proj": size}, bias)
+    `names` are those of its gate, up and down modules. Some checkpoints have the first two as one.
+    """
+
+    def __init__(
+        self,
+        load: Loader,
+        size: int,
+        inner: int,
+        bias: bool = False,
+        *,
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+        activation: Callable[[Tensor], Tensor] = ops.silu,
+    ) -> None:
+        *first, last = names
+        self.inner, self.activation = inner, activation
+        self.gate_up = Linear(load, size, dict.fromkeys(first, 2 * inner // len(first)), bias)
+        self.down = Linear(load, inner, {last: size}, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         gate_up = self.gate_up(x)
-        return self.down(ops.silu(gate_up[:, : self.inner]) * gate_up[:, self.inner :])
+        return self.down(self.activation(gate_up[:, : self.inner]) * gate_up[:, self.inner :])

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.host.types import Floats
+from pumice.errors import ModelError
+from pumice.graph.node import Tensor
+from pumice.host.types import Array, Floats
 from pumice.store.settings import Settings
 
 
@@ -20,27 +22,113 @@ class Rope:
     magnitude: float = 1.0
     # The context that the stretching gives, where a config's own length may not reflect it.
     stretched_context: int = 0
+    turning_point: int = 0
+    """If not 0, a sequence that grows longer than this must be computed again from its start."""
 
-    def cos_sin(self, start: int, count: int) -> tuple[Floats, Floats]:
-        """Two [count, pairs] tables, for the positions from `start` on."""
-        positions = np.arange(start, start + count, dtype=np.float32)
-        angles = positions[:, None] * self.frequencies
+    def cos_sin(self, start: int, count: int, prompt: int | None = None) -> tuple[Floats, Floats]:
+        """Two [count, pairs] tables, for the positions from `start` on.
+
+        `prompt` is the length of the sequence's prompt, which by default ends with these positions.
+        """
+        positions = np.arange(start, start + count)
+        lengths = np.maximum(positions + 1, start + count if prompt is None else prompt)
+        angles = positions.astype(np.float32)[:, None] * self.frequencies_at(lengths[:, None])
         magnitude = np.float32(self.magnitude)
         return np.cos(angles) * magnitude, np.sin(angles) * magnitude
 
+    def frequencies_at(self, lengths: Array) -> Floats:
+        """Those of tokens that are computed while their sequences have these lengths."""
+        return self.frequencies
 
-def read_rope(config: Settings, head_dim: int, partial: bool = False) -> Rope:
-    """Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`.
+    def stretch(self, prompt: int) -> object:
+        """Two prompts turn their tokens by the same angles only if this is equal."""
+        return None
 
-    `partial` says that the architecture can turn just the start of each head.
-    """
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Long(Rope):
+    """Ding et al., "LongRoPE" (2024): sequences past the turning point have other frequencies."""
+
+    long_frequencies: Floats
+
+    def frequencies_at(self, lengths: Array) -> Floats:
+        return np.where(lengths > self.turning_point, self.long_frequencies, self.frequencies)
+
+    def stretch(self, prompt: int) -> object:
+        return prompt > self.turning_point
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Dynamic(Rope):
+    """The base grows with a sequence past the original context. Earlier keys stay as they are."""
+
+    original: int
+    factor: float
+
+    def frequencies_at(self, lengths: Array) -> Floats:
+        growth = 1 + self.factor * np.maximum(lengths / self.original - 1, 0)
+        slowed: Array = self.frequencies / growth ** np.linspace(0, 1, len(self.frequencies))
+        return slowed.astype(np.float32)
+
+    def stretch(self, prompt: int) -> object:
+        return max(prompt, self.original)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RopePair(Rope):
+    """The tables of two kinds of RoPE side by side, for a model that uses both."""
+
+    first: Rope
+    second: Rope
+
+    @staticmethod
+    def of(first: Rope, second: Rope) -> "RopePair":
+        if len({first.turning_point, second.turning_point} - {0}) > 1:
+            raise ModelError("config.json has two kinds of LongRoPE, which is not supported.")
+        return RopePair(
+            np.concatenate([first.frequencies, second.frequencies]),
+            stretched_context=first.stretched_context,
+            turning_point=first.turning_point or second.turning_point,
+            first=first,
+            second=second,
+        )
+
+    def cos_sin(self, start: int, count: int, prompt: int | None = None) -> tuple[Floats, Floats]:
+        tables = (rope.cos_sin(start, count, prompt) for rope in (self.first, self.second))
+        cos, sin = map(np.hstack, zip(*tables, strict=True))
+        return cos, sin
+
+    def stretch(self, prompt: int) -> object:
+        return self.first.stretch(prompt), self.second.stretch(prompt)
+
+
+def half(table: Tensor, second: bool) -> Tensor:
+    """One kind's part of a `RopePair`'s cosines or sines."""
+    pairs = table.shape[1] // 2
+    return table[:, pairs:] if second else table[:, :pairs]
+
+
+def rope_settings(config: Settings) -> Settings:
+    """Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     context = config.count("max_position_embeddings")
     rope = config.section(key).with_defaults(
         rope_theta=config.number("rope_theta", 10000.0),
         partial_rotary_factor=config.number("partial_rotary_factor", 1.0),
-        original_max_position_embeddings=config.count("original_max_position_embeddings", context),
+        original_max_position_embeddings=context,
     )
+    # As in transformers, the config's own lengths win over those among its RoPE settings.
+    lengths = ("max_position_embeddings", "original_max_position_embeddings")
+    rope.values |= {key: config.count(key) for key in lengths if key in config}
+    return rope
+
+
+def read_rope(config: Settings, head_dim: int, partial: bool = False) -> Rope:
+    """`partial` says that the architecture can turn just the start of each head."""
+    return rope_of(rope_settings(config), head_dim, partial)
+
+
+def rope_of(rope: Settings, head_dim: int, partial: bool = False) -> Rope:
     kind = rope.word("rope_type", rope.word("type", "default"))
     if kind not in _KINDS:
         raise rope.refusal(f"RoPE type '{kind}' is not supported, only {', '.join(_KINDS)}.")
@@ -77,10 +165,32 @@ def _llama3(frequencies: Floats, rope: Settings) -> Rope:
 
 def _per_pair(frequencies: Floats, rope: Settings) -> Rope:
     """Slows each pair by a factor of its own. A GGUF file stores Llama 3's stretching so."""
-    factors = rope.items("factors", float)
-    if len(factors) != len(frequencies) or not all(factor > 0 for factor in factors):
-        raise rope.refusal(f"RoPE needs {len(frequencies)} positive factors, one for each pair.")
-    return Rope(frequencies / np.array(factors, np.float32))
+    return Rope(_divided(frequencies, rope, "factors"))
+
+
+def _divided(frequencies: Floats, rope: Settings, key: str) -> Floats:
+    factors = rope.values.get(key)
+    fits = isinstance(factors, list) and len(factors) == len(frequencies)
+    if not fits or not all(type(x) in (int, float) and 0 < x < 1e30 for x in factors or ()):
+        raise rope.refusal(f"'{key}' must be {len(frequencies)} positive factors, one for a pair.")
+    return frequencies / np.array(factors, np.float32)
+
+
+def _long(frequencies: Floats, rope: Settings) -> Rope:
+    original = rope.count("original_max_position_embeddings", least=2)
+    factor = rope.number("factor", rope.count("max_position_embeddings") / original)
+    return _Long(
+        _divided(frequencies, rope, "short_factor"),
+        rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original))),
+        turning_point=original,
+        long_frequencies=_divided(frequencies, rope, "long_factor"),
+    )
+
+
+def _dynamic(frequencies: Floats, rope: Settings) -> Rope:
+    original, factor = rope.count("max_position_embeddings"), rope.number("factor")
+    context = int(min(original * factor, 2**31 - 1))
+    return _Dynamic(frequencies, stretched_context=context, original=original, factor=factor)
 
 
 def _yarn(frequencies: Floats, rope: Settings) -> Rope:
@@ -125,5 +235,7 @@ _KINDS: dict[str, Callable[[Floats, Settings], Rope]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _long,
+    "dynamic": _dynamic,
     "per_pair": _per_pair,
 }

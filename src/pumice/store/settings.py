@@ -15,6 +15,7 @@ class Settings:
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self.source = source
+        self._nulls = dict.fromkeys(values.keys() - self.values.keys())
 
     @staticmethod
     def read(path: Place) -> "Settings":
@@ -25,7 +26,11 @@ class Settings:
         return key in self.values
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        return Settings(defaults | self.values, self.source)
+        return Settings(self._nulls | defaults | self.values, self.source)
+
+    def is_null(self, key: str) -> bool:
+        """For the few keys where null switches off what is on by default."""
+        return key in self._nulls
 
     def refusal(self, reason: str) -> ModelError:
         return ModelError(f"{self.source}: {reason}")

@@ -97,5 +97,6 @@ class Runs:
     def _inputs(self, text: Text, span: range) -> list[Floats]:
         network, ids = self._network, text.ids[span.start : span.stop]
         if isinstance(network, Decoder):
-            return [network.embedding(ids), *network.config.rope.cos_sin(span.start, len(span))]
+            angles = network.config.rope.cos_sin(span.start, len(span), len(text.ids))
+            return [network.embedding(ids), *angles]
         return [network.embedding(ids, text.types)]

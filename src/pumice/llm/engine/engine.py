@@ -1,5 +1,6 @@
 """Steps the sequences of one model. Whoever waits for a token makes the steps, for all of them."""
 
+import sys
 import threading
 from collections.abc import Generator
 
@@ -11,21 +12,33 @@ from pumice.llm.engine.prefixes import Prefixes
 from pumice.llm.engine.runner import Runner
 from pumice.llm.engine.scheduler import Part, Scheduler
 from pumice.llm.engine.sequence import Progress, Sequence
+from pumice.llm.engine.windows import Windows
 
 FEWEST_STATES = 6
 """Of a recurrent model, whatever the budget: the empty one, two for a sequence, and snapshots."""
 
 
 class Engine:
-    """`budget` is the bytes for pages and recurrent states. Those of the states are half of it."""
+    """`budget` is the bytes for pages and recurrent states. Those of the states are half of it.
+
+    So are the pages of layers with a sliding window, if the model also has other layers.
+    """
 
     def __init__(self, runner: Runner, budget: int) -> None:
-        self.runner, geometry, slots = runner, runner.network.geometry, 0
+        self.runner, geometry, slots, windows = runner, runner.network.geometry, 0, None
+        pool, recent = runner.pool, runner.recent
         if geometry.state_size:
             budget //= 2
             slots = min(max(FEWEST_STATES, budget // (4 * geometry.state_size)), 128)
-        self.prefixes = Prefixes(budget // geometry.page_bytes, slots, runner.pool.grow)
-        self._scheduler = Scheduler(self.prefixes)
+        if recent:
+            budget //= 2 if pool else 1
+            pages = budget // recent.geometry.page_bytes
+            windows = Windows(runner.network.window, pages, recent.grow)
+        if pool:
+            self.prefixes = Prefixes(budget // pool.geometry.page_bytes, slots, pool.grow, windows)
+        else:  # its pages are only numbers, for the windows' sake
+            self.prefixes = Prefixes(sys.maxsize, slots, lambda count: None, windows)
+        self._scheduler = Scheduler(self.prefixes, runner.network.config.rope)
         self._stepped = threading.Condition()
         self._stepper: object = None
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pumice.compiler.pages import PAGE
 from pumice.errors import OutOfMemoryError
 from pumice.host.sizes import ceil_div
+from pumice.llm.engine.windows import Windows
 
 MOST_KEPT = 64
 """Every new sequence is compared with each of them."""
@@ -40,6 +41,8 @@ class Prefix:
     """Another's page, which holds the last tokens until they are copied to this one's own."""
     author: object = None
     """The sequence that had to give this up, and will go on from it."""
+    anchors: tuple[int, ...] = ()
+    """Lengths from which a later prompt may well go on, so their sliding windows are kept."""
 
     def cut(self, length: int) -> "Prefix":
         ids, pages = self.ids[:length], self.pages[: ceil_div(length, PAGE)]
@@ -53,8 +56,10 @@ class Prefixes:
     as `live`.
     """
 
-    def __init__(self, pages: int, slots: int, grow: Callable[[int], None]) -> None:
-        self.capacity, self.slots, self._grow = pages, slots, grow
+    def __init__(
+        self, pages: int, slots: int, grow: Callable[[int], None], windows: Windows | None = None
+    ) -> None:
+        self.capacity, self.slots, self._grow, self.windows = pages, slots, grow, windows
         self.count = 0
         self.kept: list[Prefix] = []
         """The least recently used comes first."""
@@ -69,7 +74,14 @@ class Prefixes:
         """Whether `one` serves every request that `other` does."""
         fits = one.length == other.length if self.slots else one.length >= other.length
         is_alike = one.owner == other.owner and one.exact >= other.exact and other.author is None
-        return fits and is_alike and one.ids[: other.length] == other.ids
+        is_start = fits and is_alike and one.ids[: other.length] == other.ids
+        return is_start and self.usable(one, other.length) == other.length
+
+    def usable(self, prefix: Prefix, length: int) -> int:
+        """From how many of its first `length` tokens a sequence can go on."""
+        if self.slots:
+            return length if length == prefix.length else 0
+        return self.windows.usable(prefix, length) if self.windows else length
 
     def may_write(self, held: Prefix, live: Iterable[Prefix]) -> bool:
         """Whether `held` can go on in the page that it borrows, since nobody needs the rest."""

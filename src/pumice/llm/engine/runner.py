@@ -27,10 +27,14 @@ _NPU_ROWS = 8  # which cost a board about a quarter more than one
 
 class Runner:
     def __init__(self, network: Decoder, device: Device) -> None:
-        pool, kinds = pool_on(device, network.geometry), set[bool]()
+        geometry, sliding, kinds = network.geometry, network.sliding_layers, set[bool]()
+        pool, recent = (
+            pool_on(device, geometry._replace(layers=layers)) if layers else None
+            for layers in (geometry.layers - sliding, sliding)
+        )
 
         def body(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            return network.body(x, cos, sin, pool)
+            return network.body(x, cos, sin, pool, recent)
 
         def step(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             logits = network.head(body(x, cos, sin))
@@ -39,6 +43,8 @@ class Runner:
             return logits
 
         self.network, self.pool, self._kinds = network, pool, kinds
+        self.recent = recent
+        """The pool of the layers with a sliding window."""
         self._has_npu = bool(device.cores)
         self._body = device.compile(body)
         self._head = device.compile(network.head)
@@ -51,7 +57,7 @@ class Runner:
         Sums of integers are exact. The order of a sum of floats changes beyond a few rows, on the
         CPU and in the emulator, and also if a second row moves a product from the CPU to the NPU.
         """
-        plan = self._step.explain(*self._inputs([(0, [0])], 1))
+        plan = self._step.explain(*self._inputs([(0, [0], 0)], 1))
         places = set(re.findall(r"^\d+\. matmul.*\n +(\w+):", plan, re.M))
         cheap = _CPU_ROWS if "CPU" in places else _NPU_ROWS
         if True not in self._kinds:
@@ -62,8 +68,10 @@ class Runner:
     def run(self, parts: list[Part]) -> list[Floats]:
         """The logits of each part's wanted rows. The parts are one prompt's, or all decoded."""
         for part in parts:
-            if part.copy:
+            if part.copy and self.pool:
                 self.pool.copy(*part.copy)
+            if part.copy and self.recent:
+                self.recent.copy(*(part.twins[page] for page in part.copy))
         return [logits for group in self._groups(parts) for logits in self._run(group)]
 
     def _groups(self, parts: list[Part]) -> Iterator[list[Part]]:
@@ -79,8 +87,11 @@ class Runner:
         ends = np.cumsum([len(part.ids) for part in parts]).tolist()
         is_prompt = parts[0].entry.is_prompt
         rows = bucket(ends[-1], is_prompt)
-        inputs = self._inputs([(part.entry.start, part.ids) for part in parts], rows)
-        self.pool.point_at([part.entry for part in parts])
+        inputs = self._inputs([(x.entry.start, x.ids, x.sequence.prompt) for x in parts], rows)
+        if self.pool:
+            self.pool.point_at([part.entry for part in parts])
+        if self.recent:
+            self.recent.point_at([part.in_window(self.network.window) for part in parts])
         if rows == 1:  # one program, and through the daemon one message
             return [self._step(*inputs)[: parts[0].wanted]]
         hidden = self._body(*inputs)
@@ -95,10 +106,10 @@ class Runner:
         logits = blocks[1] if len(blocks) == 2 else np.concatenate(blocks)
         return np.split(logits, np.cumsum([part.wanted for part in parts[:-1]], dtype=int))
 
-    def _inputs(self, pieces: list[tuple[int, list[int]]], rows: int) -> list[Floats]:
-        """The embeddings, cosines and sines of some tokens, given with their positions."""
+    def _inputs(self, pieces: list[tuple[int, list[int], int]], rows: int) -> list[Floats]:
+        """Embeddings, cosines and sines. A piece is a position, ids and its prompt's length."""
         embed, rope = self.network.embedding, self.network.config.rope
-        found = [(embed(ids), *rope.cos_sin(start, len(ids))) for start, ids in pieces]
+        found = [(embed(ids), *rope.cos_sin(at, len(ids), prompt)) for at, ids, prompt in pieces]
         return [_padded(list(arrays), rows) for arrays in zip(*found, strict=True)]
 
 

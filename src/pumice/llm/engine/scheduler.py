@@ -8,15 +8,16 @@ up, and then the youngest. So the oldest always goes on, if need be beyond the b
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from pumice.compiler.pages import PAGE, Entry
+from pumice.compiler.pages import PAGE, Entry, first_page
 from pumice.errors import OutOfMemoryError
 from pumice.host.sizes import ceil_div
 from pumice.llm.engine.prefixes import Prefix, Prefixes, shared_length
 from pumice.llm.engine.sequence import Sequence
+from pumice.nn.rope import Rope
 
 MOST_SEQUENCES = 16
 """So many run at once, and a decoding run has so many rows at most."""
@@ -54,6 +55,14 @@ class Part(NamedTuple):
     """How many of its last rows need logits."""
     copy: tuple[int, int] | None
     """A page that must first be copied, and where to."""
+    twins: Mapping[int, int]
+    """For its pages, those of the layers with a sliding window."""
+
+    def in_window(self, size: int) -> Entry:
+        """Its entry for the layers with a window, as if the pages that have left it never were."""
+        first = first_page(self.entry.start, size)
+        pages = [self.twins[page] for page in self.entry.pages[first:]]
+        return self.entry._replace(start=self.entry.start - first * PAGE, pages=pages)
 
     def without_drafts(self) -> "Part":
         ids = self.ids[: len(self.ids) - self.drafted]
@@ -64,8 +73,8 @@ class Part(NamedTuple):
 class Scheduler:
     """Only `add` may be called by several threads at once."""
 
-    def __init__(self, prefixes: Prefixes) -> None:
-        self.prefixes = prefixes
+    def __init__(self, prefixes: Prefixes, rope: Rope) -> None:
+        self.prefixes, self._rope = prefixes, rope
         self._arrivals = deque[Sequence]()
         self._sequences: list[Sequence] = []
         """The oldest comes first. Those that hold a prefix run, and the others wait."""
@@ -86,6 +95,9 @@ class Scheduler:
             self._release(sequence)
             self._sequences.remove(sequence)
         has_started = False
+        for sequence in self._sequences:
+            if (turn := self._rope.turning_point) and sequence.prompt <= turn < len(sequence.ids):
+                sequence.held, sequence.prompt = None, len(sequence.ids)
         for sequence in self._sequences:
             if sequence.is_wanted and not sequence.held and not self._had_better_wait(sequence):
                 if not self._start(sequence):
@@ -162,6 +174,8 @@ class Scheduler:
         held, known = sequence.held, len(sequence.ids)
         assert held
         most = min(most, sequence.stop - known - 1, len(held.pages) * PAGE - known)
+        if known <= self._rope.turning_point:
+            most = min(most, self._rope.turning_point - known)
         if not sequence.drafter or most < 1 or held.length < known - 1:
             return []
         return sequence.drafter.propose(sequence.ids, most)
@@ -179,12 +193,17 @@ class Scheduler:
         draws = sequence.limit and start + count == len(sequence.ids)
         wanted = count if sequence.watch else 1 + len(drafts) if draws else 0
         copy = None if held.borrowed is None else (held.borrowed, pages[start // PAGE])
-        return Part(sequence, entry, ids, len(drafts), wanted, copy)
+        twins = self.prefixes.windows.twins if self.prefixes.windows else {}
+        return Part(sequence, entry, ids, len(drafts), wanted, copy, twins)
+
+    def _owner(self, sequence: Sequence) -> object:
+        """That of its prefixes. With some kinds of RoPE, keys depend on the prompt's length."""
+        return sequence.owner, self._rope.stretch(sequence.prompt)
 
     def _had_better_wait(self, sequence: Sequence) -> bool:
         """Whether a running sequence is about to compute a good part of this one's prompt."""
         return any(
-            other.owner == sequence.owner
+            held.owner == self._owner(sequence)
             and held.length + _WORTH_WAITING <= other.prompt
             and held.length + _WORTH_WAITING <= shared_length(other.ids, sequence.ids)
             for other, held in self._running()
@@ -192,7 +211,7 @@ class Scheduler:
 
     def _shared(self, sequence: Sequence, prefix: Prefix) -> int:
         """How many of a prefix's tokens are what this sequence would compute."""
-        if prefix.owner != sequence.owner or prefix.borrowed is not None:
+        if prefix.owner != self._owner(sequence) or prefix.borrowed is not None:
             return 0
         trusted = prefix.length
         if sequence.is_exact and prefix.author is not sequence.ticket:
@@ -206,18 +225,21 @@ class Scheduler:
         if len(busy) >= self._most:
             return False
         shared = {x: self._shared(sequence, x) for x in (*self._live(), *prefixes.kept)}
-        usable = {Prefix(sequence.owner, []): 0} | shared
-        if prefixes.slots:
-            usable = {x: n for x, n in usable.items() if n == x.length}
+        usable = {x: prefixes.usable(x, n) for x, n in shared.items()}
+        usable = {Prefix(None, []): 0} | {x: n for x, n in usable.items() if n}
         source = max(usable, key=lambda x: (usable[x], min(x.exact, usable[x]), x.length > 0))
         length, whole = usable[source], usable[source] // PAGE
         pages = {page for x in busy for page in (*x.pages, x.borrowed)} | {*source.pages[:whole]}
         needed = len(pages - {None}) + ceil_div(len(sequence.ids), PAGE) - whole
         if busy and needed > prefixes.capacity:
             return False
+        lengths = [len(x.ids) for x in (*busy, sequence)]
+        if busy and prefixes.windows and not prefixes.windows.has_room(lengths):
+            return False
 
         exact = sequence.prompt if length <= source.exact else min(source.exact, sequence.prompt)
-        held = Prefix(sequence.owner, sequence.ids, length, exact, source.pages[:whole])
+        held = Prefix(self._owner(sequence), sequence.ids, length, exact, source.pages[:whole])
+        held.anchors = (max(shared.values(), default=0), sequence.prompt, sequence.lasting or 0)
         held.slot = source.slot if length else 0
         held.borrowed = source.pages[whole] if length % PAGE else None
         if sequence.cached_tokens is None:
@@ -248,15 +270,28 @@ class Scheduler:
                 held.pages, held.borrowed = [*held.pages, held.borrowed], None
             elif (page := prefixes.free_page(live)) is not None:
                 held.pages.append(page)
-            elif not prefixes.evict(live) and not self._displace(sequence):
-                if len(live) > 1:
-                    return False
-                try:
-                    held.pages.append(prefixes.new_page())
-                except OutOfMemoryError as error:
-                    sequence.fail(error)
-                    return False
+            elif not (
+                prefixes.evict(live)
+                or self._displace(sequence)
+                or self._exceed(sequence, prefixes.new_page)
+            ):
+                return False
+        windows = prefixes.windows
+        while held and windows and not windows.provide(held, self._live(), prefixes.kept):
+            if not self._displace(sequence) and not self._exceed(sequence, windows.add_page):
+                return False
         return held is not None
+
+    def _exceed(self, sequence: Sequence, take_page: Callable[[], object]) -> bool:
+        """A sequence that runs alone goes beyond the budget. Says whether it has."""
+        if len(self._live()) > 1:
+            return False
+        try:
+            take_page()
+        except OutOfMemoryError as error:
+            sequence.fail(error)
+            return False
+        return True
 
     def _displace(self, sequence: Sequence) -> bool:
         """Makes another sequence wait, if one is unread or younger."""

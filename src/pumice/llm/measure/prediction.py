@@ -5,6 +5,7 @@ passes place, fuse and schedule it. Each node is then priced by the timing model
 credit for overlap, and a pass of the CPU over some memory costs the bytes that it reads.
 """
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ from pumice.host.sizes import round_up
 from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.engine.runner import FLOAT_ROWS
 from pumice.llm.engine.scheduler import MOST_SEQUENCES, bucket, chunk_sizes
+from pumice.llm.engine.windows import most_pages
 from pumice.llm.packs.matrices import expected_formats
 from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
 from pumice.nn.loader import Loader
@@ -60,6 +62,8 @@ class Speed:
 class Prediction:
     weight_bytes: int
     kv_bytes_per_token: int
+    window: int | None
+    kv_bytes_per_token_past_window: int
     memory_bytes: int
     """Weights, scratch, recurrent states, and each sequence's cache of the longer context."""
     addressable_bytes: int
@@ -177,19 +181,29 @@ def predict(
         position += size
     decode = sketch.decoding(sequences, context)
 
-    kv_bytes = sketch.network.geometry.page_bytes // PAGE
+    network = sketch.network
+    kv_bytes = network.geometry.page_bytes // PAGE
+    sliding_bytes = kv_bytes * network.sliding_layers // network.geometry.layers
+
+    def cache_bytes(tokens: int) -> int:
+        held = round_up(tokens, PAGE)
+        released = max(held - most_pages(network.window) * PAGE, 0)
+        return sequences * (kv_bytes * held - sliding_bytes * released)
+
     addressable = WINDOW * (1 if target.shares_memory else len(target.cores))
     states = max(FEWEST_STATES, 1 + 2 * sequences)
     fixed = sketch.weight_bytes + _SCRATCH_BYTES + states * state_size * _FLOAT.itemsize
-    cache = kv_bytes * sequences * round_up(max(prompt, context + 1), PAGE)
+    cache = cache_bytes(max(prompt, context + 1))
     room = max(0, min(addressable - _SCRATCH_BYTES, MOST_MEMORY - fixed))
     return Prediction(
         weight_bytes=sketch.weight_bytes,
         kv_bytes_per_token=kv_bytes,
+        window=network.window or None,
+        kv_bytes_per_token_past_window=kv_bytes - sliding_bytes,
         memory_bytes=fixed + cache,
         addressable_bytes=addressable,
         fits=cache <= room,
-        longest_context=min(room // (sequences * kv_bytes * PAGE) * PAGE, config.context_length),
+        longest_context=bisect(range(1, config.context_length + 1), room, key=cache_bytes),
         prefill=sketch.speed(prefill, prompt, 0),
         decode=sketch.speed(decode, sequences, context),
     )

@@ -19,6 +19,7 @@ from pumice.store.small import damaged
 from pumice.store.sources import Sources
 
 EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+LONG_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
 
 # The converter may store these tensors as one, with their rows in this order.
 _JOINED = {
@@ -79,6 +80,8 @@ class GgufCheckpoint(Checkpoint):
         self.full_names = _names_in_file(header, shapes)
         wanted = {self.full_names[name]: shape for name, shape in shapes.items()}
         self._tensors, used = {}, {ROPE_FACTORS}
+        if self.stored.keys() >= set(LONG_FACTORS.values()):
+            used.update(LONG_FACTORS.values())
         for name, shape in shapes.items():
             stored, first = self._find(self.full_names[name], wanted)
             entry, change, module = self.stored[stored], undo(name), stored.removesuffix("weight")

@@ -18,7 +18,7 @@ class Undo(NamedTuple):
 
 class Dialect(NamedTuple):
     model_type: str
-    settings: Callable[[Settings], dict[str, Any]] = lambda metadata: {}
-    """The architecture's own keys of config.json, from the metadata under its prefix."""
+    settings: Callable[[Settings, dict[str, Any]], dict[str, Any]] = lambda metadata, config: {}
+    """Its own keys of config.json, from the metadata under its prefix and the common keys."""
     undo: Callable[[Any, str], Undo] = lambda config, name: Undo()
     """Given the architecture's config and the original name of a tensor."""

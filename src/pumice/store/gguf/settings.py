@@ -6,7 +6,7 @@ So one reader serves both, and a pack that is made from a GGUF file is like any 
 import json
 from typing import Any
 
-from pumice.store.gguf.checkpoint import EMBEDDING, HEAD, ROPE_FACTORS, read_vector
+from pumice.store.gguf.checkpoint import EMBEDDING, HEAD, LONG_FACTORS, ROPE_FACTORS, read_vector
 from pumice.store.gguf.dialect import Dialect
 from pumice.store.gguf.header import Header
 from pumice.store.gguf.vocabulary import Vocabulary
@@ -62,8 +62,9 @@ def small_files(header: Header, dialect: Dialect, sources: Sources, *, text: boo
 def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any]:
     architecture = header.metadata.word("general.architecture")
     own, tensors = header.under(architecture), header.tensors
+    is_long = LONG_FACTORS["long_factor"] in tensors
     for key, neutral in _NEUTRAL.items():
-        if own.values.get(key, neutral) != neutral:
+        if own.values.get(key, neutral) != neutral and not (is_long and "attn_factor" in key):
             raise own.refusal(f"'{key}' is {own.values[key]!r:.60}; only {neutral} is supported.")
     if header.under("prism.hadamard").values:
         raise own.refusal("its weights need a rotation at run time. Use another file of the model.")
@@ -81,7 +82,7 @@ def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any
         # The last blocks may predict further tokens, and take no part in the logits.
         "num_hidden_layers": own.count("block_count") - own.count("nextn_predict_layers", 0, 0),
         "num_attention_heads": heads,
-        "num_key_value_heads": own.count("attention.head_count_kv", heads),
+        "num_key_value_heads": _kv_heads(own, heads),
         "head_dim": head_dim,
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
         "max_position_embeddings": own.count("context_length"),
@@ -93,7 +94,15 @@ def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any
         "partial_rotary_factor": 1 if turned == head_dim else (turned + 0.5) / head_dim,
         "rope_scaling": _stretching(header, architecture, sources),
     }
-    return config | dialect.settings(own)
+    return config | dialect.settings(own, config)
+
+
+def _kv_heads(own: Settings, heads: int) -> int:
+    """Some files list the number for each layer."""
+    key = "attention.head_count_kv"
+    if isinstance(own.values.get(key), list) and len(counts := set(own.items(key, int))) == 1:
+        return counts.pop()
+    return own.count(key, heads)
 
 
 def _stretching(header: Header, architecture: str, sources: Sources) -> dict[str, Any]:
@@ -102,6 +111,10 @@ def _stretching(header: Header, architecture: str, sources: Sources) -> dict[str
         "factor", header.under(architecture).values.get("rope.scale_linear")
     )
     kind = scaling.word("type", "linear")
+    if header.tensors.keys() >= set(LONG_FACTORS.values()):
+        lists = {k: read_vector(header.tensors[n], sources, 2048) for k, n in LONG_FACTORS.items()}
+        original = {"attention_factor": scaling.number("attn_factor", 1)} | _renamed(scaling, _YARN)
+        return {"rope_type": "longrope", **original} | {k: x.tolist() for k, x in lists.items()}
     if kind != "none" and (kind != "linear" or factor not in (None, 0, 1)):
         if ROPE_FACTORS in header.tensors:
             raise scaling.refusal(f"RoPE type '{kind}' is not supported beside '{ROPE_FACTORS}'.")

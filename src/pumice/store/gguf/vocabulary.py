@@ -40,6 +40,10 @@ _QWEN35 = (
     rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 )
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?|\p{{N}}{{1,3}}"
+    rf"|{_SIGNS}[\r\n/]*|{_BLANKS}"
+)
 _DEEPSEEK_CODER = (
     r"[\r\n]",
     r"\s?\p{L}+",
@@ -51,6 +55,7 @@ _FAMILIES = {
     "smaug-bpe dbrx": _Words((_LLAMA3,)),
     "tekken pixtral": _Words((_TEKKEN,), whole_words=True, starts=True),
     "qwen2 deepseek-r1-qwen megrez": _Words((_QWEN2,)),
+    "gpt-4o": _Words((_GPT4O,)),
     "qwen35": _Words((_QWEN35,)),
     "smollm starcoder refact": _Words((r"\p{N}", _GPT2)),
     "gpt-2": _Words((_GPT2,)),
