@@ -71,6 +71,16 @@ def needs_daemon(setting, monkeypatch):
 
 
 @pytest.fixture
+def needs_onnx_file(setting):
+    """model.onnx is a convolution."""
+    from support.numbers import random
+    from support.onnx_files import model
+
+    text = "(float[1, 3, 32, 32] x) => (float[] y) { y = Conv(x, w) }"
+    Path("model.onnx").write_bytes(model(text, w=random((8, 3, 3, 3))))
+
+
+@pytest.fixture
 def needs_op_table(monkeypatch):
     """The page defines `layer_norm` again, which must not outlast it."""
     monkeypatch.setitem(OPS, "layer_norm", norms.LayerNorm)

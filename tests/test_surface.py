@@ -15,7 +15,7 @@ import typer
 from pumice import cli
 
 PINNED = Path(__file__).with_name("surface.txt")
-MODULES = ["pumice", "pumice.ops", "pumice.llm", "pumice.torch"]
+MODULES = ["pumice", "pumice.ops", "pumice.llm", "pumice.onnx", "pumice.torch"]
 PROTOCOLS = {"array", "call", "enter", "getitem", "iter", "len", "matmul", "rmatmul", "setitem"}
 
 

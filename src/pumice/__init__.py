@@ -20,6 +20,7 @@ from pumice.version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from pumice import llm, ops
+    from pumice import onnx as onnx
     from pumice import torch as torch
     from pumice.runtime.arrays import DeviceArray
     from pumice.runtime.compiled import Compiled
@@ -68,6 +69,7 @@ _LAZY = {
     "llm": "llm",
     "load_weights": "runtime.packs.weights:load_weights",
     "matmul": "runtime.opening:matmul",
+    "onnx": "onnx",  # an extra, as torch is
     "open": "runtime.opening:open_device",
     "ops": "ops",
     "save_weights": "runtime.packs.weights:save_weights",

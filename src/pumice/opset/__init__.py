@@ -20,5 +20,6 @@ from pumice.opset import (  # noqa: F401
     quantized,
     reductions,
     resizing,
+    scalars,
     views,
 )

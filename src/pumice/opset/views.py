@@ -4,6 +4,8 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pumice.compiler.builder import Builder
 from pumice.compiler.view import View
 from pumice.graph.arrays import basic_index, stand_in
@@ -59,6 +61,23 @@ def transpose(x: Tensor, *axes: Any) -> Tensor:
     # NumPy takes the axes in several spellings. An empty array of these sizes shows their order.
     order = stand_in(tuple(range(x.ndim))).transpose(*axes).shape
     return make_node(Transpose(order), x)
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(_View):
+    shape: Shape
+    name = "broadcast"
+    examples = ((lambda x: broadcast(x, (2, 3, 5, 4)), "float16[3, 1, 4]"),)
+
+    def reference(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)
+
+    def locate(self, builder: Builder, view: View) -> View:
+        return view.broadcast(self.reference(stand_in(view.shape)).shape)
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    return x if shape == x.shape else make_node(Broadcast(shape), x)
 
 
 @dataclass(frozen=True, eq=False)
