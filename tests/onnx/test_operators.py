@@ -126,9 +126,9 @@ def test_a_small_transformer_with_a_mask_runs_on_each_device(device):
 
 @pytest.mark.parametrize("codes", [np.int8, np.uint8])
 def test_both_forms_of_a_quantised_layer_become_one_graph(cpu, codes):
-    weights = {"w": random((6, 4, 3, 3), np.int8) // 2, "ws": np.float32(np.arange(1, 7) / 999)}
+    weights = {"w": random((6, 4, 3, 3), np.int8) // 2, "ws": np.float32(np.arange(1, 7) / 997.3)}
     weights |= {"wz": np.zeros(6, np.int8), "b": np.arange(6, dtype=np.int32) * 99}
-    weights |= {"bs": weights["ws"] * np.float32(0.03), "s": 0.03, "t": 0.1, "z": codes(99)}
+    weights |= {"bs": weights["ws"] * np.float32(0.0313), "s": 0.0313, "t": 0.071, "z": codes(99)}
     spelt = """q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
         k = DequantizeLinear<axis = 0>(w, ws, wz) bias = DequantizeLinear<axis = 0>(b, bs)
         c = Conv(d, k, bias) r = QuantizeLinear(c, t, z) y = DequantizeLinear(r, t, z)"""
