@@ -1,5 +1,6 @@
 """Batches, threads and drafts on real devices. Each answer must keep the bits that it has alone."""
 
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -166,6 +167,22 @@ def test_a_smaller_model_saves_steps_and_changes_no_token(kind, request):
         assert alone(model, PROMPTS[1], draft=small, **greedy) == expected
         assert model.device.stats.submits - plain < 0.6 * plain
         assert alone(model, PROMPTS[1], draft=small) == alone(model, PROMPTS[1])
+
+
+def test_the_command_takes_a_draft(tiny, run):
+    command = ["generate", tiny, "Hi", "-n", 12, "--quant", "f16", "--device", "cpu", "--json"]
+    plain, drafted = (json.loads(run(*command, "--draft", x).stdout) for x in ("none", tiny))
+    assert plain["token_ids"] == drafted["token_ids"]
+    assert drafted["counted_cpu_macs"] > 1.5 * plain["counted_cpu_macs"]
+
+
+def test_the_cpu_takes_a_sparse_batch_in_few_rows_at_a_time(tiny, monkeypatch):
+    with load(tiny, device="cpu") as model:
+        runner, sizes = engine_of(model).runner, set()
+        run = runner._run
+        monkeypatch.setattr(runner, "_run", lambda parts: sizes.add(len(parts)) or run(parts))
+        model.generate_batch([[5 + n] for n in range(16)], 20, ignore_eos=True, draft=None)
+    assert 16 in sizes and not sizes & {*range(5, 13)}
 
 
 def test_wrong_drafts_and_budgets_are_refused(tiny, tmp_path):

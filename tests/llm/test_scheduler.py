@@ -260,8 +260,8 @@ def test_shared_length(shared):
 
 def test_lookup_copies_and_falls_silent_after_misses():
     passage, lookup = list(range(60)), Lookup()
-    assert lookup.propose([*passage, 99, 0, 1], 7) == []
-    assert lookup.propose([*passage, 99, 0, 1, 2], 7) == [3, 4, 5]
+    assert lookup.propose([*passage, 99, *range(5)], 7) == []
+    assert lookup.propose([*passage, 99, *range(6)], 7) == [6, 7, 8]
     lookup.judge(3, 3)
     ids = [*passage, 99, *range(7)]
     assert lookup.propose(ids, 7) == list(range(7, 14))

@@ -46,6 +46,7 @@ def command(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
     ] = False,
+    draft: models.DraftOption = "lookup",
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     calibration: models.CalibrationOption = None,
@@ -77,6 +78,7 @@ def command(
         models.loaded(
             name, quant, device, adapter, calibration=calibration, share_8bit=share_8bit, warm=False
         ) as (model, folder),
+        models.drafting(draft, model) as options["draft"],
         ProgressBar("Reading the prompt") as progress,
     ):
         options = models.with_limit(options, folder, 512)

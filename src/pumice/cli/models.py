@@ -78,6 +78,12 @@ StopOption = Annotated[
     list[str] | None,
     typer.Option("--stop", metavar="TEXT", help="End the answer before this. May repeat."),
 ]
+DraftOption = Annotated[
+    str,
+    typer.Option(
+        "--draft", metavar="lookup|none|MODEL", help="What guesses tokens ahead. It changes none."
+    ),
+]
 SchemaOption = Annotated[
     str | None,
     typer.Option(
@@ -188,6 +194,20 @@ def loaded(
             _note_placement(model, before)
         yield model, folder
     finish_writes()
+
+
+@contextmanager
+def drafting(name: str, model: "Model") -> Iterator["Model | str | None"]:
+    """What `--draft` names, as `generate` takes it. A model is loaded on `model`'s device."""
+    from pumice.llm import load
+
+    if name in ("lookup", "none"):
+        yield None if name == "none" else name
+        return
+    with ProgressBar("Loading the draft model") as progress:
+        draft = load(name, device=model.device, progress=progress)
+    with draft:
+        yield draft
 
 
 def note_expansion(folder: "Folder", quant: str, share_8bit: float | None) -> None:

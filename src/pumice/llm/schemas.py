@@ -7,11 +7,15 @@ the schemas that llguidance would enforce wrongly, take seconds to compile, or c
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+Path = tuple[str, ...]
+"""The keys that lead to a place in a schema."""
 
 MAX_SCHEMA_BYTES = 100_000
 MAX_PARTS = 1000
@@ -95,7 +99,9 @@ def problem_of(matcher: "LLMatcher") -> str:
     return re.sub("^error: |^at .*?: (failed to compile JSON schema: )?", "", line)[:200]
 
 
-def _refusal(reason: str) -> ValueError:
+def _refusal(reason: str, path: Path | None = None) -> ValueError:
+    if path is not None:
+        reason = f"{'/'.join(('#', *path))!r:.200} {reason}"
     return ValueError(f"The schema can't be enforced: {reason}. Change or remove that part.")
 
 
@@ -104,52 +110,50 @@ class _Copier:
 
     def __init__(self, root: dict[str, Any]) -> None:
         self._root, self._parts = root, 0
-        self._references: list[str] = []
+        self._references: list[Path] = []
 
     def whole(self) -> dict[str, Any]:
-        copy: dict[str, Any] = self._copy(self._root, "#", 0) | {"$defs": {}}
-        for number, reference in enumerate(self._references):  # which grows meanwhile
-            copy["$defs"][number] = self._copy(self._target(reference), reference, 0)
+        copy: dict[str, Any] = self._copy(self._root, (), 0) | {"$defs": {}}
+        for number, path in enumerate(self._references):  # which grows meanwhile
+            copy["$defs"][number] = self._copy(self._along(path)[-1], path, 0)
         return copy
 
-    def _copy(self, schema: Any, path: str, depth: int) -> Any:
+    def _copy(self, schema: Any, path: Path, depth: int) -> Any:
         self._count(1, depth)
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
-            raise _refusal(f"{path:.200} must be an object, not {json.dumps(schema):.40}")
-        if "$id" in schema and schema is not self._root and '"$ref"' in json.dumps(schema):
-            raise _refusal(f"{path:.200} has references under an '$id' of its own")
+            raise _refusal(f"must be an object, not {json.dumps(schema):.40}", path)
         copy = {}
         for key, value in schema.items():
             if key in _NOT_ENFORCED and value not in _NOT_ENFORCED[key]:
-                raise _refusal(f"{path:.200} uses '{key}'")
-            if (kept := self._keyword(key, value, f"{path}/{key}", depth + 1)) is not ...:
+                raise _refusal(f"uses '{key}'", path)
+            if (kept := self._keyword(key, value, (*path, key), depth + 1)) is not ...:
                 copy[key] = kept
         required, least = copy.get("required", []), copy.get("minProperties")
         self._count(len({*required}.difference(copy.get("properties", ()))), depth)
         if isinstance(least, int | float) and least > len({*required}) + 1:
-            raise _refusal(f"{path:.200} has a 'minProperties' that a repeated name would meet")
+            raise _refusal("has a 'minProperties' that a repeated name would meet", path)
         if copy.get("format") in ("date", "date-time"):
             copy["allOf"] = [*copy.get("allOf", ()), {"pattern": _REAL_DAY}]
-        if "anyOf" not in copy and "oneOf" in copy and self._are_tagged(schema["oneOf"]):
+        if "anyOf" not in copy and "oneOf" in copy and self._are_tagged(copy["oneOf"]):
             copy = {"anyOf" if key == "oneOf" else key: value for key, value in copy.items()}
         return copy
 
-    def _keyword(self, key: str, value: Any, path: str, depth: int) -> Any:
+    def _keyword(self, key: str, value: Any, path: Path, depth: int) -> Any:
         """The copy of its value, or `...` if it only annotates."""
         if key in _LISTS and isinstance(value, list):
-            return [self._copy(x, f"{path}/{index}", depth) for index, x in enumerate(value)]
+            return [self._copy(x, (*path, str(index)), depth) for index, x in enumerate(value)]
         if key in _SUBSCHEMAS:
             return self._copy(value, path, depth)
         if key in _TABLES and isinstance(value, dict):
             for pattern in value if key == "patternProperties" else ():
                 _check_pattern(pattern, path)
-            return {name: self._copy(x, f"{path}/{name}", depth) for name, x in value.items()}
+            return {name: self._copy(x, (*path, name), depth) for name, x in value.items()}
         if key == "$ref" and isinstance(value, str):
-            if value not in self._references:
-                self._references.append(value)
-            return f"#/$defs/{self._references.index(value)}"
+            if (target := self._target(value, path)) not in self._references:
+                self._references.append(target)
+            return f"#/$defs/{self._references.index(target)}"
         if key == "pattern" and isinstance(value, str):
             _check_pattern(value, path)
             return value
@@ -165,18 +169,18 @@ class _Copier:
         if key in _PLAIN or (key == "required" and _are_strings(value)):
             return value
         if key in {*_LISTS, *_TABLES, *_BOUNDS, "$ref", "pattern", "enum", "required"}:
-            raise _refusal(f"{path:.200} can't be {json.dumps(value):.40}")
+            raise _refusal(f"can't be {json.dumps(value):.40}", path)
         return ...
 
-    def _check_constant(self, value: Any, path: str, depth: int) -> None:
+    def _check_constant(self, value: Any, path: Path, depth: int) -> None:
         if isinstance(value, dict | list):
             self._count(len(value), depth)
             for member in value.values() if isinstance(value, dict) else value:
                 self._check_constant(member, path, depth + 1)
         elif isinstance(value, str) and _NEEDS_U_ESCAPE.search(value):
-            raise _refusal(f"{path:.200} has a control character")
+            raise _refusal("has a control character", path)
         elif isinstance(value, int | float) and abs(value) > _MAX_EXACT:
-            raise _refusal(f"{path:.200} has a number beyond {_MAX_EXACT}")
+            raise _refusal(f"has a number beyond {_MAX_EXACT}", path)
 
     def _count(self, parts: int, depth: int) -> None:
         self._parts += parts
@@ -184,18 +188,25 @@ class _Copier:
             limit = f"{MAX_PARTS} parts" if depth <= _MAX_DEPTH else f"{_MAX_DEPTH} levels"
             raise ValueError(f"The schema has more than {limit}, which is the limit. Simplify it.")
 
-    def _target(self, reference: str) -> Any:
-        start, *steps = unquote(reference).split("/")
-        found: Any = self._root if start == "#" else None
-        for step in steps:
-            try:
-                name = step.replace("~1", "/").replace("~0", "~")
-                found = found[int(name) if isinstance(found, list) else name]
-            except (LookupError, TypeError, ValueError):
-                found = None
-        if found is None:
-            raise _refusal(f"the reference {reference!r:.80} is no path within it, as '#/$defs/a'")
+    def _along(self, path: Path) -> list[Any]:
+        """The root, and what each key leads to."""
+        found: list[Any] = [self._root]
+        for key in path:
+            found.append(found[-1][int(key) if isinstance(found[-1], list) else key])
         return found
+
+    def _target(self, reference: str, path: Path) -> Path:
+        """A reference starts from the nearest schema around it that has an `$id`, or the root."""
+        ids = [x.get("$id") if isinstance(x, dict) else None for x in self._along(path)]
+        base = max(
+            (n for n, id in enumerate(ids) if isinstance(id, str) and id[:1] != "#"), default=0
+        )
+        start, *keys = unquote(reference).split("/")
+        target = (*path[:base], *(key.replace("~1", "/").replace("~0", "~") for key in keys))
+        with suppress(LookupError, TypeError, ValueError):
+            if start == "#" and self._along(target):
+                return target
+        raise _refusal(f"is {reference!r:.80}, which is no path within it, as '#/$defs/a'", path)
 
     def _are_tagged(self, options: list[Any]) -> bool:
         """Whether a required property tells objects apart, as in pydantic's discriminated unions.
@@ -204,8 +215,9 @@ class _Copier:
         """
         tags = []
         for option in options:
-            is_reference = isinstance(option, dict) and "$ref" in option
-            tags.append(_tags(self._target(option["$ref"]) if is_reference else option))
+            if isinstance(option, dict) and "$ref" in option:
+                option = self._along(self._references[int(option["$ref"].split("/")[-1])])[-1]
+            tags.append(_tags(option))
         for name in tags[0] if tags else ():
             values = [value for each in tags for value in each.get(name, ())]
             if all(name in each for each in tags) and len(values) == len({*values}):
@@ -227,6 +239,6 @@ def _are_strings(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
-def _check_pattern(pattern: str, path: str) -> None:
+def _check_pattern(pattern: str, path: Path) -> None:
     if len(pattern) > _MAX_PATTERN:
-        raise _refusal(f"{path:.200} has a pattern of more than {_MAX_PATTERN} characters")
+        raise _refusal(f"has a pattern of more than {_MAX_PATTERN} characters", path)

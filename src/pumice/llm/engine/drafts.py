@@ -20,7 +20,8 @@ class Lookup:
 
     def __init__(self) -> None:
         self._places = defaultdict[tuple[int, ...], list[int]](list)
-        self._indexed = self._needed = _KEY
+        # The first draft has a program compiled for its rows, which a chance match isn't worth.
+        self._indexed, self._needed = _KEY, 2 * _KEY
         self._was_right = False
 
     def propose(self, ids: list[int], most: int) -> list[int]:

@@ -76,8 +76,12 @@ class Runner:
 
     def _groups(self, parts: list[Part]) -> Iterator[list[Part]]:
         group = parts[:1]
+        # The CPU's route for many rows pays only for a nearly full run.
+        is_sparse = not self._has_npu and len(parts) <= MOST_SEQUENCES - _CPU_ROWS
         for part in parts[1:]:
-            if sum(len(x.ids) for x in (*group, part)) > self.widths[0]:
+            if sum(len(x.ids) for x in (*group, part)) > (
+                _CPU_ROWS if is_sparse else self.widths[0]
+            ):
                 yield group
                 group = []
             group.append(part)

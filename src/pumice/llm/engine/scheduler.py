@@ -24,7 +24,7 @@ MOST_SEQUENCES = 16
 
 # A program is compiled for each row count, so a prompt's chunks are padded to one of these.
 _BUCKETS = (8, 16, 32, 64, 128, 192, PAGE)
-_WORTH_WAITING = 32  # tokens of a prompt that another sequence is about to compute
+_WORTH_WAITING = 8  # tokens of a prompt that another sequence is about to compute
 
 
 def bucket(rows: int, is_prompt: bool = True) -> int:
