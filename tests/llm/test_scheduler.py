@@ -64,7 +64,7 @@ class Paper:
         return results
 
     def _compute(self, part):
-        start, _, pages, is_prompt, before, after = (
+        start, _, pages, is_prompt, before, after, _ = (
             part.in_window(self.network.window) if self.recent else part.entry
         )
         seen = [cell for page in pages for cell in self.pages[page]][:start]
