@@ -12,6 +12,10 @@ else:
     import tomli as tomllib  # pytest brings it
 
 
+PROJECTS = {"PIL": "pillow", "zmq": "pyzmq"}
+"""Those whose package has another name."""
+
+
 def imported_packages():
     names = set()
     for path in ROOT.glob("src/**/*.py"):
@@ -31,6 +35,6 @@ def test_imports_and_dependencies_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     base = names_of(project["dependencies"])
     extras = names_of(each for extra in project["optional-dependencies"].values() for each in extra)
-    imported = imported_packages()
+    imported = {PROJECTS.get(name, name) for name in imported_packages()}
     assert imported - base - extras == set()
     assert base - imported == set()

@@ -26,6 +26,7 @@ _COMMANDS: list[str] = [
     "embed",
     "rerank",
     "serve",
+    "detect",
     "verify",
     "finetune",
     "pack",
@@ -43,7 +44,7 @@ _COMMANDS: list[str] = [
 ]
 
 # These compute for long in a process of their own. A library leaves its caller's threads alone.
-_ON_BIG_CORES = {"generate", "chat", "serve", "verify", "finetune", "daemon", "bench"}
+_ON_BIG_CORES = {"generate", "chat", "serve", "detect", "verify", "finetune", "daemon", "bench"}
 _ON_BIG_CORES |= {"embed", "rerank"}
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli import models, subjects
+from pumice.cli import models, onnx_files, subjects
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json, write_file
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def command(
     """Measure a matmul or a model on the NPU and on the CPU.
 
     With no subject it runs four matmuls, and on a board it stores a refit of the timing model.
+    After a MODEL.onnx may come the shapes of its free inputs, such as 1x3x48x320.
     """
     from pumice.board.bench import matmuls, perfetto
     from pumice.board.bench.board import Watch
@@ -49,7 +50,10 @@ def command(
     from pumice.runtime.opening import open_device, resolve
 
     words = words or []
-    if subjects.is_model(words):
+    if onnx_files.is_onnx(words):
+        subjects.refuse_options("an ONNX file", dtype=dtype, quant=quant, share_8bit=share_8bit)
+        subjects.refuse_options("an ONNX file", prompt=prompt, context=context, trace=trace)
+    elif subjects.is_model(words):
         subjects.refuse_options("a model", dtype=dtype)
     else:
         subjects.refuse_options(
@@ -65,6 +69,8 @@ def command(
 
     runs: Runs = {}
     with open_device(device, cores) as npu:
+        if onnx_files.is_onnx(words):
+            return onnx_files.bench(words, npu, as_json)
         facts: dict[str, Any] = {"device": npu.describe(), "emulated": npu.emulated}
         board = None if npu.emulated else Watch(LinuxSystem(), npu, note)
         if subjects.is_model(words):

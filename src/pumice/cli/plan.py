@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli import models, subjects
+from pumice.cli import models, onnx_files, subjects
 from pumice.cli.common import JsonOption, note, print_json
 
 if TYPE_CHECKING:
@@ -51,12 +51,23 @@ def command(
 ) -> None:
     """Predict the schedule and speed of a matmul or a model.
 
-    A matmul's B is resident. A model needs only its config.json.
+    A matmul's B is resident. A model needs only its config.json. After a MODEL.onnx may come the
+    shapes of its free inputs, such as 1x3x48x320.
     """
     target = _target(device, driver, cores, mhz)
     facts: dict[str, Any] = {"kind": "predicted", "driver": target.driver}
     facts |= {"mhz": target.profile.mhz, "cores": len(target.cores), "refit": bool(target.fitted)}
-    if subjects.is_model(words):
+    if onnx_files.is_onnx(words):
+        subjects.refuse_options("an ONNX file", dtype=dtype, tile=tile, layout=layout, quant=quant)
+        subjects.refuse_options(
+            "an ONNX file",
+            share_8bit=share_8bit,
+            prompt=prompt,
+            context=context,
+            sequences=sequences,
+        )
+        facts |= onnx_files.plan(words, target)
+    elif subjects.is_model(words):
         subjects.refuse_options("a model", dtype=dtype, tile=tile, layout=layout)
         facts |= _model(target, words[0], quant, share_8bit, prompt, context, sequences or 1)
     else:
@@ -72,6 +83,8 @@ def command(
         f"Predicted from {source}, for {target.driver} at {target.profile.mhz:g} MHz "
         f"on {len(target.cores)} core(s)"
     )
+    if onnx_files.is_onnx(words):
+        return onnx_files.print_plan(facts)
     (_print_model if "model" in facts else _print_matmul)(facts)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pumice.cli import models
+from pumice.cli import models, onnx_files, subjects
 from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
 
@@ -42,8 +42,13 @@ def command(
     """Compare a model on the device with float32 on the CPU.
 
     Reports perplexity, KL divergence and how often both pick the same next token. Without
-    --original, a pack is compared with its own rounded weights, and so is a GGUF file.
+    --original, a pack is compared with its own rounded weights, and so is a GGUF file. For a
+    MODEL.onnx it compares the outputs, and TEXT_FILE is an .npz file of inputs, or their shape.
     """
+    if onnx_files.is_onnx([name]):
+        subjects.refuse_options("an ONNX file", original=original, adapter=adapter, quant=quant)
+        subjects.refuse_options("an ONNX file", calibration=calibration, share_8bit=share_8bit)
+        return onnx_files.verify([name, *([str(text_file)] if text_file else [])], device, as_json)
     from pumice.llm.measure import quality
     from pumice.llm.packs.pack import Pack
     from pumice.store.hub import find_pack

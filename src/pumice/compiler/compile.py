@@ -11,6 +11,7 @@ from pumice.compiler.chain.lowering import Chained
 from pumice.compiler.fuse import fused
 from pumice.compiler.lower.host import Cpu
 from pumice.compiler.place import AUTO_FP16, placed
+from pumice.compiler.target import Target
 from pumice.compiler.view import View
 from pumice.compiler.weights import Resident
 from pumice.driver.base import Buffer
@@ -104,6 +105,18 @@ def _lower(builder: Builder, node: Tensor) -> tuple[list[View], Note]:
     return views, Note(node.op.title(node), node.placement, *details, count)
 
 
+def planned(
+    outputs: Sequence[Tensor],
+    target: Target,
+    policy: str,
+    pace: Callable[[Sequence[object]], None] = lambda kept: None,
+) -> tuple[list[Tensor], Target]:
+    """The graph to be lowered or priced, and the target with what the policy permits."""
+    target = replace(target, may_round=policy in (AUTO_FP16, "npu"))
+    policy = "auto" if policy == AUTO_FP16 else policy
+    return fused(placed(outputs, target, policy, pace)), target
+
+
 def compile_graph(
     backend: Backend, outputs: Sequence[Tensor], destinations: Sequence[View], policy: str
 ) -> Executable:
@@ -111,9 +124,7 @@ def compile_graph(
     _check_leaves(backend, outputs)
     outputs = _with_packed_constants(backend, outputs)
     builder, notes = Builder(backend), []
-    builder.target = replace(backend.target, may_round=policy in (AUTO_FP16, "npu"))
-    policy = "auto" if policy == AUTO_FP16 else policy
-    outputs = fused(placed(outputs, builder.target, policy, backend.pace))
+    outputs, builder.target = planned(outputs, backend.target, policy, backend.pace)
     nodes = ordered(outputs)
 
     for output, view in zip(outputs, destinations, strict=True):

@@ -1,15 +1,39 @@
 """The schedule of one matmul with a resident weight, from its sizes alone."""
 
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
 from pumice.compiler import planner
 from pumice.compiler.families import FORMS, Form
-from pumice.compiler.planner import Problem
+from pumice.compiler.planner import Packing, Problem
 from pumice.compiler.schedule import Schedule, Steps
 from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout, rows_that_fit
+from pumice.graph.formats import Format
+from pumice.graph.leaves import PackedWeight
+from pumice.graph.node import Tensor
 from pumice.graph.slices import wanted_slice
 from pumice.host.sizes import round_up
 from pumice.host.types import Precision
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """All that the compiler needs of a weight to schedule a matmul: how it would be packed."""
+
+    chosen: Packing
+
+    def packing(self, _: Format) -> Packing:
+        return self.chosen
+
+
+def planned_weight(target: Target, shape: Any, format: Format, dtype: np.dtype[Any]) -> Tensor:
+    """A resident weight without data, for a graph that is only priced."""
+    packing = planner.resident_packing(target, shape, format)
+    return Tensor(PackedWeight(format, _Planned(packing)), shape, dtype)
 
 
 def form_of(

@@ -187,6 +187,7 @@ class Attention(Remembering):
 
     def work(self, node: Tensor, target: Target, tokens: range) -> Work:
         profile, k = target.profile, node.inputs["k"]
+        tokens = tokens if self.cache else range(len(k))
         reading = Work(cpu_us=(node.size + 2 * k.size) * _FLOAT_BYTES / profile.host_rate)
         if node.on_npu:
             return paged.npu_cost(node, target, tokens.start, len(tokens)).plus(reading)

@@ -16,10 +16,11 @@ from pumice.compiler.backend import Backend
 from pumice.compiler.fuse import fused
 from pumice.compiler.pages import PAGE, PagePool
 from pumice.compiler.place import placed
-from pumice.compiler.planner import Packing, resident_packing
+from pumice.compiler.planner import resident_packing
+from pumice.compiler.pricing import planned_weight
 from pumice.compiler.target import CPU, Target
 from pumice.driver.abi import WINDOW
-from pumice.graph.formats import Format, format_of
+from pumice.graph.formats import format_of
 from pumice.graph.leaves import Memory, PackedWeight
 from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Work
@@ -74,16 +75,6 @@ class Prediction:
     decode: Speed
 
 
-@dataclass(frozen=True)
-class _Planned:
-    """All that the compiler needs of a weight to schedule a matmul: how it would be packed."""
-
-    chosen: Packing
-
-    def packing(self, _: Format) -> Packing:
-        return self.chosen
-
-
 def _priced(
     output: Tensor, target: Target, tokens: range, own: bool = True, shared: bool = True
 ) -> Work:
@@ -118,7 +109,7 @@ class _Sketch:
         elements = sum(len(depth) * len(columns) for depth, columns in packing.shares)
         self.weight_bytes += format.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
         self.weight_bytes += _FLOAT.itemsize * shape[0] * bool(format.rotation)  # input scales
-        return Tensor(PackedWeight(format, _Planned(packing)), shape, _FLOAT)
+        return planned_weight(self.target, shape, format, _FLOAT)
 
     def _trace(self, layer: Layer, rows: int) -> Tensor:
         x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)

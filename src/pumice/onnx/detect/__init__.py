@@ -1,0 +1,1 @@
+"""`pumice detect`: finds objects with a YOLO model, in an image file or for Frigate."""
