@@ -16,7 +16,14 @@ from pumice.llm.packs.placing import place_network
 from pumice.nn.decoder import EMBEDDING, HEAD
 from pumice.quantize.balance import measure_scales
 from pumice.quantize.calibrate import Calibrator
-from pumice.quantize.choice import NARROW, WIDE, choose_formats, default_share, layer_weights
+from pumice.quantize.choice import (
+    NARROW,
+    WIDE,
+    choose_formats,
+    default_share,
+    layer_weights,
+    probe_tokens,
+)
 from pumice.quantize.journal import Journal, State
 from pumice.quantize.products import multiplier
 from pumice.quantize.samples import own_samples
@@ -27,7 +34,6 @@ from pumice.store.checkpoint import Checkpoint, row_blocks
 
 # The model that writes the samples has 8 bits, as far as they take no more than this beyond 4 bits.
 _SAMPLING_BYTES = 768 << 20
-_PROBE_TOKENS = 128
 
 
 def round_model(
@@ -89,10 +95,10 @@ def _first_state(
     scales: Mapping[str, Array],
     tied: bool,
 ) -> State:
+    config, tensors = folder.config, folder.config.tensors
     if calibration.text is not None:
         probe, *sequences = tokens.windows(folder, calibration.text, calibration.file)
-        return State(sequences, probe[:_PROBE_TOKENS])
-    config, tensors = folder.config, folder.config.tensors
+        return State(sequences, probe[: probe_tokens(tensors)])
     formats = choose_formats(tensors, 2 * _SAMPLING_BYTES / layer_weights(tensors))
     matrices = _plain(folder, checkpoint, formats, scales)._replace(embeds_by_head=tied)
     with calibration.stage("Loading weights for samples") as progress:
@@ -104,7 +110,7 @@ def _first_state(
         probe, *sequences = own_samples(network, device, prompts, length, banned, progress)
     del network
     gc.collect()  # its weights must leave the device now
-    return State(sequences, probe[:_PROBE_TOKENS])
+    return State(sequences, probe[: probe_tokens(tensors)])
 
 
 def _are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:

@@ -8,6 +8,8 @@ from pumice.nn.loader import Listing
 
 NARROW, WIDE = "w4a8", "w8a8"
 
+_LARGE_MODEL = 10**9
+
 
 def layer_weights(tensors: Listing) -> int:
     """How many weights the matrices have, without the head."""
@@ -16,7 +18,12 @@ def layer_weights(tensors: Listing) -> int:
 
 def default_share(tensors: Listing) -> float:
     """Small models lose more by rounding. docs/quantization.md has the measurements."""
-    return 0.25 if layer_weights(tensors) < 10**9 else 0.15
+    return 0.25 if layer_weights(tensors) < _LARGE_MODEL else 0.15
+
+
+def probe_tokens(tensors: Listing) -> int:
+    """Each matmul gets a copy of the probe. In a large model, 128 would be a third of the work."""
+    return 128 if layer_weights(tensors) < _LARGE_MODEL else 64
 
 
 def choose_formats(
