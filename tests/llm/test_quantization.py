@@ -5,11 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from support import models
+from support import gguf_files, models, quantized
 from support.cli import assert_refused
 
 import pumice
-from pumice.llm import calibration, load, pack_cache, rounding
+from pumice.llm import calibration, footprint, load, pack_cache, rounding
 from pumice.llm.engine.scheduler import MOST_SEQUENCES
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.quality import reference_logits
@@ -231,6 +231,29 @@ def test_bad_options_are_refused_before_any_rounding(tiny, run, rounded, tmp_pat
         assert_refused(run("generate", tiny, "hi", "--quant", "w4a8", *options), words)
     assert_refused(run("generate", tiny, "hi", "--share-8bit", 0.5), "--quant w4a8")
     assert not rounded
+
+
+def test_a_calibration_that_can_t_fit_is_refused_at_once(tiny, rounded, tmp_path, monkeypatch):
+    (path := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    monkeypatch.setattr(footprint, "sequence_bytes", lambda _: 10**8)
+    least = footprint.calibration_memory(open_folder(tiny), samples=False)
+    for available, cure in ((least - 1, "pumice pack"), (least, "--calibration FILE")):
+        monkeypatch.setattr(footprint, "available_memory", lambda *_, n=available: (n, "machine"))
+        with pytest.raises(pumice.OutOfMemoryError, match=f"Calibrating .* needs 86. MB .*{cure}"):
+            logits(tiny)
+    assert not rounded
+    assert loss(tiny, logits(tiny, calibration=path)) < 0.8
+
+
+@pytest.mark.parametrize("source", ["gguf", "gptq"])
+def test_a_model_that_was_rounded_elsewhere_calibrates(source, folder, rounded, tmp_path):
+    if source == "gguf":
+        path = tmp_path / "model.gguf"
+        gguf_files.write(path, *gguf_files.read_folder(folder), gguf_files.Type.Q8_0)
+    else:
+        quantized.quantize(path := folder, quantized.gptq(8))
+    assert loss(path, logits(path, "w8a8")) < 0.1 < loss(path, logits(path)) < 0.8
+    assert len(rounded) == 8
 
 
 def test_a_model_without_a_tokenizer_calibrates(folder):

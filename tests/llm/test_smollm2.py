@@ -1,5 +1,6 @@
 """A real model against transformers in float32. It is downloaded on first use."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,18 @@ def test_w8a8_is_close_to_transformers_and_runs_on_the_npu(device, expected, sou
         theirs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)
         assert model.encode_chat(QUESTION) == theirs.input_ids
         assert "Paris" in "".join(token.text for token in model.chat(QUESTION, max_new_tokens=12))
+
+
+@pytest.mark.slow
+def test_w4a8_keeps_its_published_quality(run):
+    def verify(*options):
+        options = "--quant", "w4a8", "--device", "cpu", "--json", *options
+        return json.loads(run("verify", models.SMOLLM2, *options).stdout)
+
+    facts = verify()
+    assert facts["mean_kl"] <= 0.07 and facts["top1_agreement"] >= 0.83
+    assert facts["bytes_per_weight"] <= 0.72
+    assert verify("--share-8bit", 0)["mean_kl"] > 0.07
 
 
 @pytest.mark.parametrize("expected", [128], indirect=True)

@@ -4,12 +4,15 @@ import numpy as np
 
 from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError
+from pumice.llm import calibration
 from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import expected_formats, matrix_forms
 from pumice.llm.packs.pack import Pack
+from pumice.nn.decoder import HEAD
 from pumice.nn.loader import Loader
-from pumice.quantize.choice import NARROW, WIDE
+from pumice.quantize.choice import NARROW, WIDE, layer_weights, probe_tokens, sampling_share
+from pumice.quantize.samples import batch_size, sequence_bytes
 from pumice.runtime.device import Device, copies_held_by, memory_limit_of
 from pumice.runtime.memory import available_memory
 from pumice.runtime.packs.weights import packed_bytes
@@ -83,4 +86,41 @@ def require_memory(folder: Folder, quant: str, device: Device, share: float | No
     raise OutOfMemoryError(
         f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but this {holder} has "
         f"{available / 1e6:.0f} MB available. {cure}"
+    )
+
+
+def calibration_memory(folder: Folder, samples: bool, on_disk: bool = True) -> int:
+    """The peak of rounding and, if the model writes its own `samples`, of that."""
+    tensors, hidden = folder.config.tensors, folder.config.hidden_size
+    tokens = calibration.SEQUENCES * calibration.LENGTH
+    probes = len(tensors.joined) * probe_tokens(tensors)
+
+    def floats(names: tuple[str, ...]) -> int:
+        """The matrix and its copies, the moments of its inputs, and every sequence twice."""
+        depth = tensors.matrices[names[0]][0]
+        columns = sum(tensors.matrices[name][1] for name in names)
+        return depth * (3 * columns + depth + 2 * tokens) + 2 * (tokens + probes) * (depth + hidden)
+
+    peak = 4 * max(floats(names) for names in tensors.joined if HEAD not in names)
+    peak += 0 if on_disk else layer_weights(tensors) // 2
+    if samples:
+        geometry = folder.decoder.network(Loader()).geometry
+        cache = batch_size(geometry, calibration.SEQUENCES) * sequence_bytes(geometry)
+        peak = max(peak, weight_memory(folder, NARROW, share=sampling_share(tensors)) + cache)
+    return peak + _MARGIN_BYTES
+
+
+def require_calibration_memory(
+    folder: Folder, device: Device, samples: bool, on_disk: bool
+) -> None:
+    needed = calibration_memory(folder, samples, on_disk)
+    found = available_memory(LinuxSystem(), not device.cores)
+    if not found or needed <= found[0]:
+        return
+    cure = "Run `pumice pack` on a machine that has more, and copy the pack here."
+    if (smaller := calibration_memory(folder, False, on_disk)) <= found[0]:
+        cure = f"On a text of yours (--calibration FILE) it would fit, in {smaller / 1e6:.0f} MB."
+    raise OutOfMemoryError(
+        f"Calibrating {folder.name} needs {needed / 1e6:.0f} MB of memory, but this {found[1]} has "
+        f"{found[0] / 1e6:.0f} MB available. {cure}"
     )

@@ -10,6 +10,7 @@ from pumice.host.types import Array
 from pumice.llm import calibration as tokens
 from pumice.llm.calibration import Calibration
 from pumice.llm.folder import Folder
+from pumice.llm.footprint import require_calibration_memory
 from pumice.llm.pack_cache import open_journal
 from pumice.llm.packs.matrices import Matrices, expected_formats, matrix_forms, matrix_of
 from pumice.llm.packs.placing import place_network
@@ -21,8 +22,8 @@ from pumice.quantize.choice import (
     WIDE,
     choose_formats,
     default_share,
-    layer_weights,
     probe_tokens,
+    sampling_share,
 )
 from pumice.quantize.journal import Journal, State
 from pumice.quantize.products import multiplier
@@ -31,9 +32,6 @@ from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
 from pumice.runtime.packs.balanced import Matrix
 from pumice.store.checkpoint import Checkpoint, row_blocks
-
-# The model that writes the samples has 8 bits, as far as they take no more than this beyond 4 bits.
-_SAMPLING_BYTES = 768 << 20
 
 
 def round_model(
@@ -60,6 +58,8 @@ def round_model(
         with ExitStack() as opened:
             if device is None or device.emulated:  # the emulator is only a slower CPU
                 device = opened.enter_context(open_device("cpu"))
+            samples = not losses and calibration.text is None
+            require_calibration_memory(folder, device, samples, journal.is_on_disk)
             if not (state := losses):
                 state = _first_state(folder, checkpoint, calibration, device, scales, tied)
                 journal.save(state)
@@ -99,7 +99,7 @@ def _first_state(
     if calibration.text is not None:
         probe, *sequences = tokens.windows(folder, calibration.text, calibration.file)
         return State(sequences, probe[: probe_tokens(tensors)])
-    formats = choose_formats(tensors, 2 * _SAMPLING_BYTES / layer_weights(tensors))
+    formats = choose_formats(tensors, sampling_share(tensors))
     matrices = _plain(folder, checkpoint, formats, scales)._replace(embeds_by_head=tied)
     with calibration.stage("Loading weights for samples") as progress:
         network, _ = place_network(config, checkpoint, matrices, device, progress)

@@ -9,6 +9,7 @@ from pumice.nn.loader import Listing
 NARROW, WIDE = "w4a8", "w8a8"
 
 _LARGE_MODEL = 10**9
+_SAMPLING_BYTES = 768 << 20
 
 
 def layer_weights(tensors: Listing) -> int:
@@ -19,6 +20,11 @@ def layer_weights(tensors: Listing) -> int:
 def default_share(tensors: Listing) -> float:
     """Small models lose more by rounding. docs/quantization.md has the measurements."""
     return 0.25 if layer_weights(tensors) < _LARGE_MODEL else 0.15
+
+
+def sampling_share(tensors: Listing) -> float:
+    """The model that writes the samples has 8 bits, as far as a few more bytes allow."""
+    return min(2 * _SAMPLING_BYTES / layer_weights(tensors), 1)
 
 
 def probe_tokens(tensors: Listing) -> int:

@@ -45,6 +45,10 @@ class Journal:
         # Files stay open, so they outlast a clearing of the cache.
         self._kept: dict[str, Matrix | WeightReader] = {}
 
+    @property
+    def is_on_disk(self) -> bool:
+        return self._folder is not None
+
     def resume(self) -> State | dict[str, float] | None:
         """The last state that was saved, or the losses of a calibration that has finished."""
         if not self._folder:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from pumice.compiler.pages import PAGE, Entry
+from pumice.compiler.pages import PAGE, Entry, Geometry
 from pumice.errors import ModelError
 from pumice.graph.node import Tensor
 from pumice.host.sizes import ceil_div
@@ -13,6 +13,16 @@ from pumice.nn.decoder import Decoder
 from pumice.runtime.device import Device, pool_on
 
 _MOST_CACHE_BYTES = 896 << 20
+
+
+def batch_size(geometry: Geometry, sequences: int) -> int:
+    """The batches are as few as the cache's bytes allow, and of one size."""
+    fitting = max(_MOST_CACHE_BYTES // sequence_bytes(geometry), 1)
+    return ceil_div(sequences, ceil_div(sequences, fitting))
+
+
+def sequence_bytes(geometry: Geometry) -> int:
+    return geometry.page_bytes + 2 * 4 * geometry.state_size
 
 
 def own_samples(
@@ -30,9 +40,7 @@ def own_samples(
     """
     assert length <= PAGE
     geometry, config = network.geometry, network.config
-    fitting = max(_MOST_CACHE_BYTES // (geometry.page_bytes + 2 * 4 * geometry.state_size), 1)
-    size = ceil_div(len(prompts), ceil_div(len(prompts), fitting))
-    pool = pool_on(device, geometry)
+    size, pool = batch_size(geometry, len(prompts)), pool_on(device, geometry)
     pool.grow(size)
 
     def step(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
