@@ -7,9 +7,17 @@ is zero. A tuple gives the values that the source has used for one register.
 
 from typing import NamedTuple
 
-from pumice.compiler.families import MATMUL_OPEN, MTX, ORK, ROCKET_USERSPACE
+from pumice.compiler.families import (
+    LIBROCKETNPU,
+    MATMUL_OPEN,
+    MESA,
+    MTX,
+    ORK,
+    ROCKET_USERSPACE,
+    ROCKET_USERSPACE_LATER,
+)
 from pumice.isa.fields import Field, Register
-from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.registers import CNA, CORE, DPU, PPU, PPU_RDMA, RDMA
 
 
 def _fields(*registers: Register) -> list[Field]:
@@ -18,7 +26,7 @@ def _fields(*registers: Register) -> list[Field]:
 
 SHAPE = [
     *_fields(CNA.FEATURE_DATA_ADDR, CNA.DCOMP_ADDR0, DPU.DST_BASE_ADDR),
-    *_fields(RDMA.SRC_BASE_ADDR, RDMA.EW_BASE_ADDR),
+    *_fields(RDMA.SRC_BASE_ADDR, RDMA.EW_BASE_ADDR, RDMA.BS_BASE_ADDR),
     *_fields(CNA.DATA_SIZE0, CNA.DATA_SIZE1, CNA.DATA_SIZE2, CNA.DATA_SIZE3, CNA.CBUF_CON1),
     *_fields(CNA.WEIGHT_SIZE0, CNA.WEIGHT_SIZE1, CNA.DMA_CON1, CNA.DMA_CON2),
     *_fields(CNA.FC_DATA_SIZE0, CNA.FC_DATA_SIZE1, CORE.DATAOUT_SIZE_0, CORE.DATAOUT_SIZE_1),
@@ -30,6 +38,11 @@ SHAPE = [
     *(RDMA.DATA_CUBE_WIDTH.width, RDMA.DATA_CUBE_HEIGHT.height, RDMA.DATA_CUBE_CHANNEL.channel),
     *_fields(RDMA.EW_SURF_STRIDE, RDMA.SURF_NOTCH, RDMA.EW_SURF_NOTCH),
     *_fields(DPU.LUT_ACCESS_CFG, DPU.LUT_ACCESS_DATA),
+    *_fields(PPU.DATA_CUBE_IN_WIDTH, PPU.DATA_CUBE_IN_HEIGHT, PPU.DATA_CUBE_IN_CHANNEL),
+    *_fields(PPU.DATA_CUBE_OUT_WIDTH, PPU.DATA_CUBE_OUT_HEIGHT, PPU.DATA_CUBE_OUT_CHANNEL),
+    *_fields(PPU_RDMA.CUBE_IN_WIDTH, PPU_RDMA.CUBE_IN_HEIGHT, PPU_RDMA.CUBE_IN_CHANNEL),
+    *_fields(PPU_RDMA.SRC_BASE_ADDR, PPU_RDMA.SRC_LINE_STRIDE, PPU_RDMA.SRC_SURF_STRIDE),
+    *(*_fields(PPU.DST_BASE_ADDR, PPU.DST_SURF_STRIDE), PPU.DATA_FORMAT.index_add),
 ]
 """Addresses, sizes and strides, and the ports through which a table's entries go."""
 
@@ -45,6 +58,13 @@ _OPERAND_GAINS = (
 )
 _INDEX = (DPU.BN_MUL_CFG.bn_mul_operand, DPU.BN_ALU_CFG.bn_alu_operand)
 _INDEX_SHIFTS = (DPU.BN_MUL_CFG.bn_mul_shift_value, DPU.DATA_FORMAT.bn_mul_shift_value_neg)
+_WINDOW = (
+    *(CNA.WEIGHT_SIZE2.weight_width, CNA.WEIGHT_SIZE2.weight_height, *_fields(CNA.PAD_CON0)),
+    *(CNA.CONV_CON3.conv_x_stride, CNA.CONV_CON3.conv_y_stride),
+    *(CNA.CONV_CON3.atrous_x_dilation, CNA.CONV_CON3.atrous_y_dilation),
+)
+_CODED_WINDOW = (*_WINDOW, *_GAIN, CNA.PAD_CON1.pad_value, DPU.BS_OW_OP.ow_op)
+_CHANNEL_SHIFTS = (DPU.BS_MUL_CFG.bs_mul_shift_value, DPU.DATA_FORMAT.bs_mul_shift_value_neg)
 
 
 class Difference(NamedTuple):
@@ -138,6 +158,38 @@ _FLAT_ABOVE = Difference(
     "The source keeps the slope of one captured SiLU for every curve. pumice's tables stay flat "
     "past their end, as rocket-userspace's do.",
 )
+
+
+def _depthwise(registers):
+    modes = {
+        CNA.CONV_CON1: 3,
+        CORE.MISC_CFG: 2,
+        DPU.FEATURE_MODE_CFG: 0x18,
+        RDMA.FEATURE_MODE_CFG: 6,
+    }
+    return (
+        registers | {r: registers[r] | bits for r, bits in modes.items()} | {DPU.BS_OW_CFG: 0x36C}
+    )
+
+
+_CODED = _product(0, 1, 0, 0x124) | _IDLE_READERS | {DPU.BS_CFG: 0x20150, RDMA.BRDMA_CFG: 2}
+_RECORDS = _CODED | {DPU.BS_CFG: 0x20140, DPU.BS_MUL_CFG: 1, RDMA.BRDMA_CFG: 0xE}
+_ADDED = _CODED | {
+    DPU.EW_CFG: 0x904202C0,
+    RDMA.ERDMA_CFG: 0x40000004,
+    RDMA.FEATURE_MODE_CFG: 0x7D00,
+}
+_MESA_PATH = "src/gallium/drivers/rocket/rkt_regcmd.c"
+
+
+def _coded(name, family, source, path, registers, numbers, driver):
+    """A direct and a depthwise program."""
+    return {
+        f"{kind}{name}, under {driver}": Program(
+            family, source, path, 0x1D, each, numbers, drivers=(driver,)
+        )
+        for kind, each in (("", registers), ("depthwise ", _depthwise(registers)))
+    }
 
 
 def _rockets(families, registers, *more, enable=0x1D, drivers=("rknpu", "rocket")):
@@ -293,6 +345,66 @@ PROGRAMS = {
             ),
         ),
     ),
+    "fp16 convolution": _rockets("conv.float16", _FP16 | _IDLE_READERS, _WINDOW),
+    "convolution written as fp16": _rockets("conv.float16", _FP16_OUT, _WINDOW),
+    "fp16 depthwise convolution": _rockets(
+        "conv.float16.depthwise", _depthwise(_FP16_OUT) | {DPU.BS_OW_OP: 0x80}, _WINDOW
+    ),
+    "int8 convolution to int32": _rockets(
+        "conv.int8.sums",
+        _product(0, 0, 0x80000000, 0x7FE) | _IDLE_READERS,
+        (*_WINDOW, CNA.PAD_CON1.pad_value),
+    ),
+    **_coded("int8 convolution", "conv.int8", MESA, _MESA_PATH, _CODED, _CODED_WINDOW, "rocket"),
+    **_coded(
+        "int8 convolution",
+        "conv.int8",
+        LIBROCKETNPU,
+        "librocketnpu/src/rnpu_regcmd.c",
+        _CODED,
+        _CODED_WINDOW,
+        "rknpu",
+    ),
+    **_coded(
+        "convolution with records",
+        "conv.int8.channels",
+        ROCKET_USERSPACE_LATER,
+        "src/npu_regcmd.c",
+        _RECORDS,
+        (*_CODED_WINDOW, *_CHANNEL_SHIFTS),
+        "rocket",
+    ),
+    **_coded(
+        "convolution with records",
+        "conv.int8.channels",
+        LIBROCKETNPU,
+        "librocketnpu/src/rnpu_regcmd.c",
+        _RECORDS | {DPU.EW_CFG: 0x301},
+        (*_CODED_WINDOW, *_CHANNEL_SHIFTS),
+        "rknpu",
+    ),
+    "int8 convolution with a residual": Program(
+        "conv.int8.add",
+        MESA,
+        _MESA_PATH,
+        0x1D,
+        _ADDED,
+        (*_CODED_WINDOW, *_OPERAND_GAINS[2:4], DPU.EW_CVT_OFFSET_VALUE.ew_op_cvt_offset),
+        drivers=("rocket",),
+    ),
+    "fp16 max pooling": _rockets(
+        "pool.float16",
+        {
+            **dict.fromkeys((PPU.S_POINTER, PPU_RDMA.S_POINTER), 0xE),
+            **dict.fromkeys((PPU.DATA_FORMAT, PPU_RDMA.DATA_FORMAT), 2),
+            PPU.OPERATION_MODE_CFG: 0x11,
+            PPU.PADDING_VALUE_1_CFG: (0, 0xFC00),
+            PPU.MISC_CTRL: 3,
+        },
+        tuple(_fields(PPU.POOLING_KERNEL_CFG, PPU.POOLING_PADDING_CFG)),
+        enable=0x60,
+        drivers=("rknpu",),
+    ),
 }
 
 OTHER_DIFFERENCES = {
@@ -329,6 +441,23 @@ OTHER_DIFFERENCES = {
     "`elementwise.int8`": (
         "The source has linked `mul` behind a product, and has run the other three only alone. "
         "pumice links all four, because the source forbids an int8 task alone after a matmul."
+    ),
+    "`conv.*`": (
+        "Kernels go up to 7, and strides and dilations up to 2, as in the sources. A cube's "
+        "surfaces are padded to four atoms and a band is read in place, as in the vendor's "
+        "captured programs. Mesa writes 51 + stride to `FEATURE_GRAINS` in direct tasks too, where "
+        "rocket-userspace and pumice write the lines plus one."
+    ),
+    "`conv.int8*`": (
+        "pumice repeats the pad's byte four times, as rocket-userspace does since it measured "
+        "which byte each channel reads. Mesa and librocketnpu extend its sign. Beside records, "
+        "librocketnpu writes the channel count to `OW_OP`. pumice writes the weights' zero point "
+        "there, as Mesa does."
+    ),
+    "`conv.int8.add`": (
+        "Mesa writes the whole cube's pixels to `EW_SURF_STRIDE`, and pumice the task's own. They "
+        "differ in a band, or a padded cube. The sources allow two readings of that field, and "
+        "pumice's value is right under both."
     ),
     "integer tables": (
         "pumice runs these on all three cores, as the source runs its int8 attention. Each submit "

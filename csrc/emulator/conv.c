@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "emulator/dpu.h"
-#include "emulator/window.h"
+#include "kernels/sweep.h"
 
 enum { ROWS_AT_ONCE = 528 }; /* two of gemm's slabs */
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "emulator/dpu.h"
-#include "emulator/window.h"
+#include "kernels/sweep.h"
 
 enum { GROUP_ATOMS = 4, GROUP_BYTES = GROUP_ATOMS * ATOM, HALVES = GROUP_BYTES / 2, ROWS = 32 };
 

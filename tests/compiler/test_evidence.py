@@ -98,7 +98,7 @@ def test_each_default_task_is_a_sources_program(driver):
             name = min(found, key=lambda name: len(found[name]))
             assert not found[name], f"the nearest program is the {name}"
             assert programs[name].pingpong or not pingpong, name
-            used.add(name)
+            used |= {name for name in found if not found[name]}
     assert used == set(programs)
     default = {name for name, family in FAMILIES.items() if family.sources(driver)}
     assert default == {name for program in programs.values() for name in program.families.split()}
@@ -130,6 +130,11 @@ def test_each_listed_difference_is_one():
         ("product with an operand", "elementwise-conv-mul-512"),
         ("product with an operand", "elementwise-conv-max-1000"),
         ("product with an fp16 table", "lut_fused-tanh-c64-8x8-o64-k1"),
+        ("convolution written as fp16", "conv-fp16-c64-10x12-o32-k3"),
+        ("fp16 depthwise convolution", "conv-fp16-dw-c64-8x8-o64-k3"),
+        ("int8 convolution to int32", "conv-int8-c32-8x8-o32-k3"),
+        ("depthwise int8 convolution, under rocket", "int8_requant-dw-capture-c64-8x8"),
+        ("fp16 max pooling", "pool-max-c24-10x12-k3"),
     ],
 )
 def test_the_recorded_values_are_those_of_the_sources_own_generator(name, trace):

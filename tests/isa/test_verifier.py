@@ -173,7 +173,6 @@ WARNINGS = {
     "incomplete-task": [without(PLAIN, CNA.PAD_CON0)],
     "reuse-address": [PLAIN, reusing(changed(PLAIN, {0x1070: 0x4000}), features=1)],
     "weight-allocation-switch": [PLAIN, changed(PLAIN, {0x1110: 1 << 30})],
-    "integer-chain": [INTEGER, changed(INTEGER, {0x3010: 0})],
     "lut-load-with-pingpong": [LOOKUP],
     "int8-stage-after-matmul": [with_table(standalone(1, 16, INT8), RAMP), standalone(8, 16, INT8)],
     "linked-int16-scale": [INTEGER, INT16_SCALE],

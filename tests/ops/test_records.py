@@ -64,7 +64,8 @@ def _agree(results, expected, limit):
 
 
 def _has_tasks(op):
-    return op.npu is not Op.npu or op.weigh is not Op.weigh
+    is_layer = op.name in ("conv2d", "conv_transpose2d", "avg_pool2d")
+    return op.npu is not Op.npu or op.weigh is not Op.weigh or is_layer
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pumice.compiler.backend import Backend
 from pumice.compiler.builder import Builder
 from pumice.compiler.chain.lowering import Chained
+from pumice.compiler.conv.network import Network, networked
 from pumice.compiler.fuse import fused
 from pumice.compiler.lower.host import Cpu
 from pumice.compiler.place import AUTO_FP16, placed
@@ -100,7 +101,7 @@ def _lower(builder: Builder, node: Tensor) -> tuple[list[View], Note]:
     first, builder.families, builder.remarks = len(builder.steps), set(), []
     views = node.op.lower(builder, node) or Cpu(builder, node).lower()
     details = builder.steps[first:], sorted(builder.families), builder.remarks
-    count = len(node.op.members) if isinstance(node.op, Chained) else 1
+    count = len(node.op.members) if isinstance(node.op, Chained | Network) else 1
     assert node.placement
     return views, Note(node.op.title(node), node.placement, *details, count)
 
@@ -114,7 +115,7 @@ def planned(
     """The graph to be lowered or priced, and the target with what the policy permits."""
     target = replace(target, may_round=policy in (AUTO_FP16, "npu"))
     policy = "auto" if policy == AUTO_FP16 else policy
-    return fused(placed(outputs, target, policy, pace)), target
+    return fused(placed(networked(outputs, target, policy), target, policy, pace)), target
 
 
 def compile_graph(

@@ -17,6 +17,9 @@ MATMUL_OPEN = "happyme531/rknpu2_matmul_open 192f6ca"
 ROCKET_USERSPACE = "gregordinary/rocket-userspace e0677862"
 RKNPU_SUBMIT = "gregordinary/rknpu-submit 0d1fa72d"  # runs rocket-userspace's tests under rknpu
 ALLBILLY = "allbilly/rk3588 40fae7b1"
+MESA = "bminor/mesa-mesa 5b829658"
+LIBROCKETNPU = "widgetii/orangepi5plus-npu 8824479"
+ROCKET_USERSPACE_LATER = "gregordinary/rocket-userspace 7f0732a3"
 
 _UNDER_BOTH = ((RKNPU_SUBMIT,), (ROCKET_USERSPACE,))
 
@@ -60,6 +63,21 @@ _ALL = (
     Family("fused.requantize", "an int8 product written as int8 or int16", (ORK,)),
     Family("linked", "tasks linked so that one submit runs them", (ORK, MATMUL_OPEN)),
     Family("reuse", "fp16 input kept on chip between tasks", *_UNDER_BOTH),
+    Family("conv.float16", "fp16 convolution, to fp16 or fp32", *_UNDER_BOTH),
+    Family("conv.float16.depthwise", "fp16 depthwise convolution", *_UNDER_BOTH),
+    Family("conv.int8.sums", "int8 convolution, to int32", *_UNDER_BOTH),
+    Family("conv.int8", "int8 convolution with a bias and one scale", (LIBROCKETNPU,), (MESA,)),
+    Family(
+        "conv.int8.channels",
+        "int8 convolution with a scale for each channel",
+        (LIBROCKETNPU,),
+        (ROCKET_USERSPACE_LATER,),
+    ),
+    Family("conv.int8.add", "int8 convolution with one scale and a residual", (), (MESA,)),
+    Family("pool.float16", "fp16 max pooling", (ALLBILLY, RKNPU_SUBMIT)),
+    Family("pool.int8", "int8 max pooling"),
+    Family("conv.float16.fused", "a bias, ReLU and a residual in an fp16 convolution's task"),
+    Family("conv.int8.fused", "clamps, and a residual beside a scale for each channel"),
     Family("fused.bias", "an int32 or fp32 bias in a product's task"),
     Family("scale", "fp16 or int16 times a value for each channel", (ORK,), risky=True),
     Family("elementwise.int8", "int8 add, mul, max and min", (ORK,), risky=True),

@@ -25,6 +25,9 @@ PREFER_NPU = "prefer"
 AUTO_FP16 = "auto:float16"
 """As "auto", with the permission to hold floats in fp16 between ops: `Target.may_round`."""
 
+ONLY_MOVES = Placement(False, "it only moves data")
+"""For a node that the compiler has added, which any policy leaves to the CPU."""
+
 _ASKED = Placement(True, 'place="npu"')
 
 
@@ -88,6 +91,10 @@ class _Placer:
             return self._refuse(node, "the device is the CPU")
         if self.policy == "cpu":
             return Placement(False, 'place="cpu"')
+        if known := node.placement:  # the planner of convolutions has taken it, or refused it
+            return (
+                known if known.on_npu or known is ONLY_MOVES else self._refuse(node, known.reason)
+            )
         if not node.size or (_is_product(node) and not node.inputs["a"].size):
             return Placement(False, "there is nothing to compute")
         return None

@@ -2,6 +2,9 @@
 
 A task loads its input, then streams its weights past it. It then takes as long as the slowest of
 the MAC array, its core's weight stream and the memory bus that the busy cores share.
+
+A task on an image has rates of its own. It also waits for the output stage, and its MAC array works
+on whole blocks of channels, however few are real.
 """
 
 from typing import NamedTuple
@@ -29,6 +32,18 @@ ROCKET_CORE_RATE = 5400.0
 STOCK_MHZ = {"rknpu": 1000.0, "rocket": float(rocket.STOCK_MHZ), "cpu": 1000.0}
 
 _ROCKET_SUBMIT_US = 47.9
+
+
+class ImageRates(NamedTuple):
+    """benchmarks/fit_convolution.py gives all but `task_us`, which a profiler's own time hides."""
+
+    task_us: float = 6.3
+    input_rate: float = 9100.0
+    efficiency: float = 0.93
+    outputs_per_cycle: float = 8.0
+
+
+IMAGES = ImageRates()
 
 
 class Profile(NamedTuple):
@@ -67,7 +82,15 @@ class Profile(NamedTuple):
         steps = work.output_bytes / (4 * work.precision.group)
         return steps * (work.output_pitch - FREE_PITCH) / self.pitch_rate
 
+    def image_task(self, work: Workload, cores: int, rates: ImageRates = IMAGES) -> float:
+        cycles = max(work.cycles / rates.efficiency, work.outputs / rates.outputs_per_cycle)
+        shared = cores * (work.weight_bytes + work.output_bytes) / self.bus_rate
+        running = max(cycles / self.mhz, work.weight_bytes / self.core_rate, shared)
+        return rates.task_us + work.input_bytes / rates.input_rate + running
+
     def task(self, work: Workload, cores: int) -> float:
+        if work.cycles:
+            return self.image_task(work, cores)
         loading = work.input_bytes / self.input_rate
         return self.task_us + loading + self.stepping(work) + max(self.limits(work, cores).values())
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import ATOM, Array, Precision
 from pumice.isa.layout import Axis, Layout, Range, atoms
 from pumice.isa.registers import CNA, DPU, PPU, PPU_RDMA, RDMA
 from pumice.isa.stages import BN, BS, FETCH_RECORDS, RECORD_BYTES, ElementWise, Stage
 from pumice.isa.task import Enable, Task
-from pumice.isa.windows import Pooling, convolution_sweeps
+from pumice.isa.windows import Pooling, Sweep, convolution_sweeps
 
 BANKS = 12
 BANK_BYTES = 32768
@@ -94,6 +95,12 @@ class Convolution:
     def is_product(self) -> bool:
         """Whether it is a matrix product of the features as they lie."""
         return all(sweep.is_plain for sweep in self.sweeps) and not (self.depthwise or self.packed)
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it has a window, or pixels in two directions that aren't a matrix's panels."""
+        is_grid = min(self.width, self.height) > 1 and self.features.rows.period > self.width
+        return is_grid or not self.is_product
 
     @property
     def lines_used(self) -> int:
@@ -270,16 +277,43 @@ class Workload(NamedTuple):
     weight_bytes: int
     output_bytes: int
     output_pitch: int = 0  # from row to row, where a product writes several plain rows
+    cycles: int = 0  # of the MAC array, for a task on an image
+    outputs: int = 0  # the values that such a task writes
+
+
+def image_workload(
+    precision: Precision,
+    out: Precision,
+    sweeps: tuple[Sweep, Sweep],
+    channels: int,
+    kernels: int,
+    depthwise: bool,
+    has_operand: bool = False,
+) -> Workload:
+    """Cycles are as the vendor's profiler counts them: pixels in sixteens, channels in blocks."""
+    down, across = sweeps
+    pixels, taps = down.outputs * across.outputs, down.taps * across.taps
+    weights = taps * kernels * (1 if depthwise else channels)
+    passes = ceil_div(kernels, precision.group * (2 if depthwise else 1))
+    cycles = round_up(pixels, 16) * taps * passes * (1 if depthwise else ceil_div(channels, 32))
+    read = down.size * across.size * channels + has_operand * pixels * kernels
+    moved = precision.nbytes(read), precision.nbytes(weights), out.nbytes(pixels * kernels)
+    return Workload(precision, pixels * weights, *moved, 0, cycles, pixels * kernels)
 
 
 @lru_cache(maxsize=4096)
 def _workload(seen: View) -> Workload:
-    conv = seen.conv
+    conv, pool = seen.conv, seen.pool
+    if pool:  # which takes as long as a depthwise convolution
+        shape = (pool.down, pool.across), pool.channels, pool.channels, True
+        return image_workload(pool.precision, pool.precision, *shape)._replace(macs=0)
+    if conv and conv.is_image:
+        sizes = conv.depth, conv.kernels, conv.depthwise, bool(seen.operand)
+        return image_workload(conv.precision, seen.out_precision, conv.sweeps, *sizes)
     # A per-channel vector is fetched once, though every row uses it.
     read = sum(min(layout.nbytes, layout.size) for layout in seen.reads)
     if not conv:
-        precision = seen.pool.precision if seen.pool else seen.in_precision
-        return Workload(precision, 0, read, 0, seen.output.nbytes)
+        return Workload(seen.in_precision, 0, read, 0, seen.output.nbytes)
     weights = 0 if conv.reuses_weights else conv.weights.nbytes
     macs = conv.rows * conv.kernel_size * conv.kernels
     notch = seen.task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0]

@@ -21,5 +21,6 @@ from pumice.opset import (  # noqa: F401
     reductions,
     resizing,
     scalars,
+    stages,
     views,
 )

@@ -25,7 +25,7 @@ class Ramp(NamedTuple):
     gates: bool = False
 
 
-class _Ramped(Op):
+class Ramped(Op):
     access = Access.ELEMENTS
     keeps_float64 = True
 
@@ -52,7 +52,7 @@ class _Ramped(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Clip(_Ramped):
+class Clip(Ramped):
     """A limit of None is no limit."""
 
     low: float | None
@@ -77,7 +77,7 @@ def clip(x: Any, low: float | None = None, high: float | None = None) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class LeakyRelu(_Ramped):
+class LeakyRelu(Ramped):
     slope: float
     name = "leaky_relu"
     examples = ((lambda x: make_node(LeakyRelu(0.1), x), "float32[5, 37]"),)
@@ -88,7 +88,7 @@ class LeakyRelu(_Ramped):
 
 
 @dataclass(frozen=True, eq=False)
-class HardSigmoid(_Ramped):
+class HardSigmoid(Ramped):
     slope: float
     offset: float
     name = "hard_sigmoid"
@@ -99,7 +99,7 @@ class HardSigmoid(_Ramped):
         return Ramp(self.slope, self.slope, self.offset, 0, 1)
 
 
-class HardSwish(_Ramped):
+class HardSwish(Ramped):
     name = "hard_swish"
     examples = ((lambda x: make_node(HardSwish(), x * 4), "float16[5, 37]"),)
 

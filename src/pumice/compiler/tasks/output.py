@@ -40,7 +40,7 @@ class Operation(Enum):
     MUL = None
 
 
-def _bits(code: str, value: float) -> int:
+def bits(code: str, value: float) -> int:
     return int.from_bytes(struct.pack(code, value), "little")
 
 
@@ -119,7 +119,7 @@ def set_fused_operand(task: Task, c: Matrix, operation: Operation) -> None:
 def set_table(task: Task, table: Table, precision: Precision) -> None:
     """Looks each value up: floats as rocket-userspace does, and integers as ork-driver does."""
     if precision.is_float:
-        multiplier, offset = _bits("<e", table.multiplier), _bits("<f", table.offset)
+        multiplier, offset = bits("<e", table.multiplier), bits("<f", table.offset)
         task.set(DPU.EW_CFG, ew_op_bypass=0)
         task.set(DPU.OUT_CVT_SHIFT, cvt_type=1, minus_exp=MINUS_EXP)
     else:

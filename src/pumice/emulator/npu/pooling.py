@@ -1,4 +1,4 @@
-"""Lowers the PPU's fields to a call of csrc/emulator/pool.c."""
+"""Lowers the PPU's fields to a call of csrc/kernels/cube_pool.c."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def pool(pooling: Pooling, source: int, out: int) -> Call:
         half = 1 << _PAD_BITS - 1
         pad, gain = (pad + half) % (2 * half) - half, down * across / 2**32
     return Call(
-        "npu_pool",
+        "cube_pool",
         precision=pooling.precision,
         method=pooling.method,
         features=source,

@@ -8,7 +8,7 @@ from pumice.host.types import ATOM, Precision
 from pumice.isa import lut
 from pumice.isa.fields import Field
 from pumice.isa.geometry import Convolution, View
-from pumice.isa.registers import CNA, CORE, DPU, RDMA
+from pumice.isa.registers import CNA, DPU, RDMA
 from pumice.isa.rules.convolution import DATA_BANK, DEPTH, KERNELS, MOST_KERNELS, PRECISION
 from pumice.isa.rules.table import Effect, Rules
 from pumice.isa.task import Task
@@ -206,16 +206,6 @@ def weight_allocation_switch(s: Subject) -> bool:
         return False
     both_fp16 = conv.precision is before.conv.precision is Precision.FLOAT16
     return both_fp16 and allocation(s.task[WEIGHTS]) != allocation(before.weights)
-
-
-@rules.warning(CORE.MISC_CFG.qd_en)
-def integer_chain(s: Subject) -> bool:
-    """Chained integer convolutions are only known to work with QD_EN."""
-    conv = s.view.conv
-    chained = s.history.driver == "rknpu" and s.history.resident is not None
-    if not (chained and conv):
-        return False
-    return not s.task[CORE.MISC_CFG.qd_en] and not conv.precision.is_float
 
 
 @rules.warning()

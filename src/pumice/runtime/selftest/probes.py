@@ -7,7 +7,7 @@ are allowed. Its control is the same run with the first input's last column chan
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,26 +16,8 @@ from pumice.graph.node import Tensor
 from pumice.host.types import Array, Precision
 from pumice.opset import activations, arithmetic, reductions
 from pumice.opset.product import matmul
-
-
-class Probe(NamedTuple):
-    function: Callable[..., Any]
-    inputs: Callable[[np.random.Generator], Sequence[Array]]
-    reference: Callable[..., Any]
-    """NumPy's answer for the same inputs."""
-    tolerance: float = 0.0
-    """The largest error, as a share of the reference's largest magnitude."""
-    without: tuple[str, ...] = ()
-    """Families that the compiler would prefer to this one."""
-    drivers: tuple[str, ...] = ("rknpu", "rocket")
-
-
-def values(rng: np.random.Generator, shape: tuple[int, ...], precision: Precision) -> Array:
-    """Integers over their whole range, or normal floats."""
-    if precision.is_float:
-        return rng.standard_normal(shape, np.float32).astype(precision.dtype)
-    half = 1 << (precision.bits - 1)
-    return rng.integers(-half, half, shape, np.int32).astype(precision.dtype)
+from pumice.runtime.selftest.image_probes import IMAGE_PROBES
+from pumice.runtime.selftest.probe import Probe, values
 
 
 def product(a: Array, b: Array) -> Array:
@@ -232,6 +214,7 @@ PROBES: dict[str, tuple[Probe, ...]] = {
         *_behind_product(_INT8, _biased, _biased),
         *_behind_product(_FP16, _biased, _biased, 1e-4),
     ),
+    **IMAGE_PROBES,
     "elementwise.int16": _pairs(_INT16),
     "table.int16": (
         Probe(_integer_table, _operands(_INT16, (40, 100)), lambda x: _gated(x, _INT16), 1e-4),

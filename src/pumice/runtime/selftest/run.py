@@ -19,7 +19,8 @@ from pumice.driver.port import System
 from pumice.errors import BusyError, DeviceError, OutOfMemoryError, PlacementError, PumiceError
 from pumice.runtime.local import LocalProgram, LocalSite, backend_for
 from pumice.runtime.selftest import nonfinite
-from pumice.runtime.selftest.probes import PROBES, Probe
+from pumice.runtime.selftest.probe import Probe
+from pumice.runtime.selftest.probes import PROBES
 from pumice.runtime.selftest.record import (
     FAILED,
     HUNG,

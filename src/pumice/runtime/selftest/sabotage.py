@@ -23,13 +23,16 @@ _STAGES = (DPU.BS_CFG, DPU.BN_CFG, DPU.EW_CFG)
 def _kind(task: Task) -> Hashable:
     """What a task does, whatever its sizes. Only int4's families differ in those."""
     seen = view(task)
+    if seen.pool:
+        return seen.pool.precision
     product = seen.conv and (seen.conv.precision, seen.conv.reuses_features)
+    window = seen.conv and (seen.conv.is_image, seen.conv.depthwise)
     in_rows = bool(task[DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0])
     stages = tuple(task.values.get(register.offset) for register in _STAGES)
     int4_form = None
     if (conv := seen.conv) and conv.precision is Precision.INT4:
         int4_form = "panels" if conv.width > 1 and conv.height > 1 else conv.depth > SAFE_SLICE
-    return product, int4_form, seen.in_precision, seen.out_precision, in_rows, stages
+    return product, window, int4_form, seen.in_precision, seen.out_precision, in_rows, stages
 
 
 @cache

@@ -1,5 +1,5 @@
-/* A task of the pooling unit. Floats hold its int8 values, and their sums, exactly. */
-#include "emulator/window.h"
+/* Pools a cube, as the NPU's pooling unit does. Floats hold int8 values, and their sums, exactly. */
+#include "kernels/sweep.h"
 
 enum { AVERAGE, MAX, MIN, MOST_WINDOW = 16 * 16, VECTORS = ATOM / LANES };
 
@@ -66,7 +66,7 @@ static int pool_rows(const void *context, int64_t first, int64_t end) {
 }
 
 /* `gain` is the product of the two reciprocals, and `pad` the value outside the image. */
-PM_KERNEL(npu_pool, int64_t precision; int64_t method; char *features; int64_t period; int64_t line;
+PM_KERNEL(cube_pool, int64_t precision; int64_t method; char *features; int64_t period; int64_t line;
           int64_t surface; int64_t surfaces; const sweep *sweeps; double pad; double gain; char *out;
           int64_t out_surface;) {
     const pooling p = {
