@@ -123,8 +123,12 @@ def growth(client, count):
     return tuple(now - then for now, then in zip(held(), before, strict=True))
 
 
+# The cache takes its memory as it fills, so a large one would pass for a leak.
+SMALL_CACHE = ("--device", "emulator", "--cache-memory", "1M")
+
+
 def test_memory_is_flat_over_500_requests(tiny_llama):
-    with in_process(tiny_llama, "--device", "emulator") as client:
+    with in_process(tiny_llama, *SMALL_CACHE) as client:
         kib, descriptors = growth(client, 500)
         assert kib < 1024 and descriptors <= 2
         assert "Traceback" not in client.log()
@@ -132,5 +136,5 @@ def test_memory_is_flat_over_500_requests(tiny_llama):
 
 @pytest.mark.slow
 def test_memory_would_grow_if_each_request_were_kept(tiny_llama):
-    with in_process(tiny_llama, "--device", "emulator", prelude=LEAKY) as client:
+    with in_process(tiny_llama, *SMALL_CACHE, prelude=LEAKY) as client:
         assert growth(client, 300)[0] > 1024
