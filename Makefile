@@ -16,6 +16,8 @@ endif
 # Arguments for pytest, such as ARGS="-x -k gemm". ARGS=-n0 runs the tests in one process.
 ARGS :=
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# A test that hangs fails, with the stack of each thread.
+PYTEST += -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 # Each of pytest's workers has one core, where threads of BLAS and PyTorch would only spin.
 test test-sanitize test-arm: export OMP_NUM_THREADS := 1
 # The tests start hundreds of processes, which would each compile the sources anew.

@@ -139,10 +139,12 @@ def test_chat_reuses_earlier_turns_and_outlives_an_overflow(tiny, run):
     first, second, third = map(json.loads, result.stdout.rstrip("\n").split("\n"))
     assert first["prompt_tokens"] <= second["cached_tokens"] < second["prompt_tokens"] < 100
     assert (third["prompt_tokens"], third["text"]) == (first["prompt_tokens"], first["text"])
-    assert_refused(result, "9000", "/clear")
+    assert_refused(result, "9000")
 
 
-def test_ctrl_c_stops_the_answer_and_not_the_chat(tiny):
+def test_ctrl_c_stops_the_answer_and_not_the_chat(tiny, tmp_path):
+    tiny = shutil.copytree(tiny, tmp_path / "model")
+    models.edit_json(tiny / "generation_config.json", suppress_tokens=[models.END])
     keyboard, terminal = pty.openpty()
     command = [*COMMAND, "chat", tiny, "-n", "8000", "--temperature=1", "--seed=0", *EMULATOR]
     pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

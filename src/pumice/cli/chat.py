@@ -1,11 +1,8 @@
-"""`pumice chat`: a conversation, a line at a time. An interrupt or an error costs one answer."""
+"""`pumice chat`: a conversation, a turn at a time. An interrupt or an error costs one answer."""
 
 import contextlib
-import io
-import json
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,9 +10,10 @@ from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json, report_error
 from pumice.cli.interrupts import Interrupts
 from pumice.cli.progress import ProgressBar
-from pumice.errors import ContextOverflowError, PumiceError
+from pumice.errors import PumiceError
 
 if TYPE_CHECKING:
+    from pumice.cli.conversation import Conversation
     from pumice.llm import Model
 
 
@@ -30,6 +28,10 @@ def command(
     seed: models.SeedOption = None,
     stop: models.StopOption = None,
     schema: models.SchemaOption = None,
+    think: models.ThinkOption = None,
+    history: Annotated[
+        bool, typer.Option(help="Keep what you type, for the arrow keys in later chats.")
+    ] = True,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     calibration: models.CalibrationOption = None,
@@ -39,8 +41,11 @@ def command(
 ) -> None:
     """Talk with a language model.
 
-    Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.
+    /help lists the commands. Ctrl-C stops an answer, and /bye or Ctrl-D leaves.
     """
+    from pumice.cli import keyboard
+    from pumice.cli.conversation import Conversation
+
     options = models.answer_options(
         stop,
         schema,
@@ -58,82 +63,49 @@ def command(
         ) as (model, folder),
         Interrupts() as interrupts,
     ):
-        options = models.with_limit(options, folder, 2048)
-        messages = models.opening(system)
-        # A model that can't chat says so before the user types anything.
-        model.encode_chat([*messages, {"role": "user", "content": "Hello"}])
-        for line in _lines(interrupts):
-            if line.strip() == "/exit":
+        options, is_typed = models.with_limit(options, folder, 2048), sys.stdin.isatty()
+        conversation = Conversation(model, system, options, think, shows_speed=is_typed)
+        typed = keyboard.typed_turns(interrupts, history)
+        for line in typed if is_typed else keyboard.piped_turns(interrupts):
+            try:
+                if line.strip() and not conversation.obeys(text := models.typed_text(line)):
+                    _answer(model, conversation, text, as_json, interrupts)
+            except (PumiceError, ValueError) as error:
+                report_error(error)
+                failed = True
+            if conversation.is_over:
                 break
-            if line.strip() == "/clear":
-                messages = models.opening(system)
-            elif line.strip():
-                failed |= not _try_turn(model, messages, line, options, as_json, interrupts)
     if failed:
         raise typer.Exit(1)
 
 
-def _try_turn(
+def _answer(
     model: "Model",
-    messages: list[dict[str, str]],
-    line: str,
-    options: dict[str, Any],
+    conversation: "Conversation",
+    question: str,
     as_json: bool,
     interrupts: Interrupts,
-) -> bool:
-    """Adds a question and its answer to `messages`, or reports why not and returns False."""
-    try:
-        question = {"role": "user", "content": models.typed_text(line)}
-        with ProgressBar("Reading the prompt") as progress:
-            generation = model.chat([*messages, question], progress=progress, **options)
-            answer = models.Answer(generation, echo=not as_json)
-            with contextlib.suppress(KeyboardInterrupt):
-                interrupts.allowing(answer.run)
-    except ContextOverflowError as error:
-        report_error(ContextOverflowError(f"{error} /clear forgets the earlier turns."))
-        return False
-    except (PumiceError, ValueError) as error:
-        report_error(error)
-        return False
+) -> None:
+    messages, options = conversation.messages_for(question), conversation.options
+    with ProgressBar("Reading the prompt") as progress:
+        variables = conversation.variables
+        generation = model.chat(
+            messages, template_variables=variables, progress=progress, **options
+        )
+        answer = models.Answer(generation, echo=not as_json)
+        with contextlib.suppress(KeyboardInterrupt):
+            interrupts.allowing(answer.run)
     if generation.finish_reason is None:
         note("Stopped.")
     if generation.finish_reason or answer.text:
-        messages += [question, {"role": "assistant", "content": answer.text}]
+        conversation.add(question, answer.text)
+    facts = answer.facts()
     if as_json:
-        print_json(models.device_facts(model) | answer.facts())
-    return True
-
-
-def _lines(interrupts: Interrupts) -> Iterator[str]:
-    if not sys.stdin.isatty():
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            start = interrupts.allowing(cast(io.BufferedReader, sys.stdin.buffer).peek)
-            encoding = json.detect_encoding(start)
-            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
-        limit = models.MAX_TEXT_BYTES
-        while line := interrupts.allowing(lambda: sys.stdin.readline(limit + 1)):
-            if len(line) > limit:
-                raise ValueError(f"A line on stdin is larger than {limit >> 20} MiB. Shorten it.")
-            yield line.rstrip("\n")
-        return
-    if isinstance(sys.stdin, io.TextIOWrapper):  # a stray byte costs its line, not the chat
-        sys.stdin.reconfigure(errors="surrogateescape")
-    # Importing readline gives input() line editing and history.
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401
-    note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
-    while True:
-        try:
-            yield interrupts.allowing(_ask)
-        except KeyboardInterrupt:
-            note("\nCtrl-D or /exit leaves.")
-        except EOFError:
-            note("")
-            return
-
-
-def _ask() -> str:
-    if sys.stdout.isatty():
-        return input("> ")
-    print("> ", end="", file=sys.stderr, flush=True)
-    return input()
+        print_json(models.device_facts(model) | facts)
+    elif conversation.shows_speed and facts["measured_tokens_per_second"]:
+        count, used = len(facts["token_ids"]), generation.prompt_tokens
+        note(
+            f"[{count} tokens at {facts['measured_tokens_per_second']:.1f}/s, the first after "
+            f"{facts['measured_seconds_to_first_token']:.1f} s, measured on {model.device.name}; "
+            f"context {used + count} of {model.context_length}]"
+        )

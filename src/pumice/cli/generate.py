@@ -43,6 +43,7 @@ def command(
     seed: models.SeedOption = None,
     stop: models.StopOption = None,
     schema: models.SchemaOption = None,
+    think: models.ThinkOption = None,
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
     ] = False,
@@ -59,8 +60,8 @@ def command(
     The prompt goes through the model's chat template, if it has one. Text that is piped in goes
     before it. A prompt that starts with - goes last, after --.
     """
-    if raw and system is not None:
-        raise ValueError("--system needs the chat template, which --raw turns off. Drop one.")
+    if raw and (system is not None or think is not None):
+        raise ValueError("--system and --think need the chat template, which --raw turns off.")
     options = models.answer_options(
         stop,
         schema,
@@ -85,10 +86,11 @@ def command(
         if piped and (before := piped.text().rstrip("\n")).strip():
             note(f"The prompt starts with {len(before)} characters from stdin.")
             text = f"{before}\n\n{text}"
-        if raw or (folder.template is None and system is None):
+        if raw or (folder.template is None and system is None and not think):
             generation = model.generate(text, progress=progress, **options)
         else:
             messages = [*models.opening(system), {"role": "user", "content": text}]
+            options["template_variables"] = models.thinking(model, think)
             generation = model.chat(messages, progress=progress, **options)
         answer = models.Answer(generation, echo=not as_json, cold=model)
         answer.run()

@@ -90,6 +90,10 @@ SchemaOption = Annotated[
         "--schema", metavar="FILE|JSON", help="A JSON Schema that the answer's text must fit."
     ),
 ]
+ThinkOption = Annotated[
+    bool | None,
+    typer.Option("--think/--no-think", help="Switch a model's thinking on or off."),
+]
 
 
 def read_user_text(file: BinaryIO, source: str) -> str:
@@ -113,6 +117,21 @@ def typed_text(text: str) -> str:
 def opening(system: str | None) -> list[dict[str, str]]:
     """The messages before the user's first."""
     return [] if system is None else [{"role": "system", "content": typed_text(system)}]
+
+
+def thinking(model: "Model", think: bool | None) -> dict[str, Any]:
+    """The template's variables for `--think`."""
+    from pumice.llm.model import chat_of
+    from pumice.llm.text.markers import THINK
+
+    if think is None:
+        return {}
+    if (template := chat_of(model).template).reads("enable_thinking"):
+        return {"enable_thinking": think}
+    if think != (THINK in template.text):
+        habit = "doesn't think" if think else "always thinks"
+        raise ValueError(f"This model {habit}: its chat template has no switch for that.")
+    return {}
 
 
 def _read_schema(given: str) -> Any:

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pumice.errors import PackError
+from pumice.host import homes
 from pumice.host.draft import sweep
 from pumice.llm.calibration import Calibration
 from pumice.llm.folder import Folder
@@ -41,10 +42,7 @@ _THREAD = "pumice-cache"
 
 
 def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    if not home.is_absolute():
-        home = Path(os.path.expanduser("~/.cache"))
-    return home / "pumice" / "packs"
+    return homes.cache_folder() / "packs"
 
 
 def cache_limit() -> int:

@@ -24,6 +24,7 @@ from pumice.driver.kernel import Driver
 from pumice.driver.port import System
 from pumice.errors import DeviceError
 from pumice.host.draft import replacing, sync_folder
+from pumice.host.homes import state_folder
 from pumice.version import VERSION
 
 FORMAT = 1
@@ -55,11 +56,8 @@ class Identity(NamedTuple):
 
     @property
     def path(self) -> Path:
-        home = Path(os.environ.get("XDG_STATE_HOME", ""))
-        if not home.is_absolute():
-            home = Path(os.path.expanduser("~/.local/state"))
         words = ("emulator" if self.emulated else "board", self.driver, _digest(json.dumps(self)))
-        return home / "pumice" / (re.sub(r"[^\w.]+", "-", " ".join(words)) + ".json")
+        return state_folder() / (re.sub(r"[^\w.]+", "-", " ".join(words)) + ".json")
 
 
 class Step(NamedTuple):
