@@ -32,6 +32,7 @@ def command(
     history: Annotated[
         bool, typer.Option(help="Keep what you type, for the arrow keys in later chats.")
     ] = True,
+    draft: models.DraftOption = "lookup",
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     calibration: models.CalibrationOption = None,
@@ -61,6 +62,7 @@ def command(
         models.loaded(
             name, quant, device, adapter, calibration=calibration, share_8bit=share_8bit
         ) as (model, folder),
+        models.drafting(draft, model) as options["draft"],
         Interrupts() as interrupts,
     ):
         options, is_typed = models.with_limit(options, folder, 2048), sys.stdin.isatty()

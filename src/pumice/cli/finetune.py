@@ -18,10 +18,21 @@ def _count(flag: str, meaning: str, least: int = 1, most: int = 1 << 30) -> Any:
 
 def command(
     name: models.UnpackedModelArgument,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="Plain text or JSON Lines.")],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DATA", help="Text, JSON, CSV, TSV or Parquet, or a folder of them."
+        ),
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")
     ],
+    columns: Annotated[
+        str | None,
+        typer.Option(
+            "--columns", metavar="prompt=A,completion=B", help="The columns to learn from."
+        ),
+    ] = None,
     full: Annotated[
         bool, typer.Option("--full", help="Train every weight, not a LoRA adapter.")
     ] = False,
@@ -53,8 +64,8 @@ def command(
 ) -> None:
     """Fine-tune a language model on your data.
 
-    Each line of JSON has "text", "messages", or "prompt" and "completion". The same command
-    resumes a run that was stopped.
+    Each row has "text", "messages", or "prompt" and "completion", or is in Alpaca's or ShareGPT's
+    form. The same command resumes a run that was stopped.
     """
     for package in ("torch", "transformers", "peft", "accelerate"):
         if find_spec(package) is None:
@@ -80,7 +91,8 @@ def command(
         recompute=recompute,
         save_every=save_every,
     )
-    summary = finetune(Job(name, data, output.expanduser(), recipe, overwrite, device), note)
+    job = Job(name, data.expanduser(), output.expanduser(), recipe, overwrite, device, columns)
+    summary = finetune(job, note)
     if summary and as_json:
         print_json(summary)
     elif summary:

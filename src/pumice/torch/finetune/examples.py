@@ -20,7 +20,8 @@ from pumice.llm.text.tokenizer import Tokenizer
 from pumice.store.settings import Settings
 from pumice.store.small import Place
 from pumice.torch.finetune.conversations import Labelled, Parts
-from pumice.torch.finetune.data import Data, Record
+from pumice.torch.finetune.data import Data
+from pumice.torch.finetune.records import Record
 
 IGNORED = -100
 MOST_HELD_OUT = 256
@@ -74,7 +75,7 @@ class Encoder:
                 self._check_lengths(record)
                 parts, is_cut = self._labelled(record)
             except (ValueError, ModelError) as error:
-                raise data.fault(record.line, error) from None
+                raise ValueError(f"{record.source} {record.line}: {error}") from None
             groups.append([example for part in parts for example in self._fitting(part)])
             if is_cut:
                 cut_lines.append(record.line)

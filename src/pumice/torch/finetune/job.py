@@ -33,6 +33,7 @@ class Job:
     recipe: Recipe
     overwrite: bool
     device: str | None
+    columns: str | None = None
 
 
 def finetune(job: Job, note: Callable[[str], None]) -> dict[str, Any] | None:
@@ -83,7 +84,9 @@ def finetune(job: Job, note: Callable[[str], None]) -> dict[str, Any] | None:
 
 
 def _prepare(job: Job, team: Team) -> tuple[Base, Recipe, Examples, dict[str, Any]]:
-    data = read_data(job.data)
+    if job.output.resolve().is_relative_to(job.data.resolve()):
+        raise ValueError(f"{job.output} is inside the data. Choose another folder for the output.")
+    data = read_data(job.data, job.columns)
     folder = find_folder(job.model)
     if folder.resolve() == job.output.resolve():
         raise ValueError(f"{job.output} is the model's own folder. Choose another for the output.")
