@@ -133,7 +133,8 @@ def test_integer_tensors(folder):
 def test_other_formats(files, word, tiny, tmp_path):
     for name in files:
         (tmp_path / name).write_bytes((tiny / "config.json").read_bytes())
-    assert_refused(tmp_path, word, "model-Q8_0.gguf" if word == "GGUF" else "safetensors")
+    also = {"GGUF": "model-Q8_0.gguf", "adapter": "names no base model"}
+    assert_refused(tmp_path, word, also.get(word, "safetensors"))
 
 
 def test_what_is_not_a_folder(tiny):

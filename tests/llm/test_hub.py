@@ -9,13 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from support import gguf_files
+from support.cli import assert_refused
 from support.embedders import save_embedder
-from support.models import edit_json, save_tiny_model
+from support.models import edit_json, save_lora, save_tiny_model
 
 from pumice.errors import ModelError
+from pumice.llm import load, pack_cache
 from pumice.llm.folder import open_folder
 from pumice.store.small import SMALL_FILES
 
@@ -30,6 +32,8 @@ class Hub(BaseHTTPRequestHandler):
         sizes = {str(x.relative_to(folder)): x.stat().st_size for x in folder.rglob("*.*")}
         if self.server.status != 200:
             self.reply(self.server.status, b"")
+        elif self.server.is_gated and "/resolve/" in self.path:
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         elif "/tree/" in self.path:
             files = [{"path": name, "size": size} for name, size in sizes.items()]
             self.reply(
@@ -46,8 +50,13 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def reply(self, status, body, headers=None):
+        usual = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+        if asked := self.headers["Range"]:
+            start = int(asked.removeprefix("bytes=").partition("-")[0])
+            usual["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+            status, body = 206, body[start:]
+            self.server.starts.append(start)
         self.send_response(status)
-        usual = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
         for key, value in (usual | {"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(key, value)
         self.end_headers()
@@ -63,6 +72,8 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder = save_tiny_model(tmp_path / "repository", shard_size="200KB")
     server.requests, server.status = [], 200
+    server.is_gated, server.starts = False, []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "own"))
     address = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -199,3 +210,95 @@ def test_an_embedder_gets_its_pooling_even_if_transformers_cached_it(hub, tmp_pa
     assert (recipe.poolings, recipe.size) == (("cls",), 24)
     hub.status = 503
     assert open_folder(NAME).recipe.size == 24
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_download_goes_on_after_ctrl_c(hub, run, monkeypatch, is_damaged):
+    class Interrupting:
+        def __init__(self, file):
+            self.file = file
+
+        def write(self, chunk):
+            self.file.write(bytes(1000) if is_damaged else chunk[:1000])
+            raise KeyboardInterrupt
+
+    def get(url, file, real=file_download.http_get, **options):
+        real(url, Interrupting(file) if url.endswith(".safetensors") else file, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(file_download, "http_get", get)
+        assert run("pull", NAME).returncode == 130
+    if is_damaged:
+        assert_refused(run("pull", NAME), "damaged")
+    assert "pumice chat" in run("pull", NAME).stdout and hub.starts == [1000]
+    for path in open_folder(NAME).path.glob("*.safetensors"):
+        assert path.read_bytes() == (hub.folder / path.name).read_bytes()
+
+
+def test_addresses_and_near_misses(hub, run):
+    path = open_folder(f"https://huggingface.co/{NAME}/tree/main?library=x").path
+    assert open_folder(f"hf.co/{NAME}").path == path and open_folder(f"hf.co/{NAME}/").name == NAME
+    hub.status = 404
+    for typed in ("someone/tinny", "tiny"):
+        assert_refused(run("generate", typed, "Hi"), f"Did you mean {NAME}?")
+    assert_refused(run("pull", f"hf.co/{NAME}/tree/old"), "main branch")
+    assert_refused(run("run", NAME), f"pumice chat {NAME}")
+
+
+def test_a_gated_or_empty_repository_gets_its_true_cause(hub, run):
+    hub.is_gated = True
+    assert_refused(run("pull", NAME), "is gated")
+    hub.is_gated = False
+    (hub.folder / "config.json").unlink()
+    for command in ("pull", "plan"):
+        assert_refused(run(command, NAME), "has no config.json")
+
+
+def test_an_adapter_by_its_hub_name_and_on_its_own(hub, tiny, tmp_path):
+    hub.folder = save_lora(tmp_path / "adapter")
+    with pytest.raises(ModelError, match="names no base model"):
+        open_folder(hub.folder)
+    edit_json(hub.folder / "adapter_config.json", base_model_name_or_path=str(tiny))
+
+    def logits(name, adapter=None):
+        with load(name, "f16", "cpu", adapter=adapter) as model:
+            return model.logits([5, 6]).tolist()
+
+    expected = logits(tiny, hub.folder)
+    assert logits(NAME) == logits(hub.folder) == expected != logits(tiny)
+    hub.status = 503
+    assert logits(tiny, NAME) == expected
+
+
+def listed(run):
+    return {each["name"]: each for each in json.loads(run("list", "--json").stdout)["models"]}
+
+
+def test_list_and_rm(hub, run, tiny, monkeypatch):
+    assert listed(run) == {}
+    twin = "someone/tiny-copy"  # with the same commit, as a duplicated repository has
+    for name in (NAME, twin, tiny):
+        load(name, device="cpu").close()
+    pack_cache.finish_writes()
+    monkeypatch.setattr("pumice.runtime.memory.available_memory", lambda _: (1 << 20, "machine"))
+    facts = listed(run)[NAME]
+    assert (facts["kind"], facts["stored_as"]) == ("chat", "float32")
+    assert facts["bytes"] == sum(path.stat().st_size for path in hub.folder.iterdir())
+    assert "w8a8 67 MB (too large)" in run("list").stdout
+
+    assert_refused(run("rm", NAME, "someone/tiny-cop"), f"Did you mean {twin}?")
+    assert_refused(run("rm", tiny), "your own")
+    assert len(listed(run)) == 2 and len(pack_cache.stored()) == 3
+    assert run("rm", NAME).returncode == 0
+    assert [*listed(run)] == [twin] and len(pack_cache.stored()) == 2
+    run("cache", "clear", tiny)
+    assert [pack_cache.about(entry)["model"] for entry in pack_cache.stored()] == [twin]
+
+
+def test_rm_of_one_gguf_file_leaves_the_others(gguf_hub, run):
+    run("pull", f"{NAME}:Q8_0", f"https://hf.co/{NAME}/blob/main/tiny.f16.gguf")
+    assert [*listed(run)] == [f"{NAME}:Q8_0", f"{NAME}:f16"]
+    assert_refused(run("rm", f"{NAME}:Q4_0"), "Q8_0, f16")
+    run("rm", f"{NAME}:q8_0")
+    gguf_hub.status = 503
+    assert [*listed(run)] == [f"{NAME}:f16"] and open_folder(f"{NAME}:f16")

@@ -92,10 +92,10 @@ def test_without_the_extra(inputs, tmp_path):
     for package in ("torch", "peft"):
         result = without(package, *words(inputs, tmp_path))
         assert result.returncode == 1 and result.stderr.count("\n") == 1
-        assert package in result.stderr and "pip install '.[torch]'" in result.stderr
+        assert f"pip install {package}" in result.stderr
     code = "import sys, pumice; sys.modules['torch'] = None; pumice.torch"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment())
-    assert b"pip install '.[torch]'" in result.stderr
+    assert b"pip install torch" in result.stderr
 
 
 def test_a_result_is_replaced_only_when_asked(inputs, finished, tmp_path, capsys):

@@ -20,7 +20,7 @@ from pumice.cli.common import replace_closed_streams, run_reporting_errors, use_
 __all__ = ["main"]
 
 # The modules of this package, in the order of `--help`. A module may set `CONTEXT_SETTINGS`.
-_COMMANDS: list[str] = [
+_COMMANDS = [
     "generate",
     "chat",
     "embed",
@@ -29,6 +29,9 @@ _COMMANDS: list[str] = [
     "detect",
     "verify",
     "finetune",
+    "pull",
+    "list",
+    "rm",
     "pack",
     "cache",
     "daemon",
@@ -93,12 +96,12 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     return application
 
 
-def _usage_hint(words: list[str]) -> str:
+def _usage_hint(words: Sequence[str]) -> str:
     """A prompt such as "- a list" is read as options, and the error names only its first letter."""
     parsed = takewhile(lambda word: word != "--", words)
     option_or_number = re.compile(r"-[a-z]?[\d.]*|--[a-z][\w-]*(=.*)?", re.DOTALL)
     strays = [word for word in parsed if word[:1] == "-" and not option_or_number.fullmatch(word)]
-    if words[:1] == ["generate"] and strays:
+    if "generate" in words[:1] and strays:
         return "A prompt that starts with - goes last, after --."
     return ""
 
@@ -107,7 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, by default the process's own, and returns its exit status."""
     replace_closed_streams()
     use_utf8()
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    words = [*(sys.argv[1:] if arguments is None else arguments)]  # `list` is a module here
 
     def run() -> int:
         status = _application(words)(words, prog_name="pumice", standalone_mode=False)

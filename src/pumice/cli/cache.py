@@ -1,14 +1,11 @@
 """`pumice cache`: what the automatic cache of packed weights holds."""
 
-import json
-from contextlib import closing, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pumice.cli.common import JsonOption, print_json
-from pumice.errors import PackError
 
 if TYPE_CHECKING:
     from pumice.llm.pack_cache import Stored
@@ -16,6 +13,9 @@ if TYPE_CHECKING:
 
 def command(
     action: Annotated[str, typer.Argument(metavar="list|clear", help="What to do.")] = "list",
+    name: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Clear only this model's entries.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List or clear the cache of packed weights.
@@ -23,11 +23,17 @@ def command(
     $PUMICE_CACHE_GB bounds its size, and 0 turns it off.
     """
     from pumice.llm import pack_cache
+    from pumice.store.hub import plain_name
 
     if action not in ("list", "clear"):
         raise ValueError(f"cache takes list or clear, not {action!r}")
     folder = pack_cache.cache_folder()
-    entries = pack_cache.shrink(0) if action == "clear" else pack_cache.stored()
+    if action == "list" and name is not None:
+        raise ValueError("cache list takes no model. Leave it out.")
+    if name is not None:
+        entries = pack_cache.forget(plain_name(name))
+    else:
+        entries = pack_cache.shrink(0) if action == "clear" else pack_cache.stored()
     size = sum(entry.nbytes for entry in entries)
     held = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} of {size / 1e6:.0f} MB"
     facts: dict[str, Any] = {"folder": str(folder), "bytes": size}
@@ -48,19 +54,9 @@ def command(
 
 
 def _facts(entry: "Stored") -> dict[str, Any]:
-    """The model is None where the header can't be read."""
-    from pumice.quantize.journal import STATE_FILE
-    from pumice.runtime.packs.container import Reader
-    from pumice.runtime.packs.safetensors import MALFORMED
+    from pumice.llm.pack_cache import about
 
-    facts: dict[str, Any] = {"model": None, "adapter": None, "quant": None}
-    is_calibration = entry.path.is_dir()
-    path = entry.path / STATE_FILE if is_calibration else entry.path
-    with suppress(PackError, *MALFORMED), closing(Reader(path)) as file:
-        source = json.loads(file.about["source"])
-        facts = {"model": source["name"], "adapter": source["adapter"]}
-        facts["quant"] = file.about.get("quant")
-    facts["kind"] = "calibration" if is_calibration else "pack"
+    facts = about(entry) | {"kind": "calibration" if entry.path.is_dir() else "pack"}
     used = datetime.fromtimestamp(entry.used_at).astimezone().isoformat(timespec="seconds")
     return facts | {"bytes": entry.nbytes, "last_used": used, "file": entry.path.name}
 

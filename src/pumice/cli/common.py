@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,6 +42,12 @@ def parse_size(option: str, size: str) -> int:
     if not 1 << 20 <= number <= 1 << 44:
         raise ValueError(f"{option} is a size from 1M to 16T, such as 2G, not {size!r}")
     return number
+
+
+def require_packages(purpose: str, *packages: str) -> None:
+    """The cure names the extra's packages, so that it works however pumice was installed."""
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise PumiceError(f"{purpose} needs {missing[0]}. Run: pip install {' '.join(missing)}")
 
 
 def note(message: str) -> None:

@@ -1,15 +1,13 @@
 """`pumice finetune`: trains a language model on the user's text."""
 
 import shlex
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from pumice.cli import models
-from pumice.cli.common import DeviceOption, JsonOption, note, print_json
-from pumice.errors import PumiceError
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json, require_packages
 
 
 def _count(flag: str, meaning: str, least: int = 1, most: int = 1 << 30) -> Any:
@@ -67,11 +65,7 @@ def command(
     Each row has "text", "messages", or "prompt" and "completion", or is in Alpaca's or ShareGPT's
     form. The same command resumes a run that was stopped.
     """
-    for package in ("torch", "transformers", "peft", "accelerate"):
-        if find_spec(package) is None:
-            raise PumiceError(
-                f"Fine-tuning needs {package}. In pumice's clone, run: pip install '.[torch]'"
-            )
+    require_packages("Fine-tuning", "torch", "transformers", "peft", "accelerate", "pyarrow")
     from pumice.torch.finetune.job import Job, finetune
     from pumice.torch.finetune.recipe import Recipe
 

@@ -44,7 +44,8 @@ ShareOption = Annotated[
     ),
 ]
 AdapterOption = Annotated[
-    str | None, typer.Option("--adapter", metavar="DIR", help="A PEFT LoRA adapter to merge in.")
+    str | None,
+    typer.Option("--adapter", metavar="DIR", help="A LoRA adapter's folder or Hub name."),
 ]
 SystemOption = Annotated[
     str | None, typer.Option("--system", metavar="TEXT", help="The system prompt.")
@@ -60,7 +61,7 @@ MaxNewTokensOption = Annotated[
     ),
 ]
 TemperatureOption = Annotated[
-    float | None, typer.Option("--temperature", help="0 is greedy. Default: the model's.")
+    float | None, typer.Option("--temperature", "--temp", help="0 is greedy. Default: the model's.")
 ]
 TopKOption = Annotated[
     int | None, typer.Option("--top-k", help="Sample among this many tokens; 0 for all.")

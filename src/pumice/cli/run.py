@@ -110,9 +110,8 @@ def _run(words: list[str], backend: "Backend", recorder: "Recorder | None", warn
         try:
             status = process.run(words, server.environment(os.environ))
         except OSError as error:
-            report_error(
-                ValueError(f"can't run {words[0]}: {error.strerror}. Check its path and mode")
-            )
+            cure = f"Check its path and mode. To talk with a model, run: pumice chat {words[0]}"
+            report_error(ValueError(f"can't run {words[0]}: {error.strerror}. {cure}"))
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
     try:
         if recorder:

@@ -19,13 +19,21 @@ from pumice.models import Config, gguf_dialect, read_config
 from pumice.nn.decoder import EMBEDDING, HEAD, DecoderConfig
 from pumice.nn.encoder import EncoderConfig
 from pumice.quantize.choice import NARROW
-from pumice.store.adapter import open_adapter
+from pumice.store.adapter import CONFIG_FILE, open_adapter
 from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
 from pumice.store.gguf.checkpoint import GgufCheckpoint
 from pumice.store.gguf.finding import find_gguf
 from pumice.store.gguf.header import read_header
 from pumice.store.gguf.settings import small_files
-from pumice.store.hub import find_config_folder, find_file, find_folder, find_pack
+from pumice.store.hub import (
+    find_adapter,
+    find_config_folder,
+    find_file,
+    find_folder,
+    find_pack,
+    is_lone_adapter,
+    plain_name,
+)
 from pumice.store.overlay import overlaid, with_vocabulary
 from pumice.store.quantized.checkpoint import open_checkpoint
 from pumice.store.settings import Settings
@@ -93,7 +101,11 @@ def open_folder(
 ) -> Folder:
     """Without `wait`, the tokenizer may still be loading, and raises its errors when it is used."""
     checkpoint: Checkpoint | Pack
-    recipe = None
+    recipe, name_or_folder = None, plain_name(name_or_folder)
+    if adapter is not None:
+        adapter = plain_name(adapter)
+    elif is_lone_adapter(name_or_folder):
+        return _on_its_base(name_or_folder, wait)
     if path := find_pack(name_or_folder):
         if adapter is not None:
             raise ModelError(
@@ -145,7 +157,7 @@ def read_outline(
     name: str, quant: str | None, share_8bit: float | None = None
 ) -> tuple[DecoderConfig, str, dict[str, str]]:
     """A model's config, precision and matrices' formats, for which its weights needn't be here."""
-    if path := find_pack(name):
+    if path := find_pack(name := plain_name(name)):
         pack = Pack(path)
         pack.refuse_calibration(share_8bit is not None)
         pack.require((config := _decoder(name, read_config(pack.files))).tensors)
@@ -154,6 +166,29 @@ def read_outline(
     files = _read_gguf(path, text=False)[0] if path else find_config_folder(name)
     config, quant = _decoder(name, read_config(files)), _quant(None, quant)
     return config, quant, expected_formats(config.tensors, quant, share_8bit)
+
+
+def summary_of(path: Path) -> tuple[str, str | None, Config | None]:
+    """A download's task or "adapter", its weights' type and its config, read quickly."""
+    if is_lone_adapter(path):
+        return "adapter", None, None
+    files, checkpoint = _read_folder(path) if path.is_dir() else _read_gguf(path, text=False)
+    config = _config(files, path)
+    stored_as = checkpoint.stored_as or checkpoint.dtype(next(iter(config.tensors.matrices))).name
+    if isinstance(config, EncoderConfig):
+        return "rerank" if config.labels else "embed", stored_as, config
+    return "generate" if config.has_head else "embed", stored_as, config
+
+
+def _on_its_base(adapter: str | os.PathLike[str], wait: bool) -> Folder:
+    settings = Settings.read(Path(os.path.expanduser(find_adapter(adapter))) / CONFIG_FILE)
+    cure = "Name the base model, and give this as its adapter (--adapter)."
+    if not (base := settings.word("base_model_name_or_path", "")):
+        raise ModelError(f"{adapter} is a PEFT adapter that names no base model. {cure}")
+    try:
+        return open_folder(base, adapter, wait=wait)
+    except ModelError as error:
+        raise ModelError(f"{adapter} is an adapter for {base:.200}. {error} {cure}") from error
 
 
 def _decoder(name: str, config: Config) -> DecoderConfig:
@@ -172,6 +207,12 @@ def _config(files: Bundled, path: Path) -> Config:
     config = read_config(files)
     if isinstance(config, DecoderConfig) and path.is_dir() and pools(path):
         return replace(config, has_head=False, tied_head=False)
+    settings = Settings.read(files / "config.json")
+    for name in settings.items("architectures", str) if isinstance(config, DecoderConfig) else ():
+        if name.endswith(("Classification", "QuestionAnswering")):
+            raise settings.refusal(
+                f"{name:.60} gives scores and no text. Run it with pumice.torch.offload."
+            )
     return config
 
 
@@ -219,7 +260,9 @@ def _adapted(
     files: Bundled, checkpoint: Checkpoint, adapter: str | os.PathLike[str]
 ) -> tuple[Bundled, Checkpoint]:
     config = read_config(files)
-    adapted = open_adapter(checkpoint, adapter, config.tensors.shapes, config.tied_head)
+    adapted = open_adapter(
+        checkpoint, find_adapter(adapter), config.tensors.shapes, config.tied_head
+    )
     files = overlaid(files, read_small_files(adapted.adapter.folder, checkpoint.sources))
     if (vocabulary := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
         files = with_vocabulary(files, vocabulary)

@@ -1,5 +1,7 @@
 """Refuses a model that can't fit in memory, before the kernel has to kill something."""
 
+import math
+
 import numpy as np
 
 from pumice.driver.linux import LinuxSystem
@@ -9,6 +11,7 @@ from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import expected_formats, matrix_forms
 from pumice.llm.packs.pack import Pack
+from pumice.models import Config
 from pumice.nn.decoder import HEAD
 from pumice.nn.loader import Loader
 from pumice.quantize.choice import NARROW, WIDE, layer_weights, probe_tokens, sampling_share
@@ -26,6 +29,14 @@ _CACHE_BYTES = 1 << 30  # a quarter of the one window of addresses that must hol
 
 def needed_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:
     return weight_memory(folder, quant, copies, share) + _MARGIN_BYTES
+
+
+def estimated_memory(config: Config, quant: str) -> int:
+    """From the config alone, which doesn't say the embedding's type. Most have two bytes."""
+    tensors = config.tensors
+    forms = matrix_forms(tensors, expected_formats(tensors, quant), lambda _: np.dtype(np.float32))
+    rows = sum(math.prod(tensors.shapes[name]) for name in tensors.tables)
+    return packed_bytes(forms) + rows * (2 - (quant == NARROW and config.tied_head)) + _MARGIN_BYTES
 
 
 def weight_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:

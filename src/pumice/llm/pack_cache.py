@@ -26,11 +26,13 @@ from pumice.llm.calibration import Calibration
 from pumice.llm.folder import Folder
 from pumice.llm.packs.matrices import Matrices, fault_of
 from pumice.quantize.choice import NARROW, layer_weights
-from pumice.quantize.journal import SPARE_DISK_BYTES, Journal
+from pumice.quantize.journal import SPARE_DISK_BYTES, STATE_FILE, Journal
 from pumice.runtime.packs.balanced import Matrix
-from pumice.runtime.packs.container import FORMAT_VERSION
+from pumice.runtime.packs.container import FORMAT_VERSION, Reader
+from pumice.runtime.packs.safetensors import MALFORMED
 from pumice.runtime.packs.weights import WeightReader, WeightWriter
 from pumice.store.checkpoint import Checkpoint
+from pumice.store.hub import HUB_NAME
 from pumice.version import VERSION
 
 VARIABLE = "PUMICE_CACHE_GB"
@@ -82,12 +84,38 @@ def shrink(limit: int) -> list[Stored]:
     for entry in stored():
         total += entry.nbytes
         if total > limit or not limit:
-            if entry.path.is_dir():
-                shutil.rmtree(entry.path, ignore_errors=True)
-            else:
-                entry.path.unlink(missing_ok=True)
-            deleted.append(entry)
+            deleted.append(_delete(entry))
     return deleted
+
+
+def about(entry: Stored) -> dict[str, str | None]:
+    """Its model, adapter and precision. They are None where the header can't be read."""
+    path = entry.path / STATE_FILE if entry.path.is_dir() else entry.path
+    with suppress(PackError, *MALFORMED), closing(Reader(path)) as file:
+        source, quant = json.loads(file.about["source"]), file.about.get("quant")
+        return {"model": source["name"], "adapter": source["adapter"], "quant": quant}
+    return dict.fromkeys(("model", "adapter", "quant"))
+
+
+def forget(name: str) -> list[Stored]:
+    """Deletes the entries of one model or adapter, or of a repository's GGUF files."""
+    path = os.path.abspath(os.path.expanduser(name))
+
+    def is_its(entry: Stored) -> bool:
+        model, adapter = (about(entry)[key] or "" for key in ("model", "adapter"))
+        if HUB_NAME.fullmatch(repository := model.partition(":")[0]):
+            return name.lower() in (model.lower(), repository.lower()) or adapter in (name, path)
+        return path == model or adapter in (name, path)
+
+    return [_delete(entry) for entry in stored() if is_its(entry)]
+
+
+def _delete(entry: Stored) -> Stored:
+    if entry.path.is_dir():
+        shutil.rmtree(entry.path, ignore_errors=True)
+    else:
+        entry.path.unlink(missing_ok=True)
+    return entry
 
 
 def finish_writes() -> None:

@@ -7,19 +7,84 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from pumice.errors import ModelError
 from pumice.runtime.packs.container import is_pack
+from pumice.store.adapter import CONFIG_FILE, WEIGHTS_FILE
 from pumice.store.checkpoint import (
+    INDEX_FILE,
+    SINGLE_FILE,
     read_index,
     refusal_of_other_formats,
     weight_files,
 )
+from pumice.store.download import downloaded_like, fetch, fetch_those_present, list_files
 from pumice.store.small import MODULES_FILE, SMALL_FILES, check_is_not_a_stand_in
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_TIMEOUT_SECONDS = 10
+_HUB_ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:hf\.co|huggingface\.co)/([^?#]*).*", re.I)
+_PLACE_IN_REPOSITORY = re.compile(
+    r"([^/]+/[^/]+)(?:/(?:tree|blob|resolve)/main(?:/(.+\.gguf))?)?/?"
+)
 _ALWAYS_FETCHED = (*SMALL_FILES, MODULES_FILE)
+_Name = TypeVar("_Name", bound=str | os.PathLike[str])
+
+
+def plain_name(name: _Name) -> _Name | str:
+    """The Hub name in an address from a browser or from Ollama. Any other name stays as it is."""
+    if not isinstance(name, str) or os.path.exists(name):
+        return name
+    if not (address := _HUB_ADDRESS.fullmatch(name)):
+        return name
+    if not (place := _PLACE_IN_REPOSITORY.fullmatch(address[1])):
+        raise ModelError(
+            f"{name} is not the page of a model, or of a GGUF file on its main branch. "
+            "Give OWNER/MODEL, or download that revision with `hf download` and give its folder."
+        )
+    return f"{place[1]}:{place[2]}" if place[2] else place[1].removesuffix(":latest")
+
+
+def find_adapter(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """Its folder, which is downloaded if the name is a Hub name."""
+    if not _is_remote(name):
+        return name
+    if cached := cached_adapter(name := os.fspath(name)):
+        return cached
+    if missing := {CONFIG_FILE, WEIGHTS_FILE} - list_files(name):
+        raise ModelError(f"{name} has no {min(missing)}. Give a PEFT adapter in safetensors.")
+    folder = fetch(name, CONFIG_FILE, None).parent
+    fetch_those_present(name, list(SMALL_FILES), folder.name)
+    return fetch(name, WEIGHTS_FILE, folder.name).parent
+
+
+def is_lone_adapter(name: str | os.PathLike[str]) -> bool:
+    """Whether a name that was given for a model has only an adapter."""
+    if not _is_remote(name):
+        folder = Path(os.path.expanduser(name))
+        return (folder / CONFIG_FILE).is_file() and not _has_weights(folder)
+    if cached_model(name := os.fspath(name)):
+        return False
+    if cached_adapter(name):
+        return True
+    files = list_files(name)
+    return CONFIG_FILE in files and files.isdisjoint([SINGLE_FILE, INDEX_FILE])
+
+
+def cached_model(name: str) -> Path | None:
+    folder = _cached_snapshot(name)
+    return folder if folder and _has_weights(folder) else None
+
+
+def cached_adapter(name: str) -> Path | None:
+    folder = _cached_snapshot(name, CONFIG_FILE)
+    is_whole = folder and (folder / WEIGHTS_FILE).is_file() and _has_small_files(name, folder)
+    return folder if is_whole else None
+
+
+def _is_remote(name: str | os.PathLike[str]) -> bool:
+    is_name = isinstance(name, str) and HUB_NAME.fullmatch(name) and not os.path.exists(name)
+    return bool(is_name) and not os.fspath(name).lower().endswith(".gguf")
 
 
 def find_pack(name: str | os.PathLike[str]) -> Path | None:
@@ -55,6 +120,7 @@ def find_folder(
     if not isinstance(name_or_folder, str) or not HUB_NAME.fullmatch(name):
         raise ModelError(
             f"There is no folder or pack '{name}'. Give one, or a Hub name as OWNER/MODEL."
+            + downloaded_like(name)
         )
     return _from_hub(name, check)
 
@@ -66,8 +132,11 @@ def find_config_folder(name: str) -> Path:
         return path.parent
     if path.exists() or path.suffix.lower() == ".gguf" or not HUB_NAME.fullmatch(name):
         return find_folder(name)
-    cached = _cached_snapshot(name)
-    return cached or fetch(name, "config.json", None).parent
+    if cached := _cached_snapshot(name):
+        return cached
+    if "config.json" not in (files := list_files(name)):
+        raise refusal_of_other_formats(name, files)
+    return fetch(name, "config.json", None).parent
 
 
 def find_file(name_or_folder: str | os.PathLike[str], folder: Path, file: str) -> Path:
@@ -85,12 +154,12 @@ def find_file(name_or_folder: str | os.PathLike[str], folder: Path, file: str) -
     return fetch(name, file, revision=folder.name) if exists else folder / file
 
 
-def _cached_snapshot(name: str) -> Path | None:
+def _cached_snapshot(name: str, config_file: str = "config.json") -> Path | None:
     """The cache's folder for the main branch, if it has the config."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(name, config_file)
     except (OSError, ValueError):  # the download then says what is wrong with the name or the disk
         return None
     return Path(config).parent if isinstance(config, str) else None
@@ -107,17 +176,6 @@ def _from_hub(name: str, check: Callable[[Path], object] | None) -> Path:
             return cached
         raise
     return _download(name, files, check)
-
-
-def list_files(name: str) -> set[str]:
-    from huggingface_hub import HfApi
-
-    # The Hub client's errors share no base: they come from whichever HTTP library it uses.
-    try:
-        listing = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
-    except Exception as error:
-        raise _download_failure(name, error) from error
-    return {file.rfilename for file in listing.siblings or ()}
 
 
 def _shards(file: Path) -> list[str]:
@@ -145,8 +203,6 @@ def _has_small_files(name: str, snapshot: Path) -> bool:
 
 
 def _download(name: str, files: set[str], check: Callable[[Path], object] | None) -> Path:
-    from huggingface_hub import snapshot_download
-
     if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
         raise refusal_of_other_formats(name, files)
     folder = fetch(name, "config.json", revision=None).parent
@@ -155,33 +211,7 @@ def _download(name: str, files: set[str], check: Callable[[Path], object] | None
     weights = next((file for file in weight_files(folder / "config.json") if file in files), None)
     if weights is None:
         raise refusal_of_other_formats(name, files)
-    try:  # this call also stores the repository's listing
-        snapshot_download(name, revision=folder.name, allow_patterns=list(_ALWAYS_FETCHED))
-    except Exception as error:
-        raise _download_failure(name, error) from error
+    fetch_those_present(name, list(_ALWAYS_FETCHED), folder.name)
     for shard in _shards(fetch(name, weights, revision=folder.name)):
         fetch(name, shard, revision=folder.name)
     return folder
-
-
-def fetch(name: str, file: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except Exception as error:
-        raise _download_failure(f"{name}/{file}", error) from error
-
-
-def _download_failure(what: str, error: Exception) -> ModelError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        return ModelError(
-            f"'{what}' is not on this machine, and the Hub doesn't give it (HTTP {status}). "
-            "Check the name. For a gated or private model, get access and run 'hf auth login'."
-        )
-    reason = str(error).partition("\n")[0] or type(error).__name__
-    return ModelError(
-        f"'{what}' is not wholly on this machine and can't be downloaded ({reason}). "
-        "Check the connection and the disk, or give the path of a model's folder."
-    )

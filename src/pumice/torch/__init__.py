@@ -3,9 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "pumice.torch needs PyTorch. In pumice's clone, run: pip install '.[torch]'", name="torch"
-    )
+    raise ModuleNotFoundError("pumice.torch needs PyTorch. Run: pip install torch", name="torch")
 
 from pumice.torch.install import offload, restore
 from pumice.torch.summary import Report, report

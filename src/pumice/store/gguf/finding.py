@@ -6,8 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pumice.errors import ModelError
+from pumice.store.download import fetch, list_files
 from pumice.store.gguf.header import MAGIC, PART, part_names
-from pumice.store.hub import HUB_NAME, fetch, list_files
+from pumice.store.hub import HUB_NAME
 from pumice.store.small import is_present
 
 # A repository keeps these beside its models: image encoders, calibration data and draft heads.
@@ -39,14 +40,14 @@ def _cached(repository: str, quant: str) -> Path | None:
     commits = [commit for each in mine for commit in each.revisions]
     for commit in sorted(commits, key=lambda c: ("main" not in c.refs, -c.last_modified)):
         files = {str(file.file_path.relative_to(commit.snapshot_path)) for file in commit.files}
-        if len(chosen := _matching(files, quant)) == 1 and files >= set(part_names(chosen[0])):
+        if len(chosen := matching(files, quant)) == 1 and files >= set(part_names(chosen[0])):
             return commit.snapshot_path / chosen[0]
     return None
 
 
 def _download(repository: str, quant: str) -> Path:
     files = list_files(repository)
-    if len(chosen := _matching(files, quant)) > 1:
+    if len(chosen := matching(files, quant)) > 1:
         raise ModelError(
             f"{repository} has several files for {quant}: {', '.join(chosen[:20])}. "
             "Put one of these names after the colon."
@@ -60,13 +61,23 @@ def _download(repository: str, quant: str) -> Path:
     return paths[0]
 
 
+def short_names(files: Collection[str]) -> list[str]:
+    """For each model among a repository's files, what finds it after the colon."""
+
+    def short(file: str) -> str:
+        quants = (found[1] for found in _QUANT.finditer(file))
+        return next((quant for quant in quants if matching(files, quant) == [file]), file)
+
+    return list(map(short, _models(files)))
+
+
 def _models(files: Collection[str]) -> list[str]:
     """The files that hold a model, or the first part of one."""
     models = (f for f in sorted(files) if f.lower().endswith(".gguf") and not _NO_MODEL.search(f))
     return [file for file in models if not (part := PART.fullmatch(file)) or int(part[2]) == 1]
 
 
-def _matching(files: Collection[str], quant: str) -> list[str]:
+def matching(files: Collection[str], quant: str) -> list[str]:
     """`quant` is a file's name, or a whole word of it: F16 doesn't find BF16, nor Q6_K Q6_K_L."""
     if quant in files:
         return part_names(quant)[:1]

@@ -11,7 +11,7 @@ import torch
 
 from pumice.host import threads
 from pumice.runtime.opening import open_device
-from pumice.store.hub import find_folder
+from pumice.store.hub import find_folder, plain_name
 from pumice.store.small import read_json
 from pumice.torch.finetune import output as files
 from pumice.torch.finetune import ownership
@@ -87,7 +87,7 @@ def _prepare(job: Job, team: Team) -> tuple[Base, Recipe, Examples, dict[str, An
     if job.output.resolve().is_relative_to(job.data.resolve()):
         raise ValueError(f"{job.output} is inside the data. Choose another folder for the output.")
     data = read_data(job.data, job.columns)
-    folder = find_folder(job.model)
+    folder = find_folder(plain_name(job.model))
     if folder.resolve() == job.output.resolve():
         raise ValueError(f"{job.output} is the model's own folder. Choose another for the output.")
     base = Base(folder)
