@@ -38,6 +38,7 @@ _COMMANDS = [
     "status",
     "doctor",
     "selftest",
+    "report",
     "plan",
     "bench",
     "replay",
