@@ -65,7 +65,7 @@ class ProgressBar:
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._bar.add_task(self._label, total=total, left=left)
+            self._bar.add_task(self._label, total=total, completed=done, left=left)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=done, left=left)
 

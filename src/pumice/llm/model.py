@@ -33,6 +33,7 @@ from pumice.llm.text.markers import END_THINK, THINK
 from pumice.llm.text.messages import Message
 from pumice.llm.text.stream import AfterThinking, TextStream, check_stops
 from pumice.nn.decoder import Decoder
+from pumice.quantize.choice import NARROW
 from pumice.runtime.device import Device
 from pumice.runtime.opening import open_device
 
@@ -70,7 +71,7 @@ def load(
     check_quant(quant)
     if cache_bytes is not None:
         check_count("cache_bytes", cache_bytes)
-    stage = None if progress is None else lambda title: nullcontext(progress)
+    stage = (lambda title: nullcontext(progress)) if progress and quant == NARROW else None
     chosen = Calibration.read(quant, calibration, share_8bit, stage)
     with ExitStack() as resources:
         if not isinstance(device, Device):

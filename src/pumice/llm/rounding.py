@@ -47,7 +47,8 @@ def round_model(
     tensors = folder.config.tensors
     if quant not in (WIDE, NARROW):
         return _plain(folder, checkpoint, expected_formats(tensors, quant), {})
-    scales = measure_scales(folder.config, checkpoint, tokens.balancing_ids(folder))
+    with calibration.stage("Balancing") as progress:
+        scales = measure_scales(folder.config, checkpoint, tokens.balancing_ids(folder), progress)
     if quant == WIDE:
         return _plain(folder, checkpoint, expected_formats(tensors, quant), scales)
 

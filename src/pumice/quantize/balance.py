@@ -5,7 +5,7 @@ floats that of LLM.int8() (Dettmers et al., 2022). The large channels of a model
 any text, so one short pass finds them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,21 +25,26 @@ _LARGEST_RATIO = 4096
 
 
 def measure_scales(
-    config: DecoderConfig | EncoderConfig, checkpoint: Checkpoint, ids: Sequence[int]
+    config: DecoderConfig | EncoderConfig,
+    checkpoint: Checkpoint,
+    ids: Sequence[int],
+    progress: Callable[[int, int], None],
 ) -> dict[str, Array]:
     """The input scales for 8-bit weights, by the name of each matrix."""
     walk, found = Walk(config, checkpoint, len(ids)), {}
     stream = walk.start(ids)
     for index, cut in enumerate(walk.cuts):
+        progress(index, len(walk.cuts))
         x = stream[0]
         if not np.isfinite(x).all():  # packing or running will name the damage
             break
         scales = scales_for(_rms(x), _outliers(x), power=0.5, least_ratio=1)
         found |= dict.fromkeys(cut.weights.names, scales)
         if cut is not walk.cuts[-1]:
-            with np.errstate(all="ignore"):
-                parts = [x @ block.astype(np.float32).T for block in cut.weights.blocks()]
-            stream = walk.advanced(index, stream, np.hstack(parts))
+            with np.errstate(all="ignore"):  # BLAS is faster with the few tokens as columns
+                parts = [block.astype(np.float32) @ x.T for block in cut.weights.blocks()]
+            stream = walk.advanced(index, stream, np.vstack(parts).T.copy())
+    progress(len(walk.cuts), len(walk.cuts))
     return found
 
 
