@@ -38,8 +38,8 @@ class ImageRates(NamedTuple):
     """benchmarks/fit_convolution.py gives all but `task_us`, which a profiler's own time hides."""
 
     task_us: float = 6.3
-    input_rate: float = 9100.0
-    efficiency: float = 0.93
+    input_rate: float = 9720.0
+    efficiency: float = 0.935
     outputs_per_cycle: float = 8.0
 
 
