@@ -19,8 +19,8 @@ _OPENING = """\
 
 pumice has not run on a board. By default its compiler emits only the families of programs that
 another public project reports from silicon under the same kernel driver. A family without such a
-report is opt-in: it is used once [`pumice selftest`](selftest.md) has passed it on your board.
-`Compiled.explain` names the families behind each node of your own function.
+report is opt-in: it is used once [`pumice selftest`](board.md#the-self-test) has passed it on
+your board. `Compiled.explain` names the families behind each node of your own function.
 
 ## Families
 
