@@ -1,9 +1,13 @@
 /* Reads a product back from the NPU's pieces: sums its K slices, then scales it and adds to it.
  *
+ * With `waits` it does nothing, and the next product's `stage` reads the sums by these arguments.
+ *
  * With `totals`, each row was staged as two halves, and the pieces are int16 cubes with two rows
  * for it. Its sum is 16 * high + low + 8 * total. `totals[i]` has the sum of the weights in each
  * column of piece i.
  */
+#include "kernels/gather.h"
+
 #include "kernels/encode.h"
 #include "kernels/moves.h"
 
@@ -16,17 +20,17 @@ enum {
 
 static int gather_all(const void *arguments);
 
-PM_KERNEL(gather, const pm_piece *pieces; int64_t piece_count; int64_t in_type; int64_t rows;
-          int64_t first; int64_t width; const float *row_scales; const float *column_scales;
-          const float *bias; const void *addend; int64_t addend_stride; void *out; int64_t out_type;
-          int64_t out_stride; const int16_t *const *totals;) {
+PM_KERNEL(gather, int64_t waits; const pm_piece *pieces; int64_t piece_count; int64_t in_type;
+          int64_t rows; int64_t first; int64_t width; const float *row_scales;
+          const float *column_scales; const float *bias; const void *addend; int64_t addend_stride;
+          void *out; int64_t out_type; int64_t out_stride; const int16_t *const *totals;) {
     if (a->totals && (a->in_type != PM_INT16 || size_of(a->out_type) != 4)) return -EINVAL;
     const bool scaled = a->row_scales || a->column_scales || a->bias;
     const bool as_integers = a->out_type == PM_INT32 && !is_float(a->in_type) && !scaled;
     const bool as_they_are = a->out_type == a->in_type && !scaled && !a->addend;
     if (a->in_type == PM_INT4 || !(a->out_type == PM_FLOAT32 || as_integers || as_they_are))
         return -EINVAL;
-    return a->rows > 0 && a->width > 0 ? gather_all(a) : 0;
+    return a->rows > 0 && a->width > 0 && !a->waits ? gather_all(a) : 0;
 }
 
 typedef struct {
@@ -182,33 +186,54 @@ static void find_pieces(const gather_args *a, span *s) {
     s->columns = least(s->columns, end - s->column);
 }
 
+/* Gathers the span's rows, from its column to `last`. */
+static void gather_span(const plan *p, span s, int64_t last) {
+    _Alignas(CACHE_LINE) char sums[BLOCK_BYTES];
+    for (; s.column < last; s.column += s.columns) {
+        s.columns = least(last - s.column, p->block_columns);
+        find_pieces(p->a, &s);
+        const char *start = sum_pieces(p, &s, sums);
+        for (int64_t i = 0; i < s.rows; i++) finish_row(p->a, s.row + i, &s, start + i * p->pitch);
+    }
+}
+
 static int gather_blocks(const void *context, int64_t first, int64_t end) {
     const plan *p = context;
     const gather_args *a = p->a;
     const int64_t across = divide_up(a->width, p->block_columns);
-    _Alignas(CACHE_LINE) char sums[BLOCK_BYTES];
     for (int64_t index = first; index < end; index++) {
         span s = {.row = index / across * p->block_rows,
                   .column = a->first + index % across * p->block_columns};
         s.rows = least(p->block_rows, a->rows - s.row);
-        const int64_t last = least(s.column + p->block_columns, a->first + a->width);
-        for (; s.column < last; s.column += s.columns) {
-            s.columns = last - s.column;
-            find_pieces(a, &s);
-            const char *start = sum_pieces(p, &s, sums);
-            for (int64_t i = 0; i < s.rows; i++) finish_row(a, s.row + i, &s, start + i * p->pitch);
-        }
+        gather_span(p, s, least(s.column + p->block_columns, a->first + a->width));
     }
     return 0;
+}
+
+static plan plan_for(const gather_args *a, int64_t block_rows) {
+    const int64_t columns = least(BLOCK_SUMS / block_rows / 64 * 64, round_up(a->width, 64));
+    return (plan){a, block_rows, columns, 4 * columns + CACHE_LINE};
+}
+
+void gather_block(const pm_sums *sums, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                  void *out, int64_t pitch) {
+    for (; sums->gather; sums++) {
+        gather_args a = *(const gather_args *)sums->gather;
+        const int64_t first = most(row - sums->row, 0), end = least(row + rows - sums->row, a.rows);
+        if (first >= end) continue;
+        a.out = (void *)((intptr_t)out + (sums->row - row) * pitch - 4 * column);
+        a.out_stride = pitch;
+        const plan p = plan_for(&a, end - first);
+        gather_span(&p, (span){.row = first, .rows = end - first, .column = column},
+                    column + columns);
+    }
 }
 
 static int gather_all(const void *arguments) {
     const gather_args *a = arguments;
     /* Row-major pieces read best in long rows, cubes and panels in many rows. */
     const int64_t period = a->piece_count ? a->pieces->atoms.period : 1;
-    plan p = {.a = a, .block_rows = least(a->rows, least(most(period, 4), BLOCK_ROWS))};
-    p.block_columns = least(BLOCK_SUMS / p.block_rows / 64 * 64, round_up(a->width, 64));
-    p.pitch = 4 * p.block_columns + CACHE_LINE;
+    const plan p = plan_for(a, least(a->rows, least(most(period, 4), BLOCK_ROWS)));
     const int64_t blocks = divide_up(a->rows, p.block_rows) * divide_up(a->width, p.block_columns);
     return share(blocks, 1, 8 * p.block_rows * p.block_columns, gather_blocks, &p);
 }

@@ -3,22 +3,30 @@
  * Rows are encoded one by one into a dense block, which then goes to each piece in whole lines.
  * If they are given, `marks` gets a byte for each scaled row, and `peak` follows copied floats.
  *
+ * With `sums`, x is the last product's result from `sums_row` on, and is gathered a block at a
+ * time. If it is `gated`, x is never written: its rows are the sums from `up_column` on, gated by
+ * those from `gate_column` on.
+ *
  * With `halves`, an int8 row becomes two int4 rows of the pieces: q >> 4, and then (q & 15) - 8.
  */
 #include "kernels/encode.h"
+#include "kernels/gather.h"
 #include "kernels/moves.h"
 #include "kernels/rowwise.h"
 
-enum { BLOCK_ROWS = 16 };
+/* A block of gated rows stays in a Cortex-A76's second-level cache, and a strip in its first. */
+enum { BLOCK_ROWS = 16, GATED_BYTES = 400 << 10, STRIP = 256 };
 
 static int stage_all(const void *arguments);
 
 PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t column_stride;
           int64_t rows; int64_t width; const float *norm_weight; double eps; const float *gate;
           int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
-          const pm_piece *pieces; int64_t piece_count; uint8_t *marks; float *peak;
-          int64_t rotation; const float *input_scales; int64_t halves;) {
+          const pm_sums *sums; int64_t sums_row; int64_t gated; int64_t gate_column;
+          int64_t up_column; const pm_piece *pieces; int64_t piece_count; uint8_t *marks;
+          float *peak; int64_t rotation; const float *input_scales; int64_t halves;) {
     if (a->input_scales && a->mode != QUANTIZE) return -EINVAL;
+    if (a->sums && (a->gate || a->x_type != PM_FLOAT32 || a->column_stride != 4)) return -EINVAL;
     if (a->halves && a->out_type != PM_INT8) return -EINVAL;
     if (a->rotation && (a->rotation != ROTATION || a->mode != QUANTIZE)) return -EINVAL;
     if (!can_encode(a->mode, a->x_type, a->out_type)) return -EINVAL;
@@ -80,8 +88,7 @@ static int64_t encode_row(const plan *p, int64_t row, const void *x, const float
         type = PM_FLOAT32;
     }
 
-    const int64_t skipped = p->first - p->read_first,
-                  ready = encoded_count(a->mode, p->read_count);
+    const int64_t skipped = p->first - p->read_first, ready = encoded_count(a->mode, p->read_count);
     const int64_t count = most(0, least(p->count, ready - skipped));
     if (a->mode == COPY) {
         cast(row_at(x, skipped, size_of(type)), type, count, a->out_type, out);
@@ -123,13 +130,37 @@ static void write_pieces(const plan *p, int64_t row, int64_t rows, char *encoded
     }
 }
 
+/* Gathers some rows of x, and returns where their column read_first lies. */
+static strided take_sums(const plan *p, int64_t row, int64_t rows, char *spare) {
+    const stage_args *a = p->a;
+    if (!a->gated) {
+        gather_block(a->sums, a->sums_row + row, rows, 0, a->width,
+                     row_at(a->x, row, a->row_stride), a->row_stride);
+        return offset_by(p->x, row, p->read_first);
+    }
+    _Alignas(CACHE_LINE) float gates[BLOCK_ROWS][STRIP + CACHE_LINE / 4];
+    for (int64_t done = 0; done < p->read_count; done += STRIP) {
+        const int64_t count = least(STRIP, p->read_count - done), column = p->read_first + done;
+        gather_block(a->sums, a->sums_row + row, rows, a->gate_column + column, count, gates,
+                     sizeof *gates);
+        gather_block(a->sums, a->sums_row + row, rows, a->up_column + column, count,
+                     spare + 4 * done, p->read_pitch);
+        for (int64_t i = 0; i < rows; i++) {
+            float *values = row_at(spare + 4 * done, i, p->read_pitch);
+            gate_row(gates[i], values, count, values);
+        }
+    }
+    return (strided){spare, PM_FLOAT32, p->read_pitch, 4};
+}
+
 static int stage_rows(const void *context, int64_t first, int64_t end) {
     const plan *p = context;
     const stage_args *a = p->a;
     const int64_t float_bytes = round_up(p->read_count, ROTATION) * sizeof(float);
     const int64_t block_bytes = p->block_rows * p->encoded_pitch;
     const int64_t encoded_bytes = (a->halves ? 2 : 1) * block_bytes;
-    const int64_t copy_bytes = has_dense_rows(p->x) ? 0 : p->block_rows * p->read_pitch;
+    const int64_t copy_bytes =
+        has_dense_rows(p->x) && !a->gated ? 0 : p->block_rows * p->read_pitch;
     float *floats = pm_scratch(float_bytes + encoded_bytes + (a->gate ? 2 : 1) * copy_bytes);
     if (!floats) return -ENOMEM;
     char *encoded = (char *)floats + float_bytes, *copies = encoded + encoded_bytes;
@@ -137,8 +168,9 @@ static int stage_rows(const void *context, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row += p->block_rows) {
         const int64_t rows = least(p->block_rows, end - row),
                       live = most(0, least(rows, a->rows - row));
-        const strided x = with_dense_rows(offset_by(p->x, row, p->read_first), live, p->read_count,
-                                          copies, p->read_pitch);
+        const strided x = a->sums ? take_sums(p, row, live, copies)
+                                  : with_dense_rows(offset_by(p->x, row, p->read_first), live,
+                                                    p->read_count, copies, p->read_pitch);
         strided gate = x;
         if (a->gate)
             gate = with_dense_rows(offset_by(p->gate, row, p->read_first), live, p->read_count,
@@ -186,10 +218,12 @@ static int stage_all(const void *arguments) {
     const bool dense = has_dense_rows(p.x);
     p.block_rows = least(rows, dense ? BLOCK_ROWS : CACHE_LINE / size);
     p.read_pitch = pitch_for(p.read_count * size);
+    if (a->gated && p.block_rows * p.read_pitch > GATED_BYTES)
+        p.block_rows = least(rows, BLOCK_ROWS / 2);
     p.encoded_pitch = pitch_for(device_bytes(&p, p.count) + ATOM);
-    const int64_t cost = p.read_count * (a->gate           ? 16
-                                         : a->mode == COPY ? size
-                                                           : 8) +
+    const int64_t cost = p.read_count * (a->gate || a->sums ? 16
+                                         : a->mode == COPY  ? size
+                                                            : 8) +
                          p.encoded_pitch;
     return share(rows, dense && rows < 8 * BLOCK_ROWS ? CACHE_LINE / ATOM : p.block_rows, cost,
                  stage_rows, &p);

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from pumice.driver.base import Buffer, Role, Span
 from pumice.graph.node import Tensor
 from pumice.host.call import Call, Counts
 from pumice.host.program import Post, Program, Step, Wait
-from pumice.host.types import Piece, element_code
+from pumice.host.types import Array, Piece, element_code
 from pumice.isa.task import Task
 
 
@@ -25,6 +25,15 @@ def table(pieces: Sequence[Piece]) -> "ctypes.Array[ctypes.c_int64]":
     """Pieces as a kernel takes them."""
     words = [word for piece in pieces for word in piece]
     return (ctypes.c_int64 * len(words))(*words)
+
+
+class WaitingSums(NamedTuple):
+    """A product whose sums the next one will gather. Until then its `buffers` stay lent."""
+
+    table: Array
+    """Of `pm_sums`."""
+    result: View
+    buffers: set[Buffer | None]
 
 
 class Builder:
@@ -42,6 +51,7 @@ class Builder:
         self.kept: list[object] = []
         """What the steps point into."""
         self.before_run: dict[object, Callable[[], None]] = {}
+        self.waiting: WaitingSums | None = None
         self.families: set[str] = set()
         self.remarks: list[str] = []
         """For `explain`, on the node in hand, as are `families`."""

@@ -115,7 +115,8 @@ def planned(
     """The graph to be lowered or priced, and the target with what the policy permits."""
     target = replace(target, may_round=policy in (AUTO_FP16, "npu"))
     policy = "auto" if policy == AUTO_FP16 else policy
-    return fused(placed(networked(outputs, target, policy), target, policy, pace)), target
+    outputs = placed(networked(outputs, target, policy), target, policy, pace)
+    return fused(outputs, target), target
 
 
 def compile_graph(
@@ -147,7 +148,8 @@ def compile_graph(
             uses[x] -= 1
             if not uses[x]:
                 holders.subtract(view.buffer for view in results.get(x, ()))
-        for buffer in [buffer for buffer in builder.lent if not holders[buffer]]:
+        waiting = builder.waiting.buffers if builder.waiting else ()
+        for buffer in [x for x in builder.lent if not holders[x] and x not in waiting]:
             builder.release(buffer)
 
     for output, view in zip(outputs, destinations, strict=True):

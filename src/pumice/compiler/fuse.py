@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pumice.compiler.target import Target
 from pumice.graph.node import Tensor
 from pumice.graph.op import Access, Op
 from pumice.graph.rewrite import count_uses, ordered, substituted
@@ -30,6 +31,8 @@ class Fusion(NamedTuple):
 
 
 FUSIONS: list[Fusion] = []
+LATER_PASSES: list[Callable[[Sequence[Tensor], Target], list[Tensor]]] = []
+"""Those that join fused nodes, which a pattern can't do where a node has several users."""
 
 
 def _may_fuse(node: Tensor) -> bool:
@@ -72,6 +75,9 @@ class _Fuser:
                 yield from self._matches(pattern, x)
 
 
-def fused(outputs: Sequence[Tensor]) -> list[Tensor]:
+def fused(outputs: Sequence[Tensor], target: Target) -> list[Tensor]:
     """The outputs of a placed graph, with its fusions made."""
-    return substituted(outputs, _Fuser(outputs).new)
+    made = substituted(outputs, _Fuser(outputs).new)
+    for later in LATER_PASSES:
+        made = later(made, target)
+    return made

@@ -11,6 +11,7 @@ from pumice.opset import (  # noqa: F401
     convolution,
     curves,
     fusions,
+    handover,
     hybrid,
     logic,
     moves,

@@ -101,7 +101,8 @@ class Matmul(Op):
         profile, a = target.profile, node.inputs["a"]
         schedule = route.schedule(node, target if node.on_npu else CPU)
         precision, cost = schedule.form.precision, schedule.cost
-        floats = [node.inputs[name] for name in ("a", "gate", "addend") if name in node.inputs]
+        names = ("addend",) if self.settings.get("takes_sums") else ("a", "gate", "addend")
+        floats = [node.inputs[name] for name in names if name in node.inputs]
         read = sum(x.size for x in floats) * _FLOAT_BYTES
         if not node.on_npu:
             work = Workload(precision, node.size * a.shape[-1], 0, cost.weight_bytes, 0)
@@ -154,11 +155,14 @@ class FusedMatmul(Matmul):
 
     fused: tuple[str, ...] = ()
     eps: float = 0
+    leaves_sums: bool = False
+    takes_sums: bool = False
+    """These two say that sums pass between products, which `handover.py` explains."""
 
     def title(self, node: Tensor) -> str:
         a, b = (list(node.inputs[name].shape) for name in "ab")
         names = " + ".join([self.name, *(FUSED[name] for name in self.fused)])
-        return f"{names} {a} {b} -> {node.dtype}"
+        return f"{names} {a} {b} -> {'sums for the next' if self.leaves_sums else node.dtype}"
 
     def reference(self, a: Array, b: Array, *others: Array) -> Any:
         given = dict(zip(self.fused, others, strict=True))

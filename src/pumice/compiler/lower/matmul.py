@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pumice.compiler.backend import HOST
-from pumice.compiler.builder import Builder, table
+from pumice.compiler.builder import Builder, WaitingSums, table
 from pumice.compiler.lower.operands import Blocks, Features, Sums, Survey, in_place, matrices
 from pumice.compiler.lower.passes import Passes
 from pumice.compiler.lower.route import Route, formats_of, resident, route, schedule, zone_of
@@ -105,10 +105,21 @@ class _Lowering:
                 self._start(index, waves[index])
             if index >= lead:
                 self._finish(index - lead, waves[index - lead])
+        self.builder.waiting = self._leave_sums() if self.sums.waits else None
         if self.checked:
             self._check()
         self._remark()
         return self.sums.view
+
+    def _leave_sums(self) -> WaitingSums:
+        """Each row's pieces, from all waves, become one gather that waits."""
+        whole = defaultdict(list)
+        for wave in self.pieces.values():
+            for key, pieces in wave.items():
+                whole[key] += pieces
+        self._gather(whole)
+        outputs = [buffer for wave in self.outputs.values() for buffer in wave]
+        return self.sums.left_waiting([*outputs, self.features.survey.buffer])
 
     def _check(self) -> None:
         rows, passes = self.sums.view.shape[-2], None
@@ -294,7 +305,15 @@ class _Lowering:
     def _finish(self, wave: int, tiles: list[_Tile]) -> None:
         for hand in dict.fromkeys(tile.hand for tile in tiles) if self.on_npu else ():
             self.builder.wait(hand)
-        for (batch, rows), pieces in self.pieces.pop(wave).items():
+        if not self.sums.waits:
+            self._gather(self.pieces.pop(wave))
+            for buffer in self.outputs.pop(wave):
+                self.builder.release(buffer)
+        self.a_blocks.retire(wave)
+        self.b_blocks.retire(wave)
+
+    def _gather(self, by_rows: dict[tuple[int, range], list[Piece]]) -> None:
+        for (batch, rows), pieces in by_rows.items():
             self.sums.gather(
                 batch,
                 rows,
@@ -304,7 +323,3 @@ class _Lowering:
                 row_scales=self.features.survey.scales(batch, rows.start),
                 column_scales=self._column_scales(batch),
             )
-        for buffer in self.outputs.pop(wave):
-            self.builder.release(buffer)
-        self.a_blocks.retire(wave)
-        self.b_blocks.retire(wave)

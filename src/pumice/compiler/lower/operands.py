@@ -4,12 +4,12 @@ A block of A or B is laid out just before the first wave that needs it, and its 
 after the last.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pumice.compiler.builder import Builder, table
+from pumice.compiler.builder import Builder, WaitingSums, table
 from pumice.compiler.tasks.matmul import Matrix
 from pumice.compiler.view import Address, View, shifted
 from pumice.driver.abi import CACHE_LINE
@@ -112,6 +112,10 @@ class Survey:
             self.peak = builder.temporary((1,), np.float32).address
             builder.call("fill_bytes", out=self.peak, size=4)
 
+    @property
+    def buffer(self) -> Buffer | None:
+        return self._scales and self._scales.buffer
+
     def scales(self, batch: int, line: int = 0) -> Address | None:
         return self._scales and self._scales.at(batch, line)
 
@@ -126,11 +130,12 @@ class Features:
         self._builder = builder
         self.format = format
         a = builder.views[node.inputs["a"]]
+        self._sums = builder.waiting if node.op.settings.get("takes_sums") else None
         self._gate: View | None = None
         self._norm: dict[str, Any] = {}
         if "gate" in node.inputs:
             self._gate = builder.views[node.inputs["gate"]]
-            if self._gate.strides != a.strides or not a.has_dense_rows:
+            if not self._sums and (self._gate.strides != a.strides or not a.has_dense_rows):
                 a, self._gate = builder.dense(a), builder.dense(self._gate)
         if "norm_weight" in node.inputs:
             weight = builder.dense(builder.views[node.inputs["norm_weight"]], np.float32)
@@ -171,7 +176,14 @@ class Features:
         self, batch: int, rows: range, padded_rows: int, pieces: list[Piece], halves: int
     ) -> None:
         """The pieces have `halves` rows for each of A's, and `padded_rows` in all."""
-        a = self.matrices[batch]
+        a, is_new = self.matrices[batch], (batch, rows) not in self._measured
+        source: dict[str, Any] = {"gate": self._gate and self._gate.at(rows.start)}
+        if self._sums and (is_new or self._gate):
+            source = {"sums": self._sums.table, "sums_row": rows.start}
+        if self._sums and self._gate:
+            start = self._sums.result.span().offset
+            gate, up = ((x.span().offset - start) // 4 for x in (self._gate, a))
+            source |= {"gated": True, "gate_column": gate, "up_column": up}
         stage(
             self._builder,
             a._replace(address=a.at(rows.start), shape=(len(rows), a.shape[1])),
@@ -179,12 +191,12 @@ class Features:
             pieces,
             padded_rows // halves,
             halves=halves > 1,
-            gate=self._gate and self._gate.at(rows.start),
+            **source,
             input_scales=self._input_scales,
             scales=self.survey.scales(batch, rows.start),
             marks=self.survey.marks(batch, rows.start),
             peak=self.survey.peak,
-            measure=bool(self.format.mode) and (batch, rows) not in self._measured,
+            measure=bool(self.format.mode) and is_new,
             **self._norm,
         )
         self._measured.add((batch, rows))
@@ -198,12 +210,20 @@ class Sums:
         self.view = builder.result(node, any_pitch=True)
         self.matrices = matrices(self.view, node.shape[:-2])
         self._started: set[tuple[int, range, int]] = set()
-        self._bias = self._addend = None
+        self.waits: bool = node.op.settings.get("leaves_sums", False)
+        self._waiting: list[tuple[int, int]] = []
+        self._bias = self._addend = bias = None
         if "bias" in node.inputs:
-            self._bias = builder.dense(builder.views[node.inputs["bias"]]).address
+            self._bias = (bias := builder.dense(builder.views[node.inputs["bias"]])).address
         if "addend" in node.inputs:
             self._addend = builder.rows(builder.views[node.inputs["addend"]], node.shape[-1])
         self.is_plain = self._bias is None and self._addend is None
+        self._buffers = {view.buffer for view in (bias, self._addend) if view}
+
+    def left_waiting(self, buffers: Iterable[Buffer | None]) -> WaitingSums:
+        """For the next product. `buffers` have the pieces and the scales."""
+        entries = np.array([*self._waiting, (0, 0)], np.int64)
+        return WaitingSums(entries, self.view, {*self._buffers, *buffers})
 
     def describe(self, batch: int) -> dict[str, Any]:
         """The fields of `check_product` for one matrix."""
@@ -242,8 +262,9 @@ class Sums:
         out = self.matrices[batch]
         for started, run in runs:
             addend = out if started else self._addend
-            self._builder.call(
+            call = self._builder.call(
                 "gather",
+                waits=self.waits,
                 pieces=table(run),
                 piece_count=len(run),
                 in_type=precision,
@@ -259,6 +280,7 @@ class Sums:
                 totals=np.array([totals[piece] for piece in run], np.int64) if totals else None,
                 **scales,
             )
+            self._waiting.append((call.address, rows.start))
 
 
 def in_place(matrix: Matrix, view: View, row: int, column: int) -> tuple[Matrix, Buffer, int]:

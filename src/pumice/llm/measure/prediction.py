@@ -80,7 +80,7 @@ def _priced(
 ) -> Work:
     """The nodes that use a sequence's `own` memory, and those whose rows can be `shared`."""
     total = Work()
-    for node in ordered(fused(placed([output], target, "auto"))):
+    for node in ordered(fused(placed([output], target, "auto"), target)):
         if node.is_computed and (own if isinstance(node.op, Remembering) else shared):
             total = total.plus(node.op.work(node, target, tokens))
     return total
@@ -111,21 +111,27 @@ class _Sketch:
         self.weight_bytes += _FLOAT.itemsize * shape[0] * bool(format.rotation)  # input scales
         return planned_weight(self.target, shape, format, _FLOAT)
 
-    def _trace(self, layer: Layer, rows: int) -> Tensor:
+    def _trace(self, layer: Layer, rows: int, count: int = 1) -> Tensor:
         x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)
         angles = Tensor(Memory(), (rows, len(self.config.rope.frequencies)), _FLOAT)
         memory = (self._cache, 0) if isinstance(layer.state, Recurrent) else self._cache
         with tracing():
-            return layer(x, angles, angles, memory)
+            for _ in range(count):
+                x = layer(x, angles, angles, memory)
+        return x
 
     def body(self, rows: int, tokens: range, decoded: int = 0) -> Work:
         work = Work()
         for layers in self._kinds.values():
-            one = _priced(self._trace(layers[0], rows), self.target, tokens, not decoded)
+            # A layer costs less after another, whose sums it can take.
+            one, two = (
+                _priced(self._trace(layers[0], rows, count), self.target, tokens, not decoded)
+                for count in (1, 2)
+            )
+            work = work.plus(one).plus(two.plus(one, -1), len(layers) - 1)
             if decoded:
                 own = _priced(self._trace(layers[0], 1), self.target, tokens, shared=False)
-                one = one.plus(own, decoded)
-            work = work.plus(one, len(layers))
+                work = work.plus(own, decoded * len(layers))
         return work
 
     def head(self, rows: int = 1) -> Work:
