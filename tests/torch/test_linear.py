@@ -263,13 +263,13 @@ def test_the_report_says_why_a_layer_stays(emulator):
             return 2 * super().forward(x)
 
     hooked = nn.Linear(4, 4)
-    hooked.forward = abs
-    parts = [nn.Linear(4, 8), Scaled(4, 4), hooked, nn.Conv2d(1, 1, 1), nn.MultiheadAttention(4, 1)]
+    hooked.forward, depthwise = abs, nn.Conv2d(2, 2, 1, groups=2)
+    parts = [nn.Linear(4, 8), Scaled(4, 4), hooked, depthwise, nn.MultiheadAttention(4, 1)]
     model = offload(nn.ModuleList(parts), emulator).append(nn.Linear(4, 4))
     model[0](torch.randn(3, 4))
     rows = {layer.name: layer for layer in report(model).layers}
     assert (rows["0"].place, rows["0"].npu_macs) == ("NPU", 3 * 4 * 8)
-    reasons = {"1": "own", "2": "replaced", "3": "convolution", "4.out_proj": "itself", "5": "seen"}
+    reasons = {"1": "own", "2": "replaced", "3": "thin", "4.out_proj": "itself", "5": "seen"}
     for name, word in reasons.items():
         assert rows[name].place == "CPU" and word in rows[name].reason
     assert "not a board" in str(report(model)) and hooked.forward is abs

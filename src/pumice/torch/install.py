@@ -8,15 +8,28 @@ from torch import nn
 
 from pumice.runtime.device import Device
 from pumice.torch.attention import AttentionPatch
+from pumice.torch.convolution import ConvPatch
 from pumice.torch.engine import engine_for
 from pumice.torch.linear import LinearPatch
 from pumice.torch.patch import Patch, forward_mentions
 
 M = TypeVar("M", bound=nn.Module)
 
+_CONVOLUTIONS = {
+    kind.forward
+    for kind in (
+        nn.Conv1d,
+        nn.Conv2d,
+        nn.Conv3d,
+        nn.ConvTranspose1d,
+        nn.ConvTranspose2d,
+        nn.ConvTranspose3d,
+    )
+}
+
 
 def offload(model: M, device: Device | str | None = None) -> M:
-    """Makes a model's linear layers and attention products run on the NPU, and returns it.
+    """Makes a model's linear layers, convolutions and attention run on the NPU, and returns it.
 
     The model changes in place, and its parameters stay PyTorch's own. `device` is an open Device
     or a name for `pumice.open`; the default is that of `pumice.matmul`. Offloading again takes in
@@ -51,6 +64,8 @@ def check_is_module(model: object) -> None:
 def patches_for(module: nn.Module) -> list[type[Patch]]:
     if type(module).forward is nn.Linear.forward:
         return [LinearPatch]
+    if type(module).forward in _CONVOLUTIONS:
+        return [ConvPatch]
     if "transformers" in sys.modules:  # it takes seconds to import, and else has no module here
         from pumice.torch import huggingface
 
@@ -69,14 +84,12 @@ def obstacles(model: nn.Module) -> Iterator[tuple[nn.Module, str | None]]:
 
 
 def _obstacle(name: str, module: nn.Module) -> str | None:
-    if isinstance(module, nn.modules.conv._ConvNd):
-        return "convolutions stay on the CPU"
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
         return "PyTorch runs it as one function"
-    if not isinstance(module, nn.Linear):
+    if not isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
         return None
     if {"lora_A", "lora_B"} & set(name.split(".")):
         return "a LoRA factor is too thin to repay moving its input"
-    if type(module).forward is not nn.Linear.forward:
+    if type(module).forward not in (nn.Linear.forward, *_CONVOLUTIONS):
         return "its class has a forward of its own"
     return None

@@ -9,6 +9,8 @@ from torch import nn
 from pumice.torch.install import check_is_module, obstacles, patches_for
 from pumice.torch.patch import patch_of
 
+_SIDES = ("npu_macs", "cpu_macs")
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -31,19 +33,28 @@ class Report:
     """A description, or None if the model is not offloaded."""
     layers: tuple[Layer, ...]
 
+    @property
+    def npu_share(self) -> float:
+        """The share of all its layers' MACs that ran on the NPU."""
+        on_npu = sum(layer.npu_macs for layer in self.layers)
+        return on_npu / (on_npu + sum(layer.cpu_macs for layer in self.layers) or 1)
+
     def __repr__(self) -> str:
         alike = defaultdict(list)
         for layer in self.layers:
             pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer.name) or "(the model)"
             alike[pattern, layer.kind, layer.place, layer.reason].append(layer)
-        rows = [("module", "kind", "count", "runs on", "NPU MACs", "why")]
+        rows = [("module", "kind", "count", "runs on", "NPU MACs", "CPU MACs", "why")]
         for (pattern, kind, place, reason), layers in alike.items():
-            macs = sum(layer.npu_macs for layer in layers)
-            rows.append((pattern, kind, str(len(layers)), place, f"{macs:,}", reason))
+            on_npu, on_cpu = (f"{sum(vars(x)[side] for x in layers):,}" for side in _SIDES)
+            rows.append((pattern, kind, str(len(layers)), place, on_npu, on_cpu, reason))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         title = f"Offloaded to {self.device}." if self.device else "Not offloaded."
-        ending = "MACs are counted over forward passes. Everything else runs in PyTorch."
+        ending = (
+            f"{self.npu_share:.1%} of these MACs, counted over forward passes, ran on the NPU. "
+            "Everything else runs in PyTorch."
+        )
         return "\n".join([title, *lines, ending])
 
 

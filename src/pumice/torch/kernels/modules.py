@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from pumice.opset.hybrid import MOST_TAPS
+from pumice.torch.convolution import ConvPatch
 from pumice.torch.fallback import has_old_backward_hook, hooks, is_plain
 from pumice.torch.kernels.delta import causal_conv, delta_rule
 from pumice.torch.kernels.rowwise import rms_norm, swiglu
@@ -49,7 +50,8 @@ def _plain(*tensors: Tensor) -> bool:
 
 def _can_skip(child: nn.Module) -> bool:
     """Whether a kernel may do the child's work: no hook or replaced `forward` expects its call."""
-    return not hooks(child) and "forward" not in vars(child)
+    is_own = "forward" not in vars(child) or isinstance(vars(child)["forward"], ConvPatch)
+    return is_own and not hooks(child)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Any:
