@@ -115,6 +115,12 @@ def test_an_operator_agrees_with_onnx_runtime(cpu, nodes):
     _agrees(cpu, model(f"{IMAGE} {{ {nodes} }}", **WEIGHTS), 2e-3 if "Einsum" in nodes else 1e-5)
 
 
+def test_large_patches_become_a_matmul(cpu):
+    text = "(float[N, 3, 16, 27] x) => (float[] y) { y = Conv<strides = [8, 9]>(x, w, b) }"
+    source = model(text, w=random((5, 3, 8, 9)), b=random((5,)))
+    assert _agrees(cpu, source, 1e-3) == ["matmul + bias"]
+
+
 def test_a_small_transformer_with_a_mask_runs_on_each_device(device):
     text = """(int64[N] ids) => (float[N, 32] y) {
         x = Gather(table, ids) q = MatMul(x, wq) k = Transpose(x) s = MatMul(q, k)

@@ -120,8 +120,8 @@ def _layer_norm(y: Tensor, is_shared: IsShared) -> Any:
     if _row_mean(mean) is not x or squares is None or small is None or not 0 <= small < 1:
         return None
     is_square = _is(squares, Mul) and all(each is centred for each in squares.inputs.values())
-    vectors = (constant(np.full(x.shape[-1], n, np.float32)) for n in (1, 0))
-    return layer_norm(x, *vectors, small) if is_square else None
+    ones, zeros = (constant(np.full(x.shape[-1], n, np.float32)) for n in (1, 0))
+    return layer_norm(x, ones, zeros, small) if is_square else None
 
 
 def affine(x: Tensor, gain: Tensor, offset: Tensor, is_shared: IsShared) -> Tensor | None:

@@ -227,7 +227,9 @@ def read(source: str | os.PathLike[str] | bytes) -> Model:
     """Takes a file's path or its bytes."""
     path = None if isinstance(source, bytes) else Path(source)
     try:
-        proto = onnx.load_model_from_string(_contents(path) if path else source)
+        proto = onnx.load_model_from_string(
+            source if isinstance(source, bytes) else _contents(Path(source))
+        )
         return _Reader(path and path.parent).model(proto)
     except (ModelError, OSError, MemoryError) as error:
         problem = getattr(error, "strerror", None) or str(error) or "there is no memory for it"

@@ -163,7 +163,7 @@ class FusedConv2d(Conv2d):
         names = [self.name, *["add"] * ("addend" in self.fused), *["clip"] * bool(self.limits)]
         return f"{' + '.join(names)} {x} {weight} -> {node.dtype}"
 
-    def reference(self, x: Array, weight: Array, *others: Array) -> Any:
+    def reference(self, x: Array, weight: Array, *others: Array) -> Any:  # type: ignore[override]
         given = dict(zip(self.fused, others, strict=True))
         sums = super().reference(x, weight, given.get("bias")) + given.get("addend", 0)
         return np.clip(sums, *self.clamp)

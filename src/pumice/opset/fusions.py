@@ -79,7 +79,7 @@ def _finished(conv: Tensor, last: Tensor, term: Tensor | None = None) -> Tensor 
     inputs = conv.inputs if term is None else {**conv.inputs, "addend": term}
     given = last.op.settings
     limits = (given.get("low", 0), given.get("high")) if term is None else None
-    op = FusedConv2d(**conv.op.settings | {"fused": tuple(inputs)[2:], "limits": limits})
+    op = replace(FusedConv2d(**conv.op.settings), fused=tuple(inputs)[2:], limits=limits)
     return replace(conv, op=op, inputs=inputs, serial=last.serial)
 
 

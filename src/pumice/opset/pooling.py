@@ -71,7 +71,7 @@ class AvgPool2d(_Pool):
         checks.integers(self.name, "counted", self.counted, 4, 0)
         return super().infer(x)
 
-    def divisors(self, size: tuple[int, ...]) -> Array:
+    def divisors(self, size: tuple[int, ...]) -> Any:
         """For each pixel of the result, given the image's height and width."""
         counts = []
         for axis, length in enumerate(self.window.output(size)):

@@ -31,7 +31,8 @@ class Upsample(Op):
     )
 
     def infer(self, x: Tensor) -> Type:
-        checks.image(self.name, x), element_code(x.dtype)
+        checks.image(self.name, x)
+        element_code(x.dtype)
         down, across = checks.integers(self.name, "factors", self.factors, 2, 1)
         return Type((*x.shape[:2], x.shape[2] * down, x.shape[3] * across), x.dtype)
 

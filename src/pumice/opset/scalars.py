@@ -174,7 +174,8 @@ class RunningSum(Op):
     )
 
     def infer(self, x: Tensor) -> Type:
-        checks.axis(self.name, -1, x), _numeric(self.name, x.dtype)
+        checks.axis(self.name, -1, x)
+        _numeric(self.name, x.dtype)
         return Type(x.shape, x.dtype)
 
     def reference(self, x: Array) -> Array:

@@ -40,7 +40,7 @@ def objects_in(picture: Image.Image, detector: Detector) -> list[dict[str, Any]]
     left, top = corner = (frame - size) // 2
     pixels = np.full((*detector.size, 3), GREY, np.uint8)
     fitted = picture.resize(tuple(size), Image.Resampling.BILINEAR)
-    pixels[top : top + fitted.height, left : left + fitted.width] = fitted
+    pixels[top : top + fitted.height, left : left + fitted.width] = np.asarray(fitted)
     found = detector.find(pixels[..., ::-1] if detector.takes_bgr else pixels, _MOST_BOXES)
     boxes = ((found.boxes.reshape(-1, 2, 2) - corner) * whole / size).clip(0, whole)
     names, rows = detector.names, zip(found.classes.tolist(), found.scores, boxes, strict=True)

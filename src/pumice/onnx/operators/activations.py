@@ -17,7 +17,6 @@ OPERATORS |= {
     "Tanh": lambda x: activations.tanh(x),
     "Exp": lambda x: activations.exp(x),
     "Softsign": lambda x: x / (apply("abs", x) + 1),
-    "ThresholdedRelu": lambda x, *, alpha=1.0: where(x > alpha, x, 0),
     "HardSwish": lambda x: make_node(curves.HardSwish(), x),
 }
 
@@ -37,6 +36,11 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Any:
     if (alpha := scalar(slope)) is not None and x.dtype in FLOATS:
         return leaky_relu(x, alpha=alpha)
     return where(x < 0, multiply(x, slope), x)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Any:
+    return where(x > alpha, x, 0)
 
 
 @operator("HardSigmoid")

@@ -6,15 +6,20 @@ import numpy as np
 
 from pumice.errors import ModelError
 from pumice.graph.node import Tensor, make_node
-from pumice.graph.window import Window
+from pumice.graph.window import CHANNELS_FIRST, Window
+from pumice.host.types import FLOATS
+from pumice.onnx.fold import is_known
 from pumice.onnx.idioms import unpadded
+from pumice.onnx.operators.products import product
 from pumice.onnx.operators.reductions import reduce_max, reduce_mean
-from pumice.onnx.operators.table import operator
+from pumice.onnx.operators.table import Setting, operator
 from pumice.opset.convolution import Conv2d, ConvTranspose2d
 from pumice.opset.operands import pair, sides
 from pumice.opset.pooling import AvgPool2d, MaxPool2d, ceiled
 
 Numbers = list[int] | None
+
+_LONGEST_STRIDE = 7  # that a task of the NPU can have
 
 
 def _image(x: Tensor) -> Tensor:
@@ -51,6 +56,15 @@ def _auto_padded(window: Window, image: Tensor, auto_pad: str) -> Window:
     return window._replace(pads=_halved(totals, auto_pad))
 
 
+def _patches(image: Tensor, weight: Tensor, bias: Tensor | None, node: Setting) -> Tensor:
+    """Windows that tile the image, as a vision transformer's do, are the rows of a matmul."""
+    (batch, channels, height, width), (count, _, tall, wide) = image.shape, weight.shape
+    grid = image.reshape(batch, channels, height // tall, tall, width // wide, wide)
+    rows = grid.transpose(0, 2, 4, 1, 3, 5).reshape(-1, channels * tall * wide)
+    sums: Tensor = product(rows, weight.reshape(count, -1).T, node, bias)
+    return sums.reshape(batch, height // tall, width // wide, count).transpose(CHANNELS_FIRST)
+
+
 @operator("Conv")
 def convolution(
     x: Tensor,
@@ -63,9 +77,14 @@ def convolution(
     kernel_shape: Numbers = None,
     pads: Numbers = None,
     strides: Numbers = None,
+    node: Setting,
 ) -> Tensor:
     window = _window(weight.shape[2:], strides, pads, dilations)
     window = _auto_padded(window, _image(x), auto_pad)
+    tiles = window == Window(window.kernel, window.kernel) and min(window.kernel) > _LONGEST_STRIDE
+    is_plain = group == 1 and x.size and x.dtype in FLOATS and is_known(weight)
+    if tiles and is_plain and not np.mod(x.shape[2:], window.kernel).any():
+        return _patches(x, weight, bias, node)
     image, more = unpadded(_image(x))
     op = Conv2d(window.stride, sides(np.add(window.pads, more).tolist()), window.dilation, group)
     return _like(make_node(op, image, _image(weight), *([] if bias is None else [bias])), x)

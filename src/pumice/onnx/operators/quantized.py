@@ -165,11 +165,16 @@ def convolution_integer(
     weight: Tensor,
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
+    *,
+    node: Setting,
     **how: Any,
 ) -> Tensor:
     """As `matmul_integer`. Convolving ones gives sums over just the taps that aren't padding."""
     p, q, (x, weight) = _offset(x_zero, x), _offset(w_zero, weight), map(_signed, (x, weight))
-    q, convolve = q.reshape(-1, *[1] * (x.ndim - 2)), functools.partial(images.convolution, **how)
+    q, convolve = (
+        q.reshape(-1, *[1] * (x.ndim - 2)),
+        functools.partial(images.convolution, node=node, **how),
+    )
     flat, ones = like(x, np.ones((1, *x.shape[1:]))), like(x, np.ones(weight.shape))
     own, of_flat = (
         subtract(convolve(each, weight), multiply(q, convolve(each, ones))) for each in (x, flat)
@@ -185,10 +190,10 @@ def _real_bias(bias: Tensor | None, x_scale: Tensor, w_scale: Tensor) -> Tensor 
 
 
 @operator("QLinearConv")
-def linear_convolution(*inputs: Any, **how: Any) -> Tensor:
+def linear_convolution(*inputs: Any, node: Setting, **how: Any) -> Tensor:
     x, weight = dequantize(*inputs[:3]), dequantize(*inputs[3:6], axis=0)
     bias = _real_bias((*inputs, None)[8], inputs[1], inputs[4])
-    return quantize(images.convolution(x, weight, bias, **how), *inputs[6:8])
+    return quantize(images.convolution(x, weight, bias, node=node, **how), *inputs[6:8])
 
 
 @operator("QLinearMatMul")

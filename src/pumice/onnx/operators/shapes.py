@@ -60,7 +60,8 @@ def counted(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1)
 
 @operator("EyeLike")
 def identity_matrix(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    return constant(np.eye(*x.shape, k=k), element_type(dtype) if dtype else x.dtype)
+    rows, columns = x.shape
+    return constant(np.eye(rows, columns, k), element_type(dtype) if dtype else x.dtype)
 
 
 @operator("Identity")
