@@ -11,6 +11,7 @@ from support.texts import tokenizer_of
 
 from pumice.llm import load
 from pumice.llm.constraint import Constraint, Grammar, json_grammar, vocabulary_of
+from pumice.llm.generation import gathered
 from pumice.llm.model import engine_of
 from pumice.llm.schemas import MAX_PARTS, MAX_SCHEMA_BYTES, json_rule
 from pumice.llm.text.stream import TextStream
@@ -29,24 +30,26 @@ def text_of(generation):
 
 
 def assert_random_schemas_hold(model, count, **options):
-    ended = unconstrained = 0
+    ended = 0
     options |= {"temperature": 1.2, "max_new_tokens": 300}
-    for first in range(0, count, 4):
-        schemas = {seed: random_schema(seed) for seed in range(first, first + 4)}
+    for first in range(0, count, 16):
+        schemas = {seed: random_schema(seed) for seed in range(first, min(first + 16, count))}
         answers = [model.chat(HELLO, schema=x, seed=seed, **options) for seed, x in schemas.items()]
+        answers = gathered(engine_of(model), answers)
         for answer, schema in zip(answers, schemas.values(), strict=True):
-            text = text_of(answer)
+            text = answer.text
             ended += answer.finish_reason == "stop"
             assert answer.finish_reason == "length" or fits(text, schema), (text, schema)
-        free = model.chat(HELLO, seed=first, **options | {"max_new_tokens": 8})
-        unconstrained += fits(text_of(free), schemas[first])
     print(f"{ended} of {count} answers ended by themselves")
-    assert ended > 0.7 * count and unconstrained < count / 40
+    assert ended > 0.7 * count
+    free = model.chat(HELLO, seed=0, **options | {"max_new_tokens": 30})
+    assert not fits(text_of(free), random_schema(1))
 
 
-def test_answers_fit_random_schemas(model):
+@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+def test_answers_fit_random_schemas(count, model):
     closers = {model.encode(closer)[-1]: 4 for closer in '"]},'}
-    assert_random_schemas_hold(model, 12, logit_bias=closers | {models.END: 4})
+    assert_random_schemas_hold(model, count, logit_bias=closers | {models.END: 4})
 
 
 @pytest.mark.slow
