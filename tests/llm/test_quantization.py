@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from pumice.llm.packs.placing import place_network
 from pumice.nn.decoder import HEAD
 from pumice.quantize import calibrate, samples, texts
 from pumice.quantize.walk import Walk
+from pumice.runtime.device import backend_of
 
 IDS = models.random_ids(24)
 TEXT = "\n".join([texts.MIXTURE, *texts.QUESTIONS])
@@ -231,6 +233,19 @@ def test_bad_options_are_refused_before_any_rounding(tiny, run, rounded, tmp_pat
         assert_refused(run("generate", tiny, "hi", "--quant", "w4a8", *options), words)
     assert_refused(run("generate", tiny, "hi", "--share-8bit", 0.5), "--quant w4a8")
     assert not rounded
+
+
+def test_the_model_that_wrote_the_samples_is_gone_before_the_rounding(tiny):
+    held = {}
+
+    @contextmanager
+    def stage(title):
+        yield lambda *_: held.update({title: backend_of(cpu).bytes_allocated})
+
+    folder, chosen = open_folder(tiny), calibration.Calibration(stage=stage)
+    with pumice.open("cpu") as cpu:
+        rounding.round_model(folder, folder.checkpoint, "w4a8", chosen, cpu)
+    assert held["Calibrating"] == 0 < held["Writing samples"]
 
 
 def test_a_calibration_that_can_t_fit_is_refused_at_once(tiny, rounded, tmp_path, monkeypatch):

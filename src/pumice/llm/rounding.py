@@ -1,6 +1,5 @@
 """Decides how each matrix of a checkpoint is packed. At 4 bits, that takes a calibration."""
 
-import gc
 from collections.abc import Mapping
 from contextlib import ExitStack
 
@@ -28,7 +27,7 @@ from pumice.quantize.choice import (
 from pumice.quantize.journal import Journal, State
 from pumice.quantize.products import multiplier
 from pumice.quantize.samples import own_samples
-from pumice.runtime.device import Device
+from pumice.runtime.device import Device, free_dropped
 from pumice.runtime.opening import open_device
 from pumice.runtime.packs.balanced import Matrix
 from pumice.store.checkpoint import Checkpoint, row_blocks
@@ -110,7 +109,7 @@ def _first_state(
     with calibration.stage("Writing samples") as progress:
         probe, *sequences = own_samples(network, device, prompts, length, banned, progress)
     del network
-    gc.collect()  # its weights must leave the device now
+    free_dropped(device)
     return State(sequences, probe[: probe_tokens(tensors)])
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from pumice.compiler.tiles import Tiles
 from pumice.errors import ModelError
 from pumice.graph.formats import FORMATS
+from pumice.host import heap
 from pumice.host.types import Array, Floats
 from pumice.nn.decoder import DecoderConfig
 from pumice.quantize.choice import NARROW
@@ -55,6 +56,7 @@ class Calibrator:
             while state.cut < len(samples.cuts) - 1:
                 progress(done[state.cut], done[-1])
                 state = self._step(state, samples, probes)
+                heap.trim()
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                     self.journal.save(state)
                     saved = time.monotonic()

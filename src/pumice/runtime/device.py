@@ -1,5 +1,6 @@
 """An open NPU, real or emulated, or the CPU in its place."""
 
+import gc
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pumice.compiler.backend import Backend
 from pumice.compiler.pages import Geometry
 from pumice.compiler.place import AUTO_FP16, POLICIES
 from pumice.graph.arrays import as_array, native
+from pumice.host import heap
 from pumice.host.executor import Event
 from pumice.runtime import arrays
 from pumice.runtime.arrays import DeviceArray
@@ -156,6 +158,14 @@ def timeline(device: Device) -> Iterator[list[Event]]:
 
 def pool_on(device: Device, geometry: Geometry) -> Pool:
     return Pool(device._context, geometry)
+
+
+def free_dropped(device: Device) -> None:
+    """Frees what nothing refers to any more, which otherwise waits for the device's next call."""
+    gc.collect()
+    with device._context:
+        gc.collect()
+    heap.trim()
 
 
 def memory_limit_of(device: Device) -> int | None:
