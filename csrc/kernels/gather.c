@@ -4,7 +4,7 @@
  *
  * With `totals`, each row was staged as two halves, and the pieces are int16 cubes with two rows
  * for it. Its sum is 16 * high + low + 8 * total. `totals[i]` has the sum of the weights in each
- * column of piece i.
+ * column of piece i. With `places`, row i goes to row places[i] of `out`.
  */
 #include "kernels/gather.h"
 
@@ -23,7 +23,8 @@ static int gather_all(const void *arguments);
 PM_KERNEL(gather, int64_t waits; const pm_piece *pieces; int64_t piece_count; int64_t in_type;
           int64_t rows; int64_t first; int64_t width; const float *row_scales;
           const float *column_scales; const float *bias; const void *addend; int64_t addend_stride;
-          void *out; int64_t out_type; int64_t out_stride; const int16_t *const *totals;) {
+          void *out; int64_t out_type; int64_t out_stride; const int16_t *const *totals;
+          const int32_t *places;) {
     if (a->totals && (a->in_type != PM_INT16 || size_of(a->out_type) != 4)) return -EINVAL;
     const bool scaled = a->row_scales || a->column_scales || a->bias;
     const bool as_integers = a->out_type == PM_INT32 && !is_float(a->in_type) && !scaled;
@@ -157,7 +158,7 @@ static void finish_row(const gather_args *a, int64_t row, const span *s, const v
     const int size = size_of(a->out_type);
     const float *addend =
         a->addend ? row_at(a->addend, row, a->addend_stride) + s->column * size : NULL;
-    float *out = row_at(a->out, row, a->out_stride) + s->column * size;
+    float *out = row_at(a->out, a->places ? a->places[row] : row, a->out_stride) + s->column * size;
     if (a->out_type == PM_FLOAT32)
         finish_floats(a, row, s, sums, addend, out);
     else if (addend)

@@ -8,6 +8,7 @@
  * those from `gate_column` on.
  *
  * With `halves`, an int8 row becomes two int4 rows of the pieces: q >> 4, and then (q & 15) - 8.
+ * With `sources`, row i is taken from row sources[i] of x.
  */
 #include "kernels/encode.h"
 #include "kernels/gather.h"
@@ -24,7 +25,10 @@ PM_KERNEL(stage, const void *x; int64_t x_type; int64_t row_stride; int64_t colu
           int64_t mode; float *scales; int64_t measure; int64_t out_type; int64_t padded_rows;
           const pm_sums *sums; int64_t sums_row; int64_t gated; int64_t gate_column;
           int64_t up_column; const pm_piece *pieces; int64_t piece_count; uint8_t *marks;
-          float *peak; int64_t rotation; const float *input_scales; int64_t halves;) {
+          float *peak; int64_t rotation; const float *input_scales; int64_t halves;
+          const int32_t *sources;) {
+    if (a->sources && (a->gate || a->sums || a->column_stride != size_of(a->x_type)))
+        return -EINVAL;
     if (a->input_scales && a->mode != QUANTIZE) return -EINVAL;
     if (a->sums && (a->gate || a->x_type != PM_FLOAT32 || a->column_stride != 4)) return -EINVAL;
     if (a->halves && a->out_type != PM_INT8) return -EINVAL;
@@ -178,8 +182,9 @@ static int stage_rows(const void *context, int64_t first, int64_t end) {
         for (int64_t i = 0; i < rows; i++) {
             char *out = encoded + i * p->encoded_pitch;
             int64_t count = 0;
+            const int64_t source = a->sources && i < live ? a->sources[row + i] - row : i;
             if (i < live)
-                count = encode_row(p, row + i, offset_by(x, i, 0).base,
+                count = encode_row(p, row + i, offset_by(x, source, 0).base,
                                    row_at(gate.base, i, gate.row_stride), floats, out);
             memset(out + device_bytes(p, count), 0, p->encoded_pitch - device_bytes(p, count));
         }

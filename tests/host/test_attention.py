@@ -66,7 +66,7 @@ class Cache:
         keys = layouts.unpacked(self.keys[page, head], self.depth, Precision.FLOAT16)
         return keys.T, layouts.unpacked(self.values[page, head], PAGE, Precision.FLOAT16)
 
-    def attention(self, q, count, skip, causal, scale, whole_keys=False):
+    def attention(self, q, count, skip, causal, scale, whole_keys=False, window=0, cap=0):
         """The twin, in float64 on the values that the cache rounds to."""
         out, tokens = np.zeros(q.shape), len(self.k)
         positions = np.arange(tokens - count + skip, tokens)[:, None]
@@ -76,28 +76,30 @@ class Cache:
             k, v = (halves * scales[:, None].astype(np.float64) for halves, scales in pairs)
             k = self.k[:, kv_head].astype(np.float64) if whole_keys else k
             scores = q[: count - skip, head] @ k.T * scale
+            scores = cap * np.tanh(scores / cap) if cap else scores
+            scores[np.arange(tokens) <= positions - (window or tokens)] = -np.inf
             scores[(np.arange(tokens) > positions) & causal] = -np.inf
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             out[: count - skip, head] = weights @ v / weights.sum(axis=1, keepdims=True)
         return out
 
 
-def on_cpu(cache, q, count, skip, causal, scale, is_prompt=True):
+def on_cpu(cache, q, count, skip, causal, scale, is_prompt=True, **options):
     out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
     fields = cache.fields(len(cache.k) - count, count, is_prompt) | {"skip": skip, "causal": causal}
     fields |= {"rows": rows, "heads": heads, "head_dim": head_dim, "scale": scale}
-    Call("attention", q=q, q_stride=q.strides[0], out=out, **fields).run()
+    Call("attention", q=q, q_stride=q.strides[0], out=out, **fields, **options).run()
     return out
 
 
-def by_pages(cache, q, count, skip, causal, scale):
+def by_pages(cache, q, count, skip, causal, scale, window=0, cap=0):
     """Runs the steps between the NPU's products, which NumPy stands in for."""
     out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
     tokens, group = len(cache.k), heads // cache.k.shape[1]
     last, padded_rows = (tokens - 1) // PAGE, group * rows + 3
     state = np.full((padded_rows, 4), np.nan, np.float32)
     both = {"cursor": np.array([tokens - count, count]), "skip": skip, "state": state}
-    both |= {"rows": rows, "group": group, "causal": causal, "head_dim": head_dim}
+    both |= {"rows": rows, "group": group, "causal": causal, "head_dim": head_dim, "window": window}
     for head, page in np.ndindex(heads // group, last + 1):
         own = slice(head * group, (head + 1) * group)
         queries = q[:, own].transpose(1, 0, 2).reshape(-1, head_dim)
@@ -112,7 +114,7 @@ def by_pages(cache, q, count, skip, causal, scale):
         }
         fields |= {"q_scales": q_scales, "scores": table(scores), "weights": table(weights)}
         both |= {"page": cache.table[page, head], "number": np.array([page])}
-        Call("softmax_page", head=head, **fields, **both).run()
+        Call("softmax_page", head=head, cap=cap, **fields, **both).run()
         assert not weights.read()[group * rows :].any()
         products = Atoms.of("cube", weights.read() @ values)
         fields = {"products": table(products), "out": out[:, own], "out_stride": out.strides[0]}
@@ -143,6 +145,15 @@ def test_attention(run, tolerance, causal, tokens, count, skip, rows, heads, kv_
     result = run(cache, q, count, skip, causal, scale)
     assert error(result, cache.attention(q, count, skip, causal, scale)) < tolerance
     assert error(result, cache.attention(q, count, skip, causal, 1.2 * scale)) > tolerance
+
+
+@pytest.mark.parametrize(("run", "tolerance"), [(on_cpu, 3e-6), (by_pages, 2e-3)])
+@pytest.mark.parametrize(("rows", "window", "cap"), [(1, 131, 0), (4, 3, 0.5), (60, 30, 2)])
+def test_a_window_and_a_soft_cap(run, tolerance, rows, window, cap):
+    cache, arguments = Cache(300, 1, 37), (floats((rows, 2, 37)), rows, 0, True, 0.2)
+    result = run(cache, *arguments, window=window, cap=cap)
+    assert error(result, cache.attention(*arguments, window=window, cap=cap)) < tolerance
+    assert error(result, cache.attention(*arguments, window=window + 1, cap=cap)) > 2e-3
 
 
 @pytest.mark.parametrize("run", [on_cpu, by_pages])

@@ -160,12 +160,13 @@ def test_each_architecture_survives_llama_cpp_s_converter(name, tmp_path):
     assert np.array_equal(reference_logits(open_folder(second), IDS), ours)
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"ministral", "dynamic"}))
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"ministral", "dynamic", "granite4-moe"}))
 def test_each_family_survives_llama_cpp_s_converter(name, tmp_path):
     """It drops Mistral's window. Its Gemma 3 always has a window in five layers of six."""
     changes = {
         "mistral": {"sliding_window": None},
         "gemma3": {"num_hidden_layers": 6, "layer_types": None},
+        "qwen3-moe": {"mlp_only_layers": [], "norm_topk_prob": True},
         "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
     }.get(name, {})
     has_pieces = name in ("phi3", "gemma2", "gemma3")
@@ -176,7 +177,8 @@ def test_each_family_survives_llama_cpp_s_converter(name, tmp_path):
         shutil.copyfile(find_folder(models.SMOLLM2) / file, folder / file)
     if name == "granite4":  # as it is published
         models.edit_json(folder / "config.json", layer_types=["attention"] * 2)
-    path, ids = converted(folder, tmp_path / "m.gguf", "--outtype", "f32"), models.random_ids(60)
+    options = ["--outtype", "f32", *["--no-mtp"] * (name == "qwen3.5-moe")]
+    path, ids = converted(folder, tmp_path / "m.gguf", *options), models.random_ids(60)
     ours = reference_logits(open_folder(path), ids)
     assert relative_error(ours, logits_of(models.transformers_model(folder), ids)) < 1e-4
     assert relative_error(ours, llama_cpp(path, tmp_path, ids=ids)["logits"]) < 1e-2

@@ -204,7 +204,6 @@ def test_the_plan_counts_both_kinds_of_layer(hybrid):
         ({"linear_key_head_dim": 2**30}, "beyond"),
         ({"linear_value_head_dim": 32}, "in_proj_qkv"),
         ({"rope_parameters": ROPE | {"partial_rotary_factor": 2}}, "partial_rotary_factor"),
-        ({"model_type": "qwen3_5_moe_text"}, "'qwen3_5_moe_text' is not supported"),
     ],
 )
 def test_a_wrong_config_is_refused_by_name(changes, words, hybrid, tmp_path):

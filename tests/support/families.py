@@ -29,6 +29,16 @@ GRANITE4 = GRANITE | {
     "num_experts_per_tok": 0,
     "shared_intermediate_size": 96,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GRANITE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 32}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
 CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
 
 # Each has a model type, its settings, and a change of config.json that the checks must notice.
@@ -58,6 +68,14 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, {"no_rope_layers": [1, 1]}),
     "granite": ("granite", GRANITE, {"attention_multiplier": 0.25}),
     "granite4": ("granitemoehybrid", GRANITE4, {"position_embedding_type": "nope"}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, {"norm_topk_prob": True}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        EXPERTS | DELTA | {"shared_expert_intermediate_size": 48},
+        {"num_experts_per_tok": 3},
+    ),
+    "granite-moe": ("granitemoe", GRANITE | GRANITE_EXPERTS, {"num_experts_per_tok": 2}),
+    "granite4-moe": ("granitemoehybrid", GRANITE4 | GRANITE_EXPERTS, {"num_experts_per_tok": 1}),
     "dynamic": (
         "llama",
         {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 40},

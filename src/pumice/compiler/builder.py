@@ -13,7 +13,7 @@ import numpy as np
 from pumice.compiler.backend import HOST, Backend
 from pumice.compiler.schedule import JOB_TASKS
 from pumice.compiler.view import View
-from pumice.driver.base import Buffer, Role, Span
+from pumice.driver.base import Buffer, Job, Role, Span
 from pumice.graph.node import Tensor
 from pumice.host.call import Call, Counts
 from pumice.host.program import Post, Program, Step, Wait
@@ -58,7 +58,7 @@ class Builder:
         self.lent: dict[Buffer, tuple[int, Role]] = {}
         self._free: dict[tuple[int, Role], list[Buffer]] = {}
         self._slots: Counter[tuple[int, Role, int]] = Counter()
-        self._jobs: dict[object, Program] = {}
+        self._jobs: dict[object, tuple[Program, list[Job]]] = {}
 
     def scratch(self, size: int, window: int = HOST, role: Role = Role.INPUT) -> Buffer:
         """At least `size` bytes, which hold junk."""
@@ -166,7 +166,7 @@ class Builder:
         results: Sequence[Span],
         internal: Sequence[Buffer] = (),
         macs: int = 0,
-    ) -> None:
+    ) -> list[Job]:
         """Starts tasks on the target's `hand`-th core. `wait` must follow, once for each post."""
         driver, core = self.backend.driver, self.target.cores[hand]
         assert driver
@@ -186,8 +186,10 @@ class Builder:
                 )
                 for start in range(0, len(tasks), JOB_TASKS)
             ]
-            self._jobs[key] = Program([call for job in jobs for call in job.calls], keep=jobs)
-        self.steps.append(Post(core, self._jobs[key], Counts(npu_macs=macs)))
+            self._jobs[key] = Program([call for job in jobs for call in job.calls], keep=jobs), jobs
+        program, jobs = self._jobs[key]
+        self.steps.append(Post(core, program, Counts(npu_macs=macs)))
+        return jobs
 
     def wait(self, hand: int) -> None:
         self.steps.append(Wait(self.target.cores[hand]))

@@ -19,7 +19,7 @@ from pumice.driver.base import Buffer
 from pumice.graph.formats import format_of, product_formats
 from pumice.graph.leaves import Constant, Memory, PackedWeight, Part
 from pumice.graph.node import Tensor, constant_value, root
-from pumice.graph.op import Access, Placement
+from pumice.graph.op import Placement
 from pumice.graph.rewrite import count_uses, ordered, substituted
 from pumice.host.program import Program, Step
 
@@ -50,24 +50,26 @@ def _check_leaves(backend: Backend, outputs: Sequence[Tensor]) -> None:
     nodes = ordered(outputs)
     if any((node.op.owner or backend) is not backend for node in nodes):
         raise ValueError("a weight, device array or KV cache belongs to another device")
-    uses = [(x, "the result") for x in outputs]
+    uses = [(x, "the result", 0) for x in outputs]
     for node in nodes:
-        is_product = node.op.access is Access.PRODUCT
-        uses += [(x, node.op.name) for n, x in node.inputs.items() if not (is_product and n == "b")]
-    for x, user in uses:
-        if isinstance(x.op, PackedWeight):
+        op = node.op
+        uses += [(x, op.name, op.stacked_weights * (n == "b")) for n, x in node.inputs.items()]
+    for x, user, experts in uses:
+        if isinstance(x.op, PackedWeight) and not experts:
             raise TypeError(f"{user}: a packed weight can only be the right operand of a matmul")
+        if isinstance(x.op, PackedWeight) and x.op.held.experts != experts:
+            raise TypeError(f"{user}: the weight has {x.op.held.experts} expert(s), not {experts}")
 
 
 def _with_packed_constants(backend: Backend, outputs: Sequence[Tensor]) -> list[Tensor]:
     """A constant matrix on the right of a matmul is packed now, rather than at each run."""
     new = {}
     for node in ordered(outputs):
-        b = node.inputs["b"] if node.op.access is Access.PRODUCT else None
+        b = node.inputs["b"] if node.op.stacked_weights else None
         if b is not None and isinstance(root(b).op, Constant) and b.ndim == 2 <= root(b).ndim:
             a = node.inputs["a"]
             _, format = product_formats(a.dtype, format_of(b.dtype), b.shape[0], resident=True)
-            held = Resident(backend, [constant_value(b)], format)
+            held = Resident(backend, [constant_value(b)], format, experts=node.op.stacked_weights)
             op = PackedWeight(format_of(b.dtype), held)
             new[node] = replace(node, inputs={**node.inputs, "b": Tensor(op, b.shape, b.dtype)})
     return substituted(outputs, new)

@@ -186,6 +186,21 @@ def plan(target: Target, form: Form, problem: Problem, packing: Packing | None =
     return min(found, key=_score)
 
 
+@lru_cache(maxsize=4096)
+def plan_visit(target: Target, form: Form, problem: Problem, packing: Packing) -> Schedule:
+    """For one expert of many. They share their submits, so each is cut over all the cores.
+
+    A tile may have fewer rows than the problem.
+    """
+    if target.driver == "rknpu":
+        whole = Problem(problem.rows, *map(len, packing.shares[0]))
+        boxes = _boxes(whole, form, "N", len(target.cores), packing.slice)
+    else:
+        boxes = tuple(Box(range(1), range(problem.rows), *share) for share in packing.shares)
+    form = _forms(target, form, 1, packing.slice)[0]
+    return next(_tilings(target, form, boxes, packing.slice, packing.split, True))
+
+
 def fixed(target: Target, form: Form, problem: Problem, tile: Steps) -> Schedule:
     """The best split over the cores for a given tile of a resident weight."""
     splits = _splits(target, form, problem.padded(form), tile.depth).items()

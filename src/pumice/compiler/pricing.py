@@ -30,9 +30,11 @@ class _Planned:
         return self.chosen
 
 
-def planned_weight(target: Target, shape: Any, format: Format, dtype: np.dtype[Any]) -> Tensor:
+def planned_weight(
+    target: Target, shape: Any, format: Format, dtype: np.dtype[Any], experts: int = 1
+) -> Tensor:
     """A resident weight without data, for a graph that is only priced."""
-    packing = planner.resident_packing(target, shape, format)
+    packing = planner.resident_packing(target, (shape[0], shape[1] // experts), format)
     return Tensor(PackedWeight(format, _Planned(packing)), shape, dtype)
 
 

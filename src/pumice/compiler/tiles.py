@@ -23,6 +23,9 @@ from pumice.host.types import ATOM, Array, Floats, Piece, Precision
 
 TILE_DEPTH = 32
 
+EXPERT_COLUMNS = 64
+"""An expert has a multiple of so many columns, so that it is whole tiles in every format."""
+
 NO_FAINT = np.zeros((0, 3), np.int32)
 
 _BLOCK_VALUES = 1 << 19  # at a time, which keeps temporary arrays small
@@ -155,6 +158,8 @@ class Tiles:
 
     A device checks the slices that it cuts once more, so a false claim gives an error.
     """
+    experts: int = 1
+    """How many matrices of one size stand side by side in it, for `matmul_by_expert`."""
 
     def __post_init__(self) -> None:
         shapes = self.layout(self.shape, self.format)
@@ -175,6 +180,9 @@ class Tiles:
                 raise ValueError("the faint values of a packed weight don't fit it")
         if self.slice not in range(0, DEEPEST_SLICE + 1, SLICE_UNIT):
             raise ValueError(f"a packed weight can't have slices of {self.slice}")
+        columns, unit = self.shape[1], self.experts * EXPERT_COLUMNS
+        if self.experts != 1 and not (0 < unit <= columns and columns % unit == 0):
+            raise ValueError(f"{columns} columns can't be {self.experts} experts")
 
     def certified(self) -> "Tiles":
         """With its `slice` found, if it needs one."""

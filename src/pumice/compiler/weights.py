@@ -23,7 +23,7 @@ from pumice.driver.base import Buffer, Role
 from pumice.errors import DeviceError
 from pumice.graph.formats import SCALED, Format
 from pumice.host.call import Call
-from pumice.host.sizes import cut
+from pumice.host.sizes import cut, round_up
 from pumice.host.types import Array, Precision
 
 Source = Sequence[Array] | Tiles
@@ -37,7 +37,11 @@ def shape_of(source: Source) -> tuple[int, int]:
 
 
 class Packed:
-    """One packing of a [K, N] matrix: a buffer for each share, holding its K slices in turn."""
+    """One packing of a [K, N] matrix: a buffer for each share, holding its K slices in turn.
+
+    If the matrix is several `experts` side by side, `packing` is that of one. A buffer then has
+    its share of each in turn, so a task can go from one to another by its address alone.
+    """
 
     def __init__(
         self,
@@ -46,28 +50,32 @@ class Packed:
         format: Format,
         packing: Packing,
         zone: int,
+        experts: int = 1,
     ) -> None:
         self.backend = backend
+        self.experts = experts
         self.shape = shape
         self.format = format
         self.packing = packing
         self.scales = np.ones(shape[1] if format.mode else 0, np.float32)
         sizes = [format.precision.nbytes(len(k) * len(n)) for k, n in packing.shares]
         self.buffers = [
-            backend.allocate(size, backend.window(hand, zone), Role.WEIGHT)
+            backend.allocate(size * experts, backend.window(hand, zone), Role.WEIGHT)
             for hand, size in enumerate(sizes)
         ]
-        self._totals: dict[tuple[int, int], Array] = {}
-        """By a slice's first row and column: each column's sum of int4 weights, on an NPU."""
+        self.strides = dict(zip(self.buffers, sizes, strict=True))
+        """The bytes from one expert to the next."""
+        self._totals: dict[int, Array] = {}
+        """By a slice's first row: each column's sum of int4 weights, on an NPU."""
         target = backend.target
         if (
             format.precision is Precision.INT4
             and target.driver != "cpu"
             and target.forms(format.precision)
         ):
-            self._totals = {
-                (k.start, n.start): np.zeros(len(n), "i2") for k, n, _ in self._slices()
-            }
+            columns = round_up(shape[1], format.precision.group)
+            firsts = {k.start for k, _, _ in self._slices()}
+            self._totals = {first: np.zeros(columns, "i2") for first in firsts}
         # The rest is what the check after a float product reads.
         self.marks = np.zeros(shape[1] if format == SCALED else 0, np.uint8)
         self.peak = np.zeros(1, np.float32)
@@ -92,12 +100,11 @@ class Packed:
 
     def totals(self, depth: range, column: int) -> int:
         """The address of the sums of a K slice's weights, from `column` on."""
-        first = next(n.start for k, n in self.packing.shares if depth.start in k and column in n)
-        return int(self._totals[depth.start, first].ctypes.data) + 2 * (column - first)
+        return int(self._totals[depth.start].ctypes.data) + 2 * column
 
     def _certify(self) -> None:
         for depth, n, data in self._slices() if self._totals else ():
-            self._totals[depth.start, n.start][:] = certified_totals(data, len(depth))
+            self._totals[depth.start][n.start : n.stop] = certified_totals(data, len(depth))
 
     def write(self, source: Source) -> None:
         self.peak[:] = 0
@@ -144,7 +151,7 @@ class Packed:
 
     def moved(self, zone: int) -> "Packed":
         """A copy in another zone."""
-        copy = Packed(self.backend, self.shape, self.format, self.packing, zone)
+        copy = Packed(self.backend, self.shape, self.format, self.packing, zone, self.experts)
         copy.scales[:], copy.marks[:], copy.peak[:] = self.scales, self.marks, self.peak
         copy._keep_faint(self.faint)
         for new, old in zip(copy.buffers, self.buffers, strict=True):
@@ -179,12 +186,15 @@ class Packed:
 
     def _slices(self) -> Iterator[tuple[range, range, Array]]:
         """The rows and columns of each K slice of each share, and its tiles."""
-        precision = self.format.precision
+        precision, columns = self.format.precision, self.shape[1] // self.experts
         for k, n in self.packing.shares:
             for depth in cut(k, self.packing.slice):
                 buffer, offset = self.locate(depth, n.start)
-                data = buffer.data[offset : offset + precision.nbytes(len(depth) * len(n))]
-                yield depth, n, data.reshape(grid(precision, len(depth), len(n)))
+                size = precision.nbytes(len(depth) * len(n))
+                for expert in range(self.experts):
+                    data = buffer.data[offset + expert * self.strides[buffer] :][:size]
+                    own = range(expert * columns + n.start, expert * columns + n.stop)
+                    yield depth, own, data.reshape(grid(precision, len(depth), len(n)))
 
     def _overlaps(self, tiles: Tiles) -> Iterator[tuple[Array, Array]]:
         """The same tiles here and there. A slice may end in more padding, which stays zero."""
@@ -207,11 +217,19 @@ class Resident:
     """A weight on a device. A use that can't read its first packing gets another, kept in step."""
 
     def __init__(
-        self, backend: Backend, source: Source, format: Format, *, spread: bool = True
+        self,
+        backend: Backend,
+        source: Source,
+        format: Format,
+        *,
+        spread: bool = True,
+        experts: int = 1,
     ) -> None:
-        """Without `spread` it stays in the first zone."""
+        """Without `spread` it stays in the first zone. Tiles know their own `experts`."""
         self.backend = backend
         self.shape = shape_of(source)
+        self.experts = source.experts if isinstance(source, Tiles) else experts
+        self._one = self.shape[0], self.shape[1] // self.experts
         self.format = format
         self.version = 0
         """Counts the writes, so that copies can tell when they are stale."""
@@ -226,8 +244,8 @@ class Resident:
         self.write(source)
 
     def _allocate(self, zone: int) -> None:
-        packing = resident_packing(self.backend.target, self.shape, self.format, self.slice)
-        self._packed = [Packed(self.backend, self.shape, self.format, packing, zone)]
+        packing = resident_packing(self.backend.target, self._one, self.format, self.slice)
+        self._packed = [Packed(self.backend, self.shape, self.format, packing, zone, self.experts)]
         self.zone = zone
 
     def _prepared(self, source: Source) -> Source:
@@ -240,9 +258,9 @@ class Resident:
 
     def _reslice(self, slice: int) -> None:
         """New values may need other slices, and then the programs that use it are built again."""
-        packing = resident_packing(self.backend.target, self.shape, self.format, slice)
+        packing = resident_packing(self.backend.target, self._one, self.format, slice)
         if packing != self._packed[0].packing:
-            fresh = Packed(self.backend, self.shape, self.format, packing, self.zone)
+            fresh = Packed(self.backend, self.shape, self.format, packing, self.zone, self.experts)
             self.backend.zones.forget(self)
             self._torn, self._packed = True, [fresh]
         self.slice = slice
@@ -293,14 +311,14 @@ class Resident:
         first = self._packed[0]
         if format == first.format:
             return first.packing
-        return resident_packing(self.backend.target, self.shape, format)
+        return resident_packing(self.backend.target, self._one, format)
 
     def packed(self, format: Format, packing: Packing) -> Packed:
         self._require_whole()
         for packed in self._packed:
             if (packed.format, packed.packing) == (format, packing):
                 return packed
-        packed = Packed(self.backend, self.shape, format, packing, self.zone)
+        packed = Packed(self.backend, self.shape, format, packing, self.zone, self.experts)
         packed.write([self._packed[0].read()])
         self._packed.append(packed)
         return packed

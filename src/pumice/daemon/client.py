@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from pumice.errors import DeviceError
 from pumice.host.types import named_type
 from pumice.isa.encoding import encoded_size
 from pumice.isa.task import Task
+from pumice.opset.experts import MOST_EXPERTS
 from pumice.runtime.context import SCRATCH_BYTES
 from pumice.runtime.local import stats_of
 from pumice.runtime.remote import protocol
@@ -101,6 +103,7 @@ class Client:
         quant: Any,
         spread: Any,
         faint: Any = 0,
+        experts: Any = 1,
     ) -> Reply:
         """Makes a weight, or updates one."""
         number = fields.integer(handle, "a handle")
@@ -109,8 +112,9 @@ class Client:
         memory, dtype = self._holdings.get(mailbox, Block).data, named_type(dtype)
         count = fields.integer(faint, "a count of faint values")
         shared = protocol.tiles_in(memory, (depth, columns), dtype, quant, count)
-        before, form = old.stored if old else None, (shared.shape, shared.format)
-        if before and form != (before.resident.shape, before.resident.format):
+        shared = replace(shared, experts=fields.integer(experts, "experts", 1, MOST_EXPERTS))
+        before, form = old.stored if old else None, attrgetter("shape", "format", "experts")
+        if before and form(shared) != form(before.resident):
             raise ValueError("an update must have its weight's shape and type")
         charge = Charge(self.ledger, shared.nbytes + _HANDLE_BYTES)
         with self._turn.aside():

@@ -14,7 +14,7 @@ def identity(tiles: Tiles, spread: bool) -> Hashable:
     digest = hashlib.sha256(tiles.data.reshape(-1).data)
     digest.update(tiles.scales.data)
     digest.update(tiles.faint.tobytes())
-    return tiles.shape, tiles.format, spread, digest.digest()
+    return tiles.shape, tiles.format, tiles.experts, spread, digest.digest()
 
 
 @dataclass(eq=False)

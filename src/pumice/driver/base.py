@@ -71,3 +71,5 @@ class Job:
     core: int
     calls: list[Call]
     buffers: Sequence[Buffer]
+    commands: Buffer
+    """Among those, the one with its tasks' words, in their order."""

@@ -142,7 +142,7 @@ class Rknpu(Driver):
             first += len(chain)
         for span in results:
             calls += self._sync(span, SyncFlag.FROM_DEVICE)
-        return Job(core, calls, buffers)
+        return Job(core, calls, buffers, commands)
 
     def _chains(self, reach: Reach) -> list[list[Task]]:
         """Cuts tasks into the runs that one submit each may hold."""

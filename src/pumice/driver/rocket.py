@@ -113,7 +113,7 @@ class Rocket(Driver):
             tasks = list(map(abi.RocketTask, encoded.addresses, map(length, part)))
             submit = submit_request([(tasks, 0)], _handles(read), _handles(written))
             calls.append(self._run(submit, len(part), reach.holder(atom), atom, visible, buffers))
-        return Job(core, calls, buffers)
+        return Job(core, calls, buffers, commands)
 
     def _run(
         self,

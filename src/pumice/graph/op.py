@@ -102,6 +102,11 @@ class Op:
         """What tells the device of its resource from any other."""
         return None
 
+    @property
+    def stacked_weights(self) -> int:
+        """How many experts' matrices its operand `b` holds, if that may be a packed weight."""
+        return int(self.access is Access.PRODUCT)
+
     def operand_names(self, count: int) -> tuple[str, ...]:
         if count != len(self.operands):
             raise TypeError(f"{self.name} takes {len(self.operands)} operand(s), not {count}")

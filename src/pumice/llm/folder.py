@@ -21,7 +21,7 @@ from pumice.nn.encoder import EncoderConfig
 from pumice.quantize.choice import NARROW
 from pumice.store.adapter import CONFIG_FILE, open_adapter
 from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
-from pumice.store.gguf.checkpoint import GgufCheckpoint
+from pumice.store.gguf.checkpoint import GgufCheckpoint, holding
 from pumice.store.gguf.finding import find_gguf
 from pumice.store.gguf.header import read_header
 from pumice.store.gguf.settings import small_files
@@ -39,6 +39,7 @@ from pumice.store.quantized.checkpoint import open_checkpoint
 from pumice.store.settings import Settings
 from pumice.store.small import Bundled, is_present, read_small_files
 from pumice.store.sources import Sources, reading_found_files
+from pumice.store.spellings import Respelt
 
 # What a model of each task is, and how it is used.
 _TASKS = {
@@ -127,6 +128,8 @@ def open_folder(
             elif adapter is not None:
                 files, checkpoint = _adapted(files, checkpoint, adapter)
                 config = read_config(files)
+        if spellings := config.tensors.spellings:
+            checkpoint = Respelt(checkpoint, spellings)
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")
     reader = ThreadPoolExecutor(1)
     tokenizer = submit(reader, Tokenizer, files, tokenizer_settings)
@@ -242,7 +245,7 @@ def _read_folder(path: Path) -> tuple[Bundled, Checkpoint]:
     checkpoint = open_checkpoint(path, sources, Settings.read(files / "config.json"))
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
-    checkpoint.require(config.tensors.shapes.items())
+    checkpoint.require(config.tensors.stored(checkpoint.__contains__).items())
     return files, checkpoint
 
 
@@ -253,16 +256,15 @@ def _read_gguf(path: Path, *, text: bool = True) -> tuple[Bundled, Checkpoint]:
     files = small_files(header, dialect, sources, text=text)
     config = read_config(files)
     undo = partial(dialect.undo, config)
-    return files, GgufCheckpoint(header, sources, config.tensors.shapes, undo)
+    return files, GgufCheckpoint(header, sources, config.tensors.stored(holding(header)), undo)
 
 
 def _adapted(
     files: Bundled, checkpoint: Checkpoint, adapter: str | os.PathLike[str]
 ) -> tuple[Bundled, Checkpoint]:
     config = read_config(files)
-    adapted = open_adapter(
-        checkpoint, find_adapter(adapter), config.tensors.shapes, config.tied_head
-    )
+    shapes = config.tensors.stored(checkpoint.__contains__)
+    adapted = open_adapter(checkpoint, find_adapter(adapter), shapes, config.tied_head)
     files = overlaid(files, read_small_files(adapted.adapter.folder, checkpoint.sources))
     if (vocabulary := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
         files = with_vocabulary(files, vocabulary)

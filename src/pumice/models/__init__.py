@@ -3,7 +3,20 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pumice.models import bert, gemma, granite, llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3
+from pumice.models import (
+    bert,
+    gemma,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from pumice.nn.decoder import DecoderConfig
 from pumice.nn.encoder import EncoderConfig
 from pumice.store.checkpoint import refusal_of_other_formats
@@ -18,8 +31,11 @@ _READERS: dict[str, Callable[[Settings], Config]] = {
     "llama": llama.read_config,
     "qwen2": qwen2.read_config,
     "qwen3": qwen3.read_config,
+    "qwen3_moe": qwen3_moe.read_config,
     "qwen3_5": qwen3_5.read_config,
     "qwen3_5_text": qwen3_5.read_config,
+    "qwen3_5_moe": qwen3_5_moe.read_config,
+    "qwen3_5_moe_text": qwen3_5_moe.read_config,
     "mistral": mistral.read_config,
     "ministral": mistral.read_config,
     "ministral3": mistral.read_ministral3,
@@ -29,6 +45,7 @@ _READERS: dict[str, Callable[[Settings], Config]] = {
     "gemma3_text": gemma.read_gemma3,
     "smollm3": smollm3.read_config,
     "granite": granite.read_config,
+    "granitemoe": granite.read_mixture,
     "granitemoehybrid": granite.read_granite4,
     "bert": bert.read_config,
     "roberta": bert.read_roberta_config,
@@ -40,12 +57,15 @@ _DIALECTS = {
     "qwen2": Dialect("qwen2"),
     "qwen3": Dialect("qwen3"),
     "qwen35": qwen3_5.GGUF,
+    "qwen3moe": qwen3_moe.GGUF,
+    "qwen35moe": qwen3_5_moe.GGUF,
     "mistral3": mistral.GGUF,
     "phi3": phi3.GGUF,
     "gemma2": gemma.GGUF2,
     "gemma3": gemma.GGUF3,
     "smollm3": smollm3.GGUF,
     "granite": granite.GGUF,
+    "granitemoe": granite.MIXTURE_GGUF,
 }
 _SUPPORTED = f"Supported are models of type {', '.join(_READERS)}."
 

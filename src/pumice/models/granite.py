@@ -1,23 +1,29 @@
-"""Granite 3, and the models of Granite 4 that have attention in every layer.
+"""Granite 3, its mixtures of experts, and the models of Granite 4 without Mamba layers.
 
 They are Llama's layers with four fixed multipliers: on the embeddings, on attention's scores, on
 what each layer adds to the residual, and on the logits.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pumice.graph.node import Tensor
 from pumice.models.llama import undo_gguf
 from pumice.nn.attention import Attention, UnrotatedAttention
 from pumice.nn.decoder import Block, DecoderConfig, count_layers
+from pumice.nn.experts import Experts, Mixture
 from pumice.nn.layers import MLP
 from pumice.nn.loader import Loader
 from pumice.store.gguf.dialect import Dialect
 from pumice.store.settings import Settings
 
-_DEFAULTS = {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048}
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "max_position_embeddings": 2048,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,10 @@ class Config(DecoderConfig):
     logits_divisor: float
     attention_bias: bool
     mlp_bias: bool
-    rotates: bool
+    rotates: bool = True
+    mixture: Mixture | None = None
+    shared_size: int = 0
+    """Of Granite 4's MLP, which stands beside any experts."""
 
     def layer(self, load: Loader, index: int) -> Block:
         kind, bias = Attention if self.rotates else UnrotatedAttention, self.attention_bias
@@ -44,28 +53,30 @@ class Config(DecoderConfig):
             self.norm(load / "input_layernorm", self.hidden_size),
             kind(load / "self_attn", self, bias, bias, scale=self.attention_scale),
             self.norm(load / "post_attention_layernorm", self.hidden_size),
-            self.mlp(load),
+            self.mlp(load, index),
             self.residual_scale,
         )
 
-    def mlp(self, load: Loader) -> Callable[[Tensor], Tensor]:
-        return MLP(load / "mlp", self.hidden_size, self.intermediate_size, self.mlp_bias)
+    def mlp(self, load: Loader, index: int) -> Callable[[Tensor], Tensor]:
+        size = self.hidden_size
+        experts = self.mixture and Experts(load / "block_sparse_moe", size, self.mixture)
+        if not self.shared_size:
+            return experts or MLP(load / "mlp", size, self.intermediate_size, self.mlp_bias)
+        names = ("input_linear", "output_linear")
+        shared = MLP(load / "shared_mlp", size, self.shared_size, names=names)
+        return (lambda x: experts(x) + shared(x)) if experts else shared
 
     def logits(self, products: Tensor) -> Tensor:
         return products / self.logits_divisor
 
 
-@dataclass(frozen=True)
-class Granite4Config(Config):
-    shared_size: int
-
-    def mlp(self, load: Loader) -> Callable[[Tensor], Tensor]:
-        names = ("input_linear", "output_linear")
-        return MLP(load / "shared_mlp", self.hidden_size, self.shared_size, names=names)
-
-
 def read_config(settings: Settings) -> Config:
-    return Config.read(settings.with_defaults(**_DEFAULTS), rotates=True, **_multipliers(settings))
+    return Config.read(settings.with_defaults(**_DEFAULTS), **_multipliers(settings))
+
+
+def read_mixture(settings: Settings) -> Config:
+    mixed = settings.with_defaults(**_DEFAULTS, num_local_experts=8, num_experts_per_tok=2)
+    return replace(read_config(settings), mixture=Mixture.read(mixed, "intermediate_size"))
 
 
 def read_granite4(settings: Settings) -> Config:
@@ -75,13 +86,11 @@ def read_granite4(settings: Settings) -> Config:
             "it has Mamba layers, which are not supported. Use a Granite 4 model without '-h-' in "
             "its name."
         )
-    if settings.count("num_local_experts", 8, least=0):
-        raise settings.refusal("experts are not supported.")
-    return Granite4Config.read(
-        settings.with_defaults(**_DEFAULTS),
+    read = read_mixture if settings.count("num_local_experts", 8, least=0) else read_config
+    return replace(
+        read(settings),
         rotates=settings.word("position_embedding_type", "") == "rope",
         shared_size=settings.count("shared_intermediate_size", 1024),
-        **_multipliers(settings),
     )
 
 
@@ -107,3 +116,4 @@ def _gguf_settings(metadata: Settings, config: dict[str, Any]) -> dict[str, Any]
 
 
 GGUF = Dialect("granite", _gguf_settings, undo_gguf)
+MIXTURE_GGUF = GGUF._replace(model_type="granitemoe", has_experts=True)

@@ -22,17 +22,20 @@ class Config(DecoderConfig):
     def layer(self, load: Loader, index: int) -> Block:
         bias = self.attention_bias
         attention = Attention(load / "self_attn", self, qkv_bias=bias, output_bias=bias)
-        return block(load, self, attention, self.mlp_bias)
+        return block(load, self, index, attention)
+
+    def mlp(self, load: Loader, index: int) -> MLP:
+        return MLP(load / "mlp", self.hidden_size, self.intermediate_size, self.mlp_bias)
 
 
-def block(load: Loader, config: DecoderConfig, mixer: Layer, mlp_bias: bool = False) -> Block:
-    """Llama's norms and MLP around any mixer."""
+def block(load: Loader, config: DecoderConfig, index: int, mixer: Layer) -> Block:
+    """Llama's norms around any mixer and the config's MLP."""
     size = config.hidden_size
     return Block(
         config.norm(load / "input_layernorm", size),
         mixer,
         config.norm(load / "post_attention_layernorm", size),
-        MLP(load / "mlp", size, config.intermediate_size, mlp_bias),
+        config.mlp(load, index),
     )
 
 

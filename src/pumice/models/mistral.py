@@ -33,7 +33,7 @@ class Config(DecoderConfig):
 
     def layer(self, load: Loader, index: int) -> Block:
         kind = _SharpenedAttention if isinstance(self.rope, RopePair) else Attention
-        return block(load, self, kind(load / "self_attn", self, window=self.windows[index]))
+        return block(load, self, index, kind(load / "self_attn", self, window=self.windows[index]))
 
 
 class _SharpenedAttention(Attention):

@@ -17,7 +17,7 @@ class Config(DecoderConfig):
 
     def layer(self, load: Loader, index: int) -> Block:
         attention = Attention(load / "self_attn", self, qkv_bias=True, window=self.windows[index])
-        return block(load, self, attention)
+        return block(load, self, index, attention)
 
 
 def read_config(settings: Settings) -> Config:

@@ -16,11 +16,9 @@ class Config(DecoderConfig):
     windows: tuple[int | None, ...]
 
     def layer(self, load: Loader, index: int) -> Block:
-        return block(load, self, self.attention(load / "self_attn", index))
-
-    def attention(self, load: Loader, index: int) -> Attention:
-        bias = self.attention_bias
-        return Attention(load, self, bias, bias, head_norms=True, window=self.windows[index])
+        bias, window = self.attention_bias, self.windows[index]
+        attention = Attention(load / "self_attn", self, bias, bias, head_norms=True, window=window)
+        return block(load, self, index, attention)
 
 
 def read_config(settings: Settings) -> Config:

@@ -42,10 +42,10 @@ class Config(DecoderConfig):
 
     def layer(self, load: Loader, index: int) -> Block:
         if self.recurrent[index]:
-            return block(load, self, DeltaNet(load / "linear_attn", self))
+            return block(load, self, index, DeltaNet(load / "linear_attn", self))
         bias = self.attention_bias
         attention = GatedAttention(load / "self_attn", self, bias, bias, head_norms=True)
-        return block(load, self, attention)
+        return block(load, self, index, attention)
 
     def norm(self, load: Loader, size: int) -> RMSNorm:
         return RMSNorm(load, size, self.norm_eps, zero_centred=True)
@@ -86,7 +86,7 @@ class DeltaNet:
         return self.output(ops.silu(gate) * self.norm(rule(projected)).reshape(gate.shape))
 
 
-def read_config(settings: Settings) -> Config:
+def read_config(settings: Settings, kind: type[Config] = Config, **own: Any) -> Config:
     settings, bias = settings.with_defaults(**_DEFAULTS), settings.flag("attention_bias")
     delta = DeltaShape(
         taps=settings.count("linear_conv_kernel_dim", 4),
@@ -102,8 +102,8 @@ def read_config(settings: Settings) -> Config:
     if max(delta.channels, delta.key_dim * delta.values // 64) > 1 << 20:
         raise settings.refusal("its linear_* sizes are beyond 2^20 channels or a state of 2^26.")
     recurrent = _read_kinds(settings, count_layers(settings))
-    return Config.read(
-        settings, partial_rope=True, attention_bias=bias, delta=delta, recurrent=recurrent
+    return kind.read(
+        settings, partial_rope=True, attention_bias=bias, delta=delta, recurrent=recurrent, **own
     )
 
 

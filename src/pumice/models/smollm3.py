@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pumice.models.llama import block, undo_gguf
+from pumice.models import llama
 from pumice.nn.attention import Attention, UnrotatedAttention
-from pumice.nn.decoder import Block, DecoderConfig, count_layers, read_windows
+from pumice.nn.decoder import Block, count_layers, read_windows
 from pumice.nn.loader import Loader
 from pumice.store.gguf.dialect import Dialect
 from pumice.store.settings import Settings
@@ -24,16 +24,14 @@ _DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class Config(DecoderConfig):
-    attention_bias: bool
-    mlp_bias: bool
+class Config(llama.Config):
     rotates: tuple[bool, ...]
     windows: tuple[int | None, ...]
 
     def layer(self, load: Loader, index: int) -> Block:
         kind, bias = Attention if self.rotates[index] else UnrotatedAttention, self.attention_bias
         attention = kind(load / "self_attn", self, bias, bias, window=self.windows[index])
-        return block(load, self, attention, self.mlp_bias)
+        return llama.block(load, self, index, attention)
 
 
 def read_config(settings: Settings) -> Config:
@@ -53,4 +51,4 @@ def _gguf_settings(metadata: Settings, config: dict[str, Any]) -> dict[str, Any]
     return {"no_rope_layers": [int(x) for x in metadata.items("attention.rope_pattern", bool)]}
 
 
-GGUF = Dialect("smollm3", _gguf_settings, undo_gguf)
+GGUF = Dialect("smollm3", _gguf_settings, llama.undo_gguf)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from pumice.compiler.pages import Geometry
 from pumice.graph.node import Tensor
-from pumice.nn.layers import Embedding, Linear, RMSNorm
+from pumice.nn.layers import MLP, Embedding, Linear, RMSNorm
 from pumice.nn.loader import Listing, Loader
 from pumice.nn.rope import Rope, read_rope
 from pumice.runtime.kv_cache import Pool
@@ -130,6 +130,10 @@ class DecoderConfig(ABC):
 
     def norm(self, load: Loader, size: int) -> RMSNorm:
         return RMSNorm(load, size, self.norm_eps)
+
+    def mlp(self, load: Loader, index: int) -> Callable[[Tensor], Tensor]:
+        """Of the layer whose tensors `load` gives."""
+        return MLP(load / "mlp", self.hidden_size, self.intermediate_size)
 
     def logits(self, products: Tensor) -> Tensor:
         """From the head's products."""

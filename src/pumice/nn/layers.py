@@ -1,5 +1,6 @@
 """The layers that treat each token by itself. Each takes its tensors from a `Loader`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +33,17 @@ class BalancedWeight:
     outliers: Floats
     """[count, N]: the weights of the inputs whose scale is zero."""
 
-    def product(self, x: Tensor) -> Tensor:
-        product: Tensor = (x * self.input_scales) @ self.rounded
-        if inputs := [x[:, k : k + 1] for k in np.flatnonzero(self.input_scales == 0)]:
-            product = product + bypass(ops.concat(inputs, axis=1), self.outliers)
-        return product
+
+def product(
+    x: Tensor, weight: Any, multiply: Callable[[Tensor, Any], Tensor] | None = None
+) -> Tensor:
+    """Of x and what `Loader.matrix` gave, by `multiply` if not by a plain matmul."""
+    if not isinstance(weight, BalancedWeight):
+        return (multiply or operator.matmul)(x, weight)
+    result = product(x * weight.input_scales, weight.rounded, multiply)
+    if inputs := [x[:, k : k + 1] for k in np.flatnonzero(weight.input_scales == 0)]:
+        result = result + (multiply or bypass)(ops.concat(inputs, axis=1), weight.outliers)
+    return result
 
 
 class Linear:
@@ -51,9 +58,8 @@ class Linear:
         self.bias = np.concatenate(biases) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        product = weight.product(x) if isinstance(weight, BalancedWeight) else x @ weight
-        return product if self.bias is None else product + self.bias
+        result = product(x, self.weight)
+        return result if self.bias is None else result + self.bias
 
 
 class RMSNorm:

@@ -14,6 +14,7 @@ import numpy as np
 
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats, Shape
+from pumice.store.spellings import Spelling, Spellings, stored_shapes
 
 # A dry run has no file whose size would bound what a mistyped config makes it allocate.
 _MOST_ARRAY_VALUES = 1 << 26
@@ -40,13 +41,23 @@ class Listing:
     """What layers have asked for, in their order."""
 
     shapes: dict[str, Shape] = field(default_factory=dict)
-    """Of every tensor, as a checkpoint stores it."""
+    """Of every tensor, as a checkpoint stores it unless it has `spellings`."""
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The [K, N] of those that are packed for a matmul."""
     joined: list[tuple[str, ...]] = field(default_factory=list)
     """The names of the matrices that make up each weight."""
     tables: list[str] = field(default_factory=list)
+    spellings: dict[str, Spellings] = field(default_factory=dict)
+    """Of the tensors that a checkpoint may hold under other names, or in parts."""
     array_values: int = 0
+
+    def experts(self, name: str) -> int:
+        """How many experts' matrices stand side by side in that one."""
+        return self.spellings[name].experts or 1 if name in self.spellings else 1
+
+    def stored(self, has: Callable[[str], bool]) -> dict[str, Shape]:
+        """What a checkpoint must hold, given the names that it `has`."""
+        return dict(stored_shapes(self.shapes, self.spellings, has))
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,11 @@ class Loader:
         self.listing.matrices |= parts
         self.listing.joined.append(tuple(parts))
         return self.pack(list(parts), (inputs, sum(outputs.values())))
+
+    def spell(self, name: str, choices: Sequence[Spelling], experts: int = 0) -> None:
+        """Says how checkpoints may store a tensor, or the matrix of so many `experts`."""
+        full = tuple(tuple(self.prefix + part for part in choice) for choice in choices)
+        self.listing.spellings[self.prefix + name] = Spellings(full, experts)
 
     def table(self, name: str, shape: Shape) -> Table:
         """A tensor that stays in this process, in its stored type."""

@@ -12,7 +12,7 @@ import numpy as np
 from pumice.host.types import Array, Floats
 from pumice.nn.decoder import DecoderConfig
 from pumice.nn.encoder import EncoderConfig
-from pumice.quantize.walk import Walk
+from pumice.quantize.walk import Cut, Stream, Walk
 from pumice.runtime.packs.balanced import MOST_OUTLIERS
 from pumice.store.checkpoint import Checkpoint
 
@@ -41,11 +41,18 @@ def measure_scales(
         scales = scales_for(_rms(x), _outliers(x), power=0.5, least_ratio=1)
         found |= dict.fromkeys(cut.weights.names, scales)
         if cut is not walk.cuts[-1]:
-            with np.errstate(all="ignore"):  # BLAS is faster with the few tokens as columns
-                parts = [block.astype(np.float32) @ x.T for block in cut.weights.blocks()]
-            stream = walk.advanced(index, stream, np.vstack(parts).T.copy())
+            with np.errstate(all="ignore"):
+                stream = walk.advanced(index, stream, _product(cut, stream))
     progress(len(walk.cuts), len(walk.cuts))
     return found
+
+
+def _product(cut: Cut, stream: Stream) -> Floats:
+    if cut.has_experts:
+        return cut.by_expert([stream], cut.weights.checkpoint.read(cut.weights.names[0]))
+    # BLAS is faster with the few tokens as columns.
+    parts = [block.astype(np.float32) @ stream[0].T for block in cut.weights.blocks()]
+    return np.vstack(parts).T.copy()
 
 
 def scales_for(rms: Array, outliers: Array, power: float, least_ratio: float) -> Array:

@@ -28,6 +28,7 @@ from pumice.runtime.packs.balanced import Balance, Matrix, unbalanced
 from pumice.store.checkpoint import Checkpoint
 
 _ROWS_AT_ONCE = 1024
+_PAIRS_AT_ONCE = 4096  # each expert gets only a part of them
 _SECONDS_BETWEEN_SAVES = 300
 # The probe's predictions are compared on this many of the tokens that it finds likeliest.
 _COMPARED_TOKENS = 4096
@@ -72,10 +73,10 @@ class Calibrator:
     def _work(self, state: State, walk: Walk) -> list[int]:
         """The multiplications before each cut. NumPy's passes over a weight count as 400."""
         tokens, costs = sum(map(len, state.sequences)), []
-        for index, (depth, columns) in enumerate(cut.shape for cut in walk.cuts[:-1]):
-            rows = tokens + (index + 2) * len(state.probe)
+        for index, cut in enumerate(walk.cuts[:-1]):
+            (depth, columns), rows = cut.shape, tokens + (index + 2) * len(state.probe)
             rounding = depth * depth * (tokens + columns + depth // 3) // 2
-            costs.append((rows + 400) * depth * columns + rounding)
+            costs.append((rows * cut.used_columns + 400 * columns) * depth + rounding)
         return [0, *itertools.accumulate(costs)]
 
     def _step(self, state: State, samples: Walk, probes: Walk) -> State:
@@ -115,9 +116,13 @@ class Calibrator:
     def _advanced(
         self, walk: Walk, cut: int, streams: list[Stream], weights: Floats
     ) -> Iterator[Stream]:
-        step = max(_ROWS_AT_ONCE // len(streams[0][0]), 1)
+        at = walk.cuts[cut]
+        step = max((_PAIRS_AT_ONCE if at.has_experts else _ROWS_AT_ONCE) // len(streams[0][0]), 1)
         for some in (streams[start : start + step] for start in range(0, len(streams), step)):
-            products = self.multiply(np.concatenate([stream[0] for stream in some]), weights.T)
+            if at.has_experts:
+                products = at.by_expert(some, weights)
+            else:
+                products = self.multiply(np.concatenate([stream[0] for stream in some]), weights.T)
             for stream, product in zip(some, np.split(products, len(some)), strict=True):
                 yield walk.advanced(cut, stream, product)
 

@@ -14,7 +14,6 @@ from pumice.graph.formats import SCALED
 from pumice.graph.interpret import interpret
 from pumice.graph.leaves import Memory, PackedWeight
 from pumice.graph.node import Tensor, lift, tracing
-from pumice.graph.op import Access
 from pumice.graph.rewrite import ordered
 from pumice.host.types import Array, Floats
 from pumice.nn.decoder import Decoder, DecoderConfig
@@ -43,7 +42,11 @@ class Weights:
 
     def read(self) -> Floats:
         """As [K, N], which is how the interpreter asks."""
-        return np.concatenate([*self.blocks()], dtype=np.float32).T
+        count = sum(self.checkpoint.shape(name)[0] for name in self.names)
+        rows, start = np.empty((count, self.checkpoint.shape(self.names[0])[1]), np.float32), 0
+        for block in self.blocks():
+            rows[start : (start := start + len(block))] = block
+        return rows.T
 
 
 class Cut(NamedTuple):
@@ -53,6 +56,22 @@ class Cut(NamedTuple):
     product: Tensor
     held: list[Tensor]
     """The nodes whose values a `Stream` has here."""
+
+    @property
+    def has_experts(self) -> bool:
+        return "chosen" in self.product.inputs
+
+    @property
+    def used_columns(self) -> int:
+        """How many of its N a token meets."""
+        return self.product.size // len(self.product.inputs.get("chosen", self.product))
+
+    def by_expert(self, streams: Sequence[Stream], weights: Array) -> Floats:
+        """The products of some streams, one after another, with the experts' [N, K] weights."""
+        places = 0, self.held.index(self.product.inputs["chosen"])
+        x, chosen = (np.concatenate([stream[at] for stream in streams]) for at in places)
+        products: Floats = self.product.op.reference(x, weights.T, chosen)
+        return products
 
 
 class Rows(NamedTuple):
@@ -112,7 +131,7 @@ def _cuts(x: Tensor, nodes: list[Tensor]) -> Iterator[Cut]:
     for node in nodes:
         if set(node.inputs.values()).isdisjoint(live):
             continue
-        if node.op.access is Access.PRODUCT:
+        if node.op.stacked_weights:
             a, b = node.inputs["a"], node.inputs["b"]
             if isinstance(weights := b.op.resource, Weights):
                 others = [each for each in live if each is not a]

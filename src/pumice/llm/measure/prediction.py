@@ -105,11 +105,12 @@ class _Sketch:
         self, formats: Mapping[str, str], names: Sequence[str], shape: tuple[int, int]
     ) -> Tensor:
         format = format_of(_FLOAT, formats[names[0]])
-        packing = resident_packing(self.target, shape, format)
-        elements = sum(len(depth) * len(columns) for depth, columns in packing.shares)
+        experts = self.config.tensors.experts(names[0])
+        packing = resident_packing(self.target, (shape[0], shape[1] // experts), format)
+        elements = experts * sum(len(depth) * len(columns) for depth, columns in packing.shares)
         self.weight_bytes += format.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
         self.weight_bytes += _FLOAT.itemsize * shape[0] * bool(format.rotation)  # input scales
-        return planned_weight(self.target, shape, format, _FLOAT)
+        return planned_weight(self.target, shape, format, _FLOAT, experts)
 
     def _trace(self, layer: Layer, rows: int, count: int = 1) -> Tensor:
         x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)

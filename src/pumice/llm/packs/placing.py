@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ def place_network(
             matrix = Matrix.joined(parts)
         except ValueError as error:
             raise PackError(f"'{names[0]}' is damaged: {error}. Pack the model again.") from None
-        weight, nbytes = _resident(matrix, device)
+        weight, nbytes = _resident(matrix, config.tensors.experts(names[0]), device)
         done, size = done + math.prod(shape), size + nbytes
         progress(done, total)
         return weight
@@ -69,8 +70,8 @@ def place_network(
     return network, size
 
 
-def _resident(matrix: Matrix, device: Device) -> tuple[Any, int]:
-    weight = device.pack(matrix.tiles)
+def _resident(matrix: Matrix, experts: int, device: Device) -> tuple[Any, int]:
+    weight = device.pack(replace(matrix.tiles, experts=experts))
     if not matrix.balance:
         return weight, weight.nbytes
     scales, outliers = matrix.balance.scales.astype(np.float32), matrix.balance.outliers.T.copy()

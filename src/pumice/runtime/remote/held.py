@@ -31,6 +31,7 @@ class RemoteWeight:
             "quant": quant,
         }
         self._form["spread"] = bool(spread)
+        self._form["experts"] = source.experts if isinstance(source, Tiles) else 1
         self.write(source)
 
     def write(self, source: Source) -> None:

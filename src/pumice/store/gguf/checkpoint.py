@@ -77,7 +77,8 @@ class GgufCheckpoint(Checkpoint):
         self.folder, self.sources = header.paths[0], sources
         self.paths, self.stored = header.paths, header.tensors
         self.stored_as = _kinds_of_blocks(header)
-        self.full_names = _names_in_file(header, shapes)
+        in_file = _naming(header)
+        self.full_names = {name: in_file(name) for name in shapes}
         wanted = {self.full_names[name]: shape for name, shape in shapes.items()}
         self._tensors, used = {}, {ROPE_FACTORS}
         if self.stored.keys() >= set(LONG_FACTORS.values()):
@@ -110,7 +111,8 @@ class GgufCheckpoint(Checkpoint):
         rows = range(tensor.shape[0]) if rows is None else rows
         wanted = tensor.rows[rows.start : rows.stop]
         if len(entry.shape) == 1:
-            return tensor.restored(read_vector(entry, self.sources)[wanted])
+            vector = read_vector(entry, self.sources)
+            return tensor.restored(vector.reshape(-1, *tensor.shape[1:])[wanted])
         result = np.empty((len(rows), *tensor.shape[1:]), tensor.dtype)
         for block in row_blocks(result.shape):
             some = wanted[block.start : block.stop]
@@ -148,7 +150,7 @@ class GgufCheckpoint(Checkpoint):
             *(size for size in wanted[name][1:-1] if size > 1),
             *wanted[name][1:][-1:],
         )
-        if (found := self.stored[stored].shape) != shape:
+        if (found := self.stored[stored].shape) != shape and (1, *found) != shape:
             fault = (
                 f"has '{stored}' of shape {list(found)}, but its settings call for {list(shape)}"
             )
@@ -191,8 +193,14 @@ def _kinds_of_blocks(header: Header) -> str | None:
     return f"{', '.join(kinds)} blocks" if kinds else None
 
 
-def _names_in_file(header: Header, names: Mapping[str, Shape]) -> dict[str, str]:
-    """Asks the table that llama.cpp's converter uses, about the first layer."""
+def holding(header: Header) -> Callable[[str], bool]:
+    """Tells by a tensor's original name whether the file has it."""
+    in_file = _naming(header)
+    return lambda name: in_file(name) in header.tensors
+
+
+def _naming(header: Header) -> Callable[[str], str]:
+    """Gives a tensor's name in the file, from the table that llama.cpp's converter uses."""
     import gguf
 
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -201,6 +209,8 @@ def _names_in_file(header: Header, names: Mapping[str, Shape]) -> dict[str, str]
     def in_file(name: str) -> str:
         if name.startswith("lm_head") and HEAD not in header.tensors:
             return EMBEDDING
+        if experts := re.fullmatch(r"layers\.(\d+)\.\w+\.experts\.(\w+)_proj", name):
+            return f"blk.{experts[1]}.ffn_{experts[2]}_exps.weight"
         layer = re.match(r"layers\.(\d+)\.", name)
         first = f"layers.0.{name[layer.end() :]}" if layer else name
         first = first.replace(".dt_bias", ".dt_proj.bias")
@@ -210,4 +220,4 @@ def _names_in_file(header: Header, names: Mapping[str, Shape]) -> dict[str, str]
         )
         return found.replace("blk.0.", f"blk.{layer[1]}.") if layer else found
 
-    return {name: in_file(name) for name in names}
+    return in_file

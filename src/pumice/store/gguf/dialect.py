@@ -22,3 +22,4 @@ class Dialect(NamedTuple):
     """Its own keys of config.json, from the metadata under its prefix and the common keys."""
     undo: Callable[[Any, str], Undo] = lambda config, name: Undo()
     """Given the architecture's config and the original name of a tensor."""
+    has_experts: bool = False

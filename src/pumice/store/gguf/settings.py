@@ -28,6 +28,12 @@ _YARN = {
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
 }
+_EXPERTS = {
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
 # Settings with which llama.cpp computes something else, and the value that asks for nothing.
 _NEUTRAL = {
     "expert_count": 0,
@@ -62,9 +68,12 @@ def small_files(header: Header, dialect: Dialect, sources: Sources, *, text: boo
 def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any]:
     architecture = header.metadata.word("general.architecture")
     own, tensors = header.under(architecture), header.tensors
-    is_long = LONG_FACTORS["long_factor"] in tensors
+    followed = {
+        "expert_count": dialect.has_experts,
+        "rope.scaling.attn_factor": LONG_FACTORS["long_factor"] in tensors,
+    }
     for key, neutral in _NEUTRAL.items():
-        if own.values.get(key, neutral) != neutral and not (is_long and "attn_factor" in key):
+        if own.values.get(key, neutral) != neutral and not followed.get(key):
             raise own.refusal(f"'{key}' is {own.values[key]!r:.60}; only {neutral} is supported.")
     if header.under("prism.hadamard").values:
         raise own.refusal("its weights need a rotation at run time. Use another file of the model.")
@@ -74,11 +83,12 @@ def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any
     head_dim = own.count("attention.key_length", hidden // heads)
     turned = own.count("rope.dimension_count", head_dim)
     biased = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
-    config = {
+    experts = _renamed(own, _EXPERTS) if dialect.has_experts else {}
+    config = experts | {
         "model_type": dialect.model_type,
         "vocab_size": tensors[EMBEDDING].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": own.count("feed_forward_length"),
+        "intermediate_size": own.count("feed_forward_length", experts.get("moe_intermediate_size")),
         # The last blocks may predict further tokens, and take no part in the logits.
         "num_hidden_layers": own.count("block_count") - own.count("nextn_predict_layers", 0, 0),
         "num_attention_heads": heads,

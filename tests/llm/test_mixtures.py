@@ -1,0 +1,108 @@
+"""Mixtures of experts: their files, packs, the quantiser, the daemon, and what they cost."""
+
+import json
+
+import numpy as np
+import pytest
+from support import models
+from support.families import save_family
+from support.models import edit_json, edit_tensors, logits_of, relative_error
+from support.scripts import script
+
+from pumice.compiler.target import Target
+from pumice.errors import ModelError
+from pumice.llm import load
+from pumice.llm.folder import open_folder
+from pumice.llm.measure.prediction import predict
+from pumice.llm.measure.quality import reference_logits
+from pumice.llm.model import engine_of
+
+IDS = models.random_ids(40)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    sizes = {"num_experts": 16, "moe_intermediate_size": 128, "hidden_size": 128, "head_dim": 32}
+    return save_family(tmp_path_factory.mktemp("mixture"), "qwen3-moe", **sizes, vocab_size=320)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "granite-moe"])
+def test_experts_load_as_published_and_as_transformers_holds_them(name, tmp_path):
+    published = open_folder(save_family(tmp_path / "published", name))
+    theirs = models.transformers_model(published.path)
+    theirs.save_pretrained(tmp_path / "held", save_original_format=False)
+    held = open_folder(tmp_path / "held")
+    assert held.checkpoint.stored.keys() != published.checkpoint.stored.keys()
+    assert np.array_equal(reference_logits(held, IDS), reference_logits(published, IDS))
+    stack = next(x for x in held.config.tensors.matrices if x.endswith("gate_up_proj"))
+    whole = held.checkpoint.read(stack)
+    assert np.array_equal(published.checkpoint.read(stack, range(50, 200)), whole[50:200])
+
+
+def test_a_missing_expert_and_odd_sizes_are_named(tmp_path):
+    folder, name = save_family(tmp_path, "qwen3-moe"), "layers.0.mlp.experts.4.up_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors.pop(f"model.{name}"))
+    with pytest.raises(ModelError, match=name):
+        open_folder(folder)
+    edit_json(folder / "config.json", moe_intermediate_size=40)
+    with pytest.raises(ModelError, match="'moe_intermediate_size' must be a multiple of 32"):
+        open_folder(folder)
+
+
+def test_a_token_streams_only_its_experts_as_planned(mixture):
+    streamed, active = script("benchmarks/experts.py").streamed_and_active(mixture)
+    config = open_folder(mixture).config
+    assert active <= streamed <= 1.1 * active
+    with load(mixture, "w8a8", "emulator") as model:
+        assert model.weight_bytes > 2 * active
+        engine_of(model).prefill(IDS[:12])
+        before, plan = model.device.stats, predict(config, "w8a8", Target("rknpu"), 12, 12)
+        engine_of(model).decode(IDS[:13])
+        assert plan.decode.tasks == model.device.stats.tasks - before.tasks
+        assert plan.decode.submits == model.device.stats.submits - before.submits
+        assert plan.weight_bytes == model.weight_bytes
+
+
+@pytest.mark.parametrize("quant", ["w8a8", pytest.param("w4a8", marks=pytest.mark.slow)])
+def test_a_pack_gives_the_same_bits_through_the_daemon(
+    quant, mixture, strict_daemon, run, tmp_path
+):
+    pack = tmp_path / "model.pumice"
+    assert not run("pack", mixture, "-o", pack, "--quant", quant).returncode
+    with load(mixture, quant, "emulator") as model:
+        expected = model.logits(IDS)
+    with strict_daemon("emulator").open(strict=True) as shared:
+        assert np.array_equal(load(pack, device=shared).logits(IDS), expected)
+    formats = open_folder(pack).checkpoint.formats
+    assert quant in {formats[name] for name in formats if "experts" in name}
+
+
+@pytest.mark.parametrize(("quant", "device"), [("f16", "cpu"), ("w8a8", "emulator")])
+def test_a_prompt_s_bits_do_not_depend_on_its_chunks(quant, device, mixture):
+    with load(mixture, quant, device) as model:
+        whole, _ = engine_of(model).prefill(IDS)
+        engine_of(model).forget()
+        engine_of(model).prefill(IDS[:33])
+        later, cached = engine_of(model).prefill(IDS)
+    assert cached == 33 and np.array_equal(later, whole)
+
+
+def test_an_expert_with_a_massive_input_keeps_it_in_floats(tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.0.mlp.experts.2.up_proj.weight"][5] *= 1e5
+        tensors["model.layers.0.mlp.experts.2.down_proj.weight"][:, 5] /= 1e5
+
+    edit_tensors(folder := save_family(tmp_path, "qwen3-moe"), enlarge)
+    with load(folder, "w8a8", "emulator") as model:
+        assert len(engine_of(model).runner.network.layers[0].mlp.down.outliers) == 1
+        expected = logits_of(models.transformers_model(folder), IDS)
+        assert relative_error(model.logits(IDS), expected) < 0.1
+
+
+def test_the_plan_of_qwen3_30b_a3b(run, tmp_path):
+    edit_json(tmp_path / "config.json", **script("benchmarks/experts.py").QWEN3_30B_A3B)
+    plan = json.loads(run("plan", tmp_path, "--quant", "w4a8", "--json").stdout)
+    assert plan["fits"] and 0.5 * 30e9 < plan["weight_bytes"] < 0.6 * 30e9
+    # Four waits a layer, and one for the head. At 31.6 GB/s, 3B active weights take 50 to 100 ms.
+    assert plan["decode"]["submits"] == 3 * (48 * 4 + 1)
+    assert 50e3 < plan["decode"]["device_us"] < 100e3
