@@ -359,9 +359,10 @@ def test_the_unit_serves_the_socket_that_clients_look_for():
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd isn't installed")
 @pytest.mark.parametrize(("typo", "accepted"), [("", True), ("Restrat=always\n", False)])
-def test_systemd_accepts_the_unit(tmp_path, typo, accepted):
-    text = UNIT.read_text().replace("/opt/pumice/bin/pumice", sys.executable)
-    (tmp_path / UNIT.name).write_text(text.replace("[Service]\n", f"[Service]\n{typo}"))
-    command = ["systemd-analyze", "verify", tmp_path / UNIT.name]
+@pytest.mark.parametrize("name", [UNIT.name, "pumice-serve.service"])
+def test_systemd_accepts_the_units(name, tmp_path, typo, accepted):
+    text = UNIT.with_name(name).read_text().replace("/opt/pumice/bin/pumice", sys.executable)
+    (tmp_path / name).write_text(text.replace("[Service]\n", f"[Service]\n{typo}"))
+    command = ["systemd-analyze", "verify", tmp_path / name]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert (not result.returncode and UNIT.name not in result.stderr) == accepted, result.stderr
+    assert (not result.returncode and name not in result.stderr) == accepted, result.stderr

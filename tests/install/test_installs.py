@@ -145,7 +145,7 @@ def test_native_wheel(tmp_path, model):
     assert "'.[torch]'" in install.run(install.python, "-c", "import pumice.torch").stderr
     refusal = install.run(*install.command, "finetune", model[0], "data.txt", "-o", "out")
     assert_refused(refusal, "pip install torch")
-    assert_refused(install.run(*install.command, "serve", model[0]), "pip install '.[serve]'")
+    assert_refused(install.run(*install.command, "serve", model[0]), "pip install fastapi")
 
 
 def test_sdist(tmp_path, model):

@@ -69,11 +69,12 @@ def test_roles_parts_and_switches_reach_the_template(client, script):
     messages = [
         {"role": "developer", "content": parts},
         {"role": "assistant", "content": "yes", "tool_calls": [], "refusal": None},
+        *HELLO,
     ]
     for switch in (thinking(False), {"reasoning_effort": "none"}):
         client.chat(messages, tools=TOOLS, tool_choice="none", **switch)
         assert script.prompt == (
-            "<|turn|>system\none two</s><|turn|>assistant\nyes</s>"
+            "<|turn|>system\none two</s><|turn|>assistant\nyes</s><|turn|>user\nhello</s>"
             "<|turn|>assistant\n<think>\n\n</think>\n\n"
         )
 
@@ -116,6 +117,18 @@ def test_an_effort_reaches_a_template_that_reads_it(tiny_llama, tmp_path):
             for effort in ("low", "none", None):
                 client.chat(reasoning_effort=effort)
                 assert script.prompt.startswith(f"{effort or 'usual'}<s>")
+
+
+def test_thinking_that_a_template_always_opens_is_closed_on_request(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    models.edit_json(folder / "tokenizer_config.json", chat_template=models.TEMPLATE + "<think>")
+    with load(folder, device="cpu") as model:
+        script = Script(model)
+        with in_thread(model) as client:
+            assert whole(client.chat())[:2] == ("", "hi")
+            for switch in (thinking(False), {"reasoning_effort": "none"}):
+                assert whole(client.chat(**switch))[:2] == ("hi", "")
+                assert script.prompt.endswith("<think>\n</think>\n\n")
 
 
 def test_whatever_a_client_writes_stays_text(client, script):
@@ -162,21 +175,12 @@ def test_completions_take_text_or_ids_and_parse_nothing(client, script):
 @pytest.mark.parametrize(
     ("template", "options", "words"),
     [
-        (models.TEMPLATE, {"tools": TOOLS}, "no place for tools"),
-        (models.TEMPLATE + "Use no tools.", {"tools": TOOLS}, "no place for tools"),
         (models.TEMPLATE + "<think></think>", thinking(True), "can't turn thinking on"),
         (
             models.TEMPLATE + "{{ '<think></think>' if enable_thinking is false }}",
             {"extra_body": {"chat_template_kwargs": {"think": False}}},
             "think is not supported.* no such variable",
         ),
-        (models.TEMPLATE + "<think>", {"reasoning_effort": "none"}, "reasoning_effort is not"),
-        (
-            models.TEMPLATE,
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]},
-            "no place for calls",
-        ),
-        (models.TEMPLATE + "<think>\n", thinking(False), "always thinks"),
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         (None, {}, "no chat template"),
     ],

@@ -90,7 +90,7 @@ def test_an_empty_key_is_refused(capsys):
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert pumice.cli.main(["serve", "./absent", "--port", "0"]) == 1
-    assert "pip install '.[serve]'" in capsys.readouterr().err
+    assert "pip install uvicorn" in capsys.readouterr().err
 
 
 def growth(client, count):

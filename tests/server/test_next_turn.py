@@ -12,7 +12,7 @@ from pumice.errors import DeviceError
 from pumice.llm import load
 from pumice.llm.model import engine_of
 from pumice.server import worker
-from pumice.server.engine import Engine
+from pumice.server.writer import Writer
 
 RECURRENT = {
     "model_type": "qwen3_5_text",
@@ -32,11 +32,11 @@ def at_once(monkeypatch):
 def has_read(monkeypatch):
     done = threading.Event()
 
-    def read_ahead(*arguments, read=Engine.read_ahead):
+    def read_ahead(*arguments, read=Writer.read_ahead):
         read(*arguments)
         done.set()
 
-    monkeypatch.setattr(Engine, "read_ahead", read_ahead)
+    monkeypatch.setattr(Writer, "read_ahead", read_ahead)
     return done
 
 

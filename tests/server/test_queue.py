@@ -95,7 +95,7 @@ def test_a_second_client_does_not_wait_for_the_first_ones_answer(tiny_llama):
         with closing(client.begin(COMPLETIONS, long)) as first:
             assert first.getresponse().status == 200
             with closing(client.begin(COMPLETIONS, {"prompt": [6], "max_tokens": 3})) as second:
-                wait_until(lambda: client.server._worker.load == 2)
+                wait_until(lambda: client.server.table.rows[0].worker.load == 2)
                 assert client.health()["waiting"] == 0
                 gate.set()
                 assert json.load(second.getresponse())["choices"][0]["text"] == expected[0].text

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from support.serving import CHAT, COMPLETIONS, HELLO, Script, in_thread
 
 from pumice.llm import load
+from pumice.server.app import BODIES
 from pumice.server.errors import ApiError
-from pumice.server.request import ChatRequest, CompletionRequest, read_request
+from pumice.server.fields import read_body
 from pumice.server.uploads import MAX_BODY_BYTES
 
 HUGE = "7" * 10**6
@@ -81,20 +82,17 @@ def test_a_body_may_come_from_a_file_that_windows_saved(encoding, client):
         ({"stream": "yes"}, "stream"),
         ({"stop": [1]}, "stop[0]"),
         ({"stop": ["x"] * 65}, "stop"),
-        ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
+        ({"n": 129}, "n"),
         ({"logprobs": 0}, "logprobs"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {"five": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
+        ({"logit_bias": {"9999": 1}}, "logit_bias"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
-        (
-            {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
-            "tools[0].function.strict",
-        ),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"chat_template_kwargs": {"enable_thinking": 0}}, "chat_template_kwargs.enable_thinking"),
         ({"chat_template_kwargs": {"eos_token": ""}}, "chat_template_kwargs.eos_token"),
         ({"mirostat": 2}, "mirostat"),
@@ -105,7 +103,9 @@ def test_a_wrong_or_unsupported_option_is_named(options, param, client):
     assert error["param"] == param and param in error["message"]
 
 
-@pytest.mark.parametrize("prompt", [None, 5, [], ["a", "b"], [1.5], [True], [-1], [9999], [2**70]])
+@pytest.mark.parametrize(
+    "prompt", [None, 5, [], ["a", 5], ["a"] * 129, [1.5], [True], [-1], [9999], [2**70]]
+)
 def test_bad_prompts(prompt, client):
     assert refusal(client, 400, COMPLETIONS, {"prompt": prompt})["param"] == "prompt"
 
@@ -167,7 +167,7 @@ def test_a_client_that_sends_all_of_an_oversized_body_sees_the_refusal(client):
 
 
 def test_routes(client):
-    for path in ("/", "/docs", "/redoc", "/openapi.json", "/v1/embeddings", "/v1/models/other"):
+    for path in ("/docs", "/redoc", "/openapi.json", "/v1/files", "/v1/models/other"):
         refusal(client, 404, path, method="GET")
     refusal(client, 405, CHAT, method="GET")
     assert [model.id for model in client.openai.models.list()] == ["org/tiny"]
@@ -188,8 +188,11 @@ def test_the_key_guards_all_but_health(tiny_llama):
 
 
 NAMES = ["role", "content", "type", "text", "function", "name", "arguments", "tool_calls"]
+NAMES += ["schema", "format", "tools", "mode", "output", "properties", "required", "strict"]
 VALUES = st.recursive(
-    st.sampled_from([None, True, 0, -1, 1.5, 10**30, "", "user", "text", "function", "{}"]),
+    st.sampled_from(
+        [None, True, 0, -1, 1.5, 10**30, "", "user", "text", "function", "{}", "reasoning"]
+    ),
     lambda inner: (
         st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(NAMES), inner, max_size=3)
     ),
@@ -197,13 +200,16 @@ VALUES = st.recursive(
 )
 
 
+FIELDS = [(path, name) for path, kind in BODIES.items() for name in kind.model_fields]
+LEAST = {"messages": HELLO, "prompt": "a", "input": "a", "query": "a", "documents": ["a"]}
+
+
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.sampled_from([*ChatRequest.model_fields, "prompt", "n"]), VALUES)
-def test_any_value_is_read_or_refused(name, value):
-    for kind, body in ((ChatRequest, {"messages": HELLO}), (CompletionRequest, {"prompt": "a"})):
-        try:
-            request = read_request(kind, json.dumps(body | {name: value}).encode())
-        except ApiError as error:
-            assert error.status == 400 and error.param.startswith(name)
-        else:
-            assert request.options()["max_new_tokens"] != 0
+@given(st.sampled_from(FIELDS), VALUES)
+def test_any_value_is_read_or_refused(field, value):
+    kind, name = BODIES[field[0]], field[1]
+    body = {key: each for key, each in LEAST.items() if key in kind.model_fields}
+    try:
+        read_body(kind, json.dumps(body | {name: value}).encode()).reply()
+    except ApiError as error:
+        assert error.status == 400 and error.param.startswith(name)

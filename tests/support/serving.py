@@ -11,14 +11,18 @@ import warnings
 from contextlib import closing, contextmanager, nullcontext
 
 import numpy as np
+import ollama
 import openai
 
 from pumice.llm.engine import engine
-from pumice.server.engine import Engine
-from pumice.server.keeper import Keeper
+from pumice.server.cards import card_of
+from pumice.server.keeper import Place
 from pumice.server.lifetime import Server
 from pumice.server.listener import listen
 from pumice.server.origins import Origins
+from pumice.server.scorer import Scorer
+from pumice.server.table import Limits, Served, Table
+from pumice.server.writer import Writer
 from support import models
 from support.cli import environment
 
@@ -28,13 +32,14 @@ PATIENCE = 60
 
 
 class Client:
-    """The official client as `openai`, and plain HTTP for what that would never send."""
+    """The official clients as `openai` and `ollama`, and plain HTTP for all else."""
 
     def __init__(self, port):
         self.port = port
         url = f"http://127.0.0.1:{port}/v1"
         direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
         self.openai = openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct)
+        self.ollama = ollama.Client(url.removesuffix("/v1"), trust_env=False, verify=False)
 
     def chat(self, messages=HELLO, **options):
         return self.openai.chat.completions.create(model="any", messages=messages, **options)
@@ -91,13 +96,23 @@ def whole(answer):
     )
 
 
+def served(model, name="org/tiny"):
+    """A row for a model that the test keeps loaded."""
+    card = card_of(name, model._folder, model.quant)
+    answerer = Writer(model, model._folder) if model.task == "generate" else Scorer(model)
+    return Served(card, lambda: nullcontext(answerer))
+
+
 @contextmanager
-def in_thread(model, api_key=None, max_queue=32, allowed=(), parallel=16):
-    ready = threading.Event()
-    keeper = Keeper(lambda: nullcontext(Engine(model, model._folder)))
-    settings = {"api_key": api_key, "origins": Origins(allowed), "max_queue": max_queue}
-    with keeper, listen("127.0.0.1", 0) as listener:
-        server = Server(keeper, "org/tiny", parallel=parallel, ready=ready.set, **settings)
+def in_thread(model, api_key=None, max_queue=32, allowed=(), parallel=16, max_loaded=None):
+    """`model` may be a list of rows, which then load on demand."""
+    ready, rows = threading.Event(), model if isinstance(model, list) else [served(model)]
+    settings = {"api_key": api_key, "origins": Origins(allowed), "ready": ready.set}
+    limits = Limits(parallel, max_queue, max_loaded)
+    with Table(rows, limits) as table, listen("127.0.0.1", 0) as listener:
+        if rows is not model:
+            table.preload(rows[0])
+        server = Server(table, Place("cpu", False), **settings)
         client = Client(listener.getsockname()[1])
         client.server = server
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -115,7 +130,8 @@ def in_thread(model, api_key=None, max_queue=32, allowed=(), parallel=16):
 def in_process(model, *flags, prelude="", env=None):
     """The command, after the Python in `prelude`. The client has its `process` and its `log()`."""
     program = f"{prelude}\nimport sys, pumice.cli\nsys.exit(pumice.cli.main())"
-    command = [sys.executable, "-c", program, "serve", str(model), "--port", "0", "--json", *flags]
+    names = [str(model)] if model else []
+    command = [sys.executable, "-c", program, "serve", *names, "--port", "0", "--json", *flags]
     with (
         tempfile.NamedTemporaryFile("a") as log,
         subprocess.Popen(

@@ -1,21 +1,37 @@
-"""`pumice serve`: a model behind OpenAI's HTTP API."""
+"""`pumice serve`: models behind the HTTP APIs of OpenAI and Ollama."""
 
 import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pumice.cli import models
-from pumice.cli.common import DeviceOption, JsonOption, note, parse_size, print_json
+from pumice.cli.common import (
+    DeviceOption,
+    JsonOption,
+    note,
+    parse_size,
+    print_json,
+    require_packages,
+)
 from pumice.errors import PumiceError
+
+if TYPE_CHECKING:
+    from pumice.server.cards import Card
 
 
 def command(
-    name: models.ModelArgument,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="Folders, GGUF files, packs or names on the Hub. Default: all downloaded.",
+        ),
+    ] = None,
     host: Annotated[
         str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
@@ -50,6 +66,15 @@ def command(
         int,
         typer.Option("--max-queue", metavar="N", min=0, help="Requests that may wait their turn."),
     ] = 32,
+    max_loaded: Annotated[
+        int | None,
+        typer.Option(
+            "--max-loaded",
+            metavar="N",
+            min=1,
+            help="Models in memory at once. Default: all that fit.",
+        ),
+    ] = None,
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     calibration: models.CalibrationOption = None,
@@ -57,61 +82,82 @@ def command(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Serve a language model to OpenAI's clients.
+    """Serve language models to OpenAI's and Ollama's clients.
 
     It prints its address when it is ready, and runs until Ctrl-C or SIGTERM.
     """
-    for package in ("fastapi", "uvicorn"):
-        if find_spec(package) is None:
-            raise PumiceError(
-                f"Serving needs {package}. In pumice's clone, run: pip install '.[serve]'"
-            )
+    require_packages("Serving", "fastapi", "uvicorn", "prometheus_client")
     if api_key is not None and not (api_key and all("!" <= each <= "~" for each in api_key)):
         raise ValueError("--api-key must be printable ASCII, with no spaces, and not empty.")
     budget = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
-    from pumice.server.engine import Engine
-    from pumice.server.keeper import Keeper
+    if adapter is not None and len(names or ()) != 1:
+        raise ValueError(
+            "--adapter goes with one model. To serve it beside others, use pumice pack."
+        )
+    models.calibration_of(quant, calibration, share_8bit)
+    from pumice.runtime.opening import open_device
+    from pumice.server.keeper import Answerer, Place
     from pumice.server.lifetime import Server
     from pumice.server.listener import base_url, is_loopback, listen
     from pumice.server.origins import Origins
+    from pumice.server.scorer import Scorer
+    from pumice.server.table import Limits, Served, Table
+    from pumice.server.writer import Writer
 
     @contextmanager
-    def load() -> Iterator[Engine]:
-        with models.loaded(
-            name,
-            quant,
-            device,
-            adapter,
-            calibration=calibration,
-            share_8bit=share_8bit,
-            cache_bytes=budget,
-        ) as (model, folder):
-            yield Engine(model, folder)
+    def load(name: str, card: "Card") -> Iterator[Answerer]:
+        options: dict[str, Any] = {"task": card.task, "cache_bytes": budget}
+        if card.task == "generate":
+            options |= {"calibration": calibration, "share_8bit": share_8bit}
+        with models.loaded(name, card.quant, device, adapter, **options) as (model, folder):
+            yield Writer(model, folder) if card.task == "generate" else Scorer(model)
 
     origins = Origins(allow_origin or (), host)
     with listen(host, port) as listener:
         url, (address, port, *_) = base_url(listener), listener.getsockname()
         if api_key is None and not is_loopback(address):
             note(f"Warning: anyone who can reach {address} can use the model. Set --api-key.")
+        with open_device(device) as npu:
+            place = Place(npu.name, npu.emulated)
+        cards = _cards(names, adapter, quant, share_8bit)
+        rows = [Served(card, partial(load, name, card)) for name, card in cards.items()]
 
         def ready() -> None:
+            listed = [card.name for card in cards.values()]
             if as_json:
-                print_json({"model": name, "url": url, "port": port})
+                print_json({"model": next(iter(cards)), "models": listed, "url": url, "port": port})
             else:
-                print(f"Serving {name} at {url}", flush=True)
+                print(f"Serving {', '.join(listed)} at {url}", flush=True)
 
-        with Keeper(load) as keeper:
+        with Table(rows, Limits(parallel, max_queue, max_loaded)) as table:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("pumice.serve").setLevel(logging.INFO)
-            server = Server(
-                keeper,
-                name,
-                api_key=api_key,
-                origins=origins,
-                parallel=parallel,
-                max_queue=max_queue,
-                ready=ready,
-            )
+            if names:
+                table.preload(rows[0])
+            server = Server(table, place, api_key=api_key, origins=origins, ready=ready)
             # The server takes Ctrl-C while it runs. Pressing again must not cut the cleanup short.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             server.run([listener])
+
+
+def _cards(
+    names: list[str] | None, adapter: str | None, quant: str | None, share_8bit: float | None
+) -> dict[str, "Card"]:
+    """Checks each model's files. Those that are named are downloaded now, and none later."""
+    from pumice.llm.folder import open_folder
+    from pumice.server.cards import card_of, stay_offline
+    from pumice.store.library import Library
+
+    def card(name: str) -> "Card":
+        return card_of(name, open_folder(name, adapter), quant, share_8bit)
+
+    cards = {name: card(name) for name in dict.fromkeys(names or ())}
+    stay_offline()
+    for name in () if names else (each.name for each in Library().downloads() if each.path):
+        try:
+            cards[name] = card(name)
+        except (PumiceError, ValueError, OSError) as error:
+            note(f"Leaving out {name}: {error}")
+    if not cards:
+        raise PumiceError("No model is on disk yet. Name one, as in: pumice serve OWNER/MODEL")
+    return cards

@@ -29,7 +29,7 @@ from pumice.llm.rules import Steering
 from pumice.llm.sampling import Bias, Mask, Sampler, check_count
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.endings import Ends
-from pumice.llm.text.markers import END_THINK, THINK
+from pumice.llm.text.markers import END_THINK
 from pumice.llm.text.messages import Message
 from pumice.llm.text.stream import AfterThinking, TextStream, check_stops
 from pumice.nn.decoder import Decoder
@@ -217,7 +217,8 @@ class Model:
             *check_stops(stop),
             *(ends.stops if not constraint or constraint.is_complete else ()),
         ]
-        stream = TextStream(tokenizer, stops, () if turn else prompt, turn.shown if turn else ())
+        before = () if turn and turn.is_fresh else prompt
+        stream = TextStream(tokenizer, stops, before, turn.shown if turn else ())
         if thinking:
             stream = AfterThinking(tokenizer, stops, is_open=thinking == "open")
         request = sequence.Sequence(prompt, len(prompt), limit, sampler.draw, ends.ids)
@@ -394,10 +395,10 @@ def answer(model: Model, conversation: Conversation, options: Mapping[str, Any])
     """The second half of `Model.chat`."""
     tokenizer = model._folder.tokenizer
     turn = _NewTurn(tokenizer.encode_rendered(conversation.text))
-    turn.shown = conversation.shown
-    if (ending := conversation.text.rstrip()).endswith(THINK):
+    turn.shown, turn.is_fresh = conversation.shown, not conversation.is_begun
+    if conversation.thinking == "open":
         turn.thinking = "open"
-    elif END_THINK in chat_of(model).template.text and not ending.endswith(END_THINK):
+    elif END_THINK in chat_of(model).template.text and not conversation.thinking:
         turn.thinking = "optional"
     if engine_of(model).is_recurrent:
         # Templates write a past answer differently, without its thinking for one.
@@ -409,8 +410,10 @@ def answer(model: Model, conversation: Conversation, options: Mapping[str, Any])
 
 
 class _NewTurn(list[int]):
-    """A prompt whose answer is a text of its own, and doesn't continue the prompt's last word."""
+    """The prompt of a chat."""
 
+    is_fresh = True
+    """Whether the answer is a text of its own, and doesn't continue the prompt's last word."""
     shown: Collection[str] = ()
     thinking: str | None = None
     """Whether the prompt has left it "open", or it is "optional", or the answer can have none."""

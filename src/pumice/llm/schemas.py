@@ -6,7 +6,7 @@ the schemas that llguidance would enforce wrongly, take seconds to compile, or c
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -72,6 +72,16 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     rule = "%json " + json.dumps(_Copier(json.loads(text)).whole() | {"x-guidance": _OPTIONS})
     matcher_of(f"start: {rule}", LLTokenizer("byte", slices=[]))
     return rule
+
+
+def derived_rule(schema: Mapping[str, Any], derive: Callable[[dict[str, Any]], Any]) -> str:
+    """Lark for a schema around, or a part of, one that `json_rule` has taken.
+
+    `derive` is given a copy whose references hold wherever it is put.
+    """
+    copy = _Copier(dict(schema)).whole()
+    shared = {"$defs": copy.pop("$defs"), "x-guidance": _OPTIONS}
+    return "%json " + json.dumps(derive(copy) | shared)
 
 
 def matcher_of(lark: str, vocabulary: "LLTokenizer") -> "LLMatcher":

@@ -1,1 +1,1 @@
-"""`pumice serve`: OpenAI's HTTP API before one model. The routes are public; this code is not."""
+"""`pumice serve`: models behind the HTTP APIs of OpenAI and Ollama. Only the routes are public."""

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pumice.server.errors import ApiError
 from pumice.server.origins import Origins
-from pumice.server.responses import error_response
+from pumice.server.sending import error_response
 from pumice.server.uploads import Upload
 
 _LINGER_SECONDS = 2.0
@@ -36,7 +36,7 @@ class Gate:
             await upload.read(receive, int(request.headers.get("content-length", 0)))
         except ApiError as error:
             upload.release()
-            await _refuse(error, receive, send)
+            await _refuse(error, scope["path"], receive, send)
         except ClientDisconnect:
             pass
         else:
@@ -62,7 +62,7 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-async def _refuse(error: ApiError, receive: Receive, send: Send) -> None:
+async def _refuse(error: ApiError, path: str, receive: Receive, send: Send) -> None:
     """Answers at once, then for a moment discards what still comes.
 
     Many clients read only when they have sent everything, and to close the connection under them
@@ -73,7 +73,7 @@ async def _refuse(error: ApiError, receive: Receive, send: Send) -> None:
         while (await receive()).get("more_body"):
             pass
 
-    response = error_response(error)
+    response = error_response(error, path)
     headers = [*response.raw_headers, (b"connection", b"close")]
     await send({"type": "http.response.start", "status": error.status, "headers": headers})
     await send({"type": "http.response.body", "body": response.body, "more_body": True})

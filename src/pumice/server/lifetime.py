@@ -8,9 +8,9 @@ import uvicorn
 
 from pumice.server.app import make_app
 from pumice.server.connections import BACKLOG, IDLE_SECONDS, Connection
-from pumice.server.keeper import Keeper
+from pumice.server.keeper import Place
 from pumice.server.origins import Origins
-from pumice.server.worker import Worker
+from pumice.server.table import Table
 
 # How long a client that neither sends nor reads may hold up the end.
 _GRACE_SECONDS = 2
@@ -21,19 +21,17 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        keeper: Keeper,
-        name: str,
+        table: Table,
+        place: Place,
         *,
         api_key: str | None,
         origins: Origins,
-        parallel: int,
-        max_queue: int,
         ready: Callable[[], None],
     ) -> None:
-        self._worker = Worker(keeper, parallel, max_queue)
+        self.table = table
         self._ready = ready
         config = uvicorn.Config(
-            make_app(self._worker, name, api_key, origins),
+            make_app(table, place, api_key, origins),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -47,16 +45,18 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        """Returns only when the device is idle, so that it may be closed."""
-        with self._worker:
+        """Returns only when every device is idle and closed."""
+        try:
             await super().serve(sockets)
+        finally:
+            await self.table.close()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.stop()
+        self.table.stop()
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
         await super().shutdown(sockets)
 

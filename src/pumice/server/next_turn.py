@@ -1,5 +1,7 @@
 """Foresees how the next prompt of a chat will start, so that an idle model can read it early."""
 
+from dataclasses import replace
+
 from pumice.errors import ModelError
 from pumice.llm.engine.prefixes import shared_length
 from pumice.llm.folder import Folder
@@ -7,7 +9,7 @@ from pumice.llm.model import Model, chat_of
 from pumice.llm.text.calls.parser import Part, joined
 from pumice.llm.text.calls.reading import Call
 from pumice.server.errors import ApiError
-from pumice.server.prompt import make_prompt
+from pumice.server.prompt import begun_answer, make_prompt
 from pumice.server.request import ChatRequest
 
 
@@ -16,17 +18,19 @@ def next_start(request: ChatRequest, answer: list[Part], model: Model, folder: F
 
     They aren't the answer's own ids: a template writes a past answer in its own way.
     """
+    start = begun_answer(request)
     calls = [{"function": part._asdict()} for part in answer if isinstance(part, Call)]
     said = {
         "role": "assistant",
-        "content": joined(answer, "content"),
+        "content": (start.content if start else "") + joined(answer, "content"),
         "reasoning_content": joined(answer, "reasoning_content") or None,
         "tool_calls": calls,
     }
+    before = request.messages[:-1] if start else request.messages
 
     def ids(words: str) -> list[int]:
         reply = {"role": "tool" if calls else "user", "content": words}
-        later = request.model_copy(update={"messages": [*request.messages, said, reply]})
+        later = replace(request, messages=[*before, said, reply], continues=False)
         prompt = make_prompt(later, chat_of(model), model.context_length)
         return folder.tokenizer.encode_rendered(prompt.text)
 

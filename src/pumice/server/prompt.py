@@ -5,58 +5,66 @@ from typing import Any
 from pumice.llm.text.arrival import DroppedError
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.markers import THINK
-from pumice.llm.text.messages import ConversationError
+from pumice.llm.text.messages import ConversationError, Message, read_messages
 from pumice.llm.text.template import ChatTemplate
-from pumice.server.call_forms import check_call_form
-from pumice.server.errors import ApiError, unsupported
+from pumice.server.errors import ApiError, invalid, unsupported
 from pumice.server.request import ChatRequest
 
 
 def make_prompt(request: ChatRequest, chat: Chat, context: int) -> Conversation:
-    template = chat.template.chosen(bool(request.offered_tools))
-    variables = _variables(request, template)
+    template = chat.template.chosen(bool(request.tools.shown))
+    variables, start = _variables(request, template), begun_answer(request)
+    messages = request.messages[:-1] if start else request.messages
     try:
-        prompt = chat.conversation(request.messages, variables, context=context)
+        prompt = chat.conversation(messages, variables, context=context, spell_tools=True)
     except ConversationError as error:
         code = "unsupported_parameter" if isinstance(error, DroppedError) else None
         raise ApiError(400, str(error), param=error.part, code=code) from None
-    if request.offered_tools:
-        unasked = prompt.variables | {"add_generation_prompt": False}
-        check_call_form(lambda turns, tools: template.render(turns, unasked | {"tools": tools}))
     _check_variables(request, template, prompt)
-    return prompt
+    if start:
+        return chat.begun(prompt, start, context)
+    # A template with no switch opens the thinking whatever it is told.
+    return prompt.without_thinking() if variables.get("enable_thinking") is False else prompt
 
 
-def opens_thinking(prompt: Conversation) -> bool:
-    return prompt.text.rstrip().endswith(THINK)
+def can_think(template: ChatTemplate) -> bool:
+    return THINK in template.text or template.reads("enable_thinking")
+
+
+def begun_answer(request: ChatRequest) -> Message | None:
+    """The last message, if the answer is to go on from it.
+
+    An answer that is held to a schema or must be a call starts afresh, as a turn of its own.
+    """
+    if request.continues is False:
+        return None
+    (last,) = read_messages(request.messages[-1:])
+    is_words = last.role == "assistant" and isinstance(last.content, str) and not last.calls
+    is_free = request.schema is None and not request.tools.must_call
+    if is_words and is_free and len(request.messages) > 1:
+        return last
+    if request.continues:
+        reason = "Only an assistant's text after a question can go on, and not under a constraint."
+        raise invalid("continue_final_message", reason)
+    return None
 
 
 def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
-    variables: dict[str, Any] = {"tools": [tool.for_template() for tool in request.offered_tools]}
-    effort = request.reasoning_effort
-    if effort == "none":
-        variables["enable_thinking"] = False
-    is_switched_off = effort == "none" and template.reads("enable_thinking")
-    if effort and template.reads("reasoning_effort") and not is_switched_off:
-        variables["reasoning_effort"] = effort
-    elif effort not in (None, "none"):
-        advice = "This model's chat template has no efforts. "
-        advice += 'Use "none", or chat_template_kwargs.enable_thinking.'
-        raise unsupported("reasoning_effort", advice)
-    return variables | {k: v for k, v in request.chat_template_kwargs.items() if v is not None}
+    variables: dict[str, Any] = {"tools": request.tools.shown}
+    has_switch = template.reads("enable_thinking")
+    if request.think is False or (request.think and has_switch):
+        variables["enable_thinking"] = request.think
+    if request.effort and template.reads("reasoning_effort") and (request.think or not has_switch):
+        variables["reasoning_effort"] = request.effort
+    return variables | request.variables
 
 
 def _check_variables(request: ChatRequest, template: ChatTemplate, prompt: Conversation) -> None:
-    """A template with no switch for thinking may still do as the request asks."""
-    given = {name for name, value in request.chat_template_kwargs.items() if value is not None}
-    for name in sorted(given - {"enable_thinking"}):
+    for name in sorted(request.variables.keys() - {"enable_thinking"}):
         if not template.reads(name):
             advice = "This model's chat template has no such variable."
             raise unsupported(f"chat_template_kwargs.{name:.80}", advice)
-    wanted = prompt.variables.get("enable_thinking")
-    param = "chat_template_kwargs.enable_thinking"
-    if wanted is False and opens_thinking(prompt):
-        param = param if "enable_thinking" in given else "reasoning_effort"
-        raise unsupported(param, "This model always thinks.")
-    if wanted and not (opens_thinking(prompt) or template.reads("enable_thinking")):
-        raise unsupported(param, "This model's chat template can't turn thinking on.")
+    thinks = prompt.thinking == "open" or template.reads("enable_thinking")
+    if request.variables.get("enable_thinking") and not thinks:
+        advice = "This model's chat template can't turn thinking on."
+        raise unsupported("chat_template_kwargs.enable_thinking", advice)

@@ -1,4 +1,4 @@
-"""The one thread that uses the model, and the bounded queue before it."""
+"""The one thread that uses a model, and the bounded queue before it."""
 
 import asyncio
 import logging
@@ -10,12 +10,9 @@ from contextlib import suppress
 from functools import partial
 
 from pumice.errors import DeviceError, PumiceError
-from pumice.llm.model import engine_of
-from pumice.llm.text.calls.parser import Part
-from pumice.server.engine import Event, Events, Finish
-from pumice.server.errors import ApiError
-from pumice.server.keeper import Keeper
-from pumice.server.request import ChatRequest, Request
+from pumice.server.errors import ApiError, queue_full, shutting_down
+from pumice.server.keeper import Events, Keeper
+from pumice.server.request import ChatRequest, Finish, Piece, Request
 
 _log = logging.getLogger("pumice.serve")
 
@@ -41,20 +38,19 @@ class Job:
         self.cancelled = False
         self.has_begun = False
         """Whether the client may have seen a part of the answer."""
-        self.answer: list[Part] = []
         self.started: float | None = None
         """When its turn came."""
         self.source: Events | None = None
         self.load = 0
         """Which of the keeper's loads `source` comes from."""
         self._loop = asyncio.get_running_loop()
-        self._events = asyncio.Queue[Event | ApiError]()
+        self._events = asyncio.Queue[Piece | Finish | ApiError]()
 
-    async def next(self) -> Event | ApiError:
+    async def next(self) -> Piece | Finish | ApiError:
         """A `Finish` or an error is the last."""
         return await self._events.get()
 
-    def put(self, event: Event | ApiError) -> None:
+    def put(self, event: Piece | Finish | ApiError) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
@@ -69,7 +65,7 @@ class Worker:
         self._checked_up = asyncio.Event()
         self._report_check_up: Callable[[], object] | None = None  # set while one is wanted
         self._jobs: deque[Job] = deque()  # the first ones are being answered
-        self._answered: deque[Job] = deque(maxlen=_CHATS_READ_AHEAD)
+        self._answered: deque[tuple[Job, Finish]] = deque(maxlen=_CHATS_READ_AHEAD)
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="pumice-serve")
@@ -91,10 +87,9 @@ class Worker:
     def submit(self, request: Request, owner: bytes) -> Job:
         with self._changed:
             if self._stopping:
-                raise _shutting_down()
+                raise shutting_down()
             if len(self._jobs) >= self.parallel + self.bound:
-                message = f"The model is busy and its queue of {self.bound} is full. Try again."
-                raise ApiError(429, message, code="queue_full")
+                raise queue_full(self.bound)
             self._jobs.append(job := Job(request, owner))
             self._changed.notify()
         return job
@@ -124,7 +119,7 @@ class Worker:
         with self._changed:
             self._stopping = True
             for job in list(self._jobs):
-                job.put(_shutting_down())
+                job.put(shutting_down())
                 self.cancel(job)
             self._changed.notify()
 
@@ -143,7 +138,7 @@ class Worker:
                 pass
             if self._answered and self._is_quiet():
                 while self._answered and not self._is_wanted() and not self.failure:
-                    self._read_ahead(self._answered.pop())
+                    self._read_ahead(*self._answered.pop())
 
     def _examine(self, thorough: bool) -> None:
         before, self.failure = self.failure, self.keeper.examine(thorough)
@@ -168,7 +163,7 @@ class Worker:
         if not any(job.source for job in running):
             return False
         if not failed:
-            engine_of(self.keeper.engine.model).step()
+            self.keeper.answerer.step()
         return True
 
     def _recover(self, failed: dict[Job, ApiError]) -> None:
@@ -193,13 +188,13 @@ class Worker:
             if last is not None:
                 job.put(last)
         if isinstance(last, Finish) and isinstance(job.request, ChatRequest):
-            self._answered.append(job)
+            self._answered.append((job, last))
 
     def _is_quiet(self) -> bool:
         with self._changed:
             return not self.failure and not self._changed.wait_for(self._is_wanted, _QUIET_SECONDS)
 
-    def _read_ahead(self, job: Job) -> None:
+    def _read_ahead(self, job: Job, finish: Finish) -> None:
         """Uses the time in which a person reads the answer, and gives way to any request."""
 
         def check() -> None:
@@ -207,8 +202,7 @@ class Worker:
                 raise _Cancelled
 
         try:
-            assert isinstance(job.request, ChatRequest)
-            self.keeper.engine.read_ahead(job.request, job.answer, job.owner, check)
+            self.keeper.answerer.read_ahead(job.request, finish, job.owner, check)
             return
         except _Cancelled:
             return
@@ -228,12 +222,11 @@ class Worker:
                 return ApiError(503, self.failure, code="device_error")
             if job.source is None:
                 job.load = self.keeper.loads
-                job.source = self.keeper.engine.answer(job.request, job.owner)
+                job.source = self.keeper.answerer.answer(job.request, job.owner)
             elif job.load < self.keeper.loads:
                 raise DeviceError("The daemon was restarted in the middle of this answer.")
-            while isinstance(event := next(job.source), list):
+            while isinstance(event := next(job.source), Piece):
                 job.has_begun = True
-                job.answer += event
                 job.put(event)
             return event
         except ApiError as error:
@@ -245,10 +238,6 @@ class Worker:
         except Exception as error:
             _log.exception("A request met a bug in pumice")
             return ApiError(500, f"pumice failed with {type(error).__name__}. See its log.")
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "The server is shutting down.", code="shutting_down")
 
 
 def _outcome(last: Finish | ApiError | None) -> str:

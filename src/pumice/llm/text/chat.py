@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.text import fitting
 from pumice.llm.text.arrival import DroppedError, check_arrival
+from pumice.llm.text.calls.forms import Calling, find_calling
+from pumice.llm.text.calls.prompting import spelt_out
 from pumice.llm.text.endings import Ends, find_ends
 from pumice.llm.text.fitting import Fit
 from pumice.llm.text.markers import END_THINK, THINK, markers
@@ -28,6 +30,7 @@ from pumice.llm.text.tokenizer import Tokenizer
 # A template that strips thinking doesn't recognise this. No valid text has a lone surrogate.
 _HIDDEN_END_THINK = "\udfff" + END_THINK[1:]
 _ENDS_IN_THINKING = re.compile(rf"{THINK}\s*(?P<closed>{END_THINK}\s*)?\Z")
+_TAIL = 200
 
 
 class Conversation(NamedTuple):
@@ -37,11 +40,22 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]
     text: str
     """The prompt, up to where the assistant starts to speak."""
+    has_tools: bool = False
+    thinking: Literal["open", "closed"] | None = None
+    """Whether the prompt ends inside the model's thinking, or behind it."""
+    is_begun: bool = False
+    """Whether the prompt ends in the first words of the answer."""
+
+    def without_thinking(self) -> "Conversation":
+        """Closes the thinking, if the prompt has opened it."""
+        if self.thinking != "open":
+            return self
+        return self._replace(text=f"{self.text}\n{END_THINK}\n\n", thinking="closed")
 
     @property
     def shown(self) -> tuple[str, ...]:
         """The control tokens that the answer's text spells out."""
-        return markers(bool(self.variables["tools"]))
+        return markers(self.has_tools)
 
 
 class Chat:
@@ -57,11 +71,13 @@ class Chat:
         *,
         context: int | None = None,
         learnt: Callable[[int], bool] = lambda place: False,
+        spell_tools: bool = False,
     ) -> Conversation:
         """Reads messages, fits them to the template, and refuses what that would still drop.
 
         A prompt that is far longer than `context` tokens is refused early.
         `learnt` says of a message's index whether it is an answer for the model to learn.
+        With `spell_tools`, tools and calls that the template has no place for become plain text.
         """
         if context is not None and isinstance(messages, list | tuple) and len(messages) > context:
             raise ContextOverflowError(
@@ -69,18 +85,24 @@ class Chat:
                 f"{context} tokens. Shorten it."
             )
         variables = self._variables(variables or {})
-        has_tools = bool(variables["tools"])
-        template = self.template.chosen(has_tools)
+        is_offering = bool(variables["tools"])
+        template = self.template.chosen(is_offering)
         given = fitting.one_system_message(
             [self._escaped(m, template, learnt(m.place)) for m in read_messages(messages)]
         )
+        if spell_tools and (is_offering or any(message.calls for message in given)):
+            given, variables["tools"] = spelt_out(given, variables["tools"], self.calling)
+        has_tools = bool(variables["tools"])
 
         def whole(messages: list[Message], variables: dict[str, Any]) -> Conversation:
             text = self.render(messages, variables)
             if context is not None:
                 self._tokenizer.check_length(text, context)
             check_arrival(self.render, messages, variables)
-            return Conversation(messages, variables, text)
+            prompt = Conversation(messages, variables, text, is_offering)
+            if tail := _ENDS_IN_THINKING.search(text[-_TAIL:]):
+                return prompt._replace(thinking="closed" if tail["closed"] else "open")
+            return prompt
 
         # What the template takes as it is gets the very text that transformers gives.
         try:
@@ -95,6 +117,28 @@ class Chat:
             elif changed == given:
                 raise
         return whole(changed, variables)
+
+    def begun(self, prompt: Conversation, start: Message, context: int) -> Conversation:
+        """The prompt with the first words of its answer, which may be those of its thinking."""
+        thought, words = start.reasoning, start.content
+        if words.lstrip().startswith(THINK):
+            thought, closed, words = words.lstrip().removeprefix(THINK).partition(END_THINK)
+            is_open, words = not closed, words.lstrip()
+        else:
+            is_open = not words
+        if thought is not None and prompt.thinking != "closed":
+            opening = "" if prompt.thinking else f"{THINK}\n"
+            text = (
+                prompt.text
+                + opening
+                + self._escape(thought.lstrip() if is_open else thought.strip())
+            )
+            prompt = prompt._replace(text=text, thinking="open", is_begun=bool(thought.strip()))
+        if words or not is_open:
+            prompt = prompt.without_thinking()
+            prompt = prompt._replace(text=prompt.text + self._escape(words), is_begun=bool(words))
+        self._tokenizer.check_length(prompt.text, context)
+        return prompt
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The text of a `Conversation`'s messages, or of some of them, for `encode_rendered`."""
@@ -135,6 +179,18 @@ class Chat:
         if not answered.startswith(prompt):
             answered = _behind_prompt(answered, prompt, self.render(before, variables))
         return prompt, _behind_thinking(answered, prompt)
+
+    @cached_property
+    def calling(self) -> Calling:
+        """How this model is offered tools, and how it calls them."""
+
+        def render(messages: list[Any], tools: list[Any] | None) -> str:
+            with suppress(ValueError, ModelError):
+                variables = {"tools": tools, "add_generation_prompt": False}
+                return self.conversation(messages, variables).text
+            return ""
+
+        return find_calling(render)
 
     @cached_property
     def ends(self) -> Ends:

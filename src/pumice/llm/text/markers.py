@@ -6,10 +6,13 @@ A tokenizer may have these as control tokens, which an answer's text would other
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 FUNCTIONS, END_FUNCTION = ("<function=", "<function name="), "</function>"
+BARRED_CALL, END_BARRED_CALL = "<|tool_call|>", "<|/tool_call|>"
+MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 _OF_CALLS = (
     *(CALL, END_CALL, PYTHON_TAG, *FUNCTIONS, "<function", END_FUNCTION),
     *("<parameter", "<parameter=", "</parameter>", "<param", "</param>", "<![CDATA[", "]]>"),
+    *(BARRED_CALL, END_BARRED_CALL, MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGUMENTS),
 )
 
 

@@ -22,6 +22,15 @@ class Text(NamedTuple):
 Part = Text | Call
 
 
+class Signs(NamedTuple):
+    """Under a grammar, only what that holds to a schema may count as a call."""
+
+    opener: str
+    bare_key: str | None = None
+    """If a call needs no opener, the key of its arguments."""
+    answers_json: bool = False
+
+
 def joined(parts: list[Part], field: Field) -> str:
     return "".join(part.text for part in parts if isinstance(part, Text) and part.field == field)
 
@@ -29,14 +38,27 @@ def joined(parts: list[Part], field: Field) -> str:
 class Parser:
     """`thinking` says that the prompt has opened the thinking. Without tools nothing is a call.
 
+    `is_begun` says that the prompt ends in the answer's first words, which the text goes on from.
+
     Each state is a method that takes what it can from the start of the held text, and returns
     whether it moved on to another.
     """
 
-    def __init__(self, tools: Tools, thinking: bool = False) -> None:
+    def __init__(
+        self,
+        tools: Tools,
+        thinking: bool = False,
+        only: Signs | None = None,
+        is_begun: bool = False,
+    ) -> None:
         self._tools = tools
-        self._openers = OPENERS if tools else ()
+        self._openers = () if not tools else (only.opener,) if only else OPENERS
+        _, self._bare_key, self._answers_json = only or Signs("")
+        bare_starts = ("{",) if self._bare_key else () if only else ("{", "[")
+        self._bare_starts = bare_starts if tools else ()
         self._state: Callable[[], bool] = self._start
+        if is_begun:
+            self._state = self._reasoning if thinking else self._content
         self._thinking = thinking
         self._held = ""
         self._ended = False
@@ -85,7 +107,7 @@ class Parser:
         thought, closed, _ = self._held.partition(END_THINK)
         calls: list[Call] = []
         rest = thought
-        while not closed and (rest := rest.lstrip()).startswith(OPENERS):
+        while not closed and (rest := rest.lstrip()).startswith(self._openers):
             found = read_calls(rest, self._tools, self._ended)
             if found is None:
                 return False
@@ -94,7 +116,7 @@ class Parser:
                 calls = []
                 break
             calls += found.calls
-        if calls and self._may_become(rest, *OPENERS):
+        if calls and self._may_become(rest, *self._openers):
             return False
         if calls and not rest and not self._cut_off:
             return self._called(calls, "")
@@ -103,6 +125,10 @@ class Parser:
         return self._enter(self._reasoning)
 
     def _content(self) -> bool:
+        if self._answers_json and not self._held.lstrip().startswith(self._openers):
+            if self._may_become(self._held.lstrip(), *self._openers):
+                return False
+            self._openers = ()  # the answer's strings may spell anything
         return self._release_until(self._openers, "content") and self._enter(self._marked_call)
 
     def _bare_call(self) -> bool:
@@ -110,7 +136,7 @@ class Parser:
         text = self._held.lstrip()
         if self._after_call:
             text = text.removeprefix(";").lstrip()
-        if self._tools and (not text or text.startswith(("{", "["))):
+        if self._bare_starts and (not text or text.startswith(self._bare_starts)):
             return self._call(text)
         return self._enter(self._content)
 
@@ -122,7 +148,7 @@ class Parser:
         found = read_calls(text, self._tools, self._ended)
         if found is None:
             return False
-        if found.calls:
+        if found.calls and not (self._bare_key and f'"{self._bare_key}"' not in text[: found.end]):
             return self._called(found.calls, text[found.end :])
         if found.end:
             self._release(len(self._held) - len(text) + found.end, "content")
@@ -139,7 +165,8 @@ class Parser:
         held = self._held
         found = [held.index(end) for end in ends if end in held]
         stop = min(found, default=len(held))
-        if not found and (last := held.rfind("<")) >= 0 and self._may_become(held[last:], *ends):
+        last = max(held.rfind("<"), held.rfind("["))
+        if not found and last >= 0 and self._may_become(held[last:], *ends):
             stop = last
         only_follows_call = self._after_call and held.isspace()
         if found or only_follows_call or (ends and not self._ended):

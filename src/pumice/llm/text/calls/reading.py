@@ -1,4 +1,4 @@
-"""Reads the tool calls at the start of a model's text, as Qwen, Llama and MiniCPM write them.
+"""Reads the tool calls at the start of a model's text, in any of the forms of `forms.py`.
 
 A client runs whatever call it gets, so nothing is guessed. Text that can be read as two different
 calls is no call, and neither is anything that lies inside a broken one.
@@ -9,12 +9,22 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pumice.llm.text.calls.argument_types import Schema, has_parameter, leading_json, typed_argument
-from pumice.llm.text.markers import CALL, END_CALL, END_FUNCTION, FUNCTIONS, PYTHON_TAG
+from pumice.llm.text.markers import (
+    BARRED_CALL,
+    CALL,
+    END_BARRED_CALL,
+    END_CALL,
+    END_FUNCTION,
+    FUNCTIONS,
+    MISTRAL_CALLS,
+    PYTHON_TAG,
+)
 
 # The JSON Schema of each tool's arguments, by the tool's name.
 Tools = Mapping[str, Schema]
 
-OPENERS = (CALL, PYTHON_TAG, *FUNCTIONS)
+_PREFIXES = (CALL, PYTHON_TAG, BARRED_CALL, MISTRAL_CALLS)
+OPENERS = (*_PREFIXES, *FUNCTIONS)
 
 _NAME = r"""\s*(?P<quote>["']?)(?P<name>[^<>"'\s](?:[^<>"'\n]*[^<>"'\s])?)(?P=quote)\s*>"""
 _FUNCTION = re.compile(rf"<function(?: name)?={_NAME}")
@@ -26,6 +36,7 @@ _STRAY_CDATA = re.compile(r"(\A|<param [^<>]*>\s*)<!\[CDATA\[|\]\]>\Z|</param>\s
 _PARAMETER_TAG = r"</?param(?:eter)?(?:>|(?: name)?=[^<>\n]*>?)"
 _TAG_ON_EDGE_OF_LINE = re.compile(rf"^ *{_PARAMETER_TAG}|{_PARAMETER_TAG} *$", re.MULTILINE)
 _JSON_CALL = re.compile(r"""[\s\[]*\{\s*["']?(name|type|arguments|parameters)\b""")
+_NAMED = re.compile(r"(?P<name>[^\s\[\]]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
 _SPACE, _SPARE_BRACES = re.compile(r"\s*"), re.compile(r"[\s}]*")
 
 
@@ -46,18 +57,23 @@ def read_calls(text: str, tools: Tools, ended: bool) -> Found | None:
 
     `ended` says that nothing follows. A call starts with one of `OPENERS`, or is bare JSON.
     """
-    opener = next((each for each in (CALL, PYTHON_TAG) if text.startswith(each)), "")
+    opener = next((each for each in _PREFIXES if text.startswith(each)), "")
     body = text[len(opener) :].lstrip()
     is_tagged = body.startswith(FUNCTIONS)
-    if not (is_tagged or re.match(r"(\[\s*)?\{", body)):
+    is_named = opener == MISTRAL_CALLS and bool(re.match(r"[^\[{]", body))
+    if not (is_tagged or is_named or re.match(r"(\[\s*)?\{", body)):
         may_start = body.rstrip() == "[" or any(each.startswith(body) for each in FUNCTIONS)
         return None if may_start and not ended else Found([], len(opener))
     reader = _Reader(text, len(text) - len(body), tools, ended)
     try:
         if opener == CALL:
             calls = reader.wrapped()
+        elif is_tagged:
+            calls = reader.lone_function()
+        elif is_named:
+            calls = reader.named()
         else:
-            calls = reader.lone_function() if is_tagged else reader.lone_json()
+            calls = reader.lone_json(END_BARRED_CALL if opener == BARRED_CALL else END_CALL)
     except ValueError:
         return Found([], _end_of_broken(text, opener, is_tagged)) if ended else None
     offered = [call for call in calls if call and call.name in tools]
@@ -73,7 +89,8 @@ def _end_of_broken(text: str, opener: str, is_tagged: bool) -> int:
         pattern = f"(?P<opens><function[= ])|(?P<closes>{END_FUNCTION})"
     else:
         # A bare call has no end that could be trusted. Other text in braces is read as usual.
-        return len(text) if _JSON_CALL.match(text, len(opener)) else len(opener)
+        is_call = _JSON_CALL.match(text, len(opener)) or _NAMED.match(text, len(opener))
+        return len(text) if is_call else len(opener)
     depth = 0
     for mark in re.finditer(pattern, text):
         depth += bool(mark["opens"]) - bool(mark["closes"])
@@ -114,12 +131,18 @@ class _Reader:
         self._takes(END_CALL)
         return [call]
 
-    def lone_json(self) -> list[Call | None]:
+    def named(self) -> list[Call | None]:
+        name = self._match(_NAMED)["name"]
+        call = self._json_call({"name": name, "arguments": self._json()})
+        self._refuse_sequel(*',:"', may_follow="")
+        return [call]
+
+    def lone_json(self, closer: str) -> list[Call | None]:
         calls = self._json_calls()
         if all(call and call.name in self._tools for call in calls):
             end, self.at = self.at, self._after(_SPARE_BRACES)
-            self._refuse_sequel(*',:"]', may_follow=END_CALL)
-            if not self._takes(END_CALL):
+            self._refuse_sequel(*',:"]', may_follow=closer)
+            if not self._takes(closer):
                 self.at = max(end, len(self._text[: self.at].rstrip()))
         return calls
 

@@ -1,0 +1,67 @@
+"""What the server knows of a model without loading it."""
+
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import constants
+
+from pumice.llm.folder import Folder
+from pumice.llm.footprint import needed_memory
+from pumice.llm.packs.pack import Pack
+from pumice.quantize.choice import NARROW
+from pumice.server.prompt import can_think
+from pumice.store.settings import Settings
+
+
+class Card(NamedTuple):
+    name: str
+    aliases: frozenset[str]
+    """The names that find it too, in lower case."""
+    task: str
+    family: str
+    format: str
+    quant: str
+    parameters: int
+    width: int
+    context_length: int
+    memory: int
+    """The bytes that it takes once it is loaded, without its cache."""
+    modified: float
+    template: str
+    thinks: bool
+
+
+def card_of(given: str, folder: Folder, quant: str | None, share_8bit: float | None = None) -> Card:
+    """`given` is the model's name on the command line."""
+    name = f"{given}+{Path(folder.adapter).name}" if folder.adapter else given
+    if folder.recipe and quant == NARROW:  # it is meant for the language models beside this one
+        quant = share_8bit = None
+    short = Path(given).name
+    quant, config, template = (
+        folder.quant(quant),
+        folder.config,
+        None if folder.recipe else folder.template,
+    )
+    kind = "pack" if isinstance(folder.checkpoint, Pack) else "gguf"
+    return Card(
+        name=name,
+        aliases=frozenset(x.lower() for x in (name, given, short, short.removesuffix(".gguf"))),
+        task=folder.task,
+        family=Settings.read(folder.files / "config.json").word("model_type"),
+        format="safetensors" if folder.path.is_dir() else kind,
+        quant=quant,
+        parameters=sum(map(math.prod, config.tensors.shapes.values())),
+        width=config.hidden_size,
+        context_length=folder.recipe.limit if folder.recipe else config.context_length,
+        memory=needed_memory(folder, quant, share=share_8bit),
+        modified=os.stat(folder.path).st_mtime,
+        template=template.text if template else "",
+        thinks=bool(template and can_think(template)),
+    )
+
+
+def stay_offline() -> None:
+    """From now on this process downloads nothing, even if a model's files have gone."""
+    constants.HF_HUB_OFFLINE = True

@@ -1,0 +1,1 @@
+"""The routes under /api, as docs/api.md and api/types.go of ollama/ollama describe them."""

@@ -1,0 +1,31 @@
+"""Real clients chat, stream, call a tool and get JSON from a real model, with their defaults."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.serving import in_process
+
+PYTHON = os.environ.get("PUMICE_TEST_CLIENTS")
+MODEL = "ibm-granite/granite-4.0-350m"
+SCRIPT = Path(__file__).parents[1] / "support" / "clients.py"
+NAMES = ["openai", "ollama", "agents", "pydantic_ai", "langchain", "instructor", "litellm"]
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PYTHON, reason="needs PUMICE_TEST_CLIENTS: see CONTRIBUTING.md"),
+]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with in_process(MODEL, "--device", "cpu") as client:
+        yield client
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_client_works(name, server):
+    command = [PYTHON, "-I", SCRIPT, name, str(server.port)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr
