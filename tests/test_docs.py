@@ -13,13 +13,14 @@ import pytest
 import typer
 from support.daemons import Daemon
 from support.pages import PAGES, ROOT, Page
+from support.scripts import script
 
 from pumice.cli import _application, main
 from pumice.cli.common import run_reporting_errors
 from pumice.graph.op import OPS
 from pumice.opset import norms
 
-each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 # What may stand before the program's name: variables, and programs that start another.
 LAUNCHER = re.compile(r"(\w+=\S* |sudo (-u \S+ )?|env |time |taskset -c \S+ |.* -m )*")
 
@@ -192,6 +193,17 @@ def test_the_trace_tools_print_what_their_page_shows(block, monkeypatch, capsys)
 @each_page
 def test_links_lead_somewhere(path):
     assert broken_links(Page(path)) == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / link).resolve() for link in Page(index).links()}
+    assert set(index.parent.rglob("*.md")) - listed == {index}
+
+
+def test_the_guide_has_todays_model_sizes():
+    sizes = script("tools/model_sizes.py")
+    assert sizes.GUIDE.read_text("utf-8") == sizes.page(), "run `python tools/model_sizes.py`"
 
 
 def test_a_wrong_page_is_caught(tmp_path, setting):
