@@ -61,6 +61,18 @@ INLINE vf any_sigmoid(vf x) {
     return vselect(x < 0, power, vsplat(1)) / (1 + power);
 }
 
+/* The normal distribution's tail beyond |x| is e^(-x^2 / 2) times a smooth function of t. The
+ * series is a least-squares fit of that, within 2e-7 of its value for as long as a float holds it. */
+INLINE vf gelu(vf x) {
+    static const float series[] = {-0.149548963f, 0.28906098f,  -0.197301522f, 0.195593685f,
+                                   0.0356964394f, 0.102998346f, 0.0986279026f, 0.0997905657f};
+    const vf t = 1 / (1 + 0.25f * vabs(x));
+    vf sum = vsplat(0.0250825286f);
+    unrolled_for (int i = 0; i < 8; i++) sum = vfma(sum, t, vsplat(series[i]));
+    const vf tail = sum * t * any_exp(-0.5f * x * x);
+    return x * vselect(x < 0, tail, 1 - tail);
+}
+
 /* (1 + tanh(y)) / 2 is the sigmoid of 2y. */
 INLINE vf gelu_tanh(vf x) { return x * any_sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
@@ -82,7 +94,7 @@ static int activate_range(const void *context, int64_t first, int64_t end) {
     else if (a->function == GELU_TANH)
         EACH_VECTOR(count, vput(out + i, n, gelu_tanh(vget(x + i, n))));
     else if (a->function == GELU)
-        for (int64_t i = 0; i < count; i++) out[i] = 0.5f * x[i] * erfcf(x[i] * -0.70710678f);
+        EACH_VECTOR(count, vput(out + i, n, gelu(vget(x + i, n))));
     else
         for (int64_t i = 0; i < count; i++) out[i] = 1 / sqrtf(x[i]);
     return 0;

@@ -1,5 +1,7 @@
 """Each element-wise kernel against its NumPy twin."""
 
+import math
+
 import numpy as np
 import pytest
 from support import chains
@@ -62,6 +64,12 @@ def test_a_negative_gain_subtracts(dtype):
 def test_activate(number, twin):
     result = run("activate", x=X, function=number, bound=2, count=X.size)
     np.testing.assert_allclose(result, twin(X), rtol=2e-6, atol=1e-6)
+
+
+def test_gelu_follows_its_lower_tail():
+    x = np.linspace(-12, 12, X.size, dtype=np.float32).reshape(X.shape)
+    wanted = wide(x) * np.vectorize(math.erfc)(wide(x) / -math.sqrt(2)) / 2
+    np.testing.assert_allclose(run("activate", x=x, function=1, count=x.size), wanted, rtol=1e-5)
 
 
 def test_rsqrt_and_interpolate():

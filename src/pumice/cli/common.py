@@ -46,7 +46,8 @@ def parse_size(option: str, size: str) -> int:
 
 def require_packages(purpose: str, *packages: str) -> None:
     """The cure names the extra's packages, so that it works however pumice was installed."""
-    if missing := [package for package in packages if find_spec(package) is None]:
+    projects = {"PIL": "pillow", "zmq": "pyzmq"}
+    if missing := [projects.get(name, name) for name in packages if find_spec(name) is None]:
         raise PumiceError(f"{purpose} needs {missing[0]}. Run: pip install {' '.join(missing)}")
 
 

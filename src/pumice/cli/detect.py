@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pumice.cli import onnx_files, subjects
-from pumice.cli.common import DeviceOption, JsonOption, note, print_json
+from pumice.cli import subjects
+from pumice.cli.common import DeviceOption, JsonOption, note, print_json, require_packages
 
 if TYPE_CHECKING:
     from pumice.onnx.detect.detector import Detector
@@ -43,7 +43,7 @@ def command(
 
     Frigate reaches it through its detector of the type zmq.
     """
-    onnx_files.require_extra("PIL", "zmq")
+    require_packages("Detecting", "onnx", "PIL", "zmq")
     from pumice.onnx import InferenceSession
     from pumice.onnx.detect import pictures
     from pumice.onnx.detect.boxes import LAYOUTS

@@ -1,20 +1,13 @@
 """`pumice plan`, `bench` and `verify` for an ONNX file."""
 
-import importlib.util
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pumice.cli.common import print_json
+from pumice.cli.common import print_json, require_packages
 
 if TYPE_CHECKING:
     from pumice.compiler.target import Target
     from pumice.runtime.device import Device
-
-
-def require_extra(*modules: str) -> None:
-    for module in ("onnx", *modules):
-        if not importlib.util.find_spec(module):
-            raise ValueError(f"This needs {module}. In pumice's clone, run: pip install '.[onnx]'")
 
 
 def is_onnx(words: Sequence[str]) -> bool:
@@ -23,7 +16,7 @@ def is_onnx(words: Sequence[str]) -> bool:
 
 def _loaded(words: Sequence[str]) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its inputs, and what a report says of both."""
-    require_extra()
+    require_packages("An ONNX file", "onnx")
     from pumice.onnx.measure import sample_feeds
     from pumice.onnx.read import read
 

@@ -29,7 +29,7 @@ Feeds = Mapping[str, Array]
 _RUNS, _SECONDS = (3, 50), 3.0  # the fewest and the most runs that are timed, and for how long
 
 
-def _stored(path: str) -> Feeds:
+def _stored(path: str) -> dict[str, Array]:
     with open(path, "rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is not from numpy.savez")

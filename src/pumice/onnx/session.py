@@ -15,7 +15,7 @@ from pumice.onnx.read import read
 from pumice.onnx.trace import SteeredBy
 from pumice.runtime.compiled import Compiled
 from pumice.runtime.device import Device
-from pumice.runtime.opening import open_device
+from pumice.runtime.opening import default_device, open_device
 
 _T = TypeVar("_T")
 
@@ -38,9 +38,9 @@ class ModelMetadata:
 class InferenceSession:
     """Runs an ONNX model, given by its path or its bytes, as `onnxruntime.InferenceSession` does.
 
-    `device` is a `Device`, or a name as `pumice.open` takes. By default the NPU holds floats in
-    fp16 between layers, and `precision="float32"` forbids that. The last three arguments are ONNX
-    Runtime's, and have no effect.
+    `device` is a `Device`, or a name as `pumice.open` takes. The default is that of
+    `pumice.matmul`. The NPU holds floats in fp16 between layers, unless `precision="float32"`
+    forbids that. The last three arguments are ONNX Runtime's, and have no effect.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class InferenceSession:
         model = read(path)
         self._description = model.description
         self._outputs = [described(value) for value in model.description.graph.output]
+        device = default_device() if device is None else device
         self.device = device if isinstance(device, Device) else open_device(device)
         """The `Device` that it runs on."""
         try:

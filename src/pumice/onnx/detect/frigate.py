@@ -114,5 +114,7 @@ def listening(endpoint: str, longest_frame: int) -> Iterator["zmq.Socket[bytes]"
         try:
             replies.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
-            raise ValueError(f"can't listen at {endpoint}: {zmq.strerror(error.errno)}") from None
+            raise ValueError(
+                f"can't listen at {endpoint}: {zmq.strerror(error.errno or 0)}"
+            ) from None
         yield replies

@@ -171,15 +171,14 @@ def convolution_integer(
 ) -> Tensor:
     """As `matmul_integer`. Convolving ones gives sums over just the taps that aren't padding."""
     p, q, (x, weight) = _offset(x_zero, x), _offset(w_zero, weight), map(_signed, (x, weight))
-    q, convolve = (
-        q.reshape(-1, *[1] * (x.ndim - 2)),
-        functools.partial(images.convolution, node=node, **how),
-    )
-    flat, ones = like(x, np.ones((1, *x.shape[1:]))), like(x, np.ones(weight.shape))
-    own, of_flat = (
-        subtract(convolve(each, weight), multiply(q, convolve(each, ones))) for each in (x, flat)
-    )
-    return subtract(own, multiply(p, of_flat))
+    q, ones = q.reshape(-1, *[1] * (x.ndim - 2)), like(x, np.ones(weight.shape))
+
+    def by_weight_less_q(image: Tensor) -> Tensor:
+        sums = images.convolution(image, ones, node=node, **how)
+        return subtract(images.convolution(image, weight, node=node, **how), multiply(q, sums))
+
+    flat = like(x, np.ones((1, *x.shape[1:])))
+    return subtract(by_weight_less_q(x), multiply(p, by_weight_less_q(flat)))
 
 
 def _real_bias(bias: Tensor | None, x_scale: Tensor, w_scale: Tensor) -> Tensor | None:
