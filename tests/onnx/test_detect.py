@@ -118,6 +118,8 @@ def test_outputs_that_could_be_read_in_two_ways_need_a_layout():
     for outputs in (turned, _outputs("yolov7-heads"), [np.zeros((1, 1000))]):
         with pytest.raises(ModelError, match="--layout"):
             layout_of(outputs, SIZE, None)
+    with pytest.raises(ModelError, match="not in pixels"):
+        layout_of([turned[0] / 64], SIZE, "yolov8")
     assert LAYOUTS[layout_of(turned, SIZE, "yolov8")](turned, SIZE, 0.4).classes == [2]
 
 

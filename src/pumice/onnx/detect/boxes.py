@@ -133,11 +133,13 @@ def layout_of(outputs: Sequence[Array], size: Size, given: str | None) -> str:
         )
     layout = given or possible[0]
     try:
-        scores = LAYOUTS[layout](outputs, size, -np.inf).scores
+        boxes, scores, _ = LAYOUTS[layout](outputs, size, -np.inf)
     except (ValueError, IndexError):
         raise ModelError(f"outputs of the shapes {shapes} don't fit the layout {layout}") from None
     if not scores.size or not (np.abs(scores - 0.5) < 0.51).all():
         raise ModelError(f"in the layout {layout}, the model's scores are not from 0 to 1")
+    if 0 < boxes.max() < 2:
+        raise ModelError(f"in the layout {layout}, the model's boxes are not in pixels")
     return layout
 
 

@@ -1,6 +1,5 @@
 """Activations. The standard spells the rarer ones out, and `read.py` uses that."""
 
-import math
 from typing import Any
 
 from pumice.graph.node import Tensor, make_node
@@ -60,6 +59,4 @@ def selu(x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> 
 
 @operator("Gelu", "com.microsoft.Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Any:
-    if approximate != "tanh":
-        return activations.gelu(x)
-    return x * activations.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    return activations.gelu_tanh(x) if approximate == "tanh" else activations.gelu(x)

@@ -9,7 +9,7 @@ from pumice.errors import ModelError
 from pumice.graph.node import Tensor, make_node
 from pumice.host.types import FLOATS
 from pumice.onnx.elements import element_type
-from pumice.onnx.fold import constant, is_known, scalar
+from pumice.onnx.fold import constant, folded, is_known, scalar
 from pumice.onnx.operators.table import OPERATORS, operator
 from pumice.opset import logic, scalars
 from pumice.opset.arithmetic import Divide
@@ -39,7 +39,7 @@ def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") ->
 
 @operator("CastLike")
 def cast_like(x: Tensor, other: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, other.dtype)
+    return folded(cast(x, other.dtype)) if is_known(x) else cast(x, other.dtype)
 
 
 @operator("Add")
