@@ -37,17 +37,18 @@ class Loop(NamedTuple):
 
 
 LOOPS = (
-    Loop("gemm int8, tile", "gemm", "multiply_blocks_PM_INT8", "sdot", 64),
-    Loop("gemm fp16, tile", "gemm", "multiply_blocks_PM_FLOAT16", "fmla", 64),
+    Loop("gemm int8, tile", "dots", "multiply_PM_INT8", "sdot", 64),
+    Loop("gemm int4, tile", "dots", "multiply_PM_INT4", "sdot", 128),
+    Loop("gemm fp16, tile", "gemm", "multiply_PM_FLOAT16", "fmla", 64),
     Loop("attention, tile", "attention", "attend_chunk", r"fmla.*\[", 64),
-    Loop("gemm int8, 1 row", "gemm", "stream_columns_PM_INT8", "sdot", 8),
-    Loop("gemm int8, 4 rows", "gemm", "stream_columns_PM_INT8", "sdot", 32),
-    Loop("gemm int4, 1 row", "nibbles", "multiply_groups", "sdot|shl|and\tv", 32),
-    Loop("gemm int4, 4 rows", "nibbles", "multiply_groups", "sdot|shl|and\tv", 80),
-    Loop("gemm fp16, 1 row", "gemm", "stream_columns_PM_FLOAT16", "fmla", 32),
+    Loop("gemm int8, 1 row", "dots", "stream_PM_INT8", "sdot", 8),
+    Loop("gemm int8, 4 rows", "dots", "stream_PM_INT8", "sdot", 32),
+    Loop("gemm int4, 1 row", "dots", "stream_PM_INT4", "sdot|shl|and\tv", 16),
+    Loop("gemm int4, 4 rows", "dots", "stream_PM_INT4", "sdot|shl|and\tv", 40),
+    Loop("gemm fp16, 1 row", "gemm", "stream_PM_FLOAT16", "fmla", 32),
     Loop("attention, 3 rows", "attention", "attend_chunk", "fmla", 96),
-    Loop("panel of int8", "gemm", "multiply_blocks_PM_INT8", "zip", 64),
-    Loop("panel of fp16", "gemm", "multiply_blocks_PM_FLOAT16", "zip", 256),
+    Loop("panel of int8", "dots", "multiply_PM_INT8", "zip", 64),
+    Loop("panel of fp16", "gemm", "multiply_PM_FLOAT16", "zip", 256),
     Loop("rotation", "encode", "pm_rotate_neon", "fmla|fadd|fsub|fmul|rev64|ext", 144),
 )
 

@@ -71,6 +71,10 @@ typedef struct {
     int64_t count, at;
 } pm_list;
 
+/* How this CPU encodes VNNI's dot product, if it has it. Tests set it, to run the other builds. */
+enum { PM_NO_VNNI, PM_AVX_VNNI, PM_AVX512_VNNI };
+PM_EXPORT extern int64_t pm_vnni;
+
 /* Calls work(context, i) for each i below count, over the pool's threads. Any thread may call it;
  * while the pool is busy the caller does all of the work itself. */
 void pm_parallel(int64_t count, void (*work)(void *context, int64_t index), void *context);

@@ -86,23 +86,20 @@ typedef struct {
     int64_t group, depth;
 } product;
 
-/* Collects a window's bytes, and widens them into a tile's row a buffer at a time. */
+/* Collects a window's bytes, and passes whole vectors of them on. */
 typedef struct {
-    vf *tile;
-    int64_t held;
+    char *out;
+    int64_t stride, held;
     _Alignas(CACHE_LINE) char bytes[1024];
 } collector;
 
-INLINE int64_t vector_bytes(int type) { return type == PM_INT8 ? LANES * DOT : LANES * 4; }
-
-INLINE void widen_into(int type, collector *c, const char *x, int64_t size) {
-    for (int64_t i = 0; i < size; i += vector_bytes(type), c->tile += TILE_ROWS)
-        *c->tile = widen(type, x + i, 0);
+INLINE void pass_on(collector *c, const char *x, int64_t size) {
+    for (int64_t i = 0; i < size; i += sizeof(vf), c->out += c->stride) vstore(c->out, vload(x + i));
 }
 
 /* A NULL source gives zeros. */
-INLINE void collect(int type, collector *c, const char *x, int64_t size) {
-    if (x && !c->held && size % vector_bytes(type) == 0) return widen_into(type, c, x, size);
+INLINE void collect(collector *c, const char *x, int64_t size) {
+    if (x && !c->held && size % sizeof(vf) == 0) return pass_on(c, x, size);
     while (size > 0) {
         const int64_t part = least(size, (int64_t)sizeof c->bytes - c->held);
         if (x)
@@ -110,33 +107,29 @@ INLINE void collect(int type, collector *c, const char *x, int64_t size) {
         else
             memset(c->bytes + c->held, 0, part);
         size -= part, c->held += part;
-        if (c->held % vector_bytes(type) == 0) widen_into(type, c, c->bytes, c->held), c->held = 0;
+        if (c->held % sizeof(vf) == 0) pass_on(c, c->bytes, c->held), c->held = 0;
     }
 }
 
-INLINE void read_window(int type, const product *job, int64_t row, vf *tile) {
+static void read_window(void *context, int64_t row, char *out, int64_t stride) {
+    const product *job = context;
+    const int64_t type = job->a->type;
     const window *w = &job->w;
     const pixel p = pixel_at(w, row);
     const int64_t size = job->a->channels * size_of(type), first = job->group * size;
     const int64_t joined = w->dilation_x * w->x_pixel == size ? p.x.end - p.x.first : 1;
     collector c;
-    c.tile = tile, c.held = 0;
+    c.out = out, c.stride = stride, c.held = 0;
     int64_t done = 0; /* taps */
     for (int64_t ky = p.y.first; ky < p.y.end; ky++) {
         for (int64_t kx = p.x.first; kx < p.x.end; kx += joined) {
-            collect(type, &c, NULL, (ky * w->kernel_x + kx - done) * size);
-            collect(type, &c, tap_at(w, &p, ky, kx) + first, joined * size);
+            collect(&c, NULL, (ky * w->kernel_x + kx - done) * size);
+            collect(&c, tap_at(w, &p, ky, kx) + first, joined * size);
             done = ky * w->kernel_x + kx + joined;
         }
     }
-    collect(type, &c, NULL, job->depth * size_of(type) - done * size);
+    collect(&c, NULL, job->depth * size_of(type) - done * size);
 }
-
-static void read_floats(void *job, int64_t row, void *tile) {
-    read_window(PM_FLOAT32, job, row, tile);
-}
-
-static void read_bytes(void *job, int64_t row, void *tile) { read_window(PM_INT8, job, row, tile); }
 
 static void finish_block(void *context, const pm_block *block) {
     const product *job = context;
@@ -164,7 +157,7 @@ static int convolve_groups(const void *arguments) {
         .rows = pixel_count(&job.w),
         .depth = job.depth,
         .columns = round_up(a->columns, group_of(a->type)),
-        .source = a->type == PM_INT8 ? read_bytes : read_floats,
+        .source = read_window,
         .sink = finish_block,
         .context = &job,
     };

@@ -1,13 +1,12 @@
 /* Blocks a matrix product for the caches and shares it among threads.
  *
- * Features are widened into tiles once, a slab of rows at a time. Each thread then takes blocks of
- * the product. The order of a sum's additions depends on the shape alone, never on the threads.
+ * Features are laid out once, a slab of rows at a time. Each thread then takes blocks of the
+ * product. The order of a sum's additions depends on the shape alone, never on the threads.
+ * The loops for 16 and 32 bits are those of multiply.h, and dots.c has the others.
  */
-#include "kernels/gemm.h"
-
 #include "kernels/moves.h"
 #include "kernels/multiply.h"
-#include "kernels/nibbles.h"
+#include "kernels/slab.h"
 
 enum {
     SLAB_ROWS = 264,      /* whole tiles on every instruction set */
@@ -16,81 +15,94 @@ enum {
     STREAM_COLUMNS = 256,
 };
 
-typedef struct {
-    const pm_gemm *gemm;
-    vf *tiles;
-    int64_t runs, vectors; /* in a row */
-    int64_t row, rows;
-    int64_t block_rows, block_columns;
-} slab;
-
-INLINE int widen_rows(int type, const slab *s, int64_t first, int64_t end) {
+INLINE int lay_out(int type, const slab *s, int64_t first, int64_t end) {
     const pm_atoms features = s->gemm->features;
+    const int64_t vectors = s->runs * run_vectors(type);
     for (int64_t row = first; row < end; row++) {
-        vf *out = s->tiles + row / TILE_ROWS * TILE_ROWS * s->vectors + row % TILE_ROWS;
+        vf *out = (vf *)s->features + row / TILE_ROWS * TILE_ROWS * vectors + row % TILE_ROWS;
         if (row >= s->rows) {
-            for (int64_t i = 0; i < s->vectors; i++) out[i * TILE_ROWS] = (vf){0};
+            for (int64_t i = 0; i < vectors; i++) out[i * TILE_ROWS] = (vf){0};
             continue;
         }
         if (s->gemm->source) {
-            s->gemm->source(s->gemm->context, s->row + row, out);
+            s->gemm->source(s->gemm->context, s->row + row, (char *)out, TILE_ROWS * sizeof(vf));
             continue;
         }
         const char *atom = pm_atom(&features, s->row + row, 0);
         for (int64_t index = 0; index < s->runs; index++) {
             char run[4 * ATOM];
-            if (type == PM_INT4)
-                even_then_odd(s->gemm, atom, index, (int8_t *)run);
-            else
-                unrolled_for (int i = 0; i < run_bytes(type); i += ATOM, atom += features.surface)
-                    memcpy(run + i, atom, ATOM);
+            unrolled_for (int i = 0; i < run_bytes(type); i += ATOM, atom += features.surface)
+                memcpy(run + i, atom, ATOM);
             unrolled_for (int i = 0; i < run_vectors(type); i++, out += TILE_ROWS)
-                *out = widen(type == PM_INT4 ? PM_INT8 : type, run, i);
+                *out = widen(type, run, i);
         }
     }
     return 0;
 }
 
-INLINE const char *weights_at(int type, const slab *s, int64_t column, int64_t run) {
-    const int group = group_of(type);
-    const int64_t index = (column / group * s->runs + run) * group + column % group;
-    return (const char *)s->gemm->weights + index * run_bytes(type);
+INLINE void stream(int type, const slab *s, int64_t column, float *sums, int64_t pitch) {
+    const char *weights = weights_at(type, s, column, 0);
+    stream_rows(type, s->rows, s->features, weights, s->runs, sums, pitch, false);
 }
 
-INLINE int stream_columns(int type, const slab *s, int64_t first, int64_t end) {
-    float sums[STREAM_ROWS * STREAM_COLUMNS];
-    for (; first < end; first += STREAM_COLUMNS) {
-        const int64_t columns = least(STREAM_COLUMNS, end - first);
-        for (int64_t column = 0; column < columns; column += group_of(type)) {
-            const char *weights = weights_at(type, s, first + column, 0);
-            stream_rows(type, s->rows, s->tiles, weights, s->runs, sums + column, STREAM_COLUMNS,
-                        false);
-        }
-        const pm_block block = {s->row, s->rows, first, columns, sums, STREAM_COLUMNS};
-        s->gemm->sink(s->gemm->context, &block);
-    }
-    return 0;
-}
-
-INLINE void multiply_block(int type, const slab *s, const pm_block *block) {
+INLINE void multiply(int type, const slab *s, const pm_block *block) {
     vf panel[PANEL_WORDS * PANEL_VECTORS];
     const int64_t most_runs = PANEL_WORDS / LANES / run_vectors(type);
     const int64_t step = divide_up(s->runs, most(1, divide_up(s->runs, most_runs)));
-    const vf *tiles = s->tiles + (block->row - s->row) * s->vectors;
+    const int64_t vectors = s->runs * run_vectors(type);
+    const vf *tiles = (const vf *)s->features + (block->row - s->row) * vectors;
     int64_t run = 0;
     do {
         const int64_t runs = least(step, s->runs - run);
         for (int64_t column = 0; column < block->columns; column += PANEL) {
             pack_panel(type, weights_at(type, s, block->column + column, run), runs, panel);
             multiply_panel(type, block->rows, tiles + run * run_vectors(type) * TILE_ROWS,
-                           s->vectors * TILE_ROWS, panel, runs * run_vectors(type),
+                           vectors * TILE_ROWS, panel, runs * run_vectors(type),
                            (float *)block->sums + column, BLOCK_COLUMNS, run > 0);
         }
         run += step;
     } while (run < s->runs);
 }
 
-INLINE int multiply_blocks(int type, const slab *s, int64_t first, int64_t end) {
+DEFINE_LOOPS(PM_INT16)
+DEFINE_LOOPS(PM_FLOAT16)
+DEFINE_LOOPS(PM_BFLOAT16)
+DEFINE_LOOPS(PM_TF32)
+DEFINE_LOOPS(PM_FLOAT32)
+
+/* NULL if the type has no product. */
+static const product_loops *loops_for(int64_t type) {
+    static const product_loops words[] = {
+        [PM_INT16] = {TILE_ROWS, STREAM_ROWS, 128, LIST_LOOPS(PM_INT16)},
+        [PM_FLOAT16] = {TILE_ROWS, STREAM_ROWS, 128, LIST_LOOPS(PM_FLOAT16)},
+        [PM_BFLOAT16] = {TILE_ROWS, STREAM_ROWS, 128, LIST_LOOPS(PM_BFLOAT16)},
+        [PM_TF32] = {TILE_ROWS, STREAM_ROWS, 64, LIST_LOOPS(PM_TF32)},
+        [PM_FLOAT32] = {TILE_ROWS, STREAM_ROWS, 64, LIST_LOOPS(PM_FLOAT32)},
+    };
+    if (type != PM_INT8 && type != PM_INT4)
+        return type >= 0 && type <= PM_TF32 && words[type].lay_out ? &words[type] : NULL;
+#if defined(PM_AVX2) && defined(PM_HAS_VNNI)
+    if (pm_vnni == PM_AVX_VNNI) return &pm_dots_avxvnni[type == PM_INT4];
+    if (pm_vnni == PM_AVX512_VNNI) return &pm_dots_avx512vnni[type == PM_INT4];
+#endif
+    return &PM_NAME(pm_dots)[type == PM_INT4];
+}
+
+static int stream_columns(const void *context, int64_t first, int64_t end) {
+    const slab *s = context;
+    _Alignas(CACHE_LINE) float sums[MOST_STREAMED * STREAM_COLUMNS];
+    for (; first < end; first += STREAM_COLUMNS) {
+        const int64_t columns = least(STREAM_COLUMNS, end - first);
+        for (int64_t column = 0; column < columns; column += group_of(s->gemm->precision))
+            s->loops->stream(s, first + column, sums + column, STREAM_COLUMNS);
+        const pm_block block = {s->row, s->rows, first, columns, sums, STREAM_COLUMNS};
+        s->gemm->sink(s->gemm->context, &block);
+    }
+    return 0;
+}
+
+static int multiply_blocks(const void *context, int64_t first, int64_t end) {
+    const slab *s = context;
     _Alignas(CACHE_LINE) float sums[SLAB_ROWS * BLOCK_COLUMNS];
     const int64_t down = divide_up(s->rows, s->block_rows);
     for (int64_t index = first; index < end; index++) {
@@ -103,28 +115,11 @@ INLINE int multiply_blocks(int type, const slab *s, int64_t first, int64_t end) 
             .sums = sums,
             .pitch = BLOCK_COLUMNS,
         };
-        multiply_block(type, s, &block);
+        s->loops->multiply(s, &block);
         s->gemm->sink(s->gemm->context, &block);
     }
     return 0;
 }
-
-#define SPECIALISE(loop, type)                                                                     \
-    static int loop##_##type(const void *s, int64_t first, int64_t end) {                          \
-        return loop(type, s, first, end);                                                          \
-    }
-#define DEFINE_LOOPS(type)                                                                         \
-    SPECIALISE(widen_rows, type) SPECIALISE(stream_columns, type) SPECIALISE(multiply_blocks, type)
-#define LIST_LOOPS(type)                                                                           \
-    [type] = {widen_rows_##type, stream_columns_##type, multiply_blocks_##type},
-#define EACH_PRECISION(f)                                                                          \
-    f(PM_INT4) f(PM_INT8) f(PM_INT16) f(PM_FLOAT16) f(PM_BFLOAT16) f(PM_TF32) f(PM_FLOAT32)
-
-EACH_PRECISION(DEFINE_LOOPS)
-
-static const struct {
-    range_work widen, stream, multiply;
-} loops[] = {EACH_PRECISION(LIST_LOOPS)};
 
 /* Large blocks repack the least. They shrink only until every thread has several. */
 static int64_t choose_blocks(slab *s) {
@@ -134,32 +129,34 @@ static int64_t choose_blocks(slab *s) {
         s->block_columns /= 2;
     const int64_t across = divide_up(columns, s->block_columns);
     const int64_t down = least(divide_up(wanted, across), divide_up(s->rows, 64));
-    s->block_rows = round_up(divide_up(s->rows, down), TILE_ROWS);
+    s->block_rows = round_up(divide_up(s->rows, down), s->loops->tile_rows);
     return across * divide_up(s->rows, s->block_rows);
 }
 
 static void multiply_slab(slab *s) {
-    const int64_t type = s->gemm->precision, row_bytes = s->vectors * (int64_t)sizeof(vf);
-    if (s->gemm->rows <= STREAM_ROWS) {
-        loops[type].widen(s, 0, s->rows);
-        share(s->gemm->columns, group_of(type), s->runs * run_bytes(type), loops[type].stream, s);
+    const int64_t type = s->gemm->precision, tile_rows = s->loops->tile_rows;
+    const int64_t row_bytes = s->runs * s->loops->run_bytes;
+    if (streams(s)) {
+        s->loops->lay_out(s, 0, s->rows);
+        const int64_t cost = s->runs * run_bytes(type) * divide_up(s->rows, 2);
+        share(s->gemm->columns, group_of(type), cost, stream_columns, s);
         return;
     }
-    share(round_up(s->rows, 2), 4 * TILE_ROWS, row_bytes, loops[type].widen, s);
+    share(round_up(s->rows, tile_rows), 4 * tile_rows, row_bytes, s->loops->lay_out, s);
     const int64_t blocks = choose_blocks(s);
-    share(blocks, 1, s->block_rows * s->block_columns * row_bytes / 8, loops[type].multiply, s);
+    share(blocks, 1, s->block_rows * s->block_columns * row_bytes / 8, multiply_blocks, s);
 }
 
 int PM_NAME(pm_gemm_run)(const pm_gemm *gemm) {
     if (gemm->rows == 0 || gemm->columns == 0) return 0;
-    if (gemm->precision == PM_INT4 && gemm->rows <= NIBBLE_ROWS) return stream_nibbles(gemm);
-    slab s = {.gemm = gemm, .runs = gemm->depth / run_of(gemm->precision)};
-    s.vectors = s.runs * run_vectors(gemm->precision);
-    const int64_t row_bytes = most(1, s.vectors) * sizeof(vf);
-    const int64_t most_rows = least(SLAB_ROWS, most(4 * TILE_ROWS, SLAB_BYTES / row_bytes));
+    uint32_t excess[SLAB_ROWS];
+    slab s = {gemm, loops_for(gemm->precision), gemm->depth / run_of(gemm->precision),
+              .excess = excess};
+    const int64_t row_bytes = most(1, s.runs) * s.loops->run_bytes, tile_rows = s.loops->tile_rows;
+    const int64_t most_rows = least(SLAB_ROWS, most(4 * tile_rows, SLAB_BYTES / row_bytes));
     const int64_t step =
-        round_up(divide_up(gemm->rows, divide_up(gemm->rows, most_rows)), TILE_ROWS);
-    if (!(s.tiles = pm_scratch(step * row_bytes))) return -ENOMEM;
+        round_up(divide_up(gemm->rows, divide_up(gemm->rows, most_rows)), tile_rows);
+    if (!(s.features = pm_scratch(step * row_bytes))) return -ENOMEM;
     for (; s.row < gemm->rows; s.row += step) {
         s.rows = least(step, gemm->rows - s.row);
         multiply_slab(&s);
@@ -176,7 +173,7 @@ static void store_block(void *context, const pm_block *block) {
 PM_KERNEL(gemm, int64_t precision; const pm_piece *features; const void *weights; int64_t rows;
           int64_t depth; int64_t columns; const pm_piece *out; int64_t int8_features;) {
     const int64_t type = a->precision;
-    if (type < 0 || type > PM_TF32 || type == PM_FLOAT32 || !loops[type].widen) return -EINVAL;
+    if (type == PM_FLOAT32 || !loops_for(type)) return -EINVAL;
     if (a->depth % run_of(type) || a->columns % group_of(type)) return -EINVAL;
     if (a->int8_features && type != PM_INT4) return -EINVAL;
     pm_atoms out = a->out->atoms;

@@ -25,8 +25,9 @@ typedef struct {
     void (*sink)(void *context, const pm_block *block); /* called from several threads at once */
     void *context;
     int64_t int8_features; /* beside int4 weights */
-    /* If set, it stands in for `features`, and writes one row of a tile as multiply.h has it. */
-    void (*source)(void *context, int64_t row, void *tile);
+    /* For int8 or fp32, it may stand in for `features`. It writes a row's bytes to `out` a vector
+     * at a time, with `stride` bytes from each vector to the next. */
+    void (*source)(void *context, int64_t row, char *out, int64_t stride);
 } pm_gemm;
 
 /* Returns 0 or -ENOMEM. */

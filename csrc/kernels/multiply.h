@@ -1,8 +1,8 @@
-/* The inner loops of matrix multiplication, for gemm and attention.
+/* The inner loops of matrix multiplication in floats and int16, for gemm and attention.
  *
- * Operands are first widened to 32-bit words: a float, an int16 as an int32, or DOT int8 values.
- * From there on all precisions have one shape, and differ in the multiply-add alone. Every function
- * takes `type` as a constant, and is inlined into a copy for that type.
+ * Operands are first widened to 32-bit words: a float, or an int16 as an int32. From there on all
+ * precisions have one shape, and differ in the multiply-add alone. Every function takes `type` as a
+ * constant, and is inlined into a copy for that type.
  *
  * Features lie in tiles, as [vector along K][TILE_ROWS]. Few rows stream the packed weights as they
  * are. Many rows first transpose them into a panel, [word along K][PANEL columns].
@@ -16,39 +16,31 @@ enum {
     PANEL_VECTORS = PANEL / LANES,
     PANEL_WORDS = 256, /* 16 KiB, which stay in the first-level cache while features pass by */
     STREAM_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4,
-    LARGEST_GROUP = 64,
+    LARGEST_GROUP = 16,
     STRIP_RUNS = 6,
 };
 
-INLINE bool is_bytes(int type) { return type == PM_INT8 || type == PM_INT4; }
-INLINE int run_vectors(int type) { return run_of(type) / LANES / (is_bytes(type) ? DOT : 1); }
+INLINE int run_vectors(int type) { return run_of(type) / LANES; }
 
 INLINE vf add(int type, vf a, vf b) { return is_float(type) ? a + b : (vf)((vu)a + (vu)b); }
 
 INLINE vf multiply_add(int type, vf a, vf b, vf sums) {
     if (is_float(type)) return vaccumulate(a, b, sums);
-    if (is_bytes(type)) return vdot(a, b, sums);
     return (vf)((vu)a * (vu)b + (vu)sums);
 }
 
 INLINE vf multiply_add_lane(int type, vf a, vlanes b, int lane, vf sums) {
     if (is_float(type)) return vaccumulate_lane(a, b, lane, sums);
-    if (is_bytes(type)) return vdot_lane(a, b, lane, sums);
     return multiply_add(type, a, vsplat(b[lane]), sums);
 }
 
 /* Vector `index` of a run. */
 INLINE vf widen(int type, const char *run, int index) {
-    if (type == PM_INT8) return (vf)vload_dot(run + index * LANES * DOT);
     if (type == PM_FLOAT16) return vload_f16(run + index * LANES * 2);
     if (type == PM_BFLOAT16) return vload_bf16(run + index * LANES * 2);
     if (type == PM_INT16) return (vf)((vi)vload_bf16(run + index * LANES * 2) >> 16);
-    if (type == PM_FLOAT32) return vload(run + index * LANES * 4);
-    if (type == PM_TF32) return (vf)((vu)vload(run + index * LANES * 4) >> 13 << 13);
-    /* A run's low nibbles come before its high ones, and the features are in the same order. */
-    const vu pairs = (vu)vload_dot(run + index * LANES * DOT % ATOM);
-    const int lane_bits = 32 / DOT, shift = lane_bits - (index * LANES * DOT < ATOM ? 4 : 8);
-    return (vf)(((vdot_values)(pairs << shift)) >> (lane_bits - 4));
+    const vf words = vload(run + index * LANES * 4);
+    return type == PM_TF32 ? (vf)((vu)words >> 13 << 13) : words;
 }
 
 INLINE void store_sums(int type, float *out, vf sums, bool accumulate) {

@@ -1,11 +1,12 @@
-/* The primitives of simd.h on AVX2 with FMA and F16C. */
+/* The primitives of simd.h on AVX2 with FMA and F16C, and with VNNI if PM_VNNI is defined. */
 #pragma once
 
 #include <immintrin.h>
 
+#include "pumice.h"
+
 /* Six rows of 16 sums leave four of the 16 registers for operands. */
-enum { DOT = 2, TILE_ROWS = 6 };
-typedef int16_t vdot_values __attribute__((vector_size(32)));
+enum { TILE_ROWS = 6 };
 
 INLINE vf vfma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf vaccumulate(vf a, vf b, vf sums) { return vfma(a, b, sums); }
@@ -59,40 +60,68 @@ INLINE void vtranspose(vf v[LANES]) {
     }
 }
 
-/* Widening to int16 is exact for -128, and takes no more multiplies than VPMADDUBSW would. */
-INLINE vi vload_dot(const void *p) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
+INLINE vf vrepeat_atom(const char *p) { return _mm256_broadcast_ps((const void *)p); }
 
-INLINE vf vdot(vf a, vf b, vf sums) {
-    sums = (vf)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
-    /* Pins the order of the additions: regrouped, they need more registers than there are. */
-    __asm__("" : "+x"(sums));
+INLINE vf vheld(vf v) {
+    __asm__ volatile("" : "+x"(v));
+    return v;
+}
+
+/* Each of x86's products of bytes has an unsigned side, which the weights take. */
+enum { WEIGHTS_ARE_BIASED = true };
+
+INLINE vf vnibbles(vf packed, int part) {
+    return (vf)(((vu)packed ^ 0x88888888) >> 4 * part & 0x0f0f0f0f);
+}
+
+#ifdef PM_VNNI
+
+enum { DOT_ROWS = 6, BYTE_PARTS = 1, NARROW_SUMS = false };
+
+INLINE vf vbytes(vf packed, int part) {
+    (void)part;
+    return (vf)((vu)packed ^ 0x80808080);
+}
+
+/* PM_VNNI is the encoding. As assembly, this is the only instruction beyond AVX2 in the build. */
+INLINE vf vdot(vf w, vf x, vf sums) {
+    __asm__ volatile("%{" PM_TEXT(PM_VNNI) "%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
     return sums;
 }
 
-/* VPMADDUBSW takes unsigned weights. Its sums are int16, which hold eight times 2 * 15 * 128. */
-enum { NIBBLE_BIAS = 8 };
+INLINE vf vdot_nibbles(vf w, vf x, vf sums) { return vdot(w, x, sums); }
+INLINE vu vnibble_sums(vf sums) { return (vu)sums; }
 
-INLINE vf vnibbles(vf pairs, bool high) {
-    return (vf)(((vu)pairs ^ 0x88888888) >> 4 * high & 0x0f0f0f0f);
+#else
+
+/* VPMADDUBSW saturates on int8 weights, so those are widened for VPMADDWD. On int4 weights its
+ * int16 sums hold eight times 2 * 15 * 128. */
+enum { DOT_ROWS = 4, BYTE_PARTS = 2, NARROW_SUMS = true };
+
+INLINE vf vbytes(vf packed, int part) {
+    return part ? (vf)((vu)packed & 0xff00ff00) : (vf)_mm256_slli_epi16((__m256i)packed, 8);
+}
+
+/* Held sums keep the order of their additions. Regrouped, they need too many registers. */
+INLINE vf vdot(vf w, vf x, vf sums) {
+    return vheld((vf)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)w, (__m256i)x)));
 }
 
 INLINE vf vdot_nibbles(vf w, vf x, vf sums) {
-    sums = (vf)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
-    __asm__("" : "+x"(sums));
-    return sums;
+    return vheld((vf)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)w, (__m256i)x)));
 }
 
-INLINE vi vnibble_sums(vf sums) {
-    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+INLINE vu vnibble_sums(vf sums) {
+    return (vu)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
-typedef const float *vlanes;
-INLINE vlanes vload_lanes(const vf *p) { return (const float *)p; }
+#endif
+
+typedef const float __attribute__((may_alias)) * vlanes;
+INLINE vlanes vload_lanes(const void *p) { return p; }
 
 INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) {
     return vfma(a, _mm256_broadcast_ss(b + lane), sums);
 }
 
-INLINE vf vdot_lane(vf a, vlanes b, int lane, vf sums) {
-    return vdot(a, _mm256_broadcast_ss(b + lane), sums);
-}
+INLINE vf vdot_lane(vf w, vlanes x, int lane, vf sums) { return vdot(w, vsplat(x[lane]), sums); }

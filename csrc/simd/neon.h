@@ -4,8 +4,8 @@
 #include <arm_neon.h>
 
 /* Four rows of 16 sums keep both vector pipes full with five loads in eight cycles. */
-enum { DOT = 4, TILE_ROWS = 4 };
-typedef int8x16_t vdot_values;
+enum { TILE_ROWS = 4, DOT_ROWS = 4 };
+enum { BYTE_PARTS = 1, NARROW_SUMS = false, WEIGHTS_ARE_BIASED = false };
 
 INLINE vf vfma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vmax(vf a, vf b) { return vmaxq_f32(a, b); }
@@ -45,7 +45,13 @@ INLINE void vtranspose(vf v[LANES]) {
     unrolled_for (int i = 0; i < 4; i++) v[i] = vzip(pairs[i / 2], pairs[i / 2 + 2], 4, i % 2);
 }
 
-INLINE vi vload_dot(const void *p) { return (vi)vload(p); }
+INLINE vf vheld(vf v) { return v; }
+INLINE vf vrepeat_atom(const char *p) { return vload(p); }
+
+INLINE vf vbytes(vf packed, int part) {
+    (void)part;
+    return packed;
+}
 
 /* Given intrinsics, GCC hoists loads until it spills, and moves sums from register to register on
  * the pipes that multiply. As assembly, each sum stays put and the order is the source's. */
@@ -67,17 +73,15 @@ INLINE vf vdot(vf a, vf b, vf sums) {
 }
 
 /* A nibble at the top of its byte is an int8 of 16 times its value, which takes one instruction. */
-enum { NIBBLE_BIAS = 0 };
-
-INLINE vf vnibbles(vf pairs, bool high) {
-    return high ? (vf)((vu)pairs & 0xf0f0f0f0) : (vf)vshlq_n_u8((uint8x16_t)pairs, 4);
+INLINE vf vnibbles(vf packed, int part) {
+    return part ? (vf)((vu)packed & 0xf0f0f0f0) : (vf)vshlq_n_u8((uint8x16_t)packed, 4);
 }
 
 INLINE vf vdot_nibbles(vf w, vf x, vf sums) { return vdot(w, x, sums); }
-INLINE vi vnibble_sums(vf sums) { return (vi)sums >> 4; }
+INLINE vu vnibble_sums(vf sums) { return (vu)((vi)sums >> 4); }
 
 typedef vf vlanes;
-INLINE vlanes vload_lanes(const vf *p) { return *p; }
+INLINE vlanes vload_lanes(const void *p) { return vload(p); }
 
 INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) {
     ACCUMULATE_LANE("fmla %0.4s, %1.4s, %2.s");

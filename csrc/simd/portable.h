@@ -1,8 +1,8 @@
 /* The primitives of simd.h in plain C, for any little-endian CPU. */
 #pragma once
 
-enum { DOT = 1, TILE_ROWS = 2 };
-typedef vi vdot_values;
+enum { TILE_ROWS = 2, DOT_ROWS = 2 };
+enum { BYTE_PARTS = 1, NARROW_SUMS = false, WEIGHTS_ARE_BIASED = false };
 
 INLINE vf vfma(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf vaccumulate(vf a, vf b, vf sums) { return vfma(a, b, sums); }
@@ -72,27 +72,31 @@ INLINE void vtranspose(vf v[LANES]) {
     unrolled_for (int i = 0; i < LANES; i++) v[i] = (vf)(vi){a[i], b[i], c[i], d[i]};
 }
 
-INLINE vi vload_dot(const void *p) {
-    const int8_t *x = p;
-    return (vi){x[0], x[1], x[2], x[3]};
+INLINE vf vheld(vf v) { return v; }
+INLINE vf vrepeat_atom(const char *p) { return vload(p); }
+
+INLINE vf vbytes(vf packed, int part) {
+    (void)part;
+    return packed;
 }
 
-INLINE vf vdot(vf a, vf b, vf sums) { return (vf)((vu)a * (vu)b + (vu)sums); }
-
-enum { NIBBLE_BIAS = 0 };
-
-INLINE vf vnibbles(vf pairs, bool high) { return (vf)((vu)pairs << 4 * !high & 0xf0f0f0f0); }
-INLINE vi vnibble_sums(vf sums) { return (vi)sums >> 4; }
-
-INLINE vf vdot_nibbles(vf w, vf x, vf sums) {
-    vi total = (vi)sums;
-    rolled_for (int shift = 0; shift < 32; shift += 8)
-        total += ((vi)((vu)w << shift) >> 24) * ((vi)((vu)x << shift) >> 24);
-    return (vf)total;
+/* The product of two int8 fits an int16. */
+INLINE vf vdot(vf w, vf x, vf sums) {
+    typedef int16_t halves __attribute__((vector_size(sizeof(vi))));
+    unrolled_for (int shift = 0; shift <= 8; shift += 8) {
+        const vu products = (vu)(((halves)((vu)w << shift) >> 8) * ((halves)((vu)x << shift) >> 8));
+        sums = (vf)((vu)sums + (vu)(((vi)(products << 16) >> 16) + ((vi)products >> 16)));
+    }
+    return sums;
 }
+
+/* A nibble at the top of its byte is an int8 of 16 times its value. */
+INLINE vf vnibbles(vf packed, int part) { return (vf)((vu)packed << 4 * !part & 0xf0f0f0f0); }
+INLINE vf vdot_nibbles(vf w, vf x, vf sums) { return vdot(w, x, sums); }
+INLINE vu vnibble_sums(vf sums) { return (vu)((vi)sums >> 4); }
 
 typedef vf vlanes;
-INLINE vlanes vload_lanes(const vf *p) { return *p; }
+INLINE vlanes vload_lanes(const void *p) { return vload(p); }
 INLINE vf vaccumulate_lane(vf a, vlanes b, int lane, vf sums) { return a * b[lane] + sums; }
 
 INLINE vf vdot_lane(vf a, vlanes b, int lane, vf sums) { return vdot(a, vsplat(b[lane]), sums); }

@@ -15,10 +15,15 @@
  *   vtranspose(v)            of LANES vectors
  *   vload_atoms(p, stride)   fills each 16 bytes of a vector from its own address
  *   vzip(a, b, size, high)   interleaves the low or high elements of each 16 bytes
- *   vload_dot(p), vdot       int8 values, DOT to a lane; adds each lane's dot product
- *   vnibbles(pairs, high)    the low or high int4 of each byte, as an operand of vdot_nibbles
- *   vdot_nibbles(w, x, sums) adds each lane's products with four int8, up to eight times over
- *   vnibble_sums(sums)       those sums as int32, as if each int4 were NIBBLE_BIAS larger
+ *   vheld(v)                 v, which the compiler is to have in a register by now
+ *   vrepeat_atom(p)          fills each 16 bytes of a vector from one address
+ *   vbytes(packed, part)     int8 weights as an operand of vdot. With two BYTE_PARTS, a part is the
+ *                            even or the odd ones, each at the top of an int16
+ *   vdot(w, x, sums)         adds each lane's dot product
+ *   vnibbles(packed, part)   the low or high int4 of each byte, as an operand of vdot_nibbles
+ *   vdot_nibbles(w, x, sums) adds each lane's products with four int8. NARROW_SUMS hold eight such
+ *   vnibble_sums(sums)       those sums as int32
+ *   WEIGHTS_ARE_BIASED       whether vnibbles adds 8 to each weight, and vbytes of one part 128
  *   vaccumulate              vfma for the sums of a matrix product
  *   vlanes, vaccumulate_lane, vdot_lane      the same products, by one lane of a vector in memory
  */

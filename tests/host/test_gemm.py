@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 
 SHAPES = [(rows, 96, 64) for rows in range(1, 14)] + [
     (1, 1120, 320),
+    (7, 1120, 64),
     (35, 1120, 128),
     (271, 64, 64),
 ]
@@ -51,13 +52,14 @@ def test_floats_are_summed_in_fp32(precision):
         assert error(result.astype(np.float16), expected) > 1e-5
 
 
-@pytest.mark.parametrize("rows", [1, 7])
-def test_the_most_negative_int8_does_not_saturate(rows):
-    a, b = np.full((rows, 4096), -128, np.int8), np.full((4096, 32), -128, np.int8)
-    assert (gemm(a, b, Precision.INT8) == 4096 * 128 * 128).all()
+@pytest.mark.parametrize("rows", [1, 11])
+@pytest.mark.parametrize(("x", "w"), [(-128, -128), (-128, 127), (127, 127)])
+def test_the_extremes_of_int8_do_not_saturate(rows, x, w):
+    a, b = np.full((rows, 4096), x, np.int8), np.full((4096, 32), w, np.int8)
+    assert (gemm(a, b, Precision.INT8) == 4096 * x * w).all()
 
 
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 11])
 def test_no_depth_gives_zeros(rows):
     assert not gemm(*operands(rows, 0, 32, Precision.INT8), Precision.INT8).any()
 

@@ -70,7 +70,7 @@ def gemm(a, b, layout="rows"):
 
 
 def test_int8_rows_times_int4_weights_are_exact():
-    for rows in (*range(1, 8), 16, 17, 35):
+    for rows in (*range(1, 14), 35):
         a, b = random_matrix((rows, 352), INT8), random_matrix((352, 128), INT4)
         expected = a.astype(np.int32) @ b.astype(np.int32)
         assert np.array_equal(gemm(a, b, LAYOUTS[rows % 3]), expected), rows

@@ -38,6 +38,9 @@ library.pm_instruction_set.restype = ctypes.c_char_p
 INSTRUCTION_SET: str = library.pm_instruction_set().decode()
 """The fastest build of the kernels that this CPU runs: neon, avx2 or portable."""
 
+vnni = ctypes.c_int64.in_dll(library, "pm_vnni")
+"""Its value is not 0 if AVX2's products of int8 and int4 weights use VNNI."""
+
 
 @dataclass(frozen=True)
 class Kernel:

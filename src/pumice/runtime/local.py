@@ -18,7 +18,7 @@ from pumice.driver.kernel import Driver
 from pumice.errors import DeviceError
 from pumice.graph.formats import format_of
 from pumice.graph.node import Tensor
-from pumice.host.library import INSTRUCTION_SET
+from pumice.host.library import INSTRUCTION_SET, vnni
 from pumice.host.types import Array
 from pumice.runtime.explain import explain
 from pumice.runtime.site import Runnable, Site, Stats
@@ -79,7 +79,7 @@ class LocalSite(Site):
     def describe(self) -> str:
         driver = self._backend.driver
         if not driver:
-            return f"the CPU ({INSTRUCTION_SET})"
+            return f"the CPU ({INSTRUCTION_SET}{' with VNNI' if vnni.value else ''})"
         if self.emulated:
             return f"an emulated RK3588 NPU under {driver.name}, not a board"
         return f"the RK3588 NPU under {driver.describe()}"
