@@ -10,8 +10,11 @@ from support.quantized import awq, compressed, fp8, gptq, quantize
 
 from pumice.errors import ModelError
 from pumice.llm import load
+from pumice.llm.calibration import Calibration
 from pumice.llm.folder import open_folder
+from pumice.llm.imported import imported_matrix, outliers_only
 from pumice.llm.measure.quality import reference_logits
+from pumice.llm.rounding import round_model
 
 IDS = models.random_ids(12)
 Q = "model.layers.0.self_attn.q_proj."
@@ -74,6 +77,56 @@ def test_every_command_takes_a_grouped_model(tiny, folder, tmp_path, run):
     adapter = models.save_lora(tmp_path / "adapter")
     ours, exact = (reference_logits(open_folder(x, adapter), IDS) for x in (folder, tiny))
     assert relative_error(ours, exact) < 0.08 < relative_error(ours, logits)
+
+
+@pytest.mark.parametrize(
+    ("method", "format"),
+    [
+        (gptq(size=-1), "w4a8-unrotated"),
+        (gptq(2, -1, symmetric=False), "w4a8-unrotated"),
+        (gptq(size=-1, symmetric=False), "w8a8-unrotated"),
+        (compressed(), "w4a8-unrotated"),
+        (compressed(8, form="int-quantized"), "w8a8-unrotated"),
+        (compressed(8, symmetric=False), "w8a8"),
+        (compressed(size=32), "w8a8"),
+        (fp8(None), "w8a8"),
+    ],
+)
+def test_matrices_with_a_scale_for_each_column_keep_their_codes(method, format, folder):
+    expected, opened = quantize(folder, method), open_folder(folder)
+    assert opened.quant(None) == format[:4]
+    matrices = round_model(opened, opened.checkpoint, format[:4], Calibration(), None)
+    assert matrices.forms["lm_head.weight"].quant == "w8a8"
+    for name, values in expected.items():
+        assert (matrix := matrices.read(name)).tiles.quant == format
+        assert np.array_equal(matrix.values(), values.astype("f")) == (format != "w8a8")
+
+
+def test_an_outlier_goes_around_kept_codes(folder):
+    name, scales = f"{Q[6:]}weight", np.ones(open_folder(folder).config.hidden_size, np.float16)
+    expected, scales[3:5] = quantize(folder, compressed())[name], (0, 0.25)
+    checkpoint = open_folder(folder).checkpoint
+    matrix = imported_matrix(checkpoint, name, "w4a8-unrotated", outliers_only(scales))
+    assert matrix.balance.outliers.shape[1] == 1
+    assert np.array_equal(matrix.values(), expected.astype("f"))
+
+
+def test_every_command_takes_a_model_with_its_own_codes(tiny, folder, tmp_path, run):
+    quantize(folder, gptq(size=-1))
+    with load(folder, device="emulator") as model:
+        logits, size = model.logits(IDS), model.weight_bytes
+    exact, original = (reference_logits(open_folder(each), IDS) for each in (folder, tiny))
+    assert relative_error(logits, exact) < 0.08 < relative_error(logits, original)
+    said = run("generate", folder, "Hi", "-n", 1, "--device", "cpu").stderr
+    assert "keep their own codes as w4a8" in said
+    assert not run("pack", folder, "-o", tmp_path / "model.pumice", "--device", "cpu").returncode
+    with load(tmp_path / "model.pumice", device="emulator") as model:
+        assert model.quant == "w4a8" and np.array_equal(model.logits(IDS), logits)
+    with load(folder, "w8a8", "cpu") as model:
+        assert model.weight_bytes > size
+    with pytest.raises(ValueError, match="codes of its own"):
+        load(folder, "w4a8", "cpu", share_8bit=0.5)
+    assert open_folder(folder, models.save_lora(tmp_path / "adapter")).quant(None) == "w8a8"
 
 
 @pytest.mark.parametrize(

@@ -237,8 +237,9 @@ def note_expansion(folder: "Folder", quant: str, share_8bit: float | None) -> No
 
     if isinstance(source := folder.checkpoint, Checkpoint) and source.stored_as:
         stored, packed = source.file_bytes(), weight_memory(folder, quant, share=share_8bit)
+        how = "keep their own codes" if folder.kept_formats(quant) else "are expanded and packed"
         note(
-            f"Its {source.stored_as} ({stored / 1e6:.0f} MB on disk) are expanded and packed as "
+            f"Its {source.stored_as} ({stored / 1e6:.0f} MB on disk) {how} as "
             f"{quant}, which takes {packed / 1e6:.0f} MB of memory with the embedding."
         )
 

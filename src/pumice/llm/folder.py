@@ -9,6 +9,7 @@ from pathlib import Path
 from pumice.errors import ModelError
 from pumice.host.background import submit
 from pumice.llm.embedding.recipe import Recipe, pools, read_recipe
+from pumice.llm.imported import own_formats, own_quant
 from pumice.llm.packs.matrices import DEFAULT_QUANT, expected_formats
 from pumice.llm.packs.pack import Pack
 from pumice.llm.rules import Rules, generation_settings
@@ -91,7 +92,24 @@ class Folder:
             raise ModelError(f"{self.name} is {_TASKS[self.task][0]}, which runs as f16 or w8a8.")
         if self.recipe:  # its vectors get compared with those that other programs have stored
             return asked or "f16"
-        return _quant(self.checkpoint, asked)
+        if isinstance(self.checkpoint, Pack):
+            return self.checkpoint.check_quant(asked)
+        return asked or own_quant(own_formats(self.checkpoint, self.config.tensors))
+
+    def kept_formats(self, quant: str) -> dict[str, str]:
+        """Of the matrices that keep the codes which another tool gave them."""
+        if isinstance(self.checkpoint, Pack) or self.recipe:
+            return {}
+        formats = own_formats(self.checkpoint, self.config.tensors)
+        return formats if quant == own_quant(formats) else {}
+
+    def formats(self, quant: str, share_8bit: float | None = None) -> dict[str, str]:
+        """Of each matrix. A calibration may keep others of the same bytes at 8 bits."""
+        if isinstance(self.checkpoint, Pack) and self.checkpoint.quant == quant:
+            return self.checkpoint.formats
+        if kept := self.kept_formats(quant):
+            return expected_formats(self.config.tensors, DEFAULT_QUANT) | kept
+        return expected_formats(self.config.tensors, quant, share_8bit)
 
 
 def open_folder(
@@ -164,10 +182,10 @@ def read_outline(
         pack = Pack(path)
         pack.refuse_calibration(share_8bit is not None)
         pack.require((config := _decoder(name, read_config(pack.files))).tensors)
-        return config, _quant(pack, quant), pack.formats
+        return config, pack.check_quant(quant), pack.formats
     path = find_gguf(name)
     files = _read_gguf(path, text=False)[0] if path else find_config_folder(name)
-    config, quant = _decoder(name, read_config(files)), _quant(None, quant)
+    config, quant = _decoder(name, read_config(files)), quant or DEFAULT_QUANT
     return config, quant, expected_formats(config.tensors, quant, share_8bit)
 
 
@@ -230,10 +248,6 @@ def _recipe(
     find = partial(find_file, name, path)
     labels = config.labels if isinstance(config, EncoderConfig) else 0
     return read_recipe(find, files, config.hidden_size, config.context_length, labels)
-
-
-def _quant(source: Checkpoint | Pack | None, asked: str | None) -> str:
-    return source.check_quant(asked) if isinstance(source, Pack) else asked or DEFAULT_QUANT
 
 
 def _read_folder(path: Path) -> tuple[Bundled, Checkpoint]:

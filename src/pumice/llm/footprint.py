@@ -43,17 +43,13 @@ def weight_memory(folder: Folder, quant: str, copies: int = 1, share: float | No
     """The embedding is held once, by this process, and the device holds `copies` of each matrix."""
     config = folder.config
     embedding = sum(map(folder.checkpoint.table_bytes, config.tensors.tables))
-    if quant == NARROW and config.tied_head:  # it has the head's codes
-        embedding = config.vocab_size * config.hidden_size
+    if quant == NARROW and config.tied_head and not folder.kept_formats(quant):
+        embedding = config.vocab_size * config.hidden_size  # it has the head's codes
     return _device_memory(folder, quant, copies, share) + embedding
 
 
 def _device_memory(folder: Folder, quant: str, copies: int, share: float | None) -> int:
-    config, source = folder.config, folder.checkpoint
-    if isinstance(source, Pack) and source.quant == quant:
-        formats = source.formats
-    else:
-        formats = expected_formats(config.tensors, quant, share)
+    config, formats = folder.config, folder.formats(quant, share)
     forms = matrix_forms(config.tensors, formats, lambda name: np.dtype(np.float32))
     states = FEWEST_STATES * config.network(Loader()).geometry.state_size * 4
     return copies * packed_bytes(forms) + states

@@ -11,7 +11,7 @@ from pumice.errors import ModelError
 from pumice.llm.calibration import Calibration
 from pumice.llm.engine.sequence import Progress
 from pumice.llm.folder import Folder
-from pumice.llm.packs.matrices import Matrices, expected_formats, matrix_forms
+from pumice.llm.packs.matrices import Matrices, matrix_forms
 from pumice.llm.packs.pack import Pack
 from pumice.llm.rounding import round_model
 from pumice.nn.decoder import EMBEDDING
@@ -57,7 +57,7 @@ def write_pack(
         others |= matrices.balance_specs
         return closing(WeightWriter(path, matrices.forms, about, others, replace=replace))
 
-    formats = expected_formats(tensors, quant, calibration.share_8bit)
+    formats = folder.formats(quant, calibration.share_8bit)
     expected = Matrices(matrix_forms(tensors, formats, checkpoint.dtype), NotImplemented)
     with writer(expected, {}) as trial:  # digests and a calibration take minutes
         trial.require_room()

@@ -10,6 +10,7 @@ from pumice.llm import calibration as tokens
 from pumice.llm.calibration import Calibration
 from pumice.llm.folder import Folder
 from pumice.llm.footprint import require_calibration_memory
+from pumice.llm.imported import imported_matrix, outliers_only
 from pumice.llm.pack_cache import open_journal
 from pumice.llm.packs.matrices import Matrices, expected_formats, matrix_forms, matrix_of
 from pumice.llm.packs.placing import place_network
@@ -46,8 +47,15 @@ def round_model(
     tensors = folder.config.tensors
     if quant not in (WIDE, NARROW):
         return _plain(folder, checkpoint, expected_formats(tensors, quant), {})
+    if (kept := folder.kept_formats(quant)) and calibration.is_given:
+        raise ValueError(
+            f"{folder.name} has 4-bit codes of its own, which are used as they are. Drop "
+            "calibration and share_8bit (--calibration, --share-8bit), or use the float model."
+        )
     with calibration.stage("Balancing") as progress:
         scales = measure_scales(folder.config, checkpoint, tokens.balancing_ids(folder), progress)
+    if kept:
+        return _imported(folder, checkpoint, kept, scales)
     if quant == WIDE:
         return _plain(folder, checkpoint, expected_formats(tensors, quant), scales)
 
@@ -85,6 +93,22 @@ def _plain(
     return Matrices(
         forms, lambda name: matrix_of(checkpoint, name, formats[name], scales.get(name)), scales
     )
+
+
+def _imported(
+    folder: Folder, checkpoint: Checkpoint, kept: Mapping[str, str], scales: Mapping[str, Array]
+) -> Matrices:
+    """The matrices in `kept` keep their codes, and the others get 8 bits."""
+    scales = {name: outliers_only(each) if name in kept else each for name, each in scales.items()}
+    formats = expected_formats(folder.config.tensors, WIDE) | dict(kept)
+    plain = _plain(folder, checkpoint, formats, scales)
+
+    def read(name: str) -> Matrix:
+        if name in kept:
+            return imported_matrix(checkpoint, name, kept[name], scales.get(name))
+        return plain.read(name)
+
+    return plain._replace(read=read)
 
 
 def _first_state(

@@ -97,6 +97,14 @@ class Checkpoint:
         tensor = content.view(_DTYPES[dtype]).reshape(len(rows), *shape[1:])
         return tensor.astype(np.float32) if dtype == "F64" else tensor
 
+    def code_bits(self, name: str) -> int:
+        """4 or 8 if a matrix is integers of that width times a scale for each row, or else 0."""
+        return 0
+
+    def codes(self, name: str) -> tuple[Array, Floats]:
+        """The int8 codes and the scales of a matrix that has `code_bits`."""
+        raise NotImplementedError
+
     def table(self, name: str) -> Any:
         """The tensor in memory, as something that a list of row numbers can index."""
         return self.read(name)

@@ -1,4 +1,4 @@
-"""A quantised folder's tensors. Its matrices are expanded to floats as they are read."""
+"""A quantised folder's tensors. A matrix is read as floats, or as codes if the NPU can use them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.host.types import Array, Shape
+from pumice.host.types import Array, Floats, Shape
 from pumice.runtime.packs.safetensors import Entry
 from pumice.store.checkpoint import Checkpoint
 from pumice.store.quantized.matrix import FLOATS, Matrix, Module, Stored
@@ -68,6 +68,13 @@ class QuantizedCheckpoint(Checkpoint):
         matrix = self._open_matrix.get(name) or stored.read()
         self._open_matrix = {name: matrix} if rows.stop < shape[0] else {}
         return matrix.values(rows)
+
+    def code_bits(self, name: str) -> int:
+        return self._matrices[name][1].column_bits if name in self._matrices else 0
+
+    def codes(self, name: str) -> tuple[Array, Floats]:
+        matrix = self._matrices[name][1].read()
+        return matrix.codes - matrix.zeros.astype(np.int8), matrix.scales[:, 0]
 
 
 def open_checkpoint(folder: Path, sources: Sources, config: Settings) -> Checkpoint:

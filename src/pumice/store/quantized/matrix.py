@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -55,6 +56,16 @@ class Stored:
     group_count: int
     zeros: Callable[[], Array]
     read: Callable[[], Matrix]
+
+    @cached_property
+    def column_bits(self) -> int:
+        """As `Checkpoint.code_bits`. A zero point is taken off the codes, which may widen them."""
+        if self.bits is None or self.group_count > 1:
+            return 0
+        zeros, half = self.zeros().astype(np.float32), 2 ** (self.bits - 1)
+        reach = half + np.abs(zeros).max()
+        fitting = (bits for bits in (4, 8) if reach <= 2 ** (bits - 1))
+        return next(fitting, 0) if (zeros == np.rint(zeros)).all() else 0
 
 
 @dataclass(frozen=True)
