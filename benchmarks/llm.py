@@ -1,10 +1,11 @@
 """Measures a language model on this machine's CPU: pumice beside transformers and llama.cpp.
 
-    python benchmarks/llm.py [--gguf FILE [--llama-python PYTHON]]
+    python benchmarks/llm.py [--quant w8a8 w4a8] [--gguf FILE... [--llama-python PYTHON]]
 
 Every run is a process of its own, with the same number of threads. The engines take turns, so
 that a change in the machine's load meets them all. `emulator` times the emulated NPU, which says
-nothing of a board's speed. benchmarks/make_gguf.py writes the GGUF file.
+nothing of a board's speed. benchmarks/make_gguf.py writes a GGUF file for timing. Q8_0 is the
+peer of w8a8, and Q4_0 that of w4a8.
 
 llama.cpp runs through llama-cpp-python, in this environment or in that of `--llama-python`. A build
 without vector instructions is several times slower than the one that users have, and is refused.
@@ -26,7 +27,7 @@ from collections import defaultdict
 PREFILL = 512
 DECODE = 64
 BASELINE = "transformers fp32"
-LLAMA_CPP = "llama.cpp Q8_0"
+LLAMA_CPP = "llama.cpp"
 VECTOR_SETS = {"AVX2", "AVX512", "DOTPROD"}
 
 
@@ -113,6 +114,13 @@ def peer_instruction_sets(python):
     return names
 
 
+def peer_name(path):
+    import gguf
+
+    kind = gguf.GGUFReader(path).fields["general.file_type"].contents()
+    return f"{LLAMA_CPP} {gguf.LlamaFileType(kind).name.removeprefix('MOSTLY_')}"
+
+
 def prompt(length, seed):
     """Ids that no other prompt begins with, so that nothing is reused. Low ids are raw bytes."""
     return random.Random(seed).choices(range(1000, 20000), k=length)
@@ -129,8 +137,8 @@ def work(task):
     """One run in this process. At depth 0 it also times the start and a prefill."""
     if task["engine"] == BASELINE:
         engine = Transformers(task["model"], task["threads"])
-    elif task["engine"] == LLAMA_CPP:
-        engine = LlamaCpp(task["gguf"], task["threads"])
+    elif task["engine"].startswith(LLAMA_CPP):
+        engine = LlamaCpp(task["files"][task["engine"]], task["threads"])
     else:
         engine = Pumice(task["model"], task["threads"], *task["engine"].split()[1:])
     result = dict(engine.facts)
@@ -158,9 +166,9 @@ def run(command):
 
 
 def measure(engine, depth, options):
-    task = {"engine": engine, "depth": depth, "model": options.model, "gguf": options.gguf}
+    task = {"engine": engine, "depth": depth, "model": options.model, "files": options.files}
     task |= {"threads": options.threads, "started": time.time()}
-    python = options.llama_python if engine == LLAMA_CPP else sys.executable
+    python = options.llama_python if engine in options.files else sys.executable
     result, peak = run([python, __file__, "--task", json.dumps(task)])
     return result | {"peak_mb": peak}
 
@@ -207,12 +215,13 @@ def report(results, engines, options):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--quant", default="w8a8")
+    parser.add_argument("--quant", nargs="+", default=["w8a8"])
     parser.add_argument("--devices", nargs="+", default=["emulator", "cpu"])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--depths", type=int, nargs="*", default=[400, 4000], help="context sizes")
-    parser.add_argument("--gguf", help="the same model in Q8_0, for llama.cpp")
+    parser.add_argument("--gguf", nargs="+", default=[], help="the same model, for llama.cpp")
+    parser.add_argument("--no-transformers", action="store_true", help="leave the baseline out")
     parser.add_argument("--llama-python", default=sys.executable, help="one that has llama_cpp")
     parser.add_argument("--task", help=argparse.SUPPRESS)
     return parser.parse_args()
@@ -223,15 +232,20 @@ def main():
     if options.task:
         print(json.dumps(work(json.loads(options.task))))
         return
-    engines = [f"pumice {device} {options.quant}" for device in options.devices]
-    engines.append(BASELINE)
+    ours = [f"pumice {device} {quant}" for device in options.devices for quant in options.quant]
     if options.gguf:
         print("llama.cpp is built for:", ", ".join(peer_instruction_sets(options.llama_python)))
-        engines.append(LLAMA_CPP)
+    options.files = {peer_name(path): path for path in options.gguf}
+    engines = [*ours, *[BASELINE] * (not options.no_transformers), *options.files]
+    for engine in ours:  # packing, and any calibration, go to the cache before a run is timed
+        print(f"loading once: {engine}", file=sys.stderr)
+        _, device, quant = engine.split()
+        choices = ["--device", device, "--quant", quant, "-n", 0, "--json"]
+        run([sys.executable, "-m", "pumice", "generate", options.model, "Hi", *choices])
     results = defaultdict(lambda: defaultdict(list))
     for repeat in range(options.repeats):
         for depth in [0, *options.depths]:
-            for engine in engines[: len(options.devices)] if depth else engines:
+            for engine in ours if depth else engines:
                 print(f"run {repeat + 1}, context {depth}: {engine}", file=sys.stderr)
                 for key, value in measure(engine, depth, options).items():
                     results[engine, depth][key].append(value)

@@ -1,9 +1,8 @@
-"""Writes a Llama model as a Q8_0 GGUF file, for benchmarks/llm.py to time in llama.cpp.
+"""Writes a Llama model as a Q8_0 or Q4_0 GGUF file, for benchmarks/llm.py to time in llama.cpp.
 
-    pip install gguf
-    python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2-q8_0.gguf
+    python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf [--type Q4_0]
 
-The file has no tokenizer, which llama-bench doesn't use, so it is good for timing only.
+The file has no tokenizer, so it is good for timing only. Its embedding and head are always Q8_0.
 """
 
 import argparse
@@ -11,13 +10,12 @@ import argparse
 import gguf
 
 from pumice.llm.folder import open_folder
-from pumice.nn.decoder import HEAD
+from pumice.nn.decoder import EMBEDDING, HEAD
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def describe(writer, config):
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.context_length)
@@ -35,10 +33,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("output")
+    parser.add_argument("--type", choices=["Q8_0", "Q4_0"], default="Q8_0")
     options = parser.parse_args()
     folder = open_folder(options.model)
     config = folder.config
     writer = gguf.GGUFWriter(options.output, "llama")
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{options.type}"])
     describe(writer, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for name, shape in config.tensors.shapes.items():
@@ -48,7 +48,8 @@ def main():
         gguf_name = names.get_name(full_name, try_suffixes=(".weight", ".bias"))
         tensor = folder.checkpoint.float32(name)
         if len(shape) == 2:
-            writer.add_tensor(gguf_name, gguf.quantize(tensor, Q8_0), raw_dtype=Q8_0)
+            kind = Q8_0 if name in (EMBEDDING, HEAD) else gguf.GGMLQuantizationType[options.type]
+            writer.add_tensor(gguf_name, gguf.quantize(tensor, kind), raw_dtype=kind)
         else:
             writer.add_tensor(gguf_name, tensor)
     writer.write_header_to_file()
