@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pumice.compiler.planner import Problem, choose_packing, fixed, plan
+from pumice.compiler.planner import Problem, choose_packing, fixed, plan, resident_packing
 from pumice.compiler.pricing import objections
 from pumice.compiler.schedule import JOB_TASKS, JOB_US, Steps
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import matmul_task, rows_that_fit
+from pumice.graph.formats import FORMATS
 from pumice.graph.slices import wanted_slice
 from pumice.host.types import Precision
 from pumice.isa.registers import CNA
@@ -135,3 +136,23 @@ def test_the_search_comes_close_to_trying_every_tile(precision, shape):
     times = [fixed(target, form, problem, tile).cost.call_us for tile in tiles]
     chosen = plan(target, form, problem, choose_packing(target, form, problem)).cost.call_us
     assert chosen <= 1.1 * min(times) < max(times) / 2
+
+
+@pytest.mark.parametrize("driver", ["rknpu", "rocket"])
+@pytest.mark.parametrize("shape", [(576, 3072), (2560, 19456), (9728, 2560), (6144, 2048)])
+def test_w4a8_tasks_are_of_sizes_that_boards_have_run(driver, shape):
+    """The limits are the sources' own, not those of the table of forms."""
+    target, format = Target(driver), FORMATS["w4a8"]
+    form = target.forms(Precision.INT4)[0]._replace(int8_rows=True)
+    packing, layouts = resident_packing(target, shape, format), set()
+    for rows in (1, 3, 8, 65, 128, 256):
+        schedule = plan(target, form, Problem(rows, *shape, depth_unit=64), packing)
+        assert findings(schedule) == []
+        for sizes in {tuple(map(len, tile[1:])) for job in jobs_of(schedule) for tile in job}:
+            a, c = schedule.matrices(*sizes)
+            limits = {"WIDE": (128, 2, 2048), "PANELS": (256, 8, 1888), "TALL": (256, 4, 2048)}
+            most, unit, deepest = limits[a.layout.name]
+            assert a.rows <= most and a.rows % unit == 0 and c.columns <= 4096
+            assert a.columns <= deepest and a.columns % 128 == 0
+            layouts.add(a.layout.name)
+    assert layouts <= ({"TALL"} if driver == "rocket" else {"WIDE", "PANELS"})
