@@ -1,8 +1,8 @@
 """Predicts a frame of three int8 networks on one core: `python benchmarks/convolution.py`.
 
-Each is a QDQ file that ONNX Runtime's quantiser makes from timm's weights, so this needs the `vision`
-group and the Hub. Other names from tests/support/vision.py may be given. Submits and synced bytes
-are counted on the emulator.
+Each is a QDQ file that ONNX Runtime's quantiser makes from timm's weights, so this needs the
+`vision` group and the Hub. Other names from tests/support/vision.py may be given. Submits and
+synced bytes are counted on the emulator.
 """
 
 import sys

@@ -157,7 +157,7 @@ def test_layers_too_large_for_one_task(board, image, weight, options):
 
 
 def bottleneck(x, quantised=False):
-    """A stem, a max pooling, a split, a residual, a concat and an average."""
+    """A stem, a max pooling, a split, a residual, a concat, a resizing and an average."""
 
     def held(y, scale=1 / 32, zero_point=-3):
         return real(coded(y, scale, zero_point), scale, zero_point) if quantised else y
@@ -173,7 +173,7 @@ def bottleneck(x, quantised=False):
     a, b = (held(half, 1 / 40, -128) for half in (y[:, :64], y[:, 64:]))
     c = held(b + layer(layer(b, 64, 1, 3, 3, seed=3, groups=64), 64, 64, 1, 1, seed=4))
     y = layer(held(ops.concat([a, b, c], 1), 1 / 40, -128), 40, 192, 3, 3, seed=5)
-    return y, held(ops.avg_pool2d(y, 6))
+    return held(ops.resize(y, (12, 18)), 1 / 40, -128), held(ops.avg_pool2d(y, 6))
 
 
 @pytest.mark.parametrize("quantised", [False, True])
@@ -208,6 +208,23 @@ def test_aligned_splits_and_concats_take_no_task_and_no_pass(name):
         assert "CPU)" not in compiled.explain(x) and "3 task(s) in 1 submit(s)" in compiled.explain(
             x
         )
+
+
+@pytest.mark.parametrize("name", ["emulator", "emulator:rocket"])
+def test_a_depthwise_layers_spare_channels_stay_out_of_a_concat(name):
+    """It reads and writes 64 channels at a time, of which the last 32 are spare here."""
+    rng = np.random.default_rng(0)
+    first, each = codes(rng, (160, 32, 1, 1)), codes(rng, (160, 1, 3, 3))
+
+    def ghost(x):
+        y = coded(ops.conv2d(real(x, 1), real(first, 1)), 1024)
+        z = coded(ops.conv2d(real(y, 1), real(each, 1), padding=1, groups=160), 512)
+        return ops.concat([y, z], 1), ops.concat([z, y], 1)
+
+    x = codes(rng, (1, 32, 8, 8))
+    with opened(name) as device:
+        for got, expected in zip(device.compile(ghost)(x), interpreted(ghost, x), strict=True):
+            assert np.array_equal(got, expected)
 
 
 @pytest.mark.parametrize("seed", range(8))

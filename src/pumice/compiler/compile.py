@@ -117,7 +117,8 @@ def planned(
     """The graph to be lowered or priced, and the target with what the policy permits."""
     target = replace(target, may_round=policy in (AUTO_FP16, "npu"))
     policy = "auto" if policy == AUTO_FP16 else policy
-    outputs = placed(networked(outputs, target, policy), target, policy, pace)
+    outputs = networked(outputs, target, policy, lambda: pace(()))
+    outputs = placed(outputs, target, policy, pace)
     return fused(outputs, target), target
 
 

@@ -35,7 +35,11 @@ _ROCKET_SUBMIT_US = 47.9
 
 
 class ImageRates(NamedTuple):
-    """benchmarks/fit_convolution.py gives all but `task_us`, which a profiler's own time hides."""
+    """benchmarks/fit_convolution.py gives `input_rate` and `efficiency`.
+
+    The vendor's profiler counts 8 outputs in a cycle. Its own time hides a task's fixed cost, so
+    `task_us` is on the safe side of the 3 to 5 us that matmuls are reported to take.
+    """
 
     task_us: float = 6.3
     input_rate: float = 9720.0

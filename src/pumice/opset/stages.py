@@ -20,6 +20,7 @@ from pumice.compiler.conv.layers import (
     Layer,
     MaxPool,
     Part,
+    Repeat,
     Stage,
 )
 from pumice.compiler.conv.network import BEGINNINGS, EXPANSIONS, Finder
@@ -38,6 +39,7 @@ from pumice.opset.curves import Ramped
 from pumice.opset.moves import Concat, concat, take
 from pumice.opset.pooling import AvgPool2d, MaxPool2d
 from pumice.opset.quantized import Dequantize, Quantize
+from pumice.opset.resizing import Upsample
 from pumice.opset.views import Index
 
 _UNASKED = "the NPU would round it to fp16, which auto never does unasked"
@@ -208,13 +210,19 @@ def _max_pool(node: Tensor, finder: Finder) -> Stage | None:
     return pool
 
 
+def _upsample(node: Tensor, finder: Finder) -> Stage | None:
+    """The CPU does it, but on cubes, so that the network goes on."""
+    if not isinstance(node.op, Upsample) or finder.is_asked or not (moved := _moved(node, finder)):
+        return None
+    return Repeat(*moved) if finder.holds(moved[1].tensor) else None
+
+
 def _split(node: Tensor, finder: Finder) -> Stage | None:
     if not isinstance(node.op, Index) or not (moved := _moved(node, finder)):
         return None
     x = moved[1].tensor
     if not finder.holds(x) or (len(node), *node.shape[2:]) != (len(x), *x.shape[2:]):
         return None
-    # A view's strides and its first element say which channels it has.
     numbers = np.arange(x.shape[1], dtype=np.int32).reshape(1, -1, 1, 1)
     key = basic_index(node.op.key)
     if not all(part is ... or (isinstance(part, slice) and part.step in (None, 1)) for part in key):
@@ -257,7 +265,7 @@ def _elements(node: Tensor, finder: Finder) -> Stage | None:
     return layer if not finder.is_asked or as_convolution(layer, finder.target) else None
 
 
-BEGINNINGS += [_convolution, _average, _max_pool, _split, _concat, _elements]
+BEGINNINGS += [_convolution, _average, _max_pool, _upsample, _split, _concat, _elements]
 
 
 def _gathered(x: Tensor, places: Array) -> Tensor:

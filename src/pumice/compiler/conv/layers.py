@@ -105,9 +105,10 @@ class Layer(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class MaxPool(Stage):
+class _Picking(Stage):
+    """Each value of its result is one of x's, so it needs no scales."""
+
     x: Image
-    window: Window
 
     @property
     def reads(self) -> list[Tensor]:
@@ -115,15 +116,19 @@ class MaxPool(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Stage):
+class MaxPool(_Picking):
+    window: Window
+
+
+class Repeat(_Picking):
+    """Repeats each pixel, down and across, to fill the result."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part(_Picking):
     """The channels of x from `first` on."""
 
-    x: Image
     first: int
-
-    @property
-    def reads(self) -> list[Tensor]:
-        return [self.x.tensor]
 
 
 @dataclass(frozen=True, eq=False)

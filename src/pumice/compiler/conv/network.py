@@ -26,11 +26,11 @@ class Network(Op):
 
     name = "network"
 
-    def __init__(self, stages: list[Stage], exported: list[Tensor], target: Target) -> None:
+    def __init__(self, stages: list[Stage], plan: Plan) -> None:
         made = {stage.result for stage in stages}
         self.members = [node for stage in stages for node in stage.members if node.is_computed]
         self.reads = list({x: None for stage in stages for x in stage.reads if x not in made})
-        self._stages, self._plan = stages, Plan(stages, set(exported), target)
+        self._stages, self._plan = stages, plan
 
     def title(self, node: Tensor) -> str:
         lines = ["one network:"]
@@ -129,7 +129,9 @@ EXPANSIONS: list[Callable[[Tensor, Target], Tensor | None]] = []
 """Each may give a node in terms of ops that stages have."""
 
 
-def networked(outputs: Sequence[Tensor], target: Target, policy: str) -> list[Tensor]:
+def networked(
+    outputs: Sequence[Tensor], target: Target, policy: str, pace: Callable[[], None]
+) -> list[Tensor]:
     """The outputs of a graph whose networks are nodes. An op that is refused is told why."""
     images = [node for node in ordered(outputs) if node.ndim == 4 and node.size]
     if target.driver == "cpu" or policy == "cpu" or not images:
@@ -139,11 +141,11 @@ def networked(outputs: Sequence[Tensor], target: Target, policy: str) -> list[Te
     finder = Finder(outputs, target, policy == "npu")
     new = {x: replace(x, placement=Placement(False, why)) for x, why in finder.refused.items()}
     for stages, exported in finder.exports():
-        op = Network(stages, exported, target)
+        op = Network(stages, Plan(stages, set(exported), target, pace))
         inputs = {str(number): x for number, x in enumerate(op.reads)}
         results = tuple(Type(x.shape, x.dtype) for x in exported)
         work = op.work(exported[0], target, range(0))
-        reason = f"predicted {work.npu_us:.0f} us on the NPU, and {work.cpu_us:.0f} us of the CPU's"
+        reason = f"predicted {work.npu_us:.0f} us on the NPU, and {work.cpu_us:.0f} us around it"
         node = Tensor(op, *results[0], inputs, results, Placement(True, reason))
         pairs = zip(exported, parts(node), strict=True)
         new |= {x: replace(part, serial=x.serial) for x, part in pairs}

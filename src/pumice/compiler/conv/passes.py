@@ -15,7 +15,7 @@ from pumice.compiler.conv.steps import Block, Cube, Memory, Pass
 from pumice.compiler.view import Address, View
 from pumice.errors import RangeError
 from pumice.graph.node import Tensor
-from pumice.host.types import ATOM, Array, Precision
+from pumice.host.types import ATOM, Array, Precision, element_code
 from pumice.isa.windows import Method
 
 _FAINT = 2.0**-12  # fp16 keeps 12 bits of an image whose largest value is this
@@ -150,6 +150,27 @@ def max_pool(x: Cube, sweeps: Sweeps, out: Cube) -> Pass:
                 pad=-128.0 if x.precision is Precision.INT8 else -np.inf,
                 out=memory.address(out, image),
                 out_surface=ATOM * out.pitch,
+            )
+
+    return Pass([x], out, x.live_bytes + out.live_bytes, emit)
+
+
+def repeat(x: Cube, out: Cube) -> Pass:
+    def emit(memory: Memory) -> None:
+        (height, width), (taller, wider) = x.shape[2:], out.shape[2:]
+        pixels = np.arange(x.pixels).reshape(height, width)
+        indices = np.resize(pixels.repeat(taller // height, 0).repeat(wider // width, 1), out.pitch)
+        for image in range(x.shape[0]):
+            memory.builder.call(
+                "take",
+                x=memory.address(x, image),
+                outer=x.precision.nbytes(out.written) // ATOM,
+                length=x.pitch,
+                size=ATOM,
+                indices=indices,
+                index_type=element_code(indices.dtype),
+                count=out.pitch,
+                out=memory.address(out, image),
             )
 
     return Pass([x], out, x.live_bytes + out.live_bytes, emit)

@@ -4,13 +4,23 @@ Tasks wait in one job for as long as the CPU needs none of their results. So a n
 finishes itself is one submit. A layer that is worth sharing among cores is a round of its own.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import accumulate, product
 
 import numpy as np
 
 from pumice.compiler.conv import passes, tiling
-from pumice.compiler.conv.layers import POINT, Codes, Image, Join, Layer, MaxPool, Part, Stage
+from pumice.compiler.conv.layers import (
+    POINT,
+    Codes,
+    Image,
+    Join,
+    Layer,
+    MaxPool,
+    Part,
+    Repeat,
+    Stage,
+)
 from pumice.compiler.conv.route import (
     FP16,
     Route,
@@ -41,7 +51,11 @@ class Plan:
     """`results` has a dense cube for each of the `exported` tensors."""
 
     def __init__(
-        self, stages: Sequence[Stage], exported: Container[Tensor], target: Target
+        self,
+        stages: Sequence[Stage],
+        exported: Container[Tensor],
+        target: Target,
+        pace: Callable[[], None],
     ) -> None:
         self.steps: list[Round | Pass] = []
         self.families: set[str] = set()
@@ -54,6 +68,7 @@ class Plan:
         self._waiting: list[Item] = []
         self._unjudged: list[Pass] = []
         for stage in stages:
+            pace()
             self._cubes[stage.result] = self._plan(stage)
         for x in (stage.result for stage in stages if stage.result in exported):
             self.results[x] = self._exported(x)
@@ -75,6 +90,11 @@ class Plan:
             return self._layer(stage)
         if isinstance(stage, MaxPool):
             return self._pool(stage)
+        if isinstance(stage, Repeat):
+            x = self._cube(stage.x)
+            out, self.notes[stage] = Cube(x.precision, stage.result.shape, False), "on the CPU"
+            self._pass(passes.repeat(x, out))
+            return out
         if isinstance(stage, Join):
             return self._join(stage)
         assert isinstance(stage, Part)
@@ -197,6 +217,7 @@ class Plan:
         g, x, result = way.geometry, self._cube(layer.x, way.fold), layer.result
         written, count = round_up(g.kernels, g.unit), 1 + max(p.part for p in way.pieces)
         outs = [out or Cube(way.out, result.shape, True, written) for _ in range(count)]
+        x.reach(way.pieces[-1].channels.stop)
         operand = residual if way.stage else None
         items = [
             Item(task, {**spots, DPU.DST_BASE_ADDR.dst_base_addr: (outs[part], place)}, *cost)
@@ -304,7 +325,7 @@ class Plan:
         copies = [Layer((image.tensor,), image, codes=join.codes) for image, _ in parts]
 
         def fits(image: Image, cube: Cube) -> bool:
-            spills = cube.written > cube.shape[1] and cube is not parts[-1][1]
+            spills = cube.room > cube.shape[1] and cube is not parts[-1][1]
             return not (cube.parent or spills) and image.codes == join.codes
 
         by_npu = all(

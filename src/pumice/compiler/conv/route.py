@@ -32,7 +32,7 @@ FP16, INT8 = Precision.FLOAT16, Precision.INT8
 FAINT_WEIGHT = 2.0**-10
 """The least that the largest of a layer's weights may be, if they are rounded to fp16."""
 
-_LARGEST_CUBE = 1 << 29
+_LARGEST_CUBE, _MOST_TASKS = 1 << 29, 1 << 14
 _IDENTITY = 64  # an int8 identity's weight, which leaves a residual six bits below a step
 
 Sweeps = tuple[Sweep, Sweep]
@@ -86,7 +86,7 @@ def _upright(down: Sweep, across: Sweep) -> Iterator[Sweeps]:
 
 
 def _geometries(layer: Layer, may_fold: bool) -> Iterator[tuple[Geometry, Sweeps | None]]:
-    """The first that fits of each list is a candidate."""
+    """Each form of task that fits, with what the CPU must unfold for it."""
     assert layer.kernels
     kernels, channels = layer.kernels, layer.x.tensor.shape[1]
     down, across = sweeps(kernels.window, layer.x.tensor.shape[2:])
@@ -180,7 +180,7 @@ def _routes(layer: Layer, target: Target, stays: bool, may_fold: bool) -> Iterat
                 parts = 1 + max(piece.part for piece in pieces)
                 has_operand = bool(stage and layer.residual)
                 tiles = tiling.tiling(g, pieces, out, has_operand, images, cores, profile)
-                if not tiles or (stage and parts > 1):
+                if not tiles or tiles.tasks > _MOST_TASKS or (stage and parts > 1):
                     continue
                 finished = layer.result.size * (parts * out.nbytes(1) + precision.nbytes(1))
                 host_bytes = staged * bool(fold or may_fold) + finished * (not stage)

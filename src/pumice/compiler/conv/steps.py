@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +32,11 @@ class Cube:
     dense: bool = False
     parent: "Cube | None" = None
     first: int = 0
-    room: int = field(init=False)
+    room: int = 0  # the channels that anything touches
 
     def __post_init__(self) -> None:
         self.written = self.written or round_up(self.shape[1], ATOM if self.dense else BLOCK)
-        # A depthwise int8 task reads two blocks at a time.
-        wide = self.precision is Precision.INT8 and not self.dense
-        self.room = round_up(self.written, 2 * BLOCK) if wide else self.written
+        self.room = self.written
 
     @property
     def pixels(self) -> int:
@@ -65,12 +63,15 @@ class Cube:
     def live_bytes(self) -> int:
         return self.shape[0] * self.pixels * self.precision.nbytes(self.written)
 
+    def reach(self, channels: int) -> None:
+        """Makes room for a task that touches so many channels."""
+        self.room = max(self.room, channels)
+        if self.parent:
+            self.parent.reach(self.first + self.room)
+
     def lie_in(self, parent: "Cube", first: int) -> None:
         self.parent, self.first = parent, first
-        cube = self
-        while cube.parent:
-            cube.parent.room = max(cube.parent.room, cube.first + cube.room)
-            cube = cube.parent
+        self.reach(0)
 
     def offset(self, image: int = 0, channel: int = 0, pixel: int = 0) -> int:
         """In its root. It is final once the whole network is planned."""

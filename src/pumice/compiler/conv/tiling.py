@@ -66,6 +66,7 @@ class Tiling(NamedTuple):
     bands: int
     kernels: int
     cores: int
+    tasks: int
 
 
 def _weight_banks(g: Geometry, depth: int) -> int:
@@ -184,7 +185,7 @@ def tiling(
             for busy in {1, min(cores, tasks)}:
                 waiting = profile.submit_us * (busy > 1)
                 time = ceil_div(tasks, busy) * profile.task(work, busy) + waiting
-                found.append(Tiling(time, count, step, busy))
+                found.append(Tiling(time, count, step, busy, tasks))
     return min(found, default=None)
 
 
