@@ -125,7 +125,7 @@ def test_weights_may_pass_a_window_but_the_cache_may_not(plan, qwen):
     spread = plan(qwen, "--quant", "f16", "--prompt", 1, "--context", 20000)
     assert spread["fits"] and spread["memory_bytes"] > spread["addressable_bytes"]
     printed = run_pumice("plan", qwen, "--prompt", 1, "--context", 40000).stdout
-    assert f"no: the KV cache's window of 4.00 GiB holds {spread['longest_context']} " in printed
+    assert f"the KV cache's address space of 4.00 GiB holds {spread['longest_context']} " in printed
 
     config = json.loads((qwen / "config.json").read_text())
     (qwen / "huge").mkdir()

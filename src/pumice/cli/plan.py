@@ -216,7 +216,7 @@ def _print_model(facts: dict[str, Any]) -> None:
         print(f"fits     no: it needs {memory}, and no board has over {MOST_MEMORY >> 30} GiB")
     else:
         longest = facts["longest_context"]
-        print(f"fits     no: the KV cache's window of {reach} holds {longest} tokens")
+        print(f"fits     no: the KV cache's address space of {reach} holds {longest} tokens")
     sequences = facts["decode"]["tokens"]
     several = f" in each of {sequences} sequences, in total" if sequences > 1 else ""
     for name, what in (
