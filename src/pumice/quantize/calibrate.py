@@ -25,7 +25,7 @@ from pumice.quantize.narrow import round_narrow
 from pumice.quantize.products import Multiply
 from pumice.quantize.walk import Stream, Walk
 from pumice.runtime.packs.balanced import Balance, Matrix, unbalanced
-from pumice.store.checkpoint import Checkpoint
+from pumice.store.checkpoint import Checkpoint, row_blocks
 
 _ROWS_AT_ONCE = 1024
 _PAIRS_AT_ONCE = 4096  # each expert gets only a part of them
@@ -47,6 +47,7 @@ class Calibrator:
 
     def run(self, state: State, progress: Callable[[int, int], None]) -> dict[str, float]:
         """Leaves the matrices in the journal, and gives each matmul's loss by its first matrix."""
+        state = state.taken()
         samples = Walk(self.config, self.checkpoint, len(state.sequences[0]))
         probes = Walk(self.config, self.checkpoint, len(state.probe))
         done, saved = self._work(state, samples), time.monotonic()
@@ -92,8 +93,11 @@ class Calibrator:
         codes, scales, balance = round_narrow(weights, x, outliers, self.multiply)
         del x
         self.journal.keep(state.cut, dict(self._matrices(names, codes, scales, balance)))
-        values = unbalanced(FORMATS[NARROW].dequantize(codes, scales)[:, : cut.shape[0]], balance)
-        (copy,) = self._advanced(probes, state.cut, state.probes[:1], values)
+        values = np.empty_like(weights)
+        for block in row_blocks(weights.shape):
+            rows = slice(block.start, block.stop)
+            values[rows] = FORMATS[NARROW].dequantize(codes[rows], scales[rows])[:, : cut.shape[0]]
+        (copy,) = self._advanced(probes, state.cut, state.probes[:1], unbalanced(values, balance))
         del values
         return state._replace(
             cut=state.cut + 1,

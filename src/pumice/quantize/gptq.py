@@ -65,20 +65,24 @@ def rounded(steps: Floats, feedback: Feedback, low: int, high: int, multiply: Mu
     order, shares = feedback
     errors = np.ascontiguousarray(steps.take(order, axis=1).T)  # the weights, until rounded
     aims = errors.copy()
-
-    def settle(start: int, stop: int) -> None:
-        if stop - start > _LEAF:
-            middle = (start + stop) // 2
-            settle(middle, stop)
-            aims[start:middle] += multiply(shares[middle:stop, start:middle].T, errors[middle:stop])
-            settle(start, middle)
-            return
-        for i in reversed(range(start, stop)):
-            aim = aims[i]
-            aim += shares[i + 1 : stop, i] @ errors[i + 1 : stop]
-            np.minimum(np.maximum(np.rint(aim, out=aim), low, out=aim), high, out=aim)
-            errors[i] -= aim
-
-    settle(0, len(order))
+    _settle(aims, errors, shares, (low, high), multiply)
     codes: Array = aims.astype(np.int8)[np.argsort(order)].T.copy()
     return codes
+
+
+def _settle(
+    aims: Floats, errors: Floats, shares: Floats, limits: tuple[int, int], multiply: Multiply
+) -> None:
+    """Rounds the later half of the inputs, passes its errors on, and rounds the earlier half."""
+    if len(aims) > _LEAF:
+        early, late = slice(len(aims) // 2), slice(len(aims) // 2, None)
+        _settle(aims[late], errors[late], shares[late, late], limits, multiply)
+        aims[early] += multiply(shares[late, early].T, errors[late])
+        _settle(aims[early], errors[early], shares[early, early], limits, multiply)
+        return
+    low, high = limits
+    for i in reversed(range(len(aims))):
+        aim = aims[i]
+        aim += shares[i + 1 :, i] @ errors[i + 1 :]
+        np.minimum(np.maximum(np.rint(aim, out=aim), low, out=aim), high, out=aim)
+        errors[i] -= aim

@@ -31,6 +31,13 @@ class State(NamedTuple):
     samples: list[Stream] = []  # noqa: RUF012
     probes: list[Stream] = []  # noqa: RUF012
 
+    def taken(self) -> "State":
+        """Moves its streams into a new state, so that whoever still has this one holds none."""
+        taken = self._replace(samples=[*self.samples], probes=[*self.probes])
+        self.samples.clear()
+        self.probes.clear()
+        return taken
+
 
 class Journal:
     """Each file says `identity` and `title`. One with another identity is not of this model."""
