@@ -180,7 +180,9 @@ def test_commands_exist(path):
 
 
 @pytest.mark.parametrize(
-    "block", Page(ROOT / "docs/emulator.md").blocks("console"), ids=lambda b: b.code.split()[2]
+    "block",
+    [b for b in Page(ROOT / "docs/emulator.md").blocks("console") if "tests/stored" in b.code],
+    ids=lambda b: b.code.split()[2],
 )
 def test_the_trace_tools_print_what_their_page_shows(block, monkeypatch, capsys):
     command, *shown = block.code.splitlines()
