@@ -79,15 +79,22 @@ def test_every_command_takes_a_grouped_model(tiny, folder, tmp_path, run):
     assert relative_error(ours, exact) < 0.08 < relative_error(ours, logits)
 
 
+def with_int8_inputs(method):
+    method[1]["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8, "type": "int"}
+    return method
+
+
 @pytest.mark.parametrize(
     ("method", "format"),
     [
         (gptq(size=-1), "w4a8-unrotated"),
         (gptq(2, -1, symmetric=False), "w4a8-unrotated"),
-        (gptq(size=-1, symmetric=False), "w8a8-unrotated"),
+        (gptq(size=-1, symmetric=False), "w8a8"),
         (compressed(), "w4a8-unrotated"),
-        (compressed(8, form="int-quantized"), "w8a8-unrotated"),
-        (compressed(8, symmetric=False), "w8a8"),
+        (with_int8_inputs(compressed(8, form="int-quantized")), "w8a8-unrotated"),
+        (with_int8_inputs(compressed(symmetric=False)), "w8a8-unrotated"),
+        (with_int8_inputs(compressed(8, symmetric=False)), "w8a8"),
+        (compressed(8), "w8a8"),
         (compressed(size=32), "w8a8"),
         (fp8(None), "w8a8"),
     ],

@@ -93,7 +93,14 @@ def compressed(bits=4, size=-1, symmetric=True, shuffled=False, form="pack-quant
         "quant_method": "compressed-tensors",
         "format": form,
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "format": form}},
+        "config_groups": {
+            "group_0": {
+                "targets": ["Linear"],
+                "weights": weights,
+                "format": form,
+                "input_activations": None,
+            }
+        },
         "ignore": ["lm_head"],
     }
 

@@ -11,7 +11,7 @@ from pumice.host.types import Array, Floats, Shape
 from pumice.runtime.packs.safetensors import Entry
 from pumice.store.checkpoint import Checkpoint
 from pumice.store.quantized.matrix import FLOATS, Matrix, Module, Stored
-from pumice.store.quantized.methods import method_of
+from pumice.store.quantized.methods import method_of, rounds_activations
 from pumice.store.settings import Settings
 from pumice.store.sources import Sources
 
@@ -70,7 +70,9 @@ class QuantizedCheckpoint(Checkpoint):
         return matrix.values(rows)
 
     def code_bits(self, name: str) -> int:
-        return self._matrices[name][1].column_bits if name in self._matrices else 0
+        """Kept codes can't be rotated. At 8 bits they save nothing that would make up for that."""
+        bits = self._matrices[name][1].column_bits if name in self._matrices else 0
+        return bits if bits < 8 or rounds_activations(self._settings) else 0
 
     def codes(self, name: str) -> tuple[Array, Floats]:
         matrix = self._matrices[name][1].read()

@@ -141,6 +141,13 @@ def _schemes(settings: Settings) -> list[Settings]:
     return [scheme for scheme in schemes if scheme.values]
 
 
+def rounds_activations(settings: Settings) -> bool:
+    """Whether the model was prepared to have its activations rounded to integers."""
+    groups = settings.section("config_groups")
+    inputs = (groups.section(name).section("input_activations") for name in groups.values)
+    return any(each.values and each.word("type", "int") == "int" for each in inputs)
+
+
 def _block(settings: Settings, key: str) -> list[int]:
     if len(block := settings.items(key, int)) not in (0, 2):
         raise settings.refusal(f"'{key}' must be a height and a width.")
