@@ -13,6 +13,7 @@ from pumice.emulator.machine import Machine
 from pumice.isa.geometry import view
 from pumice.runtime.opening import open_board, session_on
 from pumice.runtime.selftest import record as records
+from pumice.runtime.selftest.image_probes import IMAGE_PROBES
 from pumice.runtime.selftest.probes import PROBES
 from pumice.runtime.selftest.run import in_order
 from pumice.runtime.selftest.sabotage import break_families
@@ -60,11 +61,14 @@ def test_every_family_has_probes():
 
 
 @pytest.mark.parametrize(
-    ("driver", "whole"), [("rknpu", True), ("rocket", False), slow("rocket", True)]
+    ("driver", "shortened"),
+    [("rknpu", IMAGE_PROBES), ("rocket", PROBES), slow("rknpu", ()), slow("rocket", ())],
 )
-def test_a_healthy_board_passes_on_each_core_and_gains_the_opt_in_families(driver, whole, request):
-    if not whole:
-        request.getfixturevalue("small")
+def test_a_healthy_board_passes_on_each_core_and_gains_the_opt_in_families(
+    driver, shortened, monkeypatch
+):
+    for name in list(shortened):
+        monkeypatch.setitem(PROBES, name, PROBES[name][:1])
     machine = Machine(driver, strict=True)
     steps = selftest(machine).steps
     names = in_order(driver)
@@ -108,6 +112,20 @@ def test_int4_weights_avoid_their_broken_family(family, small):
     a, b = np.ones((128, 1536), np.int8), np.ones((1536, 64), "int4")
     with opened(machine, (0,)) as npu:
         assert (npu.matmul(a, npu.pack(b)) == 1536).all() and npu.stats.npu_macs
+
+
+@pytest.mark.parametrize("family", ["conv.int8.channels", "conv.int8.fused", "pool.float16"])
+def test_images_avoid_their_broken_family(family, small):
+    machine = Machine()
+    break_families(machine, [family])
+    record = selftest(machine, family)
+    assert record.target("rknpu", ALL_CORES).failed == {family}
+    probe = PROBES[family][0]
+    (x,) = probe.inputs(np.random.default_rng(1))
+    with opened(machine) as npu:
+        assert np.array_equal(
+            npu.compile(probe.function, precision="float16")(x), probe.reference(x)
+        )
 
 
 def test_a_comparison_that_cannot_fail_is_caught_by_its_control(monkeypatch):
