@@ -151,10 +151,10 @@ INLINE void stream_strips(int type, int rows, const char *features, int64_t pitc
     /* A strip has no more sums than a tile, and fewer if narrow ones need a constant beside them.
      */
     const int width = 4 * rows + is_narrow(type) <= DOT_ROWS * PANEL_VECTORS ? 4 : 2;
-    const int bytes = run_steps(type) * sizeof(vf);
+    const int bytes = run_steps(type) * sizeof(vf), count = TILE_BYTES / bytes;
     const char *ahead = weights + most(AHEAD, strip_runs(type) * TILE_BYTES);
     if (runs < 1) __builtin_unreachable(); /* spares each strip a test */
-    rolled_for (int first = 0; first < TILE_BYTES / bytes; first += width) {
+    rolled_for (int first = 0; first < count; first += width) {
         vf sums[STRIP_ROWS][4] = {0};
         const char *x = features, *w = weights + first * bytes;
         rolled_for (int64_t left = runs; left; left--, w += TILE_BYTES, ahead += width * bytes) {
