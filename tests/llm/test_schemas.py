@@ -10,7 +10,7 @@ from support.serving import HELLO, Script
 from support.texts import tokenizer_of
 
 from pumice.llm import load
-from pumice.llm.constraint import Constraint, Grammar, json_grammar, vocabulary_of
+from pumice.llm.constraint import Grammar, GrammarMask, json_grammar, vocabulary_of
 from pumice.llm.generation import gathered
 from pumice.llm.model import engine_of
 from pumice.llm.schemas import MAX_PARTS, MAX_SCHEMA_BYTES, json_rule
@@ -67,7 +67,7 @@ def test_any_walk_through_the_masks_fits(kind, count):
     closers = [id for id in range(size) if tokenizer.decode([id]) in [*'"]},']] + [end]
     for seed in range(count):
         schema, chance = random_schema(seed), np.random.default_rng(seed)
-        constraint = Constraint(json_grammar(schema, tokenizer, None), vocabulary, [end])
+        constraint = GrammarMask(json_grammar(schema, tokenizer, None), vocabulary, [end])
         stream, text = TextStream(tokenizer, ()), ""
         for _ in range(400):
             scores = chance.gumbel(size=size).astype(np.float32)
@@ -98,7 +98,7 @@ def test_neither_a_batch_nor_a_draft_changes_a_constrained_answer(model):
 def allows(schema, text):
     tokenizer = tokenizer_of("bytes")
     grammar, end = json_grammar(schema, tokenizer, None), tokenizer.named_id("eos_token")
-    constraint = Constraint(grammar, vocabulary_of(tokenizer, 256 + 64), [end])
+    constraint = GrammarMask(grammar, vocabulary_of(tokenizer, 256 + 64), [end])
     for token in tokenizer.encode_rendered(text):
         constraint.append(token)
     return constraint.is_complete

@@ -3,12 +3,12 @@
 import gc
 import json
 import random
-import tracemalloc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from support.faults import arm
+from support.faults import JOB_FAULTS, arm
 from support.models import random_ids
 from support.processes import wait_until
 from support.serving import COMPLETIONS, in_thread
@@ -25,7 +25,7 @@ def body_of(kind):
 
 
 @pytest.mark.parametrize(
-    ("clients", "requests"), [(24, 24), pytest.param(64, 1000, marks=pytest.mark.slow)]
+    ("clients", "requests"), [(24, 24), pytest.param(64, 400, marks=pytest.mark.slow)]
 )
 def test_each_answer_is_its_lone_answer_and_memory_stays_flat(
     clients, requests, tiny_llama, monkeypatch
@@ -43,30 +43,33 @@ def test_each_answer_is_its_lone_answer_and_memory_stays_flat(
             list(pool.map(ask, range(count)))
         wait_until(lambda: not client.health()["busy"])
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], engine.prefixes.count
+        assert engine.prefixes.count <= 12
+        return sys.getallocatedblocks(), model.device.stats.bytes_allocated
 
     def run(parts):
         sizes.add(len(parts))
+        drawn = [(x.sequence.limit, len(x.sequence.ids) - x.sequence.prompt) for x in parts]
+        if (4, 1) in drawn:  # a short answer begins
+            overtaken.extend(count for limit, count in drawn if limit == 20 and count > 1)
         if chance.random() < 0.03:
-            arm(model.device._machine, "timeouts", after=chance.randrange(4))
+            arm(model.device._machine, chance.choice(JOB_FAULTS), after=chance.randrange(4))
         return real(parts)
 
     monkeypatch.setattr("logging.Logger.warning", lambda *_: None)  # pytest keeps each record
     with load(tiny_llama, "f16", "emulator") as model:
         engine, expected, sizes, chance = engine_of(model), [], set(), random.Random(0)
-        engine.prefixes.capacity = 12
+        engine.prefixes.capacity, overtaken = 12, []
         for body in map(body_of, range(12)):
             engine.forget()
             tokens = model.generate(body["prompt"], body["max_tokens"], 1, seed=body["seed"])
             expected.append("".join(token.text for token in tokens))
         real, engine.runner.run = engine.runner.run, run
         with in_thread(model, max_queue=2 * clients) as client:
-            assert crowd(requests)[1] <= 12
+            objects, on_device = crowd(requests)
             if requests > clients:
-                tracemalloc.start()
-                try:
-                    (before, _), (after, pages) = crowd(200), crowd(2 * requests)
-                finally:
-                    tracemalloc.stop()
-                assert after - before < 1 << 20 and pages <= 12
+                after = crowd(2000)
+                print(
+                    f"{after[0] - objects} more objects, {after[1] - on_device} more device bytes"
+                )
+                assert after[0] - objects < 2000 and after[1] - on_device < 1 << 20 and overtaken
         assert model.device.stats.retries and max(sizes) > 3 and len(set(expected)) > 8

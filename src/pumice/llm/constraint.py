@@ -59,7 +59,7 @@ def vocabulary_of(tokenizer: Tokenizer, size: int) -> "LLTokenizer":
     return LLTokenizer(TokenizerWrapper(Source()))
 
 
-class Constraint:
+class GrammarMask:
     """The mask of one answer. It allows the end tokens wherever the grammar is complete."""
 
     def __init__(self, grammar: Grammar, vocabulary: "LLTokenizer", ends: Collection[int]) -> None:

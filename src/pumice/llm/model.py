@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.calibration import Calibration
-from pumice.llm.constraint import Constraint, Grammar, json_grammar, vocabulary_of
+from pumice.llm.constraint import Grammar, GrammarMask, json_grammar, vocabulary_of
 from pumice.llm.embedding.embedder import Embedder
 from pumice.llm.engine import sequence
 from pumice.llm.engine.drafts import Lookup, SmallerModel
@@ -202,7 +202,7 @@ class Model:
             if not isinstance(schema, Grammar):
                 thinking = turn.thinking if turn else None
                 schema = json_grammar(schema, tokenizer, thinking)
-            constraint = Constraint(schema, self._vocabulary, ends.ids)
+            constraint = GrammarMask(schema, self._vocabulary, ends.ids)
         sampler = Sampler(
             sampling,
             seed,
