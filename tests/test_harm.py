@@ -63,4 +63,6 @@ def test_a_kill_at_any_point_of_caching_leaves_no_entry_or_a_whole_one(model, tm
     (tmp_path / "empty").mkdir()
     cache = tmp_path / "b/pumice/packs"
     states = harm.run("kill", cache, tmp_path / "empty", *words, XDG_CACHE_HOME=str(tmp_path / "b"))
+    # A thread commits the entry, so a later point may come before it, and an earlier one after.
+    states[:-1] = sorted(states[:-1], key=lambda state: bool(state["files"]))
     assert_old_then_new(states, {}, digests(tmp_path / "a/pumice/packs"))

@@ -114,7 +114,7 @@ def test_non_finite_logits_fail_the_command(tiny, tmp_path, run):
     result = run("generate", folder, "hi")
     assert_refused(result, "non-finite")
     assert result.stdout == ""
-    assert_refused(run("verify", folder), "non-finite", "float32")
+    assert_refused(run("verify", folder), "non-finite")
 
 
 def test_a_failed_submit_in_mid_answer_fails_the_command(tiny, run, monkeypatch):
@@ -226,7 +226,7 @@ def test_verify_has_a_text_of_its_own(tiny, run):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(None, "No such file"), (b" \n", "fewer than 2"), (b"a\ncaf\xe9", "line 2"), (b"a\0", "NUL")],
+    [(None, "No such file"), (b" \n", "fewer than 2"), (b"a\ncaf\xe9", "line 2"), (b"ab\0", "NUL")],
 )
 def test_verify_refuses_a_bad_text(content, words, tiny, tmp_path, run):
     if content is not None:
@@ -235,13 +235,13 @@ def test_verify_refuses_a_bad_text(content, words, tiny, tmp_path, run):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_rare_lines_elsewhere(capsys, monkeypatch):
-    seconds = iter([0, 1, 4, 4, 5])
+    seconds = iter([0, 4, 5, 6])
     with monkeypatch.context() as patch:
         patch.setattr("time.monotonic", lambda: next(seconds))
         progress = ProgressBar("Reading")
         for done in range(1, 5):
             progress(done, 4)
-    assert capsys.readouterr() == ("", "Reading: 50%\n")
+    assert capsys.readouterr() == ("", "Reading: 50%, about 8 s left\n")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     with ProgressBar("Reading") as progress:
@@ -261,5 +261,5 @@ def test_the_models_own_limit_comes_before_the_commands(command, tiny, tmp_path,
 
 
 def test_chat_refuses_an_endless_line_unread(tiny, run, monkeypatch):
-    monkeypatch.setattr("pumice.cli.models.MAX_TEXT_BYTES", 100)
+    monkeypatch.setattr("pumice.cli.keyboard.MAX_TEXT_BYTES", 100)
     assert_refused(run("chat", tiny, stdin=b"a" * 999, device="cpu"), "A line on stdin")

@@ -58,7 +58,25 @@ def test_the_emulators_clock_sees_in_a_task_what_the_planner_priced(rows_layout)
     assert bool(target.profile.stepping(workload(task))) == rows_layout
 
 
-@pytest.mark.parametrize("case", SCHEDULES.CASES, ids=lambda case: "x".join(map(str, case.shape)))
+W4A8 = [case for case in SCHEDULES.CASES if case.precision is Precision.INT4]
+
+
+@pytest.mark.parametrize("case", W4A8, ids=lambda case: "x".join(map(str, case.shape)))
+def test_w4a8_calls_meet_their_limits_under_the_fixed_model(case):
+    m, k, n = case.shape
+    rows = np.zeros((m, k), np.int8)
+    with pumice.open("emulator") as npu:
+        jobs = SCHEDULES.record(npu, rows, npu.pack(np.zeros((k, n), Precision.INT4.dtype)))
+    assert 2 * m * k * n <= sum(workload(task).macs for job in jobs for task in job.tasks)
+    on_one_core = [job._replace(core=0) for job in jobs]
+    assert SCHEDULES.price(jobs, rows)[1] <= case.call_ms < SCHEDULES.price(on_one_core, rows)[1]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in SCHEDULES.CASES if case not in W4A8],
+    ids=lambda case: "x".join(map(str, case.shape)),
+)
 def test_real_tasks_meet_their_limits_under_a_fixed_model_and_our_own(case):
     m, k, n = case.shape
     zero = np.zeros((), case.precision.dtype)

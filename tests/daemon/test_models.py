@@ -8,7 +8,6 @@ from support.numbers import random
 import pumice
 from pumice import ops
 from pumice.llm import load
-from pumice.llm.model import engine_of
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -37,12 +36,11 @@ def test_a_model_gives_the_same_bits_in_one_round_trip_a_token(daemon, shared, k
     got = answers(model)
     assert got[0] == tokens and np.array_equal(got[1], logits)
 
-    runner = engine_of(model)
-    runner.prefill(IDS[:30])
-    runner.decode(IDS[:31])
+    tokens = model.generate(IDS[:30], ignore_eos=True, draft=None)
+    next(tokens), next(tokens)
     before = daemon.status()["clients"][0]["requests"]
-    for length in range(32, 42):
-        runner.decode(IDS[:length])
+    for _ in range(10):
+        next(tokens)
     assert daemon.status()["clients"][0]["requests"] == before + 10
 
     resident = daemon.status()["weights"]["bytes"]

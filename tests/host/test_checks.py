@@ -56,7 +56,7 @@ def test_check_product_puts_back_what_is_not_finite():
 def test_the_passes_of_a_product_add_up_to_it():
     a = np.float32([[2.0**14, 3 * 2.0**-40, 5 * 2.0**-80]])
     b = np.float32([[0, 0, 1], [1, 0, 2.0**54], [0, 1, 0]])
-    out, state = np.zeros((1, 3), np.float32), np.int64([0, 0, 1, 0, 0, 0])
+    out, state = np.zeros((1, 3), np.float32), np.zeros(5, np.int64)
     notes = {"row_scales": np.float32([1]), "row_marks": np.uint8([FAINT])}
     check = check_of(a, b, out, **notes, b_peak=np.float32([2.0**54]), passes=state)
     check.run()
@@ -66,5 +66,5 @@ def test_the_passes_of_a_product_add_up_to_it():
         for line in np.abs([*a_band, *b_band]):
             assert (line[line > 0] > line.max() * 2.0**-29).all()
         Call("add_pass", passes=state, part=a_band @ b_band.T).run()
-        passes += 1
+        state[2] = passes = passes + 1  # as the executor does
     assert passes == 4 * 2 and np.array_equal(out, a.astype(float) @ b)

@@ -44,7 +44,7 @@ def test_the_footprint_finds_every_element(layout):
 
 def test_a_reused_operand_is_not_work():
     task = matmul(16, 64, 32)
-    assert workload(task) == (FP16, 32768, 2048, 4096, 2048, 0)
+    assert workload(task)[:6] == (FP16, 32768, 2048, 4096, 2048, 0)
     assert workload(edited(task, CNA.CBUF_CON0, data_reuse=1))[2:4] == (0, 4096)
     assert workload(edited(task, CNA.CBUF_CON0, weight_reuse=1))[2:4] == (2048, 0)
     assert len(footprint(edited(task, CNA.CBUF_CON0, weight_reuse=1)).reads) == 1
@@ -52,4 +52,4 @@ def test_a_reused_operand_is_not_work():
 
 def test_a_per_channel_operand_counts_once():
     task = with_operand(standalone(100, 16), 0x108003C4, per_channel=True)
-    assert workload(task) == (FP16, 0, 3200 + 32, 0, 3200, 0)
+    assert workload(task)[:6] == (FP16, 0, 3200 + 32, 0, 3200, 0)

@@ -180,7 +180,7 @@ def test_descriptors_do_not_grow_with_tensors_or_shards(device, tmp_path, monkey
         return future
 
     # Other threads still read ahead, but no count catches one with a file half mapped.
-    for module in ("folder", "loading"):
+    for module in ("folder", "packs.placing"):
         monkeypatch.setattr(f"pumice.llm.{module}.submit", submit_and_wait)
 
     def most_descriptors(layers):

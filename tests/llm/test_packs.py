@@ -112,7 +112,7 @@ def test_an_adapter_is_merged_when_packing_and_refused_after(tiny, pack, tmp_pat
 
 
 def test_the_model_commands_take_a_pack_at_its_own_precision(pack, tiny, run, monkeypatch):
-    monkeypatch.setattr("pumice.cli.chat._lines", lambda _: ["hi"])
+    monkeypatch.setattr("pumice.cli.keyboard.piped_turns", lambda _: ["hi"])
     short = ("--prompt", 8, "--context", 8)
     for words, same in {
         ("generate", "hi", "-n", 5): "token_ids",

@@ -22,7 +22,9 @@ def answer(folder, *arguments, theirs=None, **settings):
     (folder / "generation_config.json").write_text(json.dumps(settings))
     with load(folder, device="cpu") as model:
         if theirs:
-            Script(model)._logits = lambda ids: models.logits_of(theirs, ids)[-1]
+            Script(model).runner.run = lambda parts: [
+                models.logits_of(theirs, part.sequence.ids)[-1:] for part in parts
+            ]
         tokens = model.generate(PROMPT, *arguments, progress=lambda *_: None)
         return [token.id for token in tokens]
 

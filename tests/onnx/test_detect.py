@@ -174,7 +174,9 @@ def test_an_endpoint_never_replaces_a_file_or_a_live_socket(tmp_path, monkeypatc
 
 def test_the_command_serves_until_it_is_interrupted(path):
     words = [*COMMAND, "detect", path, "--endpoint", "tcp://127.0.0.1:*", "--json"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment()) as process:
+    # A shell starts background jobs with SIGINT ignored, and children inherit that.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment(), **options) as process:
         try:
             with zmq.Context() as context, context.socket(zmq.REQ) as client:
                 client.rcvtimeo, client.linger = 60_000, 0

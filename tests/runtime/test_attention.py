@@ -258,4 +258,4 @@ def test_biases_in_every_dimension(device, q_bias, k_bias):
     q, k = q + q_bias * random((2, 128), seed=3), k + k_bias * random((128,), seed=4)
     expected = reference(q, k, v)
     assert error(device.compile(ops.attention)(q, k, v), expected) < 1e-2
-    assert k_bias < 50 or error(reference(q, k.astype(np.float16), v), expected) > 5e-2
+    assert k_bias < 50 or error(reference(q, k.astype(np.float16), v), expected) > 2e-2

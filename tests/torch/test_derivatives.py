@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pumice
 from pumice.torch import offload, report
-from pumice.torch.kernels import rowwise
+from pumice.torch.kernels import tensors
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss", "plain_attention")
 
@@ -170,8 +170,10 @@ def test_a_derivative_is_pytorchs(pair, way):
 
 
 def test_a_kernel_that_skips_its_second_derivative_fails_that_check(pair, monkeypatch):
-    monkeypatch.setattr(rowwise, "suits_a_kernel", lambda d_out: True)
-    monkeypatch.setattr(rowwise, "_swiglu_backward", torch.no_grad()(rowwise._swiglu_backward))
+    def first_order_only(*arguments, real=tensors.twin_gradients):
+        return [None if x is None else x.detach() for x in real(*arguments)]
+
+    monkeypatch.setattr(tensors, "twin_gradients", first_order_only)
     assert error(*map(hessian_vector, pair)) > 0.1
 
 

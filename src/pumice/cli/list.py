@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def command(as_json: JsonOption = False) -> None:
-    """List the downloaded models, and whether each fits in memory here."""
+    """List the downloaded models, and whether each fits here."""
     from pumice.driver.linux import LinuxSystem
     from pumice.runtime.memory import available_memory
     from pumice.store.library import Library

@@ -28,7 +28,9 @@ def command(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run doctor, the self-test and the benchmarks, and write one report to share.
+    """Check this board, and write one report to share.
+
+    It runs doctor, the self-test and the benchmarks.
 
     Save your work first: a job that a board can't run may hang it. If so, power it off and on, and
     run this again. The report has no names, paths or addresses, and nothing is sent anywhere.
