@@ -90,9 +90,11 @@ def test_nor_when_pages_run_out(tiny, drawn):
         assert engine_of(model).prefixes.count == 2
 
 
-def test_the_check_sees_the_cpu_add_up_many_rows_of_floats_in_another_order(tiny, drawn):
+def test_the_check_sees_the_cpu_add_up_many_rows_of_floats_in_another_order(
+    tiny, drawn, monkeypatch
+):
+    monkeypatch.setattr("pumice.llm.engine.runner._CPU_ROWS", 8)
     with load(tiny, "f16", "cpu") as model, pytest.raises(AssertionError):
-        engine_of(model).runner.widths = (16, 16)
         assert_bits_stay(model, drawn)
 
 

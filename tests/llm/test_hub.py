@@ -228,6 +228,7 @@ def test_a_download_goes_on_after_ctrl_c(hub, run, monkeypatch, is_damaged):
     with monkeypatch.context() as patch:
         patch.setattr(file_download, "http_get", get)
         assert run("pull", NAME).returncode == 130
+    assert listed(run)[NAME]["kind"] == "unfinished"
     if is_damaged:
         assert_refused(run("pull", NAME), "damaged")
     assert "pumice chat" in run("pull", NAME).stdout and hub.starts == [1000]

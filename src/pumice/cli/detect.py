@@ -92,4 +92,5 @@ def _serve(detector: "Detector", model: Path, endpoint: str, device: str, as_jso
             f"Serving {model.name} ({detector.layout}, {width} x {height}) at {bound} on {device}."
         )
         while True:
-            replies.send(server.answer(replies.recv_multipart()))
+            if replies.poll(200):  # a wait without end would miss a Ctrl-C that came just before it
+                replies.send(server.answer(replies.recv_multipart()))

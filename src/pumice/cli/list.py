@@ -35,7 +35,7 @@ def _facts(download: "Download", room: int | None) -> dict[str, Any] | None:
 
     facts = {"name": download.name, "bytes": download.nbytes, "stored_as": None, "precisions": {}}
     if not download.path:
-        return facts | {"kind": "unfinished"} if download.nbytes > 50 << 20 else None
+        return facts | {"kind": "unfinished"} if download.is_unfinished else None
     try:
         kind, stored_as, config = summary_of(download.path)
     except (PumiceError, OSError):

@@ -26,6 +26,7 @@ class Download(NamedTuple):
     path: Path | None
     """Its folder or its first GGUF file, if all of it is here."""
     nbytes: int
+    is_unfinished: bool
 
 
 class Library:
@@ -39,16 +40,21 @@ class Library:
 
     def downloads(self) -> Iterator[Download]:
         for name, repo in sorted(self._repos.items()):
-            files, size = _files(repo), repo.size_on_disk
-            size += sum(part.stat().st_size for part in repo.repo_path.glob("blobs/*.incomplete"))
+            partial = sum(x.stat().st_size for x in repo.repo_path.glob("blobs/*.incomplete"))
+            files, size = _files(repo), repo.size_on_disk + partial
             for quant in (quants := short_names(files)):
                 parts = _gguf_parts(repo, quant)
                 own = sum({part.blob_path: part.size_on_disk for part in parts}.values())
                 is_whole = files.keys() >= set(part_names(first := matching(files, quant)[0]))
-                yield Download(f"{name}:{quant}", files[first].file_path if is_whole else None, own)
+                yield Download(
+                    f"{name}:{quant}",
+                    files[first].file_path if is_whole else None,
+                    own,
+                    not is_whole,
+                )
                 size -= own
-            if (path := cached_model(name) or cached_adapter(name)) or not quants:
-                yield Download(name, path, size)
+            if (path := cached_model(name) or cached_adapter(name)) or partial or not quants:
+                yield Download(name, path, size, bool(partial) and not path)
 
     def require(self, name: str) -> None:
         """That the name is one download's. A near miss is never taken for it."""
