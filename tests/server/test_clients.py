@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,7 @@ MODEL = "ibm-granite/granite-4.0-350m"
 SCRIPT = Path(__file__).parents[1] / "support" / "clients.py"
 NAMES = ["openai", "ollama", "agents", "pydantic_ai", "langchain", "instructor", "litellm"]
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not PYTHON, reason="needs PUMICE_TEST_CLIENTS: see CONTRIBUTING.md"),
-]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +24,8 @@ def server():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_client_works(name, server):
-    command = [PYTHON, "-I", SCRIPT, name, str(server.port)]
+    if not PYTHON and name not in ("openai", "ollama"):
+        pytest.skip("needs PUMICE_TEST_CLIENTS: see CONTRIBUTING.md")
+    command = [PYTHON or sys.executable, "-I", SCRIPT, name, str(server.port)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr

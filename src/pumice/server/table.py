@@ -253,11 +253,8 @@ class Table:
 
     async def _expire(self, served: Served, stay: _Stay, if_idle: bool = False) -> None:
         async with self._turn:
-            if (
-                served.stay is stay
-                and stay.worker
-                and not (if_idle and (stay.users or not stay.timer))
-            ):
+            is_wanted_again = if_idle and not stay.timer
+            if served.stay is stay and stay.worker and not is_wanted_again:
                 await self._unload(served)
 
     async def _unload(self, served: Served) -> None:
@@ -272,7 +269,8 @@ class Table:
     def _open(self, served: Served, stay: _Stay) -> Worker:
         keeper = stay.held.enter_context(Keeper(served.open))
         self._stays.add(stay)
-        return stay.held.enter_context(Worker(keeper, self.limits.parallel, self.limits.queue))
+        worker = Worker(served.card.name, keeper, self.limits.parallel, self.limits.queue)
+        return stay.held.enter_context(worker)
 
     def _close(self, stay: _Stay) -> None:
         stay.held.close()

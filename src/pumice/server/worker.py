@@ -57,8 +57,8 @@ class Job:
 class Worker:
     """Inside its block it answers `parallel` jobs at once, while `bound` more may wait in order."""
 
-    def __init__(self, keeper: Keeper, parallel: int, bound: int) -> None:
-        self.keeper = keeper
+    def __init__(self, name: str, keeper: Keeper, parallel: int, bound: int) -> None:
+        self.name, self.keeper = name, keeper
         self.parallel, self.bound = parallel, bound
         self.failure: str | None = None
         """Why no request can succeed, if none can."""
@@ -181,7 +181,8 @@ class Worker:
         if job.source:
             job.source.close()
         job.source = None
-        _log.info("%s (%.1f s)", _outcome(last), time.monotonic() - (job.started or 0))
+        seconds = time.monotonic() - (job.started or 0)
+        _log.info("%s (%s, %.1f s)", _outcome(last, job.request), self.name, seconds)
         # A client that asks again as soon as it has its answer must find its place free.
         with self._changed:
             self._jobs.remove(job)
@@ -240,11 +241,13 @@ class Worker:
             return ApiError(500, f"pumice failed with {type(error).__name__}. See its log.")
 
 
-def _outcome(last: Finish | ApiError | None) -> str:
+def _outcome(last: Finish | ApiError | None, request: Request) -> str:
     """A refusal's message may quote the request, which stays out of the log."""
     if last is None:
         return "Cancelled"
     if isinstance(last, ApiError):
         return f"Refused for its {last.param}" if last.status < 500 else f"Failed: {last}"
+    if request.task != "generate":
+        return f"Read {last.prompt_tokens} tokens"
     prompt = f"{last.prompt_tokens} of prompt, {last.cached_tokens} of them cached"
     return f"Answered with {last.completion_tokens} tokens after {prompt}"

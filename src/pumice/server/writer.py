@@ -66,9 +66,8 @@ class Writer:
             # The first answer to each prompt starts now, so that a bad one is refused at once.
             firsts = [start(options) for start in starters]
         except (ValueError, ModelError) as error:
-            raise refusal(
-                error, "messages" if isinstance(request, ChatRequest) else "prompt"
-            ) from None
+            param = "messages" if isinstance(request, ChatRequest) else "prompt"
+            raise refusal(error, param) from None
 
         def answers() -> Iterator[_Answer]:
             for first, start in zip(firsts, starters, strict=True):
@@ -181,18 +180,20 @@ class _Answer:
                 self.tokens, self._last = self.tokens + 1, token.id
                 plain: list[Part] = [Text("content", token.text)] if token.text else []
                 parts = self._kept(self._parser.feed(token.text) if self._parser else plain)
-                if self._has_called and not self._several_calls:
+                if self._has_last_call:
                     yield Piece(choice, parts, odds, "tool_calls")
                     return
                 yield Piece(choice, parts, odds)
             cut_off = not has_met_end_token(self.generation)
             parts = self._kept(self._parser.finish(cut_off) if self._parser else [])
-        if self.generation.finish_reason == "stop" or (
-            self._has_called and not self._several_calls
-        ):
+        if self.generation.finish_reason == "stop" or self._has_last_call:
             yield Piece(choice, parts, reason="tool_calls" if self._has_called else "stop")
         else:
             yield Piece(choice, parts, reason="length")
+
+    @property
+    def _has_last_call(self) -> bool:
+        return self._has_called and not self._several_calls
 
     def _kept(self, parts: list[Part]) -> list[Part]:
         for index, part in enumerate(parts):

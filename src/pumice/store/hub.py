@@ -150,7 +150,9 @@ def find_file(name_or_folder: str | os.PathLike[str], folder: Path, file: str) -
     try:
         exists = file in {each.path for each in get_cached_repo_tree(name)}
     except CachedRepoTreeNotFoundError:  # the cache may have a mark that the file doesn't exist
-        exists = not try_to_load_from_cache(name, file) and file in list_files(name)
+        if not try_to_load_from_cache(name, file):
+            fetch_those_present(name, [file], folder.name)  # later loads need no connection
+        return folder / file
     return fetch(name, file, revision=folder.name) if exists else folder / file
 
 

@@ -27,6 +27,7 @@ _TERMINALS = (
     r"NO_TAG: TEXT & ~/(?s:.*)<\/?param(?s:.*)/",
     r"NO_XML: NO_TAG & ~/(?s:.*)(CDATA\[|\]\]>)(?s:.*)/",
     "GAP: /[ \\n]{1,4}/",
+    f"BLANK: /{_SPACE}+/",
     f"NO_OBJECT: /{_SPACE}*([^{{{_SPACE}](?s:.*))?/",
 )
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
@@ -69,10 +70,8 @@ def arguments_schema(parameters: Schema, strict: bool) -> Schema:
     Where a schema lists its parameters and says nothing of others, the model may add none.
     """
     schema = {"type": "object", **parameters}
-    listed, needed = (
-        schema.get("properties", None if parameters else {}),
-        schema.get("required", []),
-    )
+    listed = schema.get("properties", None if parameters else {})
+    needed = schema.get("required", [])
     is_flat = schema.keys() <= _OF_FLAT_OBJECTS and isinstance(listed, dict)
     if is_flat and isinstance(needed, list) and set(map(str, needed)) <= set(listed or ()):
         schema = {**schema, "properties": listed}
@@ -100,13 +99,12 @@ class _Writer:
     def grammar(self, thinking: Thinking) -> str:
         is_free = self._wanted.schema is None and not self._wanted.must_call
         answer = self._rule(self._free() if is_free else self._forced())
-        thought = f"{self._until(END_THINK)} {'' if is_free else 'GAP?'}"
+        thought = self._until(END_THINK)
         if thinking == "open":
             answer = f"{thought} {answer}"
         elif thinking == "possible" or (is_free and thinking == "off"):
-            answer = (
-                f"({self._until(THINK, f'/{_SPACE}*/' if is_free else 'GAP')} {thought})? {answer}"
-            )
+            opening = self._until(THINK, "BLANK" if is_free else "GAP")
+            answer = f"({opening} {thought})? {answer}"
         rules = [f"{name}{kind}: {body}" for (kind, body), name in self._rules.items()]
         return "\n".join([f"start: {answer}", *rules, *_TERMINALS])
 
@@ -124,7 +122,8 @@ class _Writer:
         if self._wanted.tools:
             opener = self._fixed(self._form.opener)
             choices.append(f"({opener}){'?' if self._form.is_bare else ''} {self._calls()}")
-        return " | ".join(choices)
+        # Models put blank lines behind their thinking, and SentencePiece starts with a space.
+        return f"GAP? ({' | '.join(choices)})"
 
     def _calls(self) -> str:
         """All that follows the first opener."""

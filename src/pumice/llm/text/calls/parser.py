@@ -87,7 +87,7 @@ class Parser:
             self._held, self._thinking = text.removeprefix(THINK), True
         elif self._may_become(text, THINK):
             return False
-        self._after_marker = self._thinking
+        self._after_marker = self._thinking or self._answers_json
         return self._enter(self._reasoning if self._thinking else self._bare_call)
 
     def _reasoning(self) -> bool:
