@@ -65,23 +65,38 @@ def test_a_classifier_in_int8(name):
     assert logits.argmax() in CATS and share >= 0.99
 
 
-@pytest.mark.parametrize(("file", "least"), [("model", 0.9999), ("model_quantized", 0.99)])
-def test_minilm(file, least):
+def _minilm(name):
     from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
+
+
+def _texts():
     from tokenizers import Tokenizer
 
-    def fetched(name):
-        return hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
-
-    tokenizer = Tokenizer.from_file(fetched("tokenizer.json"))
+    tokenizer = Tokenizer.from_file(_minilm("tokenizer.json"))
     tokenizer.enable_padding(length=128)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    feeds = [
+    return [
         {name: np.array([getattr(tokens, field)]) for name, field in fields.items()}
         for tokens in tokenizer.encode_batch(TEXTS)
     ]
-    _, share = _compare(fetched(f"onnx/{file}.onnx"), feeds, least)
-    assert share >= 0.99
+
+
+def test_minilm():
+    assert _compare(_minilm("onnx/model.onnx"), _texts(), 0.9999)[1] >= 0.99
+
+
+def test_minilm_with_ranges_found_at_run_time_loses_as_little_as_in_onnx_runtime():
+    """Its steps are so coarse that any rounding changes codes, so both are held to the floats."""
+    floats, path = peer(_minilm("onnx/model.onnx")), _minilm("onnx/model_quantized.onnx")
+    with pumice.open("emulator") as device:
+        ours, theirs = (
+            sum(1 - correlation(*(s.run(None, x)[0] for s in (session, floats))) for x in _texts())
+            for session in (InferenceSession(path, device), peer(path))
+        )
+    print(f"loses {ours / 2:.4f} of the correlation, and ONNX Runtime {theirs / 2:.4f}")
+    assert 0 < ours < 1.2 * theirs
 
 
 def test_rapidocr_reads_the_same_text(monkeypatch):
