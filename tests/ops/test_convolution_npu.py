@@ -1,5 +1,7 @@
 """Convolutions on the strict emulator, by the default routes and by the self-tested ones."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.chains import enable
@@ -185,6 +187,53 @@ def test_a_network_keeps_its_cubes(board, quantised):
     ):
         assert error(got, expected) < (0.02 if quantised else 2e-3) < error(got[::-1], expected)
     assert compiled.explain(x).count("one network") == 1 and not board.stats.cpu_macs
+
+
+def random_network(x, seed):
+    """Layers, slices, concats, sums and poolings of any earlier images. Odd seeds are in int8."""
+    rng, quantised = np.random.default_rng(seed), seed % 2
+
+    def held(y, like=None):
+        scale, zero_point = like or (2.0 ** -rng.integers(4, 6), int(rng.choice([-128, -20, 0])))
+        y = real(coded(y, scale, zero_point), scale, zero_point) if quantised else y
+        return y, (scale, zero_point)
+
+    def layer(x, outputs, taps, groups=1):
+        w = codes(rng, (outputs, x.shape[1] // groups, taps, taps))
+        scales = rng.choice([2, 3, 4], outputs) * 2.0 ** -round(8 + np.log2(w[0].size) / 2)
+        w = real(w, scales) if quantised else (w.T * scales).T.astype(np.float32)
+        y = ops.conv2d(x, w, padding=taps // 2, groups=groups)
+        return held(CURVES[rng.choice(list(CURVES)[: 4 - quantised])][0](y))
+
+    images = [layer(held(x)[0], 96, 3)]
+    for kind in rng.integers(7, size=10):
+        picks = [images[-1], *(images[i] for i in rng.integers(len(images), size=2))]
+        (a, like), (b, _), _ = (picks[i] for i in rng.permutation(3))
+        channels, first = a.shape[1], 32 * int(rng.integers(-(-a.shape[1] // 32)))
+        if kind == 0 and channels < 400:
+            new = held(ops.concat([y for y, _ in picks[: rng.integers(2, 4)]], 1), picks[0][1])
+        elif kind == 1:
+            new = held(a[:, first : first + int(rng.choice([20, 32, 64, 96]))], like)
+        elif kind == 2:
+            new = held(layer(a, b.shape[1], 1)[0] + b)
+        elif kind == 3:
+            new = held(ops.max_pool2d(a, 3, 1, 1), like)
+        elif kind == 4:
+            new = layer(a, channels, 3, channels)
+        else:
+            new = layer(a, int(rng.choice([20, 32, 64, 160])), int(rng.choice([1, 3])))
+        images.append(new)
+    return tuple(y for y, _ in images[-1::-3])
+
+
+@pytest.mark.parametrize("seed", SEEDS[:8] + SEEDS[12:200])
+def test_a_random_network(seed):
+    x, network = normal(1 + seed % 3 // 2, 5, 5, 3 + seed % 5), partial(random_network, seed=seed)
+    with opened(*BOARDS[seed // 2 % 4]) as device:
+        results = device.compile(network, precision="float16")(x)
+        assert not device.stats.cpu_macs
+    for got, expected in zip(results, interpreted(network, x), strict=True):
+        assert error(got, expected) <= (0 if seed % 2 else 4e-3)
 
 
 @pytest.mark.parametrize("name", ["emulator", "emulator:rocket"])
