@@ -44,7 +44,7 @@ def vocabulary_of(tokenizer: Tokenizer, size: int) -> "LLTokenizer":
 
     def spelling(id: int) -> bytes:
         if id in tokenizer.hidden_names:
-            return tokenizer.hidden_names[id].encode()
+            return str(tokenizer.hidden_names[id]).encode()
         # No text has this byte, with which llguidance marks a control token.
         return b"" if (found := tokenizer.bytes_of(id, before)).startswith(b"\xff") else found
 

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-import numpy as np
-
 from pumice.host.types import Array
 from pumice.llm import calibration as tokens
 from pumice.llm.calibration import Calibration
@@ -140,6 +138,6 @@ def _first_state(
 def _are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
     """A tied model may still store both, and an adapter may change one."""
     return all(
-        np.array_equal(*(checkpoint.read(name, rows).view(np.uint8) for name in (first, second)))
+        checkpoint.read(first, rows).tobytes() == checkpoint.read(second, rows).tobytes()
         for rows in row_blocks(checkpoint.shape(first))
     )

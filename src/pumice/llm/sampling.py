@@ -208,7 +208,7 @@ class Sampler:
         scores -= scores.max()
         scores -= np.log(np.exp(scores).sum())
         count = min(count, len(scores) - len(self._banned))
-        ids = np.flatnonzero(scores >= np.partition(scores, -count)[-count]) if count else []
+        ids: Any = np.flatnonzero(scores >= np.partition(scores, -count)[-count]) if count else []
         top = sorted(((int(id), float(scores[id])) for id in ids), key=lambda pair: -pair[1])
         return Logprobs(float(scores[token]), top[:count])
 

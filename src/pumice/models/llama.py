@@ -1,6 +1,7 @@
 """Llama: pre-norm layers of grouped-query attention with rotary positions, and a SwiGLU MLP."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def block(load: Loader, config: DecoderConfig, index: int, mixer: Layer) -> Bloc
 
 
 def read_config(settings: Settings) -> Config:
-    biases = {key: settings.flag(key) for key in ("attention_bias", "mlp_bias")}
+    biases: dict[str, Any] = {key: settings.flag(key) for key in ("attention_bias", "mlp_bias")}
     return Config.read(settings.with_defaults(**_DEFAULTS), **biases)
 
 

@@ -53,7 +53,7 @@ class _QueryRope(Rope):
     def cos_sin(self, start: int, count: int, prompt: int | None = None) -> tuple[Floats, Floats]:
         cos, sin = self.keys.cos_sin(start, count, prompt)
         periods = np.arange(start, start + count)[:, None] // self.period
-        scale = 1 + self.beta * np.log1p(periods, dtype=np.float32)
+        scale = (1 + self.beta * np.log1p(periods, dtype=np.float32)).astype(np.float32)
         return cos * scale, sin * scale
 
 

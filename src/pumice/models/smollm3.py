@@ -43,7 +43,7 @@ def read_config(settings: Settings) -> Config:
         raise settings.refusal(f"no_rope_layers must have an entry for each of {layers} layers.")
     slides = settings.flag("use_sliding_window")
     windows = read_windows(settings, None, lambda layer: slides and not listed[layer])
-    biases = {key: settings.flag(key) for key in ("attention_bias", "mlp_bias")}
+    biases: dict[str, Any] = {key: settings.flag(key) for key in ("attention_bias", "mlp_bias")}
     return Config.read(settings, rotates=tuple(map(bool, listed)), windows=windows, **biases)
 
 

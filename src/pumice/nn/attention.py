@@ -1,5 +1,7 @@
 """A decoder's causal attention, with rotary positions and groups of heads that share keys."""
 
+from typing import Any
+
 from pumice import ops
 from pumice.graph.node import Tensor
 from pumice.nn.decoder import DecoderConfig, KeysAndValues
@@ -33,7 +35,7 @@ class Attention:
     ) -> None:
         hidden, size = config.hidden_size, config.head_dim
         self.heads, self.state = config.heads, KeysAndValues(config.kv_heads, size, window)
-        self.options = {"window": window, "scale": scale, "soft_cap": soft_cap}
+        self.options: dict[str, Any] = {"window": window, "scale": scale, "soft_cap": soft_cap}
         self.q_width, kv_width = self.query_parts * config.heads * size, config.kv_heads * size
         widths = {"q_proj": self.q_width, "k_proj": kv_width, "v_proj": kv_width}
         widths = {joined: sum(widths.values())} if joined else widths

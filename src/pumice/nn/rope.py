@@ -173,7 +173,7 @@ def _divided(frequencies: Floats, rope: Settings, key: str) -> Floats:
     fits = isinstance(factors, list) and len(factors) == len(frequencies)
     if not fits or not all(type(x) in (int, float) and 0 < x < 1e30 for x in factors or ()):
         raise rope.refusal(f"'{key}' must be {len(frequencies)} positive factors, one for a pair.")
-    return frequencies / np.array(factors, np.float32)
+    return (frequencies / np.array(factors, np.float32)).astype(np.float32)
 
 
 def _long(frequencies: Floats, rope: Settings) -> Rope:

@@ -44,7 +44,7 @@ from pumice.opset.views import Index
 
 _UNASKED = "the NPU would round it to fp16, which auto never does unasked"
 _LARGEST_POOL = 256  # taps, as the kernel `cube_pool` has room for
-_CURVES = {
+_CURVES: dict[type, Curve] = {
     Relu: Curve(low=0),
     Sigmoid: Curve(logistic=True),
     Silu: Curve(gates=True, logistic=True),

@@ -31,7 +31,7 @@ def measure_scales(
     progress: Callable[[int, int], None],
 ) -> dict[str, Array]:
     """The input scales for 8-bit weights, by the name of each matrix."""
-    walk, found = Walk(config, checkpoint, len(ids)), {}
+    walk, found = Walk(config, checkpoint, len(ids)), dict[str, Array]()
     stream = walk.start(ids)
     for index, cut in enumerate(walk.cuts):
         progress(index, len(walk.cuts))

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pumice.errors import PackError
 from pumice.host.types import Array
@@ -79,7 +79,7 @@ class Journal:
         self._kept |= matrices
         if not self._folder:
             return
-        forms, others, path = {}, {}, self._folder / f"{cut}.pumice"
+        forms, others, path = {}, dict[str, Any](), self._folder / f"{cut}.pumice"
         for name, (tiles, balance) in matrices.items():
             forms[name] = WeightForm(tiles.shape, tiles.dtype, tiles.quant)
             others |= balance_specs(name, tiles.shape[1], balance.scales) if balance else {}
@@ -105,7 +105,7 @@ class Journal:
         return kept if isinstance(kept, Matrix) else kept.matrix(name)
 
     def save(self, state: State) -> None:
-        facts, arrays = state._asdict(), {}
+        facts, arrays = state._asdict(), dict[str, Array]()
         for kind in ("samples", "probes"):
             named = [
                 {f"{kind}/{number}/{place}": array for place, array in enumerate(stream)}

@@ -1,6 +1,7 @@
 """The counts and times behind /metrics, in Prometheus' format."""
 
 import time
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -27,7 +28,11 @@ class Metrics:
 
     def __init__(self, table: Table) -> None:
         self._table, self._registry = table, CollectorRegistry()
-        ours = {"namespace": "pumice", "registry": self._registry, "labelnames": ["model"]}
+        ours: dict[str, Any] = {
+            "namespace": "pumice",
+            "registry": self._registry,
+            "labelnames": ["model"],
+        }
         self.requests = Counter(
             "requests",
             "Requests for a model, by status or as cancelled",

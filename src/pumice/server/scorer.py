@@ -55,7 +55,7 @@ class Scorer:
 
 
 def _in_turns(texts: list[Text], run: Callable[[list[Text]], Floats]) -> Events:
-    results, start, tokens = [], 0, 0
+    results, start, tokens = list[Floats](), 0, 0
     for end, text in enumerate(texts, 1):
         tokens += len(text.ids)
         if tokens >= _TURN_TOKENS or end == len(texts):

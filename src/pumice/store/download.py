@@ -57,7 +57,7 @@ def _fetch_resuming(name: str, file: str, revision: str | None) -> None:
     if not planned.will_download:
         return
     url = hf_hub_url(name, file, revision=planned.commit_hash)
-    digest, size = get_hf_file_metadata(url).etag or "", planned.file_size
+    digest, size = get_hf_file_metadata(url).etag or "", planned.file_size or 0
     if not re.fullmatch("[0-9a-f]{64}", digest):  # nothing could check the pieces
         return
     blob = Path(planned.local_path).parents[file.count("/") + 2] / "blobs" / digest

@@ -36,7 +36,7 @@ class ConvPatch(LinearPatch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module
-        x = next(iter((*args, *kwargs.values())), None)
+        x: Any = next(iter((*args, *kwargs.values())), None)
         if len(args) + len(kwargs) != 1 or self._objection or self.is_overruled:
             return self._counted(x, self.__wrapped__(*args, **kwargs))
         weight, bias = module.weight, module.bias

@@ -4,7 +4,8 @@ import numpy as np
 
 from pumice.errors import DeviceError
 from pumice.host.types import Array, Precision
-from pumice.runtime.selftest.probes import product, values
+from pumice.runtime.selftest.probe import values
+from pumice.runtime.selftest.probes import product
 from pumice.runtime.selftest.run import error_of
 
 _SAMPLES = 24

@@ -86,7 +86,7 @@ def judge(cube: Cube, node: Tensor) -> Pass:
 
 
 def _vector(memory: Memory, values: Array | Tensor, dtype: type, count: int) -> Array:
-    vector = np.zeros(count, dtype)
+    vector: Array = np.zeros(count, dtype)
     if isinstance(values, Tensor):
         memory.builder.copy(memory.builder.views[values], View.of(vector[: len(values)]))
     else:

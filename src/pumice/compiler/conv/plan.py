@@ -220,8 +220,8 @@ class Plan:
         x.reach(way.pieces[-1].channels.stop)
         operand = residual if way.stage else None
         items = [
-            Item(task, {**spots, DPU.DST_BASE_ADDR.dst_base_addr: (outs[part], place)}, *cost)
-            for (task, spots, *cost), part, place in self._tiles(layer, way, x, operand)
+            Item(task, {**spots, DPU.DST_BASE_ADDR.dst_base_addr: (outs[part], place)}, us, macs)
+            for (task, spots, us, macs), part, place in self._tiles(layer, way, x, operand)
         ]
         self._tasks(items, way.tiling.cores)
         self.families.update(way.families)
@@ -255,7 +255,7 @@ class Plan:
                 kernels = piece.kernels[done : done + step]
                 channels = kernels if g.depthwise else piece.channels
                 shape = (down, g.across), len(channels), len(kernels), g.depthwise
-                tile = Tile(g.precision, way.out, *shape[0], *shape[1:], x.pitch, pitch)
+                tile = Tile(g.precision, way.out, down, g.across, *shape[1:], x.pitch, pitch)
                 task = conv.conv_task(tile, pad, layer.kernels.zero_point)
                 if isinstance(way.stage, Scaled):
                     conv.set_scaling(task, tile, way.stage.scaling, target.driver)
@@ -290,7 +290,7 @@ class Plan:
             self.notes[pool] = f"on the CPU, as {pool_objection(pool, self._target)}"
             return out
         shape = pair, out.written, out.written, True
-        tile = Tile(x.precision, x.precision, *pair, *shape[1:], x.pitch, out.pitch)
+        tile = Tile(x.precision, x.precision, pair[0], pair[1], *shape[1:], x.pitch, out.pitch)
         time = self._target.profile.task(image_workload(x.precision, x.precision, *shape), 1)
         self._drain()
         for image in range(x.shape[0]):  # no open program has linked a pooling task to another

@@ -104,7 +104,7 @@ def _geometries(layer: Layer, may_fold: bool) -> Iterator[tuple[Geometry, Sweeps
         depth = channels * (fold[0].taps * fold[1].taps if fold else 1)
         for depthwise in [True] * (is_depthwise and not fold and not is_identity) + [False]:
             sizes = depth, kernels.values.shape[0], kernels.groups, depthwise
-            shapes = (Geometry(layer.x.precision, *pair, *sizes) for pair in _upright(*left))
+            shapes = (Geometry(layer.x.precision, a, b, *sizes) for a, b in _upright(*left))
             whole = [(tiling.deepest(g), g) for g in shapes]
             most, geometry = max(whole, key=lambda pair: pair[0])
             if most:

@@ -71,7 +71,7 @@ def _is_free(curve: Curve, codes: Codes) -> bool:
 
 
 def _padded(values: Array, dtype: type, count: int) -> Array:
-    padded = np.zeros(count, dtype)
+    padded: Array = np.zeros(count, dtype)
     padded[: len(values)] = values
     return padded.reshape(-1, 8).view(np.uint8)
 
@@ -102,7 +102,7 @@ def _records(sums: Sums, unit: float, step: float, count: int) -> tuple[Array, A
         raise Refusal("its channels' scales are too far apart for 16-bit multipliers")
     least = max(0, math.frexp((largest * multipliers).max() / _ROOM)[1])
     parts = (addends, np.int32), (np.zeros(0), np.int16), (multipliers, np.int16)
-    return np.hstack([_padded(*part, count) for part in parts]), dead, shift, least
+    return np.hstack([_padded(x, dtype, count) for x, dtype in parts]), dead, shift, least
 
 
 def _plain(layer: Layer, sums: Sums, codes: Codes, count: int) -> Scaled | None:

@@ -113,7 +113,7 @@ class _Lowering:
 
     def _leave_sums(self) -> WaitingSums:
         """Each row's pieces, from all waves, become one gather that waits."""
-        whole = defaultdict(list)
+        whole = defaultdict[tuple[int, range], list[Piece]](list)
         for wave in self.pieces.values():
             for key, pieces in wave.items():
                 whole[key] += pieces

@@ -233,7 +233,7 @@ class Scheduler:
         needed = len(pages - {None}) + ceil_div(len(sequence.ids), PAGE) - whole
         if busy and needed > prefixes.capacity:
             return False
-        lengths = [len(x.ids) for x in (*busy, sequence)]
+        lengths = [*(len(x.ids) for x in busy), len(sequence.ids)]
         if busy and prefixes.windows and not prefixes.windows.has_room(lengths):
             return False
 

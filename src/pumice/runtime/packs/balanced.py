@@ -84,7 +84,7 @@ def read_balance(file: Reader, name: str, shape: tuple[int, int]) -> Balance | N
     if file.spec(f"inputs/{name}") != (DTYPES["F16"], (depth,)):
         raise file.damaged(fault)
     scales = file.read(f"inputs/{name}")
-    if not (count := np.count_nonzero(scales == 0)):
+    if not (count := int(np.count_nonzero(scales == 0))):
         return Balance(scales, np.zeros((columns, 0), np.float32))
     if count > MOST_OUTLIERS or file.spec(f"outliers/{name}") != (DTYPES["F32"], (columns, count)):
         raise file.damaged(fault)

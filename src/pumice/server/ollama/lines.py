@@ -81,7 +81,10 @@ class _TextReply(OllamaReply):
 
 class ChatReply(_TextReply):
     def _said(self, parts: list[Part]) -> Json:
-        message = _thinking(parts) | {"role": "assistant", "content": joined(parts, "content")}
+        message: Json = _thinking(parts) | {
+            "role": "assistant",
+            "content": joined(parts, "content"),
+        }
         for call in (part for part in parts if isinstance(part, Call)):
             function = {"index": self._calls, **call._asdict()}
             message.setdefault("tool_calls", []).append(

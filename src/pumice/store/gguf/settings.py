@@ -111,7 +111,7 @@ def _kv_heads(own: Settings, heads: int) -> int:
     """Some files list the number for each layer."""
     key = "attention.head_count_kv"
     if isinstance(own.values.get(key), list) and len(counts := set(own.items(key, int))) == 1:
-        return counts.pop()
+        return int(counts.pop())
     return own.count(key, heads)
 
 

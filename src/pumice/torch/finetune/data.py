@@ -60,7 +60,7 @@ def read_data(path: Path, columns: str | None = None) -> Data:
 
 def _files_in(folder: Path) -> list[Path]:
     """Without hidden files, and those that editors and file managers leave."""
-    found, folders = [], [folder]
+    found, folders = list[Path](), [folder]
     while folders:
         for path in folders.pop().iterdir():
             if not _NO_DATA.fullmatch(path.name):
