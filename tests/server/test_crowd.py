@@ -42,6 +42,8 @@ def test_each_answer_is_its_lone_answer_and_memory_stays_flat(
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(ask, range(count)))
         wait_until(lambda: not client.health()["busy"])
+        engine._scheduler.admit()  # lets go of the last answers
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # 4,096 attribute names
         gc.collect()
         assert engine.prefixes.count <= 12
         return sys.getallocatedblocks(), model.device.stats.bytes_allocated
