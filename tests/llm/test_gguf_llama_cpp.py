@@ -83,8 +83,9 @@ def assert_same_ids(tokenizer, texts, expected):
 
 
 def read_vocabulary(path):
-    settings = read_header(path, Sources()).under("tokenizer.ggml")
-    vocabulary = Vocabulary(settings, len(settings.values["tokens"]))
+    header = read_header(path, Sources())
+    settings, name = header.under("tokenizer.ggml"), header.metadata.word("general.name", "")
+    vocabulary = Vocabulary(settings, len(settings.values["tokens"]), name)
     files = Bundled(path, {"tokenizer.json": json.dumps(vocabulary.tokenizer()).encode()})
     return vocabulary, Tokenizer(files, Settings(vocabulary.named_tokens(), ""))
 
@@ -103,6 +104,15 @@ def test_published_vocabularies_give_llama_cpp_s_ids(name, tmp_path):
     spelt_alike = {id for id in theirs["ends"] if id not in tokenizer.hidden_names}
     assert set(vocabulary.end_ids()) == set(theirs["ends"]) - spelt_alike
     assert {tokenizer.name(id) for id in spelt_alike} <= {"</s>"}
+
+
+def test_phi_3_s_tokens_swallow_the_blanks_after_them():
+    path = Path(SOURCE, "models/ggml-vocab-phi-3.gguf")
+    _, tokenizer = read_vocabulary(path)
+    cases = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert_same_ids(tokenizer, cases[: len(lines)], [[1, *map(int, x.split())] for x in lines])
+    assert tokenizer.encode("<|user|>\nHi<|end|>\n") == tokenizer.encode("<|user|>Hi<|end|>")
 
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)

@@ -7,6 +7,7 @@ import pytest
 from support import models
 from support.families import save_family
 from support.models import edit_json, edit_tensors, logits_of, relative_error
+from support.quantized import gptq, quantize
 from support.scripts import script
 
 from pumice.compiler.target import Target
@@ -97,6 +98,14 @@ def test_an_expert_with_a_massive_input_keeps_it_in_floats(tmp_path):
         assert len(engine_of(model).runner.network.layers[0].mlp.down.outliers) == 1
         expected = logits_of(models.transformers_model(folder), IDS)
         assert relative_error(model.logits(IDS), expected) < 0.1
+
+
+def test_experts_that_another_tool_has_rounded_keep_their_codes(tmp_path):
+    quantize(folder := save_family(tmp_path, "qwen3-moe"), gptq(size=-1))
+    opened = open_folder(folder)
+    assert opened.formats("w4a8")["layers.0.mlp.experts.down_proj"] == "w4a8-unrotated"
+    with load(folder, device="emulator") as model:
+        assert relative_error(model.logits(IDS), reference_logits(opened, IDS)) < 0.1
 
 
 def test_the_plan_of_qwen3_30b_a3b(run, tmp_path):

@@ -8,7 +8,7 @@ from pumice.compiler.tiles import EXPERT_COLUMNS
 from pumice.graph.node import Tensor, lift
 from pumice.nn.layers import product
 from pumice.nn.loader import Loader
-from pumice.opset.experts import MOST_EXPERTS, matmul_by_expert, mix, route
+from pumice.opset.experts import MOST_EXPERTS, bypass_by_expert, matmul_by_expert, mix, route
 from pumice.store.settings import Settings
 
 # transformers' present names come first. The others are those of published models and GGUF files.
@@ -57,7 +57,9 @@ class Experts:
     def __call__(self, x: Tensor) -> Tensor:
         experts, top, inner, normalises = self.mixture
         chosen, weights = route(x, self.router, top, normalises=normalises)
-        multiply = partial(matmul_by_expert, chosen=chosen, experts=experts)
-        gate_up = product(x, self.gate_up, multiply)
+        by = [
+            partial(f, chosen=chosen, experts=experts) for f in (matmul_by_expert, bypass_by_expert)
+        ]
+        gate_up = product(x, self.gate_up, *by)
         gated = ops.silu(gate_up[:, :inner]) * gate_up[:, inner:]
-        return mix(product(gated, self.down, multiply), weights)
+        return mix(product(gated, self.down, *by), weights)

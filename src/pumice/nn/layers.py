@@ -35,14 +35,17 @@ class BalancedWeight:
 
 
 def product(
-    x: Tensor, weight: Any, multiply: Callable[[Tensor, Any], Tensor] | None = None
+    x: Tensor,
+    weight: Any,
+    multiply: Callable[[Tensor, Any], Tensor] = operator.matmul,
+    multiply_outliers: Callable[[Tensor, Any], Tensor] = bypass,
 ) -> Tensor:
-    """Of x and what `Loader.matrix` gave, by `multiply` if not by a plain matmul."""
+    """Of x and what `Loader.matrix` gave."""
     if not isinstance(weight, BalancedWeight):
-        return (multiply or operator.matmul)(x, weight)
-    result = product(x * weight.input_scales, weight.rounded, multiply)
+        return multiply(x, weight)
+    result = multiply(x * weight.input_scales, weight.rounded)
     if inputs := [x[:, k : k + 1] for k in np.flatnonzero(weight.input_scales == 0)]:
-        result = result + (multiply or bypass)(ops.concat(inputs, axis=1), weight.outliers)
+        result = result + multiply_outliers(ops.concat(inputs, axis=1), weight.outliers)
     return result
 
 

@@ -1,8 +1,9 @@
-"""The three ops of a mixture of experts: choose experts, multiply by them, and mix the results.
+"""The ops of a mixture of experts: choose experts, multiply by them, and mix the results.
 
 A pair is a token and one of its `top` experts. Pair `top * t + i` has token t's i-th choice.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,25 +92,16 @@ def route(x: Any, router: Any, top: int, *, normalises: bool) -> tuple[Tensor, .
     return parts(make_node(Route(top, normalises), x, router))
 
 
-def _example(a: Tensor, tokens: int) -> Tensor:
+def _example(multiply: Callable[..., Tensor], a: Tensor, tokens: int) -> Tensor:
     chosen = np.arange(2 * tokens, dtype=np.int32).reshape(tokens, 2) % 5 % 4 - 1
     stack = np.arange(70 * 3 * EXPERT_COLUMNS, dtype=np.float32).reshape(70, -1) % 7 - 3
-    return matmul_by_expert(a, stack, chosen, 3)
+    return multiply(a, stack, chosen, 3)
 
 
 @dataclass(frozen=True, eq=False)
-class MatmulByExpert(Op):
+class _ByExpert(Op):
     experts: int
-    name = "matmul_by_expert"
     operands = ("a", "b", "chosen")
-    examples = (
-        (lambda a: _example(a, 1), "float32[1, 70]"),
-        (lambda a: _example(a, 11), "float32[22, 70]"),
-    )
-
-    @property
-    def stacked_weights(self) -> int:
-        return self.experts
 
     def infer(self, a: Tensor, b: Tensor, chosen: Tensor) -> Type:
         experts = checks.integer(self.name, "experts", self.experts)
@@ -125,8 +117,6 @@ class MatmulByExpert(Op):
                 f"{self.name}: b {b.shape} isn't {experts} experts of a multiple of "
                 f"{EXPERT_COLUMNS} columns"
             )
-        if not all(format.mode for format in formats(a, b)):
-            raise TypeError(f"{self.name} takes float32 rows and scaled weights, not {a} and {b}")
         return Type((chosen.size, b.shape[1] // experts), np.float32)
 
     def reference(self, a: Array, b: Array, chosen: Array) -> Array:
@@ -136,6 +126,27 @@ class MatmulByExpert(Op):
             pairs, own = np.flatnonzero(chosen == expert), b[:, expert * columns :][:, :columns]
             out[pairs] = a[pairs // (chosen.size // len(a))] @ own.astype(np.float32)
         return out
+
+    def counts(self, node: Tensor) -> dict[str, int]:
+        return {"MACs": node.size * node.inputs["a"].shape[1]}
+
+
+class MatmulByExpert(_ByExpert):
+    name = "matmul_by_expert"
+    examples = (
+        (lambda a: _example(matmul_by_expert, a, 1), "float32[1, 70]"),
+        (lambda a: _example(matmul_by_expert, a, 11), "float32[22, 70]"),
+    )
+
+    @property
+    def stacked_weights(self) -> int:
+        return self.experts
+
+    def infer(self, a: Tensor, b: Tensor, chosen: Tensor) -> Type:
+        found = super().infer(a, b, chosen)
+        if not all(format.mode for format in formats(a, b)):
+            raise TypeError(f"{self.name} takes float32 rows and scaled weights, not {a} and {b}")
+        return found
 
     def weigh(self, node: Tensor, target: Target) -> Placement:
         """As for any packed weight, submits and loads aren't held against the NPU."""
@@ -149,9 +160,6 @@ class MatmulByExpert(Op):
     def work(self, node: Tensor, target: Target, tokens: range) -> Work:
         return lowering.Visits(node, target, node.on_npu).work()
 
-    def counts(self, node: Tensor) -> dict[str, int]:
-        return {"MACs": node.size * node.inputs["a"].shape[1]}
-
 
 def matmul_by_expert(a: Any, b: Any, chosen: Any, experts: int) -> Tensor:
     """Each pair's row times its expert's matrix, as float32 [pairs, N].
@@ -160,6 +168,28 @@ def matmul_by_expert(a: Any, b: Any, chosen: Any, experts: int) -> Tensor:
     matrices of all `experts` side by side. Only those that are `chosen` are read.
     """
     return make_node(MatmulByExpert(experts), a, b, chosen)
+
+
+class BypassByExpert(_ByExpert):
+    name = "bypass_by_expert"
+    examples = tuple(
+        (lambda a: _example(bypass_by_expert, a, 3), f"float32[{rows}, 70]") for rows in (3, 6)
+    )
+
+    def cpu(self, cpu: Cpu) -> None:
+        (pairs, columns), rows = cpu.node.shape, cpu.rows("a")
+        choice = {
+            "chosen": cpu.dense("chosen"),
+            "experts": self.experts,
+            "top": pairs // rows["rows"],
+        }
+        weights = {"weights": cpu.dense("b"), "columns": columns}
+        cpu.call("bypass", **rows, **weights, **choice, out=cpu.out().address)
+
+
+def bypass_by_expert(a: Any, b: Any, chosen: Any, experts: int) -> Tensor:
+    """As `matmul_by_expert`, for the few inputs that `opset/bypass.py` describes."""
+    return make_node(BypassByExpert(experts), a, b, chosen)
 
 
 class Mix(Op):

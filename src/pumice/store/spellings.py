@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.host.types import Array, Shape
+from pumice.host.types import Array, Floats, Shape
 from pumice.store.checkpoint import Checkpoint
 
 Spelling = tuple[str, ...]
@@ -59,8 +59,6 @@ class Respelt(Checkpoint):
         return self._experts[name] * len(self._parts[name]) * shape[-2], shape[-1]
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        if name not in self._experts:
-            return self._stored.dtype(self._first(name))
         dtypes = {self._stored.dtype(part) for part in self._names(name)}
         return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
@@ -76,6 +74,15 @@ class Respelt(Checkpoint):
             found[start - rows.start : stop - rows.start] = own[start - first : stop - first]
         return found
 
+    def code_bits(self, name: str) -> int:
+        bits = [self._stored.code_bits(part) for part in self._names(name)]
+        return max(bits) if all(bits) else 0
+
+    def codes(self, name: str) -> tuple[Array, Floats]:
+        parts = map(self._stored.codes, self._names(name))
+        codes, scales = map(np.concatenate, zip(*parts, strict=True))
+        return codes, scales
+
     def table(self, name: str) -> Any:
         return self._stored.table(name)
 
@@ -86,7 +93,9 @@ class Respelt(Checkpoint):
         return self._parts[name][0].format(0) if name in self._parts else name
 
     def _names(self, name: str) -> list[str]:
-        """The stored tensors of some experts' matrix, in the order of their rows."""
+        """The stored tensors that make up one. Experts' own modules come in their rows' order."""
+        if name not in self._experts:
+            return [self._first(name)]
         experts = range(self._experts[name] if "{}" in self._parts[name][0] else 1)
         return [part.format(expert) for expert in experts for part in self._parts[name]]
 

@@ -48,7 +48,8 @@ def small_files(header: Header, dialect: Dialect, sources: Sources, *, text: boo
     config = _config(header, dialect, sources)
     files = {"config.json": config}
     if text:
-        vocabulary = Vocabulary(header.under("tokenizer.ggml"), config["vocab_size"])
+        name = header.metadata.word("general.name", "")
+        vocabulary = Vocabulary(header.under("tokenizer.ggml"), config["vocab_size"], name)
         sampling = _renamed(header.under("general.sampling"), _SAMPLING)
         files["generation_config.json"] = sampling | {
             "do_sample": "temperature" in sampling,

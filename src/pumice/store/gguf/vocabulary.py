@@ -65,9 +65,13 @@ PRE_TOKENIZERS = {name: words for names, words in _FAMILIES.items() for name in 
 
 
 class Vocabulary:
-    """`settings` are those under `tokenizer.ggml`. `size` is the number of the embedding's rows."""
+    """`settings` are those under `tokenizer.ggml`. `size` is the number of the embedding's rows.
 
-    def __init__(self, settings: Settings, size: int) -> None:
+    Phi-3's added tokens swallow the blanks after them, which only the model's `name` tells.
+    """
+
+    def __init__(self, settings: Settings, size: int, name: str = "") -> None:
+        self._strips = any(each in name.lower() for each in ("phi-3", "phi3"))
         self._settings, kind = settings, settings.word("model", "none")
         if kind not in ("gpt2", "llama", "none", "no_vocab"):
             raise settings.refusal(
@@ -98,10 +102,11 @@ class Vocabulary:
     def tokenizer(self) -> dict[str, Any]:
         parts, starts = self._sentence_pieces() if self._has_pieces else self._byte_pairs()
         parts["model"] |= {"type": "BPE", "vocab": self._ids}
-        ends, plain = self.end_ids(), ("single_word", "lstrip", "rstrip", "normalized")
+        ends, plain = self.end_ids(), ("single_word", "lstrip", "normalized")
         added = [
             {"id": id, "content": token, "special": self._types[id] != _USER_DEFINED or id in ends}
             | dict.fromkeys(plain, False)
+            | {"rstrip": self._strips and token not in ("<unk>", "<s>", "<|endoftext|>")}
             for token, id in self._added.items()
         ]
         return parts | {"added_tokens": added, "post_processor": self._framing(starts)}
