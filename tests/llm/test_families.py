@@ -130,12 +130,17 @@ def test_what_is_not_supported_is_named(name, changes, words, saved, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", *models.EMULATORS])
 @pytest.mark.parametrize(("quant", "bound"), [("f16", 5e-3), ("w8a8", 0.1), ("w4a8", 0.5)])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_precision_in_batches_and_with_drafts(name, quant, bound, device, saved):
-    expected, options = their_logits(saved(name)), {"max_new_tokens": 9, "ignore_eos": True}
+def test_every_precision_in_batches_and_with_drafts(name, quant, bound, device, saved, tmp_path):
+    """Rounding may turn a close choice of experts, so for the error every expert is chosen."""
+    folder, settings = shutil.copytree(saved(name), tmp_path / "model"), FAMILIES[name][1]
+    if experts := settings.get("num_experts") or settings.get("num_local_experts"):
+        edit_json(folder / "config.json", num_experts_per_tok=experts)
+    expected, options = their_logits(folder), {"max_new_tokens": 9, "ignore_eos": True}
+    with load(folder, quant, device) as model:
+        error = relative_error(model.logits(IDS), expected)
+    assert error < bound < relative_error(np.roll(expected, 1, axis=0), expected)
     prompts = [IDS[: ORIGINAL - 4], IDS, IDS[:5] * 7]
     with load(saved(name), quant, device) as model, load(saved(name), quant, "cpu") as twin:
-        assert relative_error(model.logits(IDS), expected) < bound
-        assert relative_error(np.roll(expected, 1, axis=0), expected) > bound
         alone = [[t.id for t in model.generate(ids, draft=None, **options)] for ids in prompts]
         assert [list(x.ids) for x in model.generate_batch(prompts, **options)] == alone
         twin.weight_bytes = 0  # so that it counts as smaller
@@ -148,9 +153,13 @@ def test_adapters_match_peft(name, saved, tmp_path):
     peft = pytest.importorskip("peft")
     theirs = models.transformers_model(saved(name))
     linear = {n.split(".")[-1] for n, x in theirs.named_modules() if type(x).__name__ == "Linear"}
-    config = peft.LoraConfig(r=2, target_modules=linear - {"lm_head"}, init_lora_weights=False)
+    # For Qwen3-MoE, PEFT takes the MLP's names for the experts, and writes `target_parameters`.
+    linear -= {"lm_head", *(("gate_proj", "up_proj", "down_proj") if name == "qwen3-moe" else ())}
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=linear, init_lora_weights=False)
+    transformers.set_seed(0)
     (tuned := peft.get_peft_model(theirs, config)).save_pretrained(tmp_path)
     expected = logits_of(tuned, IDS)
+    assert worst(reference_logits(open_folder(saved(name), tmp_path), IDS), expected) < 1e-4
     with load(saved(name), "f16", "cpu", adapter=tmp_path) as model:
         assert worst(model.logits(IDS), expected) < 1e-2
     assert worst(their_logits(saved(name)), expected) > 2e-2

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support import models
 from support.families import save_family
 from support.models import edit_json, edit_tensors, logits_of, relative_error
@@ -106,6 +107,18 @@ def test_experts_that_another_tool_has_rounded_keep_their_codes(tmp_path):
     assert opened.formats("w4a8")["layers.0.mlp.experts.down_proj"] == "w4a8-unrotated"
     with load(folder, device="emulator") as model:
         assert relative_error(model.logits(IDS), reference_logits(opened, IDS)) < 0.1
+
+
+def test_an_adapter_on_one_expert_s_own_module(mixture, tmp_path):
+    module, rng = "base_model.model.model.layers.0.mlp.experts.3.up_proj", np.random.default_rng(0)
+    a, b = rng.random((2, 128), np.float32), rng.random((128, 2), np.float32)
+    factors = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    edit_json(tmp_path / "adapter_config.json", peft_type="LORA", r=2, lora_alpha=2)
+    name = "layers.0.mlp.experts.gate_up_proj"
+    expected = open_folder(mixture).checkpoint.read(name)
+    expected[7 * 128 : 8 * 128] += b @ a
+    assert np.allclose(open_folder(mixture, tmp_path).checkpoint.read(name), expected)
 
 
 def test_the_plan_of_qwen3_30b_a3b(run, tmp_path):
