@@ -1,7 +1,9 @@
 """The official client against the command, with a real model on the emulated NPU."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import openai
 import pytest
@@ -75,3 +77,19 @@ def test_after_an_overflow_a_malformed_body_and_a_disconnect_the_next_request_su
         wait_until(lambda: client.health()["busy"])
     assert answer() == expected
     assert "Cancelled" in client.log() and "8000 of prompt" not in client.log()
+
+
+@pytest.mark.slow
+def test_a_model_that_leaves_gives_its_memory_back():
+    def resident():
+        status = Path(f"/proc/{client.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) << 10
+
+    with in_process(models.SMOLLM2, "--device", "cpu") as client:
+        sizes = []
+        for _ in range(4):
+            client.chat(max_tokens=2)
+            loaded = resident()
+            client.ollama.generate("any", keep_alive=0)
+            sizes.append(resident())
+        assert loaded - sizes[-1] > 180e6 and sizes[-1] - sizes[0] < 30e6, (loaded, sizes)

@@ -95,6 +95,7 @@ def command(
             "--adapter goes with one model. To serve it beside others, use pumice pack."
         )
     models.calibration_of(quant, calibration, share_8bit)
+    from pumice.host import heap
     from pumice.runtime.opening import open_device
     from pumice.server.keeper import Answerer, Place
     from pumice.server.lifetime import Server
@@ -112,6 +113,7 @@ def command(
         with models.loaded(name, card.quant, device, adapter, **options) as (model, folder):
             yield Writer(model, folder) if card.task == "generate" else Scorer(model)
 
+    heap.share_between_threads()  # or a model that leaves would not give all its memory back
     origins = Origins(allow_origin or (), host)
     with listen(host, port) as listener:
         url, (address, port, *_) = base_url(listener), listener.getsockname()

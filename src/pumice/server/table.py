@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from pumice.driver.linux import LinuxSystem
 from pumice.errors import OutOfMemoryError, PumiceError
+from pumice.host import heap
 from pumice.runtime.memory import available_memory
 from pumice.server.cards import Card
 from pumice.server.errors import ApiError, queue_full, shutting_down
@@ -276,6 +277,7 @@ class Table:
         stay.held.close()
         self._stays.discard(stay)
         gc.collect()  # the next model may have no room beside this one
+        heap.trim()
 
 
 def _announce(stay: _Stay, error: ApiError | None) -> None:
