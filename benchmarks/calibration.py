@@ -104,7 +104,8 @@ def main():
         report("All, and the peak of loading", began)
         print_counts("this model", folder)
         if not options.model:
-            config = dataclasses.replace(folder.config, layers=QWEN3_4B["num_hidden_layers"])
+            Path(scratch, "config.json").write_text(json.dumps(QWEN3_4B))
+            config = read_config(Path(scratch))
             print_counts("all layers", dataclasses.replace(folder, config=config))
 
 
