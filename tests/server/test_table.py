@@ -199,3 +199,4 @@ def test_an_adapter_shows_in_the_name(tiny_llama, tmp_path):
     with load(tiny_llama, device="cpu", adapter=adapter) as model, in_thread(model) as client:
         assert [model.id for model in client.openai.models.list()] == ["org/tiny+tuned"]
         assert client.openai.models.retrieve("org/tiny").id == "org/tiny+tuned"
+        assert served(model, str(adapter)).card.name == str(adapter)

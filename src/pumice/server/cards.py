@@ -35,7 +35,9 @@ class Card(NamedTuple):
 
 def card_of(given: str, folder: Folder, quant: str | None, share_8bit: float | None = None) -> Card:
     """`given` is the model's name on the command line."""
-    name = f"{given}+{Path(folder.adapter).name}" if folder.adapter else given
+    name = given
+    if folder.adapter and folder.adapter not in (given, os.path.abspath(os.path.expanduser(given))):
+        name += f"+{Path(folder.adapter).name}"
     if folder.recipe and quant == NARROW:  # it is meant for the language models beside this one
         quant = share_8bit = None
     short = Path(given).name
