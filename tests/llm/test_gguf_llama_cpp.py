@@ -185,12 +185,16 @@ def test_each_family_survives_llama_cpp_s_converter(name, tmp_path):
         save_sentencepiece(folder)
     for file in () if has_pieces else ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_folder(models.SMOLLM2) / file, folder / file)
+    ids = models.random_ids(60)
+    expected = logits_of(models.transformers_model(folder), ids)
+    if name == "qwen3.5-moe":  # or transformers rebuilds the tokenizer as Qwen's
+        models.edit_json(folder / "config.json", model_type="qwen3_5_text")
     if name == "granite4":  # as it is published
         models.edit_json(folder / "config.json", layer_types=["attention"] * 2)
     options = ["--outtype", "f32", *["--no-mtp"] * (name == "qwen3.5-moe")]
-    path, ids = converted(folder, tmp_path / "m.gguf", *options), models.random_ids(60)
+    path = converted(folder, tmp_path / "m.gguf", *options)
     ours = reference_logits(open_folder(path), ids)
-    assert relative_error(ours, logits_of(models.transformers_model(folder), ids)) < 1e-4
+    assert relative_error(ours, expected) < 1e-4
     assert relative_error(ours, llama_cpp(path, tmp_path, ids=ids)["logits"]) < 1e-2
 
 
