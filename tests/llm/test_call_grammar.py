@@ -148,6 +148,12 @@ def test_whatever_is_allowed_is_valid(name, walks):
     assert len(called) > 1 and (unchecked or walks < 10)
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_an_opener_that_leads_nowhere_stays_text(name):
+    constraint, opener = Constraint(HELD, FORMS[name]), FORMS[name].opener
+    assert read(f"<think>A {opener} is</think>No {opener}", constraint) == (f"No {opener}", [])
+
+
 def test_only_a_strict_schema_must_be_enforceable():
     loose = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
     assert arguments_schema(loose, strict=False) == {"type": "object"}

@@ -15,7 +15,7 @@ from pumice.llm.schemas import derived_rule, json_rule
 from pumice.llm.text.calls.argument_types import Schema
 from pumice.llm.text.calls.forms import HERMES, Form
 from pumice.llm.text.calls.parser import Signs
-from pumice.llm.text.calls.reading import Tools
+from pumice.llm.text.calls.reading import OPENERS, Tools
 from pumice.llm.text.markers import END_FUNCTION, END_THINK, MISTRAL_ARGUMENTS, THINK
 
 Thinking = Literal["open", "possible", "off", "past"]
@@ -57,7 +57,9 @@ class Constraint(NamedTuple):
     @property
     def signs(self) -> Signs:
         form = self.form
-        return Signs(form.opener, form.key if form.is_bare else None, self.schema is not None)
+        # MiniCPM's opener is only the start of one of the parser's.
+        opener = next(each for each in OPENERS[::-1] if each.startswith(form.opener))
+        return Signs(opener, form.key if form.is_bare else None, self.schema is not None)
 
     def grammar(self, thinking: Thinking, controls: Mapping[str, int]) -> str:
         """`controls` has the ids of the markers that the grammar must name as tokens."""
