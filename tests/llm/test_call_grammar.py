@@ -154,6 +154,15 @@ def test_an_opener_that_leads_nowhere_stays_text(name):
     assert read(f"<think>A {opener} is</think>No {opener}", constraint) == (f"No {opener}", [])
 
 
+def test_what_is_read_does_not_depend_on_where_the_text_is_split():
+    words, chance = [*MARKERS, *BAD, *SAID.values(), *" \n{[]};a,"], random.Random(0)
+    texts = ["".join(chance.choices(words, k=4)) for _ in range(100)]
+    for text in [*texts, f"{SAID['MISTRAL_LIST']};{SAID['MISTRAL_NAMED']}"]:
+        for only in (False, True):
+            constraint = Constraint(HELD, chance.choice([*FORMS.values()]))
+            assert read([text], constraint, only=only) == read(text, constraint, only=only), text
+
+
 def test_only_a_strict_schema_must_be_enforceable():
     loose = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
     assert arguments_schema(loose, strict=False) == {"type": "object"}

@@ -136,7 +136,8 @@ class Parser:
         text = self._held.lstrip()
         if self._after_call:
             text = text.removeprefix(";").lstrip()
-        if self._bare_starts and (not text or text.startswith(self._bare_starts)):
+        is_bare = text.startswith(self._bare_starts) and not text.startswith(self._openers)
+        if is_bare or (self._bare_starts and not text):
             return self._call(text)
         return self._enter(self._content)
 
