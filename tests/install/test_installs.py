@@ -142,7 +142,7 @@ def test_native_wheel(tmp_path, model):
     install = new_environment(tmp_path, WHEEL)
     check_main_job(install, model)
     assert "No module named 'torch'" in install.run(install.python, "-c", "import torch").stderr
-    assert "'.[torch]'" in install.run(install.python, "-c", "import pumice.torch").stderr
+    assert "pip install torch" in install.run(install.python, "-c", "import pumice.torch").stderr
     refusal = install.run(*install.command, "finetune", model[0], "data.txt", "-o", "out")
     assert_refused(refusal, "pip install torch")
     assert_refused(install.run(*install.command, "serve", model[0]), "pip install fastapi")

@@ -24,6 +24,7 @@ MOST_SEQUENCES = 16
 
 # A program is compiled for each row count, so a prompt's chunks are padded to one of these.
 _BUCKETS = (8, 16, 32, 64, 128, 192, PAGE)
+_WORTH_COPYING, _TURN_END = 24, 8  # tokens in common, and those by which a next turn may differ
 _WORTH_WAITING = 8  # tokens of a prompt that another sequence is about to compute
 
 
@@ -216,7 +217,11 @@ class Scheduler:
         trusted = prefix.length
         if sequence.is_exact and prefix.author is not sequence.ticket:
             trusted = min(trusted, prefix.exact, sequence.prompt)
-        return min(shared_length(prefix.ids, sequence.ids), trusted, sequence.reusable)
+        shared = shared_length(prefix.ids, sequence.ids)
+        # Any two of a client's chats start alike. So few tokens aren't worth copying a page for.
+        if sequence.owner is not None and shared < min(_WORTH_COPYING, prefix.length - _TURN_END):
+            return 0
+        return min(shared, trusted, sequence.reusable)
 
     def _start(self, sequence: Sequence) -> bool:
         """Starts it from the longest prefix that serves, unless it would crowd out another."""
