@@ -96,7 +96,7 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("count", [200, slow(500)])
-@pytest.mark.parametrize("device", ["emulator", "emulator:rocket"])
+@pytest.mark.parametrize("device", ["emulator", slow("emulator:rocket")])
 def test_memory_stays_flat_over_many_calls(device, count, tiny):
     def calls(seeds, kept):
         for seed in seeds:

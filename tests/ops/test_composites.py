@@ -45,7 +45,7 @@ def softmax_rows(width, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-@pytest.mark.parametrize("width", [7, 64, 1000, 4096])
+@pytest.mark.parametrize("width", [7, 64, 1000, slow(4096)])
 def test_softmax(npu, within, width, dtype):
     x = softmax_rows(width, dtype)
     result = on_npu(npu, ops.softmax, x, submits=1 if x.nbytes < 1 << 20 else None)  # 512 tasks

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import chains
 from support.faults import JOB_FAULTS, arm, assert_all_freed, disarm, events, held
+from support.marks import slow
 from support.numbers import BFLOAT16, product, random
 
 import pumice
@@ -349,9 +350,23 @@ def grow_a_cache(npu):
     return lambda: result
 
 
-@pytest.mark.parametrize("fault", SMALL_FAULTS)
-@pytest.mark.parametrize("make", [pack, compile_a_chain, grow_a_cache])
-@pytest.mark.parametrize("driver", DRIVERS)
+def making(driver, make, fault):
+    """Packing meets every fault in the quick tests, and the slower two meet one each."""
+    quick = [("rknpu", compile_a_chain, "sync_failures")]
+    quick.append(("rocket", grow_a_cache, "allocation_failures"))
+    case = driver, make, fault
+    return case if make is pack or case in quick else slow(*case)
+
+
+@pytest.mark.parametrize(
+    ("driver", "make", "fault"),
+    [
+        making(driver, make, fault)
+        for driver in DRIVERS
+        for make in (pack, compile_a_chain, grow_a_cache)
+        for fault in SMALL_FAULTS
+    ],
+)
 def test_at_each_step_of_making_something(driver, make, fault, monkeypatch):
     # Without shared arenas, every buffer needs the kernel.
     monkeypatch.setattr(rknpu, "_LARGEST_ARENA", dict.fromkeys(Role, 0))

@@ -90,7 +90,7 @@ def test_what_a_product_makes_of_nan_and_infinity_is_recorded(strict, small):
 
 
 @pytest.mark.parametrize(
-    "family", ["matmul.int8", slow("matmul.float16.rows"), "linked", slow("reuse")]
+    "family", ["matmul.int8", slow("matmul.float16.rows"), slow("linked"), slow("reuse")]
 )
 def test_the_one_broken_family_is_found(family, small):
     machine = Machine()

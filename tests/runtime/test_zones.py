@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 from support.faults import arm, assert_all_freed, events
+from support.marks import slow
 from support.models import random_ids, save_tiny_model
 from support.numbers import product, random
 
@@ -49,8 +50,10 @@ def folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("wide"), **sizes)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize(
+    ("driver", "strict"),
+    [("rknpu", True), ("rocket", False), slow("rknpu", False), slow("rocket", True)],
+)
 def test_a_model_in_three_windows_gives_the_logits_that_it_gives_in_one(folder, driver, strict):
     ids = random_ids(20)
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support.marks import slow
 from support.torch_models import error, gradient_errors, hybrid, tokens, twins
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
@@ -110,7 +111,7 @@ def errors(actual, expected):
     return abs(actual[0] - expected[0]), max(decay), max(each.values())
 
 
-@pytest.mark.parametrize("remembers", [False, True])
+@pytest.mark.parametrize("remembers", [slow(False), True])
 def test_the_operands_rounding_is_the_only_error(emulator, remembers):
     exact = exact_step(hybrid(0, remembers), 0)
     unrounded = unrounded_step(offload(hybrid(0, remembers), emulator), 0)

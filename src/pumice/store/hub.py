@@ -151,6 +151,7 @@ def find_file(name_or_folder: str | os.PathLike[str], folder: Path, file: str) -
         exists = file in {each.path for each in get_cached_repo_tree(name)}
     except CachedRepoTreeNotFoundError:  # the cache may have a mark that the file doesn't exist
         if not try_to_load_from_cache(name, file):
+            list_files(name)  # which fails without a connection, as the next call doesn't
             fetch_those_present(name, [file], folder.name)  # later loads need no connection
         return folder / file
     return fetch(name, file, revision=folder.name) if exists else folder / file
