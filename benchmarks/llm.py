@@ -41,8 +41,8 @@ class Pumice:
         self.facts = {"weights_mb": self.model.weight_bytes / 1e6}
 
     def generate(self, ids):
-        """Yields after each token. Text isn't held back for long, so tokens come as computed."""
-        yield from self.model.generate(ids, temperature=0, ignore_eos=True)
+        """Yields after each token. It has no drafts, as the other engines have none."""
+        yield from self.model.generate(ids, temperature=0, ignore_eos=True, draft=None)
 
 
 class Transformers:
