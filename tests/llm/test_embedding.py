@@ -225,7 +225,7 @@ def test_the_commands(run, bert, reranker, tmp_path):
 
 def real_texts():
     prose = Path(pumice.__file__).parent.joinpath("llm/measure/sample.txt").read_text()
-    others = ["a", "Où est la gare ?", "你好世界", "def f(x): return x + 1", prose[:800], prose]
+    others = ["a", "Où est la gare ?", "你好世界", "def f(x): return x + 1", prose[-800:], prose]
     return [*prose.split(". ")[:40], *others]
 
 
