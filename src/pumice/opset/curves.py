@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from pumice.compiler.conv.layers import Curve
 from pumice.compiler.lower.host import Cpu
 from pumice.graph.node import Tensor, make_node
 from pumice.graph.op import Access, Op, Type
@@ -13,28 +14,17 @@ from pumice.host.types import Array
 from pumice.opset import checks
 
 
-class Ramp(NamedTuple):
-    """x * slope + offset, kept within [low, high], and with `gates` multiplied by x."""
-
-    slope: float = 1
-    negative_slope: float = 1
-    """Takes the place of `slope` where x is negative."""
-    offset: float = 0
-    low: float = -math.inf
-    high: float = math.inf
-    gates: bool = False
-
-
 class Ramped(Op):
     access = Access.ELEMENTS
     keeps_float64 = True
 
     @property
-    def ramp(self) -> Ramp:
+    def ramp(self) -> Curve:
+        """A curve that is not `logistic`."""
         raise NotImplementedError
 
     def curve(self, x: Array) -> Any:
-        slope, negative_slope, offset, low, high, gates = self.ramp
+        slope, negative_slope, offset, low, high, gates, _ = self.ramp
         line = np.clip(np.where(x < 0, x * negative_slope, x * slope) + offset, low, high)
         return line * x if gates else line
 
@@ -47,8 +37,9 @@ class Ramped(Op):
         return Type(x.shape, checks.floats(self.name, x).dtype)
 
     def cpu(self, cpu: Cpu) -> None:
-        out = cpu.out()
-        cpu.call("ramp", x=cpu.dense(), **self.ramp._asdict(), out=out.address, count=out.size)
+        out, fields = cpu.out(), self.ramp._asdict()
+        del fields["logistic"]
+        cpu.call("ramp", x=cpu.dense(), **fields, out=out.address, count=out.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +58,8 @@ class Clip(Ramped):
         return result
 
     @property
-    def ramp(self) -> Ramp:
-        return Ramp(**{name: end for name, end in self.settings.items() if end is not None})
+    def ramp(self) -> Curve:
+        return Curve(**{name: end for name, end in self.settings.items() if end is not None})
 
 
 def clip(x: Any, low: float | None = None, high: float | None = None) -> Any:
@@ -83,8 +74,8 @@ class LeakyRelu(Ramped):
     examples = ((lambda x: make_node(LeakyRelu(0.1), x), "float32[5, 37]"),)
 
     @property
-    def ramp(self) -> Ramp:
-        return Ramp(negative_slope=self.slope)
+    def ramp(self) -> Curve:
+        return Curve(negative_slope=self.slope)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +86,8 @@ class HardSigmoid(Ramped):
     examples = ((lambda x: make_node(HardSigmoid(0.7, 0.5), x), "float32[5, 37]"),)
 
     @property
-    def ramp(self) -> Ramp:
-        return Ramp(self.slope, self.slope, self.offset, 0, 1)
+    def ramp(self) -> Curve:
+        return Curve(self.slope, self.slope, self.offset, 0, 1)
 
 
 class HardSwish(Ramped):
@@ -104,5 +95,5 @@ class HardSwish(Ramped):
     examples = ((lambda x: make_node(HardSwish(), x * 4), "float16[5, 37]"),)
 
     @property
-    def ramp(self) -> Ramp:
-        return Ramp(1 / 6, 1 / 6, 0.5, 0, 1, gates=True)
+    def ramp(self) -> Curve:
+        return Curve(1 / 6, 1 / 6, 0.5, 0, 1, gates=True)

@@ -66,7 +66,7 @@ def _codes(node: Tensor | None) -> Codes | None:
 def _curve(node: Tensor | None) -> Curve | None:
     if node is None or node.dtype not in FLOATS:
         return None
-    return Curve(*node.op.ramp) if isinstance(node.op, Ramped) else _CURVES.get(type(node.op))
+    return node.op.ramp if isinstance(node.op, Ramped) else _CURVES.get(type(node.op))
 
 
 def _known(x: Tensor) -> Array | Tensor:

@@ -40,6 +40,7 @@ class Curve(NamedTuple):
 
     slope: float = 1
     negative_slope: float = 1
+    """Takes the place of `slope` where x is negative."""
     offset: float = 0
     low: float = -math.inf
     high: float = math.inf
