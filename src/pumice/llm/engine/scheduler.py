@@ -24,7 +24,8 @@ MOST_SEQUENCES = 16
 
 # A program is compiled for each row count, so a prompt's chunks are padded to one of these.
 _BUCKETS = (8, 16, 32, 64, 128, 192, PAGE)
-_WORTH_COPYING, _TURN_END = 24, 8  # tokens in common, and those by which a next turn may differ
+_WORTH_COPYING = 24  # tokens that a prompt shares with a kept one from which it then parts
+_TURN_END = 8  # last tokens of a kept prompt, which the next turn may write differently
 _WORTH_WAITING = 8  # tokens of a prompt that another sequence is about to compute
 
 
