@@ -204,7 +204,7 @@ def _orks(families, path, enable, registers, *more, pingpong=False):
 PROGRAMS = {
     "fp16 product": Program("matmul.float16", MTX, "src/npu_matmul.c", 0x0D, _FP16, pingpong=True),
     "fp16 product with readers": _rockets(
-        "matmul.float16 reuse", _FP16 | _IDLE_READERS | _MAY_REUSE, drivers=("rocket",)
+        "matmul.float16 reuse rewritten", _FP16 | _IDLE_READERS | _MAY_REUSE, drivers=("rocket",)
     ),
     "fp16 product in rows": _orks(
         "matmul.float16.rows",
@@ -214,7 +214,11 @@ PROGRAMS = {
         pingpong=True,
     ),
     "int8 product": _orks(
-        "matmul.int8 matmul.int8.rows linked", "src/regcmd_i8.h", 0x0D, _INT8_ROWS, pingpong=True
+        "matmul.int8 matmul.int8.rows linked rewritten",
+        "src/regcmd_i8.h",
+        0x0D,
+        _INT8_ROWS,
+        pingpong=True,
     ),
     "int8 product with readers": _rockets(
         "matmul.int8", _product(0, 0, 0x80000000, 0x7FE) | _IDLE_READERS, drivers=("rocket",)
@@ -425,6 +429,15 @@ OTHER_DIFFERENCES = {
     "`matmul.int4.deep` under `rocket`": (
         "rocket-userspace has summed K = 3840 in one task, with values too small to saturate. "
         "No source has staged an int8 row as two int4 rows there, but the NPU sees only int4 rows."
+    ),
+    "`rewritten`": (
+        "The sources keep one buffer of commands, and write whole tasks into it before each "
+        "submit. pumice writes only the weights' address, which leaves the same bytes there, and "
+        "syncs the buffer as they do. ork-driver's is cached, and gets `MEM_SYNC` "
+        "(`src/npu/i8/chain.c`). rocket-userspace calls `FINI_BO` (`src/rocket_matmul.c`), after a "
+        "`PREP_BO` that pumice leaves out, since it has waited for the job and the NPU never "
+        "writes commands. rknpu2_matmul_open runs its mixtures of experts in this way, from an "
+        "uncached buffer, and changes single words of its other tasks (`src/rk_npu_moe_w8.cpp`)."
     ),
     "`table.float16`, `fused.table`": (
         "The source spreads a curve with an offset over one half of the table. pumice uses both "

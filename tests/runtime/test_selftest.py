@@ -8,14 +8,16 @@ from support.marks import slow
 
 import pumice
 from pumice.cli import main
+from pumice.compiler.backend import Backend
 from pumice.compiler.families import FAMILIES
+from pumice.driver.base import Role
 from pumice.emulator.machine import Machine
 from pumice.isa.geometry import view
 from pumice.runtime.opening import open_board, session_on
 from pumice.runtime.selftest import record as records
 from pumice.runtime.selftest.image_probes import IMAGE_PROBES
 from pumice.runtime.selftest.probes import PROBES
-from pumice.runtime.selftest.run import in_order
+from pumice.runtime.selftest.run import error_of, in_order
 from pumice.runtime.selftest.sabotage import break_families
 
 ALL_CORES = (0, 1, 2)
@@ -101,6 +103,26 @@ def test_the_one_broken_family_is_found(family, small):
     with pytest.warns(RuntimeWarning, match=family), open_board(machine, None, None) as npu:
         assert (npu.matmul(a, b) == 64).all()
         assert (npu.stats.submits == npu.stats.tasks) == (family == "linked")
+
+
+@pytest.mark.parametrize("driver", ["rknpu", "rocket"])
+def test_experts_go_to_the_cpu_if_the_npu_misses_a_rewritten_task(driver, small, monkeypatch):
+    flush = Backend.flush
+
+    def all_but_commands(backend, span):
+        is_command = getattr(span.buffer, "role", None) is Role.COMMANDS
+        return [] if is_command else flush(backend, span)
+
+    monkeypatch.setattr(Backend, "flush", all_but_commands)
+    machine = Machine(driver, strict=True)
+    record = selftest(machine, "matmul.float16", "rewritten")
+    assert record.target(driver, ALL_CORES).failed == {"rewritten"}
+    probe = PROBES["rewritten"][0]
+    (a,) = probe.inputs(np.random.default_rng(1))
+    with opened(machine) as npu:
+        assert error_of(npu.compile(probe.function)(a), probe.reference(a)) < probe.tolerance
+        with pytest.raises(pumice.PlacementError, match="rewritten failed"):
+            npu.compile(probe.function, place="npu")(a)
 
 
 @pytest.mark.parametrize("family", ["matmul.int4.deep", "matmul.int4.panels"])

@@ -63,6 +63,12 @@ _ALL = (
     Family("fused.requantize", "an int8 product written as int8 or int16", (ORK,)),
     Family("linked", "tasks linked so that one submit runs them", (ORK, MATMUL_OPEN)),
     Family("reuse", "fp16 input kept on chip between tasks", *_UNDER_BOTH),
+    Family(
+        "rewritten",
+        "a product submitted again with another expert's weights",
+        (ORK, MATMUL_OPEN),
+        (ROCKET_USERSPACE,),
+    ),
     Family("conv.float16", "fp16 convolution, to fp16 or fp32", *_UNDER_BOTH),
     Family("conv.float16.depthwise", "fp16 depthwise convolution", *_UNDER_BOTH),
     Family("conv.int8.sums", "int8 convolution, to int32", *_UNDER_BOTH),

@@ -19,7 +19,7 @@ from pumice.compiler.target import Target
 from pumice.compiler.tiles import EXPERT_COLUMNS
 from pumice.compiler.view import View
 from pumice.graph.node import Tensor, make_node, parts
-from pumice.graph.op import Op, Placement, Type, Work
+from pumice.graph.op import Op, Placement, Refusal, Type, Work
 from pumice.host.types import Array
 from pumice.opset import checks
 
@@ -151,6 +151,8 @@ class MatmulByExpert(_ByExpert):
     def weigh(self, node: Tensor, target: Target) -> Placement:
         """As for any packed weight, submits and loads aren't held against the NPU."""
         require_forms(target, formats_of(node)[1].precision)
+        if objection := target.objection("rewritten"):
+            raise Refusal(objection)
         npu_us, cpu_us = (lowering.Visits(node, target, npu).steady_us for npu in (True, False))
         return by_cost(npu_us, cpu_us, ", fixed costs aside")
 

@@ -7,7 +7,8 @@ waves as the choice needs, so an expert that no token chose is never read.
 All experts have one shape and lie at even steps in the same buffers. So a wave's steps are built
 once, and before each use the CPU writes its visits' addresses and row counts into them. In a task
 that changes one register, the weights' address. The verifier sees each task with the last expert's,
-and every other expert lies before that one in the same buffer.
+and every other expert lies before that one in the same buffer. Changing tasks between submits is
+the family `rewritten`, whose sources are in docs/evidence.md.
 """
 
 import itertools
@@ -207,7 +208,7 @@ class _Lowering:
         plan.counts = Counts(npu_macs=macs) if node.on_npu else Counts(cpu_macs=macs)
         builder.steps.append(Each(self.itinerary, *map(self._wave, self.sizes)))
         if node.on_npu:
-            builder.families.add(self.schedule.form.family)
+            builder.families |= {self.schedule.form.family, "rewritten"}
             sizes = " or ".join(map(str, self.sizes))
             builder.remarks.append(
                 f"one of each wave of {sizes} visit(s), as the choice needs them"

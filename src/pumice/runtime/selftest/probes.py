@@ -15,6 +15,7 @@ from pumice.compiler.tasks.tables import sigmoid
 from pumice.graph.node import Tensor
 from pumice.host.types import Array, Precision
 from pumice.opset import activations, arithmetic, reductions
+from pumice.opset.experts import matmul_by_expert
 from pumice.opset.product import matmul
 from pumice.runtime.selftest.image_probes import IMAGE_PROBES
 from pumice.runtime.selftest.probe import Probe, values
@@ -159,6 +160,24 @@ def _silu_of_sums(x: Array, _: Array) -> Array:
     return _saturated(x * 2.0**-10 * sigmoid(x * 2.0**-14), _INT8)
 
 
+def _by_expert(tokens: int) -> Probe:
+    """Every expert is chosen, so the same tasks run several times, each time with other weights."""
+    experts, depth, columns = 20, 64, 192
+    weights = values(np.random.default_rng(1), (depth, experts * columns), _FP16)
+    chosen = np.arange(tokens * experts, dtype=np.int32).reshape(tokens, -1) * 7 % experts
+
+    def reference(a: Array) -> Array:
+        each = product(a, weights).reshape(tokens, experts, columns)
+        return np.take_along_axis(each, chosen[..., None], axis=1).reshape(-1, columns)
+
+    return Probe(
+        lambda a: matmul_by_expert(a, weights.astype(np.float32), chosen, experts),
+        _operands(Precision.FLOAT32, (tokens, depth)),
+        reference,
+        1e-3,
+    )
+
+
 def _biased(y: Any, _: Any) -> Any:
     return y + np.arange(-30, y.shape[1] - 30).astype(y.dtype)
 
@@ -196,6 +215,7 @@ PROBES: dict[str, tuple[Probe, ...]] = {
         Probe(_halved, _operands(_FP16, (4, 64), (64, 2400)), product, 1e-3),
         _matmul(_FP16, 4, 64, 12480, drivers=("rocket",)),
     ),
+    "rewritten": (_by_expert(1), _by_expert(12)),
     "table.int8.chained": _behind_product(
         _INT8,
         lambda y, _: _integer_table(_requantized(y)),
