@@ -112,7 +112,7 @@ def test_a_stale_negative_shift_halves_negative_inputs():
     ("words", "expected"),
     [
         ({0x4088: 1}, [-2, -2, 0, 0, 0, 2, 2, 50]),
-        ({0x4088: 1 << 30 | 1}, [-2, -1, 0, 0, 1, 2, 3, 50]),
+        ({0x4088: 1 << 30 | 1}, [-3, -2, -1, 0, 1, 2, 3, 50]),
         ({0x4088: 1, 0x4080: 1}, [-1, -1, 1, 1, 1, 3, 3, 51]),
         ({0x4088: 1 << 31 | 1, 0x4080: 1}, [-2, -1, 0, 0, 1, 2, 3, 50]),
         ({0x4084: 1000}, [-5000, -3000, -1000, 0, 1000, 3000, 5000, 32767]),
@@ -348,10 +348,10 @@ def test_an_int16_product_is_exact_in_int32():
     assert (result == np.matmul(*wide(a, b))).all()
 
 
-def test_integer_sums_written_as_fp32_lose_their_fraction():
+def test_integer_sums_written_as_fp32_are_rounded():
     a, b = random_matrix((4, 32), INT8), random_matrix((32, 32), INT8, 1)
     result = fuse(a, b, FP32, lambda _, task: changed(task, {0x4084: 3, 0x4088: 2}))
-    assert (result == np.matmul(*wide(a, b)) * 3 >> 2).all()
+    assert (result == np.rint(np.matmul(*wide(a, b)) * 3 / 4)).all()
 
 
 @pytest.mark.parametrize("config", FLOAT_OPERATIONS)

@@ -63,6 +63,7 @@ class Pipeline(NamedTuple):
 
 _INT32 = (-(2.0**31), 2.0**31 - 1)
 _KEEP = -0.0  # the addend that changes nothing, not even a zero's sign
+_PAST_TIES = 1 + 2.0**-52  # moves a tie away from zero, and no other 49-bit product across one
 
 
 class _Lowering:
@@ -178,8 +179,8 @@ class _Lowering:
         task, scale = self.task, DPU.EW_CVT_SCALE_VALUE
         gain = task.signed(scale.ew_op_cvt_scale) * 2.0 ** -task[scale.ew_op_cvt_shift]
         offset = task.signed(DPU.EW_CVT_OFFSET_VALUE.ew_op_cvt_offset)
-        first, carry = task[DPU.EW_CFG.ew_cvt_type], task[DPU.EW_CFG.ew_cvt_round]
-        self._requantize(gain, offset, first, 0.5 if carry else None, _INT32, operand=True)
+        first, away = task[DPU.EW_CFG.ew_cvt_type], task[DPU.EW_CFG.ew_cvt_round]
+        self._requantize(gain, offset, first, away, _INT32, operand=True)
 
     def _convert(self) -> None:
         task, shift, out = self.task, DPU.OUT_CVT_SHIFT, self.view.out_precision
@@ -187,11 +188,10 @@ class _Lowering:
         offset = task.signed(DPU.OUT_CVT_OFFSET.out_cvt_offset)
         if out is Precision.INT32 and gain == 1 and offset == 0:
             return
-        # The one measurement with a float output shows the shift dropping the fraction.
-        lift = 0.0 if out.is_float else 0.5 if task[shift.cvt_round] else None
         half = 2.0 ** (out.bits - 1)
         limits = (-math.inf, math.inf) if out.is_float else (-half, half - 1)
-        self._requantize(gain, offset, task[shift.cvt_type], lift, limits, operand=False)
+        first, away = task[shift.cvt_type], task[shift.cvt_round]
+        self._requantize(gain, offset, first, away, limits, operand=False)
         if out is Precision.FLOAT32:
             self._affine(2.0 ** -_minus_exp(self.view))
 
@@ -200,16 +200,16 @@ class _Lowering:
         gain: float,
         offset: int,
         offset_first: int,
-        lift: float | None,
+        ties_away: int,
         limits: tuple[float, float],
         *,
         operand: bool,
     ) -> None:
-        """Rounds ties to even if `lift` is None, and otherwise adds it and rounds down."""
+        """Rounds to the nearest integer, even for a float result. Ties go to even by default."""
         before, after = (offset, 0) if offset_first else (0, offset)
-        self._affine(gain, before * gain + (lift or 0), operand=operand)
-        if lift is not None and gain % 1 + lift:
-            self._emit(Op.FLOOR, operand=operand)
+        self._affine(gain, before * gain, operand=operand)
+        if ties_away:
+            self._affine(_PAST_TIES, operand=operand)
         self._emit(Op.ROUND, limits[0] - after, limits[1] - after, operand=operand)
         self._affine(1, after, operand=operand)
 
