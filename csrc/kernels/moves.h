@@ -43,6 +43,14 @@ INLINE void transpose_strip(int size, const char *x, int64_t stride, char *out, 
     unrolled_for (int i = 0; i < count; i++) vstore(out + i * pitch, v[i]);
 }
 
+/* Half a line from each of 32 rows makes one run of a group of packed weights. */
+INLINE void transpose_run(int type, const char *x, int64_t stride, char *out) {
+    const int size = size_of(type), bytes = run_bytes(type);
+    for (int half = 0; half < 2; half++, x += ATOM, out += group_of(type) / 2 * bytes)
+        for (int done = 0; done < bytes; done += sizeof(vf))
+            transpose_strip(size, x + done / size * stride, stride, out + done, bytes);
+}
+
 typedef struct {
     const pm_atoms *matrix;
     int64_t row, rows, atom, atoms;

@@ -180,14 +180,6 @@ INLINE void copy_columns(int type, const tile_args *a, const block *b) {
     }
 }
 
-/* Half a line from each of 32 rows makes one run of a group. */
-INLINE void transpose_run(int type, const char *x, int64_t stride, char *out) {
-    const int size = size_of(type), bytes = run_bytes(type);
-    for (int half = 0; half < 2; half++, x += ATOM, out += group_of(type) / 2 * bytes)
-        for (int done = 0; done < bytes; done += sizeof(vf))
-            transpose_strip(size, x + done / size * stride, stride, out + done, bytes);
-}
-
 INLINE void transpose_columns(int type, const tile_args *a, const block *b) {
     const int64_t stride = b->x.column_stride, width = b->columns * size_of(type);
     const int64_t group_pitch = a->padded_depth * group_of(type) * size_of(type);

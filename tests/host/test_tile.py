@@ -98,3 +98,36 @@ def test_threads_do_not_change_the_weights(on_any_threads):
 def test_padding_that_does_not_fit_is_refused(shape):
     with pytest.raises(PumiceError, match="Invalid argument"):
         tile(np.ones((33, 1), np.int8), Precision.INT8, shape)
+
+
+def pack(b, columns, slices):
+    """The tiles of each slice, the scales and the marks."""
+    outs = [np.full(2 * len(depth) * columns, POISON, np.uint8) for depth in slices]
+    table = [(out.ctypes.data, k.start, len(k)) for out, k in zip(outs, slices, strict=True)]
+    found = {"scales": np.zeros(b.shape[1], np.float32), "marks": np.zeros(b.shape[1], np.uint8)}
+    where = {"slices": np.array(table, np.int64), "slice_count": len(table)}
+    Call("pack", **described(b), padded_columns=columns, **found, **where).run()
+    return np.concatenate([*outs, found["scales"].view(np.uint8), found["marks"]])
+
+
+@pytest.mark.parametrize("x_type", FLOATS)
+@pytest.mark.parametrize("shape", [(1101, 107), (1, 5), (700, 1)])
+def test_one_read_gives_what_measuring_and_tiling_do(x_type, shape):
+    b = random_matrix(shape, x_type)
+    b[0, :2], b[0, -2:] = [1e-12, 0][: shape[1]], [np.nan, -np.inf][: shape[1]]
+    b[:, 40:41] *= b.dtype.type(1e-37)
+    b[-1, 70:71] = np.inf
+    slices = [range(512, 1152), range(480)]  # another call has the rows between them
+    scales, marks = np.zeros(shape[1], np.float32), np.zeros(shape[1], np.uint8)
+    Call("measure", **described(b), scales=scales, marks=marks).run()
+    tiles = [
+        tile(b[k.start : k.stop], Precision.FLOAT16, (len(k), 144), scales=scales) for k in slices
+    ]
+    expected = np.concatenate([*tiles, scales.view(np.uint8), marks])
+    for view in layouts.views(b):
+        assert np.array_equal(pack(view, 144, slices), expected)
+
+
+def test_threads_do_not_change_a_pack(on_any_threads):
+    b = random_matrix((600, 200), Precision.FLOAT32)
+    on_any_threads(lambda: pack(b, 272, [range(640)]))

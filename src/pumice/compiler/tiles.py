@@ -77,6 +77,34 @@ def tile_call(
     )
 
 
+def suits_pack(b: View) -> bool:
+    """Whether what `pack_call` holds of the matrix at a time stays in the second-level cache."""
+    return b.shape[0] <= (32768 if b.strides[0] == b.dtype.itemsize else 4096)
+
+
+def pack_call(
+    b: View, columns: range, slices: Sequence[tuple[range, int]], scales: Address, marks: Any
+) -> Call:
+    """`measure_call` for some columns, and `tile_call` for each of `slices`, in one read of them.
+
+    A slice is its rows and the address of its tiles. `marks` is an address or None.
+    """
+    return Call(
+        "pack",
+        x=b.at(0, columns.start),
+        x_type=b.precision,
+        k_stride=b.strides[0],
+        n_stride=b.strides[1],
+        depth=b.shape[0],
+        columns=len(range(b.shape[1])[columns.start : columns.stop]),
+        padded_columns=len(columns),
+        scales=shifted(scales, 4 * columns.start),
+        marks=marks and shifted(marks, columns.start),
+        slices=np.array([(out, depth.start, len(depth)) for depth, out in slices], np.int64),
+        slice_count=len(slices),
+    )
+
+
 def tiled(lines: Array, precision: Precision, scales: Address | None = None) -> Array:
     """An [N, K] matrix as the bytes of a block."""
     lines = lines.view(precision.dtype) if precision is Precision.INT4 else lines

@@ -1,5 +1,6 @@
 """Resident weights: B, packed once, and cut into the K slices and shares that its plan reads."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from pumice.compiler.tiles import (
     faint_values,
     grid,
     measure_call,
+    pack_call,
+    suits_pack,
     tile_call,
     untiled,
 )
@@ -206,6 +209,13 @@ class Packed:
 
     def _packing_calls(self, b: View) -> Iterator[Call]:
         scales = self.scales.ctypes.data if self.format.mode else None
+        if scales and suits_pack(b):
+            by_columns = defaultdict(list)
+            for depth, n, data in self._slices():
+                by_columns[n].append((depth, data.ctypes.data))
+            for n, slices in by_columns.items():
+                yield pack_call(b, n, slices, scales, self.marks.ctypes.data)
+            return
         if scales:
             yield measure_call(b, scales, self.marks.ctypes.data)
         peak = self.peak.ctypes.data if self.format.copies_floats else None

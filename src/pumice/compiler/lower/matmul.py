@@ -16,7 +16,7 @@ from pumice.compiler.lower.route import Route, formats_of, resident, route, sche
 from pumice.compiler.schedule import Box
 from pumice.compiler.target import CPU
 from pumice.compiler.tasks.matmul import Matrix, matmul_task
-from pumice.compiler.tiles import measure_call, tile_call
+from pumice.compiler.tiles import measure_call, pack_call, suits_pack, tile_call
 from pumice.compiler.view import Address, View
 from pumice.compiler.weights import Packed
 from pumice.driver.abi import CACHE_LINE
@@ -81,7 +81,7 @@ class _Lowering:
         else:
             self.b = matrices(builder.views[b], node.shape[:-2])
             self.b_survey = Survey(builder, self.format, (len(self.b), self.columns), checked)
-            self.measured: set[int] = set()
+            self.measured: set[tuple[int, range | None]] = set()
 
     def run(self) -> View:
         waves = [self._tiles(boxes) for boxes in self.schedule.waves]
@@ -200,15 +200,23 @@ class _Lowering:
             self.features.stage(batch, rows, padded_rows, pieces, self.schedule.form.halves)
 
     def _pack(self, keys: list[tuple[Any, int]]) -> None:
-        precision = self.format.precision
+        by_columns = defaultdict(list)
         for key in keys:
             (batch, depth, columns), (buffer, offset) = key[0], self.b_blocks.places[key]
-            b, survey, steps = self.b[batch], self.b_survey, self.builder.steps
-            scales, out = survey.scales(batch), buffer.address + offset
-            if scales and batch not in self.measured:
-                self.measured.add(batch)
-                steps.append(measure_call(b, scales, survey.marks(batch)))
-            steps.append(tile_call(b, precision, depth, columns, out, scales, survey.peak))
+            by_columns[batch, columns].append((depth, buffer.address + offset))
+        precision, survey, steps = self.format.precision, self.b_survey, self.builder.steps
+        for (batch, columns), slices in by_columns.items():
+            b, scales, marks = self.b[batch], survey.scales(batch), survey.marks(batch)
+            part = (batch, columns if suits_pack(b) else None)
+            if scales and part not in self.measured:
+                self.measured.add(part)
+                if suits_pack(b):
+                    steps.append(pack_call(b, columns, slices, scales, marks))
+                    continue
+                steps.append(measure_call(b, scales, marks))
+            steps += (
+                tile_call(b, precision, k, columns, at, scales, survey.peak) for k, at in slices
+            )
 
     def _input(self, tile: _Tile) -> tuple[Matrix, Buffer, int]:
         if self.reads_in_place:
