@@ -10,10 +10,11 @@ from support.serving import HELLO, Script
 from support.texts import tokenizer_of
 
 from pumice.llm import load
-from pumice.llm.constraint import Grammar, GrammarMask, json_grammar, vocabulary_of
+from pumice.llm.constraint import Grammar, GrammarMask, grammar_of, vocabulary_of
 from pumice.llm.generation import gathered
 from pumice.llm.model import engine_of
-from pumice.llm.schemas import MAX_PARTS, MAX_SCHEMA_BYTES, json_rule
+from pumice.llm.schemas import MAX_PARTS, MAX_SCHEMA_BYTES, enforceable
+from pumice.llm.text.calls.grammar import Constraint
 from pumice.llm.text.stream import TextStream
 
 PAIR = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
@@ -58,6 +59,10 @@ def test_a_real_models_answers_fit_200_random_schemas():
         assert_random_schemas_hold(model, 200)
 
 
+def json_grammar(schema, tokenizer):
+    return grammar_of(Constraint(schema=enforceable(schema)), tokenizer, "off")
+
+
 @pytest.mark.parametrize("kind", ["bytes", "prepend", "first", "unigram"])
 @pytest.mark.parametrize("count", [10, pytest.param(500, marks=pytest.mark.slow)])
 def test_any_walk_through_the_masks_fits(kind, count):
@@ -67,7 +72,7 @@ def test_any_walk_through_the_masks_fits(kind, count):
     closers = [id for id in range(size) if tokenizer.decode([id]) in [*'"]},']] + [end]
     for seed in range(count):
         schema, chance = random_schema(seed), np.random.default_rng(seed)
-        constraint = GrammarMask(json_grammar(schema, tokenizer, None), vocabulary, [end])
+        constraint = GrammarMask(json_grammar(schema, tokenizer), vocabulary, [end])
         stream, text = TextStream(tokenizer, ()), ""
         for _ in range(400):
             scores = chance.gumbel(size=size).astype(np.float32)
@@ -97,7 +102,7 @@ def test_neither_a_batch_nor_a_draft_changes_a_constrained_answer(model):
 
 def allows(schema, text):
     tokenizer = tokenizer_of("bytes")
-    grammar, end = json_grammar(schema, tokenizer, None), tokenizer.named_id("eos_token")
+    grammar, end = json_grammar(schema, tokenizer), tokenizer.named_id("eos_token")
     constraint = GrammarMask(grammar, vocabulary_of(tokenizer, 256 + 64), [end])
     for token in tokenizer.encode_rendered(text):
         constraint.append(token)
@@ -179,7 +184,7 @@ def test_what_cannot_be_enforced_is_refused_at_once(schema, words, model):
 
 
 def test_schemas_at_the_limits_compile():
-    assert json_rule(chain(MAX_PARTS - 2)) and json_rule(nested(32))
+    assert enforceable(chain(MAX_PARTS - 2)) and enforceable(nested(32))
     assert allows({"properties": dict.fromkeys(map(str, range(MAX_PARTS - 1)), True)}, '{"9": 1}')
 
 
@@ -206,6 +211,7 @@ def test_the_models_own_rules_give_way_to_a_schema(folder):
     [
         ("<think>\n", "[no] é</think>\n\n[true, false]", True),
         ("", "<think>\n[no]</think>\n\n[true, false]", True),
+        ("", "\n <think>\n[no]</think>\n\n[true, false]", True),
         ("", "[true, false]", True),
         ("<think>\n\n</think>\n\n", "<think>\n[no]</think>\n\n[true, false]", False),
     ],

@@ -123,20 +123,19 @@ def opening(system: str | None) -> list[dict[str, str]]:
 def thinking(model: "Model", think: bool | None) -> dict[str, Any]:
     """The template's variables for `--think`."""
     from pumice.llm.model import chat_of
-    from pumice.llm.text.markers import THINK
 
     if think is None:
         return {}
     if (template := chat_of(model).template).reads("enable_thinking"):
         return {"enable_thinking": think}
-    if think != (THINK in template.text):
+    if think != template.can_think:
         habit = "doesn't think" if think else "always thinks"
         raise ValueError(f"This model {habit}: its chat template has no switch for that.")
     return {}
 
 
 def _read_schema(given: str) -> Any:
-    from pumice.llm.schemas import json_rule
+    from pumice.llm.schemas import enforceable
 
     if given.lstrip().startswith("{"):
         source, text = "--schema", typed_text(given)
@@ -147,7 +146,7 @@ def _read_schema(given: str) -> Any:
         schema = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not valid JSON: {error}.") from None
-    json_rule(schema)
+    enforceable(schema)
     return schema
 
 

@@ -1,15 +1,14 @@
 """Keeps an answer within a grammar: llguidance says which tokens may come next."""
 
-import json
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pumice.errors import ModelError
-from pumice.llm.schemas import json_rule, matcher_of, problem_of
-from pumice.llm.text.markers import END_THINK, THINK
+from pumice.llm.schemas import matcher_of, problem_of
+from pumice.llm.text.calls.grammar import Constraint, Thinking
 from pumice.llm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -22,18 +21,12 @@ class Grammar(NamedTuple):
     lark: str
 
 
-def json_grammar(schema: Mapping[str, Any], tokenizer: Tokenizer, thinking: str | None) -> Grammar:
-    """JSON that fits a schema. `thinking` is "open" or "optional" if that comes first."""
-    answer = f"answer: /[ \\n]{{1,2}}/? {json_rule(schema)}"
-    if thinking is None:
-        return Grammar(f"start: answer\n{answer}")
-    ids = {name: f"<[{id}]>" for id, name in tokenizer.hidden_names.items()}
-    opening = ids.get(THINK, json.dumps(THINK))
-    start = "thought" if thinking == "open" else f"({opening} thought)?"
-    thought = f"thought[suffix={json.dumps(END_THINK)}]: /(?s:.*)/"
-    if END_THINK in ids:
-        thought = f"thought: /(?s:.*)/ {ids[END_THINK]}"
-    return Grammar(f"start: {start} answer\n{thought}\n{answer}")
+def grammar_of(
+    wanted: Constraint, tokenizer: Tokenizer, thinking: Thinking, shown: Collection[str] = ()
+) -> Grammar:
+    """`shown` are the control tokens that the answer's text spells out."""
+    controls = {name: id for id, name in tokenizer.hidden_names.items() if name in shown}
+    return Grammar(wanted.grammar(thinking, controls))
 
 
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> "LLTokenizer":

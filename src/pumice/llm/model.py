@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.calibration import Calibration
-from pumice.llm.constraint import Grammar, GrammarMask, json_grammar, vocabulary_of
+from pumice.llm.constraint import Grammar, GrammarMask, grammar_of, vocabulary_of
 from pumice.llm.embedding.embedder import Embedder
 from pumice.llm.engine import sequence
 from pumice.llm.engine.drafts import Lookup, SmallerModel
@@ -27,9 +27,10 @@ from pumice.llm.loading import load_network
 from pumice.llm.packs.matrices import check_quant
 from pumice.llm.rules import Steering
 from pumice.llm.sampling import Bias, Mask, Sampler, check_count
+from pumice.llm.schemas import enforceable
+from pumice.llm.text.calls.grammar import Constraint, Thinking
 from pumice.llm.text.chat import Chat, Conversation
 from pumice.llm.text.endings import Ends
-from pumice.llm.text.markers import END_THINK
 from pumice.llm.text.messages import Message
 from pumice.llm.text.stream import AfterThinking, TextStream, check_stops
 from pumice.nn.decoder import Decoder
@@ -197,11 +198,14 @@ class Model:
         masks: list[Mask] = [Steering(rules, prompt, ends.ids)]
         if logit_bias:
             masks.append(Bias(logit_bias, self._folder.config.vocab_size))
-        constraint = thinking = None
+        constraint = None
+        shown = turn.shown if turn else ()
+        thinking: Thinking = "off"
         if schema is not None:
             if not isinstance(schema, Grammar):
-                thinking = turn.thinking if turn else None
-                schema = json_grammar(schema, tokenizer, thinking)
+                thinking = turn.thinking if turn else "off"
+                wanted = Constraint(schema=enforceable(schema))
+                schema = grammar_of(wanted, tokenizer, thinking, shown)
             constraint = GrammarMask(schema, self._vocabulary, ends.ids)
         sampler = Sampler(
             sampling,
@@ -218,8 +222,8 @@ class Model:
             *(ends.stops if not constraint or constraint.is_complete else ()),
         ]
         before = () if turn and turn.is_fresh else prompt
-        stream = TextStream(tokenizer, stops, before, turn.shown if turn else ())
-        if thinking:
+        stream = TextStream(tokenizer, stops, before, shown)
+        if thinking in ("open", "possible"):
             stream = AfterThinking(tokenizer, stops, is_open=thinking == "open")
         request = sequence.Sequence(prompt, len(prompt), limit, sampler.draw, ends.ids)
         request.drafter, request.lasting = self._drafter(draft), turn.lasting if turn else None
@@ -396,10 +400,7 @@ def answer(model: Model, conversation: Conversation, options: Mapping[str, Any])
     tokenizer = model._folder.tokenizer
     turn = _NewTurn(tokenizer.encode_rendered(conversation.text))
     turn.shown, turn.is_fresh = conversation.shown, not conversation.is_begun
-    if conversation.thinking == "open":
-        turn.thinking = "open"
-    elif END_THINK in chat_of(model).template.text and not conversation.thinking:
-        turn.thinking = "optional"
+    turn.thinking = chat_of(model).thinking_after(conversation)
     if engine_of(model).is_recurrent:
         # Templates write a past answer differently, without its thinking for one.
         later = [*conversation.messages, Message("assistant", "."), Message("user", ".")]
@@ -415,7 +416,6 @@ class _NewTurn(list[int]):
     is_fresh = True
     """Whether the answer is a text of its own, and doesn't continue the prompt's last word."""
     shown: Collection[str] = ()
-    thinking: str | None = None
-    """Whether the prompt has left it "open", or it is "optional", or the answer can have none."""
+    thinking: Thinking = "off"
     lasting: int | None = None
     """How many of its tokens will also start the prompt of the next turn."""

@@ -54,8 +54,8 @@ _NOT_ENFORCED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """Lark for the JSON that fits a schema. Raises ValueError if that can't be enforced."""
+def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema as plain JSON. Raises ValueError if it can't be enforced."""
     from llguidance import LLTokenizer
 
     if not isinstance(schema, Mapping):
@@ -69,13 +69,13 @@ def json_rule(schema: Mapping[str, Any]) -> str:
         raise ValueError(
             f"The schema has {len(text)} bytes, but the limit is {MAX_SCHEMA_BYTES}. Shorten it."
         )
-    rule = "%json " + json.dumps(_Copier(json.loads(text)).whole() | {"x-guidance": _OPTIONS})
-    matcher_of(f"start: {rule}", LLTokenizer("byte", slices=[]))
-    return rule
+    plain: dict[str, Any] = json.loads(text)
+    matcher_of(f"start: {derived_rule(plain, dict)}", LLTokenizer("byte", slices=[]))
+    return plain
 
 
 def derived_rule(schema: Mapping[str, Any], derive: Callable[[dict[str, Any]], Any]) -> str:
-    """Lark for a schema around, or a part of, one that `json_rule` has taken.
+    """Lark for a schema that is `enforceable`, for one around it, or for a part of it.
 
     `derive` is given a copy whose references hold wherever it is put.
     """

@@ -11,7 +11,6 @@ from pumice.llm.folder import Folder
 from pumice.llm.footprint import needed_memory
 from pumice.llm.packs.pack import Pack
 from pumice.quantize.choice import NARROW
-from pumice.server.prompt import can_think
 from pumice.store.settings import Settings
 
 
@@ -60,7 +59,7 @@ def card_of(given: str, folder: Folder, quant: str | None, share_8bit: float | N
         memory=needed_memory(folder, quant, share=share_8bit),
         modified=os.stat(folder.path).st_mtime,
         template=template.text if template else "",
-        thinks=bool(template and can_think(template)),
+        thinks=bool(template and template.can_think),
     )
 
 

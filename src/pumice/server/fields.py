@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from pumice.llm.schemas import MAX_SCHEMA_BYTES, json_rule
+from pumice.llm.schemas import MAX_SCHEMA_BYTES, enforceable
 from pumice.llm.text.calls.argument_types import Schema
 from pumice.llm.text.calls.grammar import arguments_schema
 from pumice.llm.text.messages import ROLES, ConversationError, read_messages
@@ -171,7 +171,7 @@ def checked_messages(values: list[Any], param: str = "messages") -> list[Any]:
 
 def checked_schema(schema: Schema, param: str) -> Schema:
     try:
-        json_rule(schema)
+        enforceable(schema)
     except ValueError as error:
         raise invalid(param, str(error), "invalid_schema") from None
     return schema

@@ -4,7 +4,6 @@ from typing import Any
 
 from pumice.llm.text.arrival import DroppedError
 from pumice.llm.text.chat import Chat, Conversation
-from pumice.llm.text.markers import THINK
 from pumice.llm.text.messages import ConversationError, Message, read_messages
 from pumice.llm.text.template import ChatTemplate
 from pumice.server.errors import ApiError, invalid, unsupported
@@ -25,10 +24,6 @@ def make_prompt(request: ChatRequest, chat: Chat, context: int) -> Conversation:
         return chat.begun(prompt, start, context)
     # A template with no switch opens the thinking whatever it is told.
     return prompt.without_thinking() if variables.get("enable_thinking") is False else prompt
-
-
-def can_think(template: ChatTemplate) -> bool:
-    return THINK in template.text or template.reads("enable_thinking")
 
 
 def begun_answer(request: ChatRequest) -> Message | None:

@@ -8,20 +8,19 @@ from functools import partial
 from typing import Any
 
 from pumice.errors import ModelError
-from pumice.llm.constraint import Grammar
+from pumice.llm.constraint import grammar_of
 from pumice.llm.folder import Folder
 from pumice.llm.generation import Generation, has_met_end_token, polled
 from pumice.llm.model import Model, answer, chat_of, engine_of
 from pumice.llm.sampling import FILTERS
-from pumice.llm.text.calls.grammar import Constraint, Thinking
+from pumice.llm.text.calls.grammar import Constraint
 from pumice.llm.text.calls.parser import Parser, Part, Text
 from pumice.llm.text.calls.reading import Call
-from pumice.llm.text.chat import Conversation
 from pumice.llm.text.tokenizer import Tokenizer
 from pumice.server.errors import ApiError, invalid, refusal
 from pumice.server.keeper import Events
 from pumice.server.next_turn import next_start
-from pumice.server.prompt import can_think, make_prompt
+from pumice.server.prompt import make_prompt
 from pumice.server.request import (
     ChatRequest,
     CompletionRequest,
@@ -112,9 +111,10 @@ class Writer:
                 return [partial(continuing, request.or_prompt)]
             message = "This model has no chat template. Use /v1/completions, or an instruct model."
             raise ApiError(400, message, param="messages")
-        prompt = make_prompt(request, chat_of(self.model), self.model.context_length)
-        constraint = self._constraint(request)
-        grammar = constraint and self._grammar(constraint, prompt)
+        chat, grammar = chat_of(self.model), None
+        prompt = make_prompt(request, chat, self.model.context_length)
+        if constraint := self._constraint(request):
+            grammar = grammar_of(constraint, tokenizer, chat.thinking_after(prompt), prompt.shown)
 
         def chatting(options: _Options) -> _Answer:
             generation = answer(self.model, prompt, options | {"schema": grammar})
@@ -137,17 +137,6 @@ class Writer:
         return Constraint(
             tools.held, calling.form, tools.must_call, tools.several_calls, request.schema
         )
-
-    def _grammar(self, constraint: Constraint, prompt: Conversation) -> Grammar:
-        thinking: Thinking = "open" if prompt.thinking == "open" else "off"
-        is_off = prompt.thinking or prompt.variables.get("enable_thinking") is False
-        if not is_off and can_think(chat_of(self.model).template):
-            thinking = "possible"
-        if prompt.is_begun and thinking != "open":
-            thinking = "past"
-        hidden = self._folder.tokenizer.hidden_names
-        controls = {name: id for id, name in hidden.items() if name in prompt.shown}
-        return Grammar(constraint.grammar(thinking, controls))
 
 
 class _Answer:

@@ -12,6 +12,7 @@ from pumice.errors import ContextOverflowError, ModelError
 from pumice.llm.text import fitting
 from pumice.llm.text.arrival import DroppedError, check_arrival
 from pumice.llm.text.calls.forms import Calling, find_calling
+from pumice.llm.text.calls.grammar import Thinking
 from pumice.llm.text.calls.prompting import spelt_out
 from pumice.llm.text.endings import Ends, find_ends
 from pumice.llm.text.fitting import Fit
@@ -139,6 +140,15 @@ class Chat:
             prompt = prompt._replace(text=prompt.text + self._escape(words), is_begun=bool(words))
         self._tokenizer.check_length(prompt.text, context)
         return prompt
+
+    def thinking_after(self, prompt: Conversation) -> Thinking:
+        """Whether the answer to a prompt may start with thinking."""
+        if prompt.thinking == "open":
+            return "open"
+        if prompt.is_begun:
+            return "past"
+        is_off = prompt.thinking or prompt.variables.get("enable_thinking") is False
+        return "possible" if self.template.can_think and not is_off else "off"
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The text of a `Conversation`'s messages, or of some of them, for `encode_rendered`."""

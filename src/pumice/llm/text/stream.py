@@ -92,9 +92,9 @@ class AfterThinking(TextStream):
     def _release(self, text: str) -> str:
         if self._thought is None:
             return super()._release(text)
-        if self._thought or text.startswith("<"):
+        if self._thought or text.lstrip().startswith("<"):
             thought, has_ended, text = (self._thought + text).partition(END_THINK)
             self._thought = None if has_ended else thought[-len(END_THINK) :]
-        elif text:
+        elif text.strip():
             self._thought = None
         return super()._release(text)

@@ -13,6 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from pumice.errors import ModelError
+from pumice.llm.text.markers import END_THINK, THINK
 from pumice.store.settings import Settings
 from pumice.store.small import Place, is_present, read_text
 
@@ -52,6 +53,10 @@ class ChatTemplate:
     def reads(self, name: str) -> bool:
         """Whether its code names a variable or a field."""
         return name in self._names
+
+    @property
+    def can_think(self) -> bool:
+        return THINK in self.text or END_THINK in self.text or self.reads("enable_thinking")
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The conversation as the model expects it, up to where the assistant starts to speak."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from pumice.llm.schemas import derived_rule, json_rule
+from pumice.llm.schemas import derived_rule, enforceable
 from pumice.llm.text.calls.argument_types import Schema
 from pumice.llm.text.calls.forms import HERMES, Form
 from pumice.llm.text.calls.parser import Signs
@@ -81,7 +81,7 @@ def arguments_schema(parameters: Schema, strict: bool) -> Schema:
     try:
         if schema["type"] != "object":
             raise ValueError('The type of the parameters must be "object".')
-        json_rule(schema)
+        enforceable(schema)
     except ValueError:
         if strict:
             raise
