@@ -47,8 +47,11 @@ def chat(tiny, capsys, monkeypatch, tmp_path):
 
 def test_commands_never_reach_the_model_and_text_always_does(chat):
     texts = ["/etc/hosts", "/no_think", "/clear the table"]
-    asked, errors = chat("/help", "/hlep", *texts, "/bye", "unread")
+    asked, errors = chat(
+        "/help", "/hlep", "/help set", "/show info", "/load x", *texts, "/bye", "unread"
+    )
     assert [messages[-1] for messages, _ in asked] == texts
+    assert "top_k: " in errors and "pumice chat MODEL" in errors
     assert "/save FILE" in errors and "Did you mean /help?" in errors
 
 
@@ -108,9 +111,11 @@ def test_in_a_terminal(tiny, tmp_path):
         keys("plain\r  paste é\r", "tokens at")
         keys("dropped\x03", "leaves")
         keys("two\x1b\rlines\r", "tokens at")
+        keys('"""in\r/bye\rquotes"""\r', "tokens at")
+        keys("/set top_k many\r", "error")
         keys(f"/save {tmp_path}/one\r", "Saved")
     messages = json.loads((tmp_path / "one").read_text("utf-8"))["messages"]
-    typed = ["marked\n/bye\npaste", "plain\n  paste é", "two\nlines"]
+    typed = ["marked\n/bye\npaste", "plain\n  paste é", "two\nlines", "in\n/bye\nquotes"]
     assert [message["content"] for message in messages[::2]] == typed
     history = os.path.join(os.environ["XDG_STATE_HOME"], "pumice/chat_history")
     assert stat.S_IMODE(os.stat(history).st_mode) == 0o600

@@ -1,6 +1,7 @@
 """Ollama's routes through its own client."""
 
 import json
+import re
 
 import ollama
 import pytest
@@ -47,6 +48,23 @@ def test_generate_uses_the_template_unless_raw_and_goes_on_from_its_context(clie
     )
     assert client.ollama.generate("any", "the", raw=True).context is None
     assert script.prompt == "<s>the"
+
+
+def test_the_oldest_turns_go_if_the_context_is_full(client, script):
+    messages, firsts = [{"role": "system", "content": "Stay."}], []
+    for turn in range(24):
+        messages.append({"role": "user", "content": f"[{turn}]" + "z" * 40})
+        answer = client.ollama.chat("any", messages)
+        kept = [int(number) for number in re.findall(r"user\n\[(\d+)", script.prompt)]
+        assert script.prompt.startswith("<|turn|>system\nStay.") and answer.prompt_eval_count <= 768
+        assert kept == list(range(kept[0], turn + 1)) and len(kept) > min(turn, 6)
+        firsts.append(kept[0])
+        messages.append(dict(answer.message))
+    assert firsts == sorted(firsts) and 2 < len(set(firsts)) < 6
+    too_long = [*messages, {"role": "user", "content": "z" * 2000}]
+    for body in ({"messages": messages, "truncate": False}, {"messages": too_long}):
+        status, refusal = client.send("/api/chat", body)
+        assert status == 400 and "context holds 1024" in refusal["error"]
 
 
 def test_options_and_odds(client, script):

@@ -74,7 +74,7 @@ def command(
                     _answer(model, conversation, text, as_json, interrupts)
             except (PumiceError, ValueError) as error:
                 report_error(error)
-                failed = True
+                failed = not is_typed  # a person has seen the error, and gone on
             if conversation.is_over:
                 break
     if failed:

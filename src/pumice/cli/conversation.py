@@ -1,6 +1,5 @@
 """The state of one `pumice chat`: its turns, its settings, and the commands that change them."""
 
-import bisect
 import json
 import re
 from contextlib import closing
@@ -10,15 +9,15 @@ from typing import Any
 
 from pumice.cli import models
 from pumice.cli.common import note
-from pumice.errors import ContextOverflowError
 from pumice.host.draft import Draft
 from pumice.llm.model import Model
 from pumice.llm.sampling import Sampling, check_count
+from pumice.llm.text.forgetting import remembered
 
 Message = dict[str, str]
 
 _HELP = """\
-/set              show the settings
+/set              show the settings; so does /show
 /set NAME VALUE   change one, such as /set temperature 0.7; the VALUE default undoes that
 /set system TEXT  change the system prompt
 /set think on     let a model that can think do so, or not with off
@@ -26,9 +25,11 @@ _HELP = """\
 /save FILE        write the conversation as JSON, which pumice finetune reads
 /clear            forget the conversation
 /bye              leave; so do /exit and Ctrl-D
-Alt-Enter starts a new line, and the arrow keys and Ctrl-R find what you typed before."""
+Alt-Enter starts a new line, and so does Enter between \""" and \""".
+The arrow keys and Ctrl-R find what you typed before."""
 
-_COMMANDS = ("/help", "/?", "/set", "/save", "/clear", "/bye", "/exit", "/quit")
+_COMMANDS = ("/help", "/?", "/set", "/show", "/save", "/load", "/clear", "/bye", "/exit", "/quit")
+_WITHOUT_WORDS = ("/clear", "/bye", "/exit", "/quit")
 _NUMBERS: dict[str, type] = {
     "max_new_tokens": int,
     "temperature": float,
@@ -74,31 +75,16 @@ class Conversation:
         return models.thinking(self._model, self._think)
 
     def messages_for(self, question: str) -> list[Message]:
-        """If the context lacks room for an answer, the oldest turns go.
-
-        Enough go to leave a quarter of it free, since the rest must then be read again.
-        """
-        turns, context = self._turns, self._model.context_length
-        asked = {"role": "user", "content": question}
-        room = min(self.options["max_new_tokens"] or context, context // 4)
-
-        def fits(first: int, spare: int) -> bool:
-            try:
-                return self._length([*turns[first:], asked]) + spare <= context
-            except ContextOverflowError:
-                return False
-
-        first = self._forgotten
-        if first < len(turns) and not fits(first, room):
-            if not fits(len(turns), 0):
-                return [*self._opening, asked]  # whose error costs no turn
-            starts = range(first + 2, len(turns), 2)
-            kept = bisect.bisect(starts, False, key=lambda at: fits(at, room + context // 4))
-            self._forgotten = [*starts, len(turns)][kept]
-            count = (self._forgotten - first) // 2
-            gone = "turn" if count == 1 else f"{count} turns"
+        """If the context lacks room for an answer, the oldest turns go."""
+        context, longest = self._model.context_length, self.options["max_new_tokens"]
+        known = [*self._turns[self._forgotten :], {"role": "user", "content": question}]
+        kept = remembered(known, self._length, context, longest)
+        # A question that is too long by itself gets an error, which must cost no turn.
+        if (lost := len(known) - len(kept)) and self._length(kept) <= context:
+            self._forgotten += lost
+            gone = "turn" if lost == 2 else f"{lost // 2} turns"
             note(f"The context is full, so the model forgets the oldest {gone}.")
-        return [*self._opening, *turns[self._forgotten :], asked]
+        return [*self._opening, *kept]
 
     def add(self, question: str, answer: str) -> None:
         self._turns += [
@@ -109,7 +95,7 @@ class Conversation:
     def obeys(self, line: str) -> bool:
         """Runs the line if it is a command. Any other text is for the model, /etc/hosts too."""
         command, rest = _first_word(line)
-        if command not in _COMMANDS or (rest and command not in ("/set", "/save")):
+        if command not in _COMMANDS or (rest and command in _WITHOUT_WORDS):
             near = get_close_matches(command, _COMMANDS, 1, 0.75)
             if near and re.fullmatch("/[a-z]+", command) and not rest:
                 raise ValueError(f"There is no command {command}. Did you mean {near[0]}?")
@@ -118,6 +104,10 @@ class Conversation:
             note(_HELP)
         elif command == "/set":
             self._set(rest)
+        elif command == "/show":
+            self._set("")
+        elif command == "/load":
+            raise ValueError("For another model, leave and run: pumice chat MODEL")
         elif command == "/save":
             self._save(rest)
         elif command == "/clear":
@@ -151,7 +141,7 @@ class Conversation:
         values["system"] = self._opening[0]["content"] if self._opening else None
         values |= {"think": self._think, "speed": self.shows_speed}
         for each in [name] if name else values:
-            shown = {None: "the model's", True: "on", False: "off"}
+            shown = {None: "none" if each == "seed" else "the model's", True: "on", False: "off"}
             found = values[each]
             note(f"{each}: {shown[found] if found is None or isinstance(found, bool) else found}")
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,9 @@ from pumice.cli.interrupts import Interrupts
 from pumice.cli.models import MAX_TEXT_BYTES
 from pumice.cli.output import unguarded
 from pumice.host.homes import state_folder
+
+_QUOTES = '"""'  # in which Ollama's users type several lines
+_QUOTED = re.compile(rf"{_QUOTES}((?:(?!{_QUOTES}).)*){_QUOTES}\s*", re.DOTALL)
 
 
 def piped_turns(interrupts: Interrupts) -> Iterator[str]:
@@ -46,7 +50,8 @@ def typed_turns(interrupts: Interrupts, keeps_history: bool) -> Iterator[str]:
     note("/help lists the commands. Ctrl-C stops an answer, and /bye or Ctrl-D leaves.")
     while True:
         try:
-            yield interrupts.allowing(partial(session.prompt, handle_sigint=False))
+            text = interrupts.allowing(partial(session.prompt, handle_sigint=False))
+            yield quoted[1].strip("\n") if (quoted := _QUOTED.fullmatch(text)) else text
         except KeyboardInterrupt:
             note("Ctrl-D or /bye leaves.")
         except EOFError:
@@ -56,8 +61,10 @@ def typed_turns(interrupts: Interrupts, keeps_history: bool) -> Iterator[str]:
 def _enter(event: KeyPressEvent) -> None:
     """Not every terminal marks a paste. But nobody types the next line within the same instant."""
     waiting = "".join(press.data for press in event.key_processor.input_queue).lstrip()
-    is_command = event.current_buffer.text.startswith("/") or waiting.startswith("/")
-    if waiting and waiting[0].isprintable() and not is_command:
+    text = event.current_buffer.text
+    is_command = text.startswith("/") or waiting.startswith("/")
+    is_open = text.startswith(_QUOTES) and text.count(_QUOTES) == 1
+    if is_open or (waiting and waiting[0].isprintable() and not is_command):
         event.current_buffer.insert_text("\n")
     else:
         event.current_buffer.validate_and_handle()

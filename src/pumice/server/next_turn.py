@@ -9,7 +9,7 @@ from pumice.llm.model import Model, chat_of
 from pumice.llm.text.calls.parser import Part, joined
 from pumice.llm.text.calls.reading import Call
 from pumice.server.errors import ApiError
-from pumice.server.prompt import begun_answer, make_prompt
+from pumice.server.prompt import begun_answer, fitted, make_prompt
 from pumice.server.request import ChatRequest
 
 
@@ -31,7 +31,7 @@ def next_start(request: ChatRequest, answer: list[Part], model: Model, folder: F
     def ids(words: str) -> list[int]:
         reply = {"role": "tool" if calls else "user", "content": words}
         later = replace(request, messages=[*before, said, reply], continues=False)
-        prompt = make_prompt(later, chat_of(model), model.context_length)
+        prompt = make_prompt(fitted(later, model, folder), chat_of(model), model.context_length)
         return folder.tokenizer.encode_rendered(prompt.text)
 
     try:

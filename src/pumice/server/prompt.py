@@ -1,9 +1,13 @@
 """Makes a chat request's prompt, and refuses options that the model's template would pass over."""
 
+from dataclasses import replace
 from typing import Any
 
+from pumice.llm.folder import Folder
+from pumice.llm.model import Model, chat_of
 from pumice.llm.text.arrival import DroppedError
 from pumice.llm.text.chat import Chat, Conversation
+from pumice.llm.text.forgetting import remembered
 from pumice.llm.text.messages import ConversationError, Message, read_messages
 from pumice.llm.text.template import ChatTemplate
 from pumice.server.errors import ApiError, invalid, unsupported
@@ -24,6 +28,20 @@ def make_prompt(request: ChatRequest, chat: Chat, context: int) -> Conversation:
         return chat.begun(prompt, start, context)
     # A template with no switch opens the thinking whatever it is told.
     return prompt.without_thinking() if variables.get("enable_thinking") is False else prompt
+
+
+def fitted(request: ChatRequest, model: Model, folder: Folder) -> ChatRequest:
+    """Without its oldest turns, if it allows that and the context is full."""
+    context = model.context_length
+
+    def count_tokens(messages: list[Any]) -> int:
+        prompt = make_prompt(replace(request, messages=messages), chat_of(model), context)
+        return len(folder.tokenizer.encode_rendered(prompt.text))
+
+    if not request.forgets:
+        return request
+    longest = request.options["max_new_tokens"]
+    return replace(request, messages=remembered(request.messages, count_tokens, context, longest))
 
 
 def begun_answer(request: ChatRequest) -> Message | None:

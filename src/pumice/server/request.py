@@ -73,6 +73,8 @@ class ChatRequest(TextRequest):
     """For the template, which must read each of them."""
     continues: bool | None = None
     """Whether a last message of the assistant's starts the answer. None means if it can."""
+    forgets: bool = False
+    """Whether the oldest turns may go if the context is full."""
     or_prompt: str | None = None
     """What a model without a chat template continues instead."""
 

@@ -1,6 +1,7 @@
 """Answers requests for text, each as a series of events. Only the worker's thread calls it."""
 
 import itertools
+import logging
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -20,7 +21,7 @@ from pumice.llm.text.tokenizer import Tokenizer
 from pumice.server.errors import ApiError, invalid, refusal
 from pumice.server.keeper import Events
 from pumice.server.next_turn import next_start
-from pumice.server.prompt import make_prompt
+from pumice.server.prompt import fitted, make_prompt
 from pumice.server.request import (
     ChatRequest,
     CompletionRequest,
@@ -30,6 +31,8 @@ from pumice.server.request import (
     Request,
     TextRequest,
 )
+
+_log = logging.getLogger("pumice.serve")
 
 # Of one request's answers. More would leave too few places in the batch for other clients.
 _SIDE_BY_SIDE = 4
@@ -111,8 +114,10 @@ class Writer:
                 return [partial(continuing, request.or_prompt)]
             message = "This model has no chat template. Use /v1/completions, or an instruct model."
             raise ApiError(400, message, param="messages")
-        chat, grammar = chat_of(self.model), None
-        prompt = make_prompt(request, chat, self.model.context_length)
+        chat, kept = chat_of(self.model), fitted(request, self.model, self._folder)
+        prompt, grammar = make_prompt(kept, chat, self.model.context_length), None
+        if lost := len(request.messages) - len(kept.messages):
+            _log.info("The context is full, so the oldest %d messages are left out", lost)
         if constraint := self._constraint(request):
             grammar = grammar_of(constraint, tokenizer, chat.thinking_after(prompt), prompt.shown)
 

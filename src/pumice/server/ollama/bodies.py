@@ -23,7 +23,8 @@ from pumice.server.request import ChatRequest, CompletionRequest, Request
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
-_FOR_EVER = 100 * 365 * 86400
+CENTURY = 100 * 365 * 86400
+"""In seconds. It stands for a time without end."""
 
 
 def _seconds(given: Any) -> float:
@@ -36,7 +37,7 @@ def _seconds(given: Any) -> float:
             given = int(given)
     if type(given) not in (int, float):
         raise ValueError('It must be seconds, or a duration such as "5m".')
-    return float(given) if 0 <= given < _FOR_EVER else math.inf
+    return float(given) if 0 <= given < CENTURY else math.inf
 
 
 def _think(given: Any) -> Any:
@@ -60,6 +61,7 @@ class _TextBody(OllamaBody):
     format: Any = ""
     options: _Options = _Options.model_validate({})
     think: Annotated[Any, BeforeValidator(_think)] = None
+    truncate: bool = True
     logprobs: bool = False
     top_logprobs: Rivals = 0
 
@@ -81,7 +83,8 @@ class _TextBody(OllamaBody):
     def chat(self, messages: list[Any], **fields: Any) -> ChatRequest:
         effort = self.think if isinstance(self.think, str) else None
         think = None if self.think is None else self.think not in (False, "none", "false")
-        return ChatRequest(messages=messages, think=think, effort=effort, **self.shared(), **fields)
+        fields |= self.shared() | {"forgets": self.truncate}
+        return ChatRequest(messages=messages, think=think, effort=effort, **fields)
 
 
 class ChatBody(_TextBody):
