@@ -64,7 +64,7 @@ def test_the_key_and_the_bound_are_settings(tiny_llama):
 
 def test_a_request_that_offers_http2_is_read_whatever_else_is_installed(tiny_llama):
     headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
-    with in_process(tiny_llama, prelude=OTHER_PARSER) as client:
+    with in_process(tiny_llama, "--draft", "none", prelude=OTHER_PARSER) as client:
         assert client.send(CHAT, {"messages": HELLO, "max_tokens": 1}, headers=headers)[0] == 200
 
 
@@ -80,6 +80,17 @@ def test_an_open_address_without_a_key_draws_a_warning(monkeypatch, capsys):
     for flags, warns in (([], True), (["--api-key", "key"], False)):
         pumice.cli.main(["serve", "./absent", "--port", "0", *flags])
         assert ("Set --api-key" in capsys.readouterr().err) == warns
+
+
+def test_a_wrong_draft_model_is_refused_at_the_start(
+    tiny_llama, tool_user, monkeypatch, capsys, caplog
+):
+    caplog.set_level("NOTSET", "pumice.serve")  # so that the command's settings end with the test
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    flags = ["--draft", str(tiny_llama), "--port", "0", "--device", "cpu"]
+    for others, cause in (([], "must be smaller"), ([str(tool_user)], "one language model")):
+        assert pumice.cli.main(["serve", str(tiny_llama), *others, *flags]) == 1
+        assert cause in capsys.readouterr().err
 
 
 def test_an_empty_key_is_refused(capsys):

@@ -2,15 +2,17 @@
 
 import http.client
 import json
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 from support import models
 from support.serving import COMPLETIONS, PATIENCE, in_thread
+from support.serving import served as row_of
 
 from pumice.llm import load
 from pumice.llm.engine.sequence import Sequence
 from pumice.llm.model import engine_of
+from pumice.server.writer import Writer
 
 PROMPT = list(range(5, 25))
 
@@ -63,6 +65,16 @@ def test_no_claim_stands_in_for_the_address(cached):
 def test_a_refused_request_of_another_leaves_the_cache(cached):
     cached()
     assert [cached(user="other", prompt=[5] * 2000), cached()] == [None, 19]
+
+
+def test_a_draft_models_cache_has_owners_too(tiny_llama):
+    with load(tiny_llama, "f16", "cpu") as model, load(tiny_llama, "w8a8", "cpu") as small:
+        row = row_of(model)
+        row.open = lambda: nullcontext(Writer(model, small))
+        with in_thread([row]) as client:
+            for user in ("ada", "bo"):
+                client.complete(PROMPT, max_tokens=4, user=user, extra_body={"ignore_eos": True})
+        assert len({prefix.owner for prefix in engine_of(small).prefixes.kept}) == 2
 
 
 def test_snapshots_and_what_was_read_ahead_have_an_owner_too(tmp_path, one_torch_thread):

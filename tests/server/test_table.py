@@ -40,7 +40,7 @@ class Machine:
         assert len(self.held) < 2
         self.loads.append(name)
         self.held.add(name)
-        yield Writer(model, model._folder)
+        yield Writer(model)
         self.held.remove(name)
 
     def available(self, system):

@@ -99,7 +99,7 @@ def whole(answer):
 def served(model, name="org/tiny"):
     """A row for a model that the test keeps loaded."""
     card = card_of(name, model._folder, model.quant)
-    answerer = Writer(model, model._folder) if model.task == "generate" else Scorer(model)
+    answerer = Writer(model) if model.task == "generate" else Scorer(model)
     return Served(card, lambda: nullcontext(answerer))
 
 

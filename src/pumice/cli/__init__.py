@@ -48,8 +48,10 @@ _COMMANDS = [
 ]
 
 # These compute for long in a process of their own. A library leaves its caller's threads alone.
-_ON_BIG_CORES = {"generate", "chat", "serve", "detect", "verify", "finetune", "daemon", "bench"}
-_ON_BIG_CORES |= {"embed", "rerank"}
+_ON_BIG_CORES = {
+    *("generate", "chat", "embed", "rerank", "serve", "detect"),
+    *("verify", "finetune", "pack", "daemon", "bench"),
+}
 
 
 @contextmanager

@@ -226,6 +226,7 @@ def drafting(name: str, model: "Model") -> Iterator["Model | str | None"]:
     with ProgressBar("Loading the draft model") as progress:
         draft = load(name, device=model.device, progress=progress)
     with draft:
+        model.generate([0], 0, draft=draft)  # which computes nothing, but refuses a wrong draft
         yield draft
 
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -18,10 +18,6 @@ from pumice.cli.common import (
     print_json,
     require_packages,
 )
-from pumice.errors import PumiceError
-
-if TYPE_CHECKING:
-    from pumice.server.cards import Card
 
 
 def command(
@@ -75,6 +71,7 @@ def command(
             help="Models in memory at once. Default: all that fit.",
         ),
     ] = None,
+    draft: models.DraftOption = "lookup",
     adapter: models.AdapterOption = None,
     quant: models.QuantOption = None,
     calibration: models.CalibrationOption = None,
@@ -96,7 +93,9 @@ def command(
         )
     models.calibration_of(quant, calibration, share_8bit)
     from pumice.host import heap
+    from pumice.llm.folder import open_folder
     from pumice.runtime.opening import open_device
+    from pumice.server.cards import Card, cards_of, stay_offline
     from pumice.server.keeper import Answerer, Place
     from pumice.server.lifetime import Server
     from pumice.server.listener import base_url, is_loopback, listen
@@ -106,12 +105,17 @@ def command(
     from pumice.server.writer import Writer
 
     @contextmanager
-    def load(name: str, card: "Card") -> Iterator[Answerer]:
-        options: dict[str, Any] = {"task": card.task, "cache_bytes": budget}
-        if card.task == "generate":
-            options |= {"calibration": calibration, "share_8bit": share_8bit}
-        with models.loaded(name, card.quant, device, adapter, **options) as (model, folder):
-            yield Writer(model, folder) if card.task == "generate" else Scorer(model)
+    def load(name: str, card: Card) -> Iterator[Answerer]:
+        loaded = partial(models.loaded, name, card.quant, device, adapter, cache_bytes=budget)
+        if card.task != "generate":
+            with loaded(task=card.task) as (model, _):
+                yield Scorer(model)
+            return
+        with (
+            loaded(calibration=calibration, share_8bit=share_8bit) as (model, _),
+            models.drafting(draft, model) as drafter,
+        ):
+            yield Writer(model, drafter)
 
     heap.share_between_threads()  # or a model that leaves would not give all its memory back
     origins = Origins(allow_origin or (), host)
@@ -121,7 +125,12 @@ def command(
             note(f"Warning: anyone who can reach {address} can use the model. Set --api-key.")
         with open_device(device) as npu:
             place = Place(npu.name, npu.emulated)
-        cards = _cards(names, adapter, quant, share_8bit)
+        cards = cards_of(names or [], adapter, quant, share_8bit, note)
+        if draft not in ("lookup", "none"):
+            if sum(card.task == "generate" for card in cards.values()) != 1:
+                raise ValueError("A draft model goes with one language model. Name that one.")
+            open_folder(draft).require_task("generate")
+        stay_offline()
         rows = [Served(card, partial(load, name, card)) for name, card in cards.items()]
 
         def ready() -> None:
@@ -140,26 +149,3 @@ def command(
             # The server takes Ctrl-C while it runs. Pressing again must not cut the cleanup short.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             server.run([listener])
-
-
-def _cards(
-    names: list[str] | None, adapter: str | None, quant: str | None, share_8bit: float | None
-) -> dict[str, "Card"]:
-    """Checks each model's files. Those that are named are downloaded now, and none later."""
-    from pumice.llm.folder import open_folder
-    from pumice.server.cards import card_of, stay_offline
-    from pumice.store.library import Library
-
-    def card(name: str) -> "Card":
-        return card_of(name, open_folder(name, adapter), quant, share_8bit)
-
-    cards = {name: card(name) for name in dict.fromkeys(names or ())}
-    stay_offline()
-    for name in () if names else (each.name for each in Library().downloads() if each.path):
-        try:
-            cards[name] = card(name)
-        except (PumiceError, ValueError, OSError) as error:
-            note(f"Leaving out {name}: {error}")
-    if not cards:
-        raise PumiceError("No model is on disk yet. Name one, as in: pumice serve OWNER/MODEL")
-    return cards

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Literal, NamedTuple
 
+from pumice.llm.engine.drafts import SmallerModel
 from pumice.llm.engine.engine import Engine
 from pumice.llm.engine.scheduler import MOST_SEQUENCES
 from pumice.llm.engine.sequence import Progress, Sequence
@@ -119,12 +120,17 @@ def _scored(
             yield token
 
 
-def polled(generation: Generation, owner: object = None) -> Iterator[Token | None]:
+def polled(
+    generation: Generation, owner: object = None, least_shared: int = 0
+) -> Iterator[Token | None]:
     """For a caller that steps the engine itself, for many answers: None asks it for a step.
 
-    The answer reuses only `owner`'s prompts.
+    The other arguments say which cached prompts the answer may reuse, as they do in a `Sequence`.
     """
-    generation._sequence.owner = owner
+    sequence = generation._sequence
+    sequence.owner, sequence.least_shared = owner, least_shared
+    if isinstance(sequence.drafter, SmallerModel):
+        sequence.drafter.owner = owner
     return generation._tokens
 
 

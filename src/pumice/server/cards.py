@@ -2,15 +2,18 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from pumice.llm.folder import Folder
+from pumice.errors import PumiceError
+from pumice.llm.folder import Folder, open_folder
 from pumice.llm.footprint import needed_memory
 from pumice.llm.packs.pack import Pack
 from pumice.quantize.choice import NARROW
+from pumice.store.library import Library
 from pumice.store.settings import Settings
 
 
@@ -61,6 +64,32 @@ def card_of(given: str, folder: Folder, quant: str | None, share_8bit: float | N
         template=template.text if template else "",
         thinks=bool(template and template.can_think),
     )
+
+
+def cards_of(
+    names: list[str],
+    adapter: str | None,
+    quant: str | None,
+    share_8bit: float | None,
+    note: Callable[[str], None],
+) -> dict[str, Card]:
+    """Downloads and checks the named models. With no name, it takes those that are on disk."""
+
+    def card(name: str) -> Card:
+        return card_of(name, open_folder(name, adapter), quant, share_8bit)
+
+    if names:
+        return {name: card(name) for name in dict.fromkeys(names)}
+    stay_offline()
+    cards = {}
+    for name in (each.name for each in Library().downloads() if each.path):
+        try:
+            cards[name] = card(name)
+        except (PumiceError, ValueError, OSError) as error:
+            note(f"Leaving out {name}: {error}")
+    if not cards:
+        raise PumiceError("No model is on disk yet. Name one, as in: pumice serve OWNER/MODEL")
+    return cards
 
 
 def stay_offline() -> None:

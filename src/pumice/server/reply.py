@@ -1,6 +1,7 @@
 """What a route gives the server: a neutral request, and the way to write its answer."""
 
 import json
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -39,6 +40,10 @@ class Reply(ABC):
 
     def framed(self, chunk: Json) -> bytes:
         return b"data: %s\n\n" % encoded(chunk)
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex[:24]}"
 
 
 def encoded(content: Any) -> bytes:

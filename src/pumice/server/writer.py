@@ -10,9 +10,8 @@ from typing import Any
 
 from pumice.errors import ModelError
 from pumice.llm.constraint import grammar_of
-from pumice.llm.folder import Folder
 from pumice.llm.generation import Generation, has_met_end_token, polled
-from pumice.llm.model import Model, answer, chat_of, engine_of
+from pumice.llm.model import Model, answer, chat_of, engine_of, origin_of
 from pumice.llm.sampling import FILTERS
 from pumice.llm.text.calls.grammar import Constraint
 from pumice.llm.text.calls.parser import Parser, Part, Text
@@ -36,15 +35,19 @@ _log = logging.getLogger("pumice.serve")
 
 # Of one request's answers. More would leave too few places in the batch for other clients.
 _SIDE_BY_SIDE = 4
+# Any two of a client's chats start alike. So few tokens aren't worth copying a page of the cache.
+_LEAST_SHARED = 24
 
 _Options = dict[str, Any]
 
 
 class Writer:
-    def __init__(self, model: Model, folder: Folder) -> None:
-        self.model = model
-        self._folder = folder
-        folder.rules.check()
+    """`draft` is as `Model.generate` takes it."""
+
+    def __init__(self, model: Model, draft: Model | str | None = "lookup") -> None:
+        self.model, self._draft = model, draft
+        self._folder, _ = origin_of(model)
+        self._folder.rules.check()
 
     @property
     def cache_bytes(self) -> tuple[int, int]:
@@ -90,7 +93,7 @@ class Writer:
 
     def _options(self, request: TextRequest) -> _Options:
         """A filter turns sampling on, which a client's habitual `top_p: 1` doesn't mean to."""
-        return {
+        return {"draft": self._draft} | {
             name: value
             for name, value in request.options.items()
             if name not in FILTERS or value != getattr(self._folder.sampling, name)
@@ -166,7 +169,7 @@ class _Answer:
     def pieces(self, choice: int, owner: bytes) -> Generator[Piece | None, None, None]:
         """None asks for a step of the engine."""
         with closing(self.generation):
-            for token in polled(self.generation, owner):
+            for token in polled(self.generation, owner, _LEAST_SHARED):
                 if token is None:
                     yield None
                     continue

@@ -55,6 +55,8 @@ class SmallerModel:
     def __init__(self, engine: Engine, context_length: int, vocabulary: int) -> None:
         self._engine, self._context_length, self._vocabulary = engine, context_length, vocabulary
         self._prompt = 0
+        self.owner: object = None
+        """That of the answer. The smaller model has a cache of prompts too."""
 
     def propose(self, ids: list[int], most: int) -> list[int]:
         count = min(most, _SHORT_DRAFT, self._context_length - len(ids) + 1)
@@ -62,6 +64,7 @@ class SmallerModel:
             return []
         self._prompt = self._prompt or len(ids)
         sequence = Sequence(list(ids), self._prompt, count, marks=[len(ids)], is_exact=False)
+        sequence.owner = self.owner
         sequence.draw = lambda logits: int(logits[: self._vocabulary].argmax())
         try:
             return self._engine.finish(sequence)

@@ -24,7 +24,6 @@ MOST_SEQUENCES = 16
 
 # A program is compiled for each row count, so a prompt's chunks are padded to one of these.
 _BUCKETS = (8, 16, 32, 64, 128, 192, PAGE)
-_WORTH_COPYING = 24  # tokens that a prompt shares with a kept one from which it then parts
 _TURN_END = 8  # last tokens of a kept prompt, which the next turn may write differently
 _WORTH_WAITING = 8  # tokens of a prompt that another sequence is about to compute
 
@@ -219,8 +218,7 @@ class Scheduler:
         if sequence.is_exact and prefix.author is not sequence.ticket:
             trusted = min(trusted, prefix.exact, sequence.prompt)
         shared = shared_length(prefix.ids, sequence.ids)
-        # Any two of a client's chats start alike. So few tokens aren't worth copying a page for.
-        if sequence.owner is not None and shared < min(_WORTH_COPYING, prefix.length - _TURN_END):
+        if shared < min(sequence.least_shared, prefix.length - _TURN_END):
             return 0
         return min(shared, trusted, sequence.reusable)
 

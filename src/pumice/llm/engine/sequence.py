@@ -44,6 +44,8 @@ class Sequence:
     """The lengths at which to keep a recurrent state. Default: the scheduler's choice."""
     owner: object = None
     """It reuses nothing that was computed for another owner."""
+    least_shared: int = 0
+    """It reuses nothing of a prompt from which it parts within so many tokens."""
     is_exact: bool = True
     """Whether it reuses only what was computed as a prompt, and so gets an empty cache's logits."""
     is_private: bool = False

@@ -9,8 +9,7 @@ from pumice.llm.text.calls.parser import Part, joined
 from pumice.llm.text.calls.reading import Call
 from pumice.server.errors import ApiError
 from pumice.server.ollama.context import context_of
-from pumice.server.openai.chunks import new_id
-from pumice.server.reply import Json, Reply, encoded
+from pumice.server.reply import Json, Reply, encoded, new_id
 from pumice.server.request import ChatRequest, Finish, Piece, Request
 
 

@@ -2,20 +2,19 @@
 
 import hashlib
 import time
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import AliasChoices, Field
 
 from pumice.server.cards import Card
-from pumice.server.ollama.bodies import OllamaBody
+from pumice.server.ollama.bodies import CENTURY, OllamaBody
 from pumice.server.ollama.lines import timestamp
 from pumice.server.reply import Json
+from pumice.version import VERSION
 
 # Clients compare this with the release of Ollama that brought a feature. This one brought logprobs.
 _API_VERSION = "0.12.11"
 _ABILITIES = {"generate": "completion", "embed": "embedding", "rerank": "reranking"}
-_CENTURY = 100 * 365 * 86400
 
 
 class ShowBody(OllamaBody):
@@ -23,7 +22,7 @@ class ShowBody(OllamaBody):
 
 
 def versions() -> Json:
-    return {"version": _API_VERSION, "pumice": version("pumice")}
+    return {"version": _API_VERSION, "pumice": VERSION}
 
 
 def listed(card: Card) -> Json:
@@ -35,7 +34,7 @@ def listed(card: Card) -> Json:
 
 def running(card: Card, seconds_left: float, is_on_cpu: bool) -> Json:
     return listed(card) | {
-        "expires_at": timestamp(time.time() + min(seconds_left, _CENTURY)),
+        "expires_at": timestamp(time.time() + min(seconds_left, CENTURY)),
         "size_vram": 0 if is_on_cpu else card.memory,
         "context_length": card.context_length,
     }

@@ -2,19 +2,14 @@
 
 import json
 import time
-import uuid
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 
 from pumice.llm.text.calls.parser import Text, joined
 from pumice.llm.text.calls.reading import Call
-from pumice.server.reply import Json, Reply
+from pumice.server.reply import Json, Reply, new_id
 from pumice.server.request import Finish, Piece, TextRequest
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}{uuid.uuid4().hex[:24]}"
 
 
 def as_text(call: Call) -> str:

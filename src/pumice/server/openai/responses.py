@@ -11,8 +11,8 @@ from pumice.llm.text.calls.parser import Part, Text
 from pumice.server.errors import ApiError, invalid, unsupported
 from pumice.server.fields import Body, Fields, Rivals, Sampling, Whole, checked_messages, read_tools
 from pumice.server.openai.bodies import HARMLESS, read_format, thinks_at
-from pumice.server.openai.chunks import as_text, new_id
-from pumice.server.reply import Json, Reply
+from pumice.server.openai.chunks import as_text
+from pumice.server.reply import Json, Reply, new_id
 from pumice.server.request import ChatRequest, Finish, Piece
 
 _NO_STATE = "This server stores nothing: send the whole conversation as input."
