@@ -39,6 +39,15 @@ def test_a_failure_costs_no_other_result(tmp_path, monkeypatch):
     assert not re.search(r'[ "]/\w|serial', text)
 
 
+@pytest.mark.parametrize(("kl", "status"), [(0.002, 0), (0.3, 1), (float("nan"), 1)])
+def test_a_model_that_runs_but_is_wrong_fails(kl, status, tmp_path, monkeypatch):
+    def result_of(words):
+        return {"status": "passed", "result": {"mean_kl": kl} if words[0] == "verify" else {}}
+
+    monkeypatch.setattr(report, "_result_of", result_of)
+    assert cli.main(["report", "--device", "emulator", "-o", str(tmp_path / "report")]) == status
+
+
 def test_another_file_is_not_replaced(tmp_path):
     (tmp_path / "notes").write_text("mine")
     assert_refused(run_pumice("report", "-o", tmp_path / "notes"), "is no report")

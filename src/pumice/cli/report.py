@@ -14,6 +14,7 @@ from pumice.cli.common import DeviceOption, JsonOption, note, print_json, write_
 
 FORMAT = 1
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_KL = 0.02  # ten times what that model's rounding costs on the emulator
 _CHECKS = {"doctor": ["doctor"], "selftest": ["selftest"], "matmuls": ["bench"]}
 _MODEL_CHECKS = {"model_accuracy": ["verify", _MODEL], "model_speed": ["bench", _MODEL]}
 
@@ -53,7 +54,7 @@ def command(
         note(f"== pumice {' '.join(words)}")
         results[title] = {"status": "started"}  # which is what stays if the board hangs
         save()
-        results[title] = without_private(_result_of([*words, "--device", name, "--json"]))
+        results[title] = without_private(_judged(_result_of([*words, "--device", name, "--json"])))
         save()
         if results["doctor"]["status"] != "passed":
             break
@@ -73,6 +74,13 @@ def _refuse_another_file(path: Path) -> None:
         with path.open("rb") as file:
             if b'"pumice_report"' not in file.read(64):
                 raise ValueError(f"{path} exists, and is no report. Choose another with --output.")
+
+
+def _judged(check: dict[str, Any]) -> dict[str, Any]:
+    """`verify` only measures, and exits with 0 however wrong the model's answers are."""
+    if check.get("result", {}).get("mean_kl", 0) <= _MOST_KL:
+        return check
+    return check | {"status": "failed", "failure": f"the mean KL divergence is over {_MOST_KL}"}
 
 
 def _result_of(words: list[str]) -> dict[str, Any]:
