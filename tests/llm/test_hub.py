@@ -242,6 +242,8 @@ def test_addresses_and_near_misses(hub, run):
     hub.status = 404
     for typed in ("someone/tinny", "tiny"):
         assert_refused(run("generate", typed, "Hi"), f"Did you mean {NAME}?")
+    for ollamas in ("llama3.2", "mistral:7b-instruct-q4_K_M"):
+        assert_refused(run("pull", ollamas), "Ollama's", "huggingface.co")
     assert_refused(run("pull", f"hf.co/{NAME}/tree/old"), "main branch")
     assert_refused(run("run", NAME), f"pumice chat {NAME}")
 

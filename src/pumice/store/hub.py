@@ -27,6 +27,8 @@ _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:hf\.co|huggingface\.co)/(
 _PLACE_IN_REPOSITORY = re.compile(
     r"([^/]+/[^/]+)(?:/(?:tree|blob|resolve)/main(?:/(.+\.gguf))?)?/?"
 )
+_OLLAMA_NAME = re.compile(r"[a-z-]+[0-9:][a-z0-9.:-]*(_\w+)?")
+_NOT_OLLAMA = " For Ollama's qwen3:1.7b, that is Qwen/Qwen3-1.7B: look yours up on huggingface.co."
 _ALWAYS_FETCHED = (*SMALL_FILES, MODULES_FILE)
 _Name = TypeVar("_Name", bound=str | os.PathLike[str])
 
@@ -120,7 +122,7 @@ def find_folder(
     if not isinstance(name_or_folder, str) or not HUB_NAME.fullmatch(name):
         raise ModelError(
             f"There is no folder or pack '{name}'. Give one, or a Hub name as OWNER/MODEL."
-            + downloaded_like(name)
+            + (downloaded_like(name) or _NOT_OLLAMA * bool(_OLLAMA_NAME.fullmatch(name)))
         )
     return _from_hub(name, check)
 
