@@ -45,11 +45,13 @@ def random_weights(model):
     """Gives every tensor, norms and biases too, a real effect on the logits."""
     import torch
 
+    # Gemma's norms add the 1 themselves. At 2, its logits would go far past their soft cap.
+    centre = 0 if model.config.model_type.startswith("gemma") else 1
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.named_parameters():
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim == 1:
-            tensor.data = 0.3 * noise + ("norm" in name)
+            tensor.data = 0.3 * noise + centre * ("norm" in name)
         else:
             tensor.data = noise * 1.5 / tensor.shape[-1] ** 0.5
     return model
