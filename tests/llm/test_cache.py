@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 from support import models, packs
 from support.cli import COMMAND, assert_refused, environment
@@ -23,7 +24,7 @@ from pumice.errors import ModelError
 from pumice.llm import load
 from pumice.llm import pack_cache as cache
 from pumice.llm.folder import open_folder
-from pumice.store import sources
+from pumice.store import saves, sources
 from pumice.store.checkpoint import Checkpoint
 
 IDS = models.random_ids(8)
@@ -177,14 +178,42 @@ def test_a_save_that_pauses_between_two_shards_is_waited_for(tmp_path, monkeypat
         os.utime(path, (1, 1))
     save(paths[:1])
     with monkeypatch.context() as patch:
-        patch.setattr(sources, "_SAVE_PAUSE_SECONDS", 0)
+        patch.setattr(saves, "_PAUSE_SECONDS", 0)
         mixed = logits()
     paths[0].touch()
     clock = SimpleNamespace(time=time.time, sleep=lambda _: save(paths[1:]))
-    monkeypatch.setattr(sources, "time", clock)
-    monkeypatch.setattr(sources, "_settle", lambda _: None)
+    monkeypatch.setattr(saves, "time", clock)
     found = logits()
     assert np.array_equal(found, logits()) and not np.array_equal(found, mixed)
+
+
+def test_a_save_that_stopped_between_two_shards_is_refused(tmp_path, monkeypatch):
+    def save_only_one(*arguments, **options):
+        if written:
+            raise KeyboardInterrupt
+        written.append(save(*arguments, **options))
+
+    folder, written = models.save_tiny_model(tmp_path / "model", shard_size="100KB"), []
+    theirs, save = models.transformers_model(folder), transformers.modeling_utils.safe_save_file
+    monkeypatch.setattr(saves, "_PAUSE_SECONDS", 0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(transformers.modeling_utils, "safe_save_file", save_only_one)
+        theirs.save_pretrained(folder, max_shard_size="100KB")
+    for each in (folder, shutil.copytree(folder, tmp_path / "with its times")):
+        with pytest.raises(ModelError, match=r"parts of two models.*touch"):
+            open_folder(each)
+    theirs.save_pretrained(folder, max_shard_size="100KB")
+    open_folder(folder)
+
+
+def test_a_copy_that_takes_the_files_in_any_order_is_no_stopped_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(saves, "_PAUSE_SECONDS", 0)
+    for order in itertools.permutations(["config.json", "index", "first", "second"]):
+        (folder := tmp_path / "-".join(order)).mkdir()
+        for name in order:
+            (folder / name).touch()
+            time.sleep(0.005)
+        saves.await_save(folder / "index", [folder / "first", folder / "second"])
 
 
 def move_tensors(path):

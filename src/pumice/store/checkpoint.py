@@ -12,6 +12,7 @@ import numpy as np
 from pumice.errors import ModelError
 from pumice.host.types import Array, Floats, Shape
 from pumice.runtime.packs.safetensors import DTYPES, MALFORMED, Entry, parse_entries
+from pumice.store.saves import await_save
 from pumice.store.small import (
     MAX_FILE_BYTES,
     Place,
@@ -21,7 +22,7 @@ from pumice.store.small import (
     read_json,
     read_small_files,
 )
-from pumice.store.sources import Sources, await_save, reading_found_files
+from pumice.store.sources import Sources, reading_found_files
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -153,6 +154,21 @@ class Checkpoint:
         if needed > size:
             raise damaged(path, f"is truncated: it has {size} of {needed} bytes")
         return entries
+
+
+class Derived(Checkpoint):
+    """Gives other tensors than its `base` does, from the same files."""
+
+    def __init__(self, base: Checkpoint) -> None:
+        self.base, self.folder, self.sources = base, base.folder, base.sources
+        self.paths, self.stored, self.full_names = base.paths, base.stored, base.full_names
+        self.stored_as = base.stored_as
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.base
+
+    def samples(self) -> Iterator[Array]:
+        return self.base.samples()
 
 
 def _plain_name(name: str) -> str:

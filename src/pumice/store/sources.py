@@ -7,7 +7,7 @@ copied over the file.
 import hashlib
 import time
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,6 @@ from pumice.host.types import Array
 
 _SECOND = 10**9
 _PIECE = 8 << 20
-_SAVE_PAUSE_SECONDS = 10.0
 
 
 class Stamp(NamedTuple):
@@ -83,20 +82,6 @@ class Sources:
         for path, start, size, checksum in sorted(self._checksums):
             if path in touched and zlib.crc32(_read(path, start, size).data) != checksum:
                 raise changed(path)
-
-
-def await_save(index: Path, shards: Collection[Path]) -> None:
-    """Waits while a program seems to be between two shards of a save over an older model.
-
-    A save writes its index last, so until then only some shards are newer than that. A download
-    can leave such times too, so they count only while the newest shard is fresh.
-    """
-    while all(stamps := [_stamp(path) for path in (index, *shards)]) and shards:
-        indexed, *written = (stamp.modified_ns / _SECOND for stamp in stamps if stamp)
-        is_fresh = 0 <= time.time() - max(written) < _SAVE_PAUSE_SECONDS
-        if not (is_fresh and min(written) <= indexed < max(written)):
-            return
-        time.sleep(0.05)
 
 
 def changed(path: Path | str) -> ModelError:
