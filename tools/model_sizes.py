@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pumice.compiler.pages import PAGE
 from pumice.llm.engine.windows import most_pages
-from pumice.llm.footprint import estimated_memory
+from pumice.llm.footprint import needed_memory
 from pumice.models import read_config
 from pumice.nn.loader import Loader
 
@@ -72,7 +72,7 @@ def smallest_board(nbytes):
 def row(name):
     config = config_of(MODELS[name])
     cache = cache_bytes(config)
-    needs = [estimated_memory(config, quant) for quant in ("w8a8", "w4a8")]
+    needs = [needed_memory(config, quant) for quant in ("w8a8", "w4a8")]
     boards = [f"{smallest_board(need + cache)} GB" for need in needs]
     cells = [*(f"{need / 1e9:.1f}" for need in needs), f"{cache / 1e9:.2f}", *boards]
     return f"| {name} | {' | '.join(cells)} |\n"

@@ -153,8 +153,7 @@ def test_adapters_match_peft(name, saved, tmp_path):
     peft = pytest.importorskip("peft")
     theirs = models.transformers_model(saved(name))
     linear = {n.split(".")[-1] for n, x in theirs.named_modules() if type(x).__name__ == "Linear"}
-    # For Qwen3-MoE, PEFT takes the MLP's names for the experts, and writes `target_parameters`.
-    linear -= {"lm_head", *(("gate_proj", "up_proj", "down_proj") if name == "qwen3-moe" else ())}
+    linear -= {"lm_head"}
     config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=linear, init_lora_weights=False)
     transformers.set_seed(0)
     (tuned := peft.get_peft_model(theirs, config)).save_pretrained(tmp_path)

@@ -8,6 +8,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import torch
 from support import gguf_files, models
 from support.gguf_files import Type, write
 from support.models import relative_error
@@ -68,6 +69,22 @@ def test_each_architecture_gives_its_folder_s_logits(model_type, config, path):
     join(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
     join(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
     assert relative_error(logits(write(path, metadata, tensors)), expected) < 1e-5
+
+
+def test_a_file_that_names_a_pooling_is_an_embedder(path):
+    folder = models.save_tiny_model(path.parent / "folder", "qwen3")
+    metadata, tensors = gguf_files.read_folder(folder)
+    metadata |= {"qwen3.pooling_type": 3, "tokenizer.ggml.add_eos_token": True}
+    with load(write(path, metadata, tensors), device="cpu") as model:
+        found, ids = model.embed("the capital"), model.encode("the capital")
+        with pytest.raises(ModelError, match="pumice embed"):
+            model.generate("the")
+    theirs = models.transformers_model(folder).model(torch.tensor([ids])).last_hidden_state[0]
+    first, *_, last = torch.nn.functional.normalize(theirs).detach().numpy()
+    assert ids[-1] == models.END
+    assert relative_error(found, last) < 1e-2 < relative_error(found, first)
+    with pytest.raises(ModelError, match="reranker"):
+        open_folder(write(path, metadata | {"qwen3.pooling_type": 4}, tensors))
 
 
 def test_queries_in_the_folder_s_order_would_be_noticed(tiny, parts, path):

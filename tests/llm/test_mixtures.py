@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+import transformers
+from safetensors.numpy import load_file, save_file
 from support import models
 from support.families import save_family
 from support.models import edit_json, edit_tensors, logits_of, relative_error
@@ -119,6 +120,55 @@ def test_an_adapter_on_one_expert_s_own_module(mixture, tmp_path):
     expected = open_folder(mixture).checkpoint.read(name)
     expected[7 * 128 : 8 * 128] += b @ a
     assert np.allclose(open_folder(mixture, tmp_path).checkpoint.read(name), expected)
+
+
+def tuned_with_peft(folder, adapter, **options):
+    """Saves a random adapter, and gives PEFT's logits."""
+    peft = pytest.importorskip("peft")
+    transformers.set_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **options)
+    tuned = peft.get_peft_model(models.transformers_model(folder), config)
+    tuned.save_pretrained(adapter)
+    return logits_of(tuned, IDS)
+
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3-moe", {"target_modules": "all-linear"}),
+        ("qwen3.5-moe", {"target_parameters": STACKS[:1], "alpha_pattern": {STACKS[0]: 9}}),
+        (
+            "granite-moe",
+            {"target_parameters": [*STACKS, "router.weight"], "use_rslora": True}
+            | {"rank_pattern": {"down_proj": 3, "router.weight": 1}},
+        ),
+        ("granite-moe", {"target_parameters": STACKS[1:], "modules_to_save": ["router"]}),
+    ],
+)
+def test_an_adapter_on_all_experts_matches_peft(name, options, tmp_path):
+    folder, adapter = save_family(tmp_path / "model", name), tmp_path / "adapter"
+    expected = tuned_with_peft(folder, adapter, **{"target_modules": []} | options)
+    assert relative_error(reference_logits(open_folder(folder, adapter), IDS), expected) < 1e-4
+    assert relative_error(reference_logits(open_folder(folder), IDS), expected) > 1e-2
+
+
+@pytest.mark.parametrize("release", [None, "0.18.1", "0.19.0"])
+def test_an_adapter_from_when_peft_transposed_the_experts(release, tmp_path):
+    """Here gate and up are square, as in granite-3.1-1b-a400m, so their sizes don't show it."""
+    folder, adapter = save_family(tmp_path / "model", "granite-moe"), tmp_path / "adapter"
+    expected = tuned_with_peft(folder, adapter, target_modules=[], target_parameters=STACKS)
+    factors = load_file(file := adapter / "adapter_model.safetensors")
+    for first in [name for name in factors if "lora_A" in name]:
+        a, b = factors[first], factors[second := first.replace("lora_A", "lora_B")]
+        factors[first] = b.reshape(len(b), 2, 5).T.reshape(10, -1).copy()
+        factors[second] = a.reshape(5, 2, -1).T.reshape(-1, 10).copy()
+    save_file(factors, file)
+    assert relative_error(reference_logits(open_folder(folder, adapter), IDS), expected) > 1e-2
+    edit_json(adapter / "adapter_config.json", peft_version=release)
+    assert relative_error(reference_logits(open_folder(folder, adapter), IDS), expected) < 1e-4
 
 
 def test_the_plan_of_qwen3_30b_a3b(run, tmp_path):

@@ -31,7 +31,7 @@ def command(as_json: JsonOption = False) -> None:
 
 def _facts(download: "Download", room: int | None) -> dict[str, Any] | None:
     from pumice.llm.folder import summary_of
-    from pumice.llm.footprint import estimated_memory
+    from pumice.llm.footprint import needed_memory
 
     facts = {"name": download.name, "bytes": download.nbytes, "stored_as": None, "precisions": {}}
     if not download.path:
@@ -41,7 +41,7 @@ def _facts(download: "Download", room: int | None) -> dict[str, Any] | None:
     except (PumiceError, OSError):
         return None
     quants = ("w4a8", "w8a8", "f16")[kind != "generate" :]
-    sizes = {quant: estimated_memory(config, quant) for quant in quants} if config else {}
+    sizes = {quant: needed_memory(config, quant) for quant in quants} if config else {}
     precisions = {
         quant: {"counted_bytes": size, "fits": room and size <= room}
         for quant, size in sizes.items()

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pumice.errors import ModelError
 from pumice.host.background import submit
@@ -38,9 +39,16 @@ from pumice.store.hub import (
 from pumice.store.overlay import overlaid, with_vocabulary
 from pumice.store.quantized.checkpoint import open_checkpoint
 from pumice.store.settings import Settings
-from pumice.store.small import Bundled, is_present, read_small_files
+from pumice.store.small import (
+    MODULES_FILE,
+    SMALL_FILES,
+    Bundled,
+    Place,
+    is_present,
+    read_small_files,
+)
 from pumice.store.sources import Sources, reading_found_files
-from pumice.store.spellings import Respelt
+from pumice.store.spellings import Respelt, parts_by_name
 
 # What a model of each task is, and how it is used.
 _TASKS = {
@@ -69,7 +77,7 @@ class Folder:
 
     @property
     def task(self) -> str:
-        return "generate" if not self.recipe else "rerank" if self.recipe.scores else "embed"
+        return _task_of(self.config)
 
     def require_task(self, task: str) -> None:
         if task != self.task:
@@ -78,9 +86,7 @@ class Folder:
     @property
     def decoder(self) -> DecoderConfig:
         """The config, for what only a language model can do."""
-        self.require_task("generate")
-        assert isinstance(self.config, DecoderConfig)
-        return self.config
+        return _decoder(self.name, self.config)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -131,23 +137,18 @@ def open_folder(
                 f"{path} is a pack, whose weights are rounded already, so no adapter can be merged "
                 "into it. Give the adapter to `pumice pack`, with the model's folder."
             )
-        checkpoint = Pack(path)
+        checkpoint, config = _read_pack(path)
         files = checkpoint.files
-        config = read_config(files)
-        checkpoint.require(config.tensors)
     else:
         gguf = find_gguf(name_or_folder)
         path = gguf or find_folder(name_or_folder, check=read_config)
         with reading_found_files():
-            files, checkpoint = _read_gguf(path) if gguf else _read_folder(path)
-            config = _config(files, path)
-            if isinstance(config, EncoderConfig) or not config.has_head:
-                recipe = _recipe(name_or_folder, path, files, config, adapter)
+            model = _read_gguf(path) if gguf else _read_folder(path)
+            if _task_of(model.config) != "generate":
+                recipe = _recipe(name_or_folder, path, model, adapter)
             elif adapter is not None:
-                files, checkpoint = _adapted(files, checkpoint, adapter)
-                config = read_config(files)
-        if spellings := config.tensors.spellings:
-            checkpoint = Respelt(checkpoint, spellings)
+                model = _adapted(model, adapter)
+        files, config, checkpoint = model
     tokenizer_settings = Settings.read(files / "tokenizer_config.json")
     reader = ThreadPoolExecutor(1)
     tokenizer = submit(reader, Tokenizer, files, tokenizer_settings)
@@ -179,26 +180,28 @@ def read_outline(
 ) -> tuple[DecoderConfig, str, dict[str, str]]:
     """A model's config, precision and matrices' formats, for which its weights needn't be here."""
     if path := find_pack(name := plain_name(name)):
-        pack = Pack(path)
+        pack, config = _read_pack(path)
         pack.refuse_calibration(share_8bit is not None)
-        pack.require((config := _decoder(name, read_config(pack.files))).tensors)
-        return config, pack.check_quant(quant), pack.formats
+        return _decoder(name, config), pack.check_quant(quant), pack.formats
     path = find_gguf(name)
-    files = _read_gguf(path, text=False)[0] if path else find_config_folder(name)
-    config, quant = _decoder(name, read_config(files)), quant or DEFAULT_QUANT
-    return config, quant, expected_formats(config.tensors, quant, share_8bit)
+    config = _read_gguf(path, text=False).config if path else _config(find_config_folder(name))
+    quant = quant or DEFAULT_QUANT
+    return _decoder(name, config), quant, expected_formats(config.tensors, quant, share_8bit)
 
 
 def summary_of(path: Path) -> tuple[str, str | None, Config | None]:
     """A download's task or "adapter", its weights' type and its config, read quickly."""
     if is_lone_adapter(path):
         return "adapter", None, None
-    files, checkpoint = _read_folder(path) if path.is_dir() else _read_gguf(path, text=False)
-    config = _config(files, path)
+    _, config, checkpoint = _read_folder(path) if path.is_dir() else _read_gguf(path, text=False)
     stored_as = checkpoint.stored_as or checkpoint.dtype(next(iter(config.tensors.matrices))).name
+    return _task_of(config), stored_as, config
+
+
+def _task_of(config: Config) -> str:
     if isinstance(config, EncoderConfig):
-        return "rerank" if config.labels else "embed", stored_as, config
-    return "generate" if config.has_head else "embed", stored_as, config
+        return "rerank" if config.labels else "embed"
+    return "generate" if config.has_head else "embed"
 
 
 def _on_its_base(adapter: str | os.PathLike[str], wait: bool) -> Folder:
@@ -213,8 +216,9 @@ def _on_its_base(adapter: str | os.PathLike[str], wait: bool) -> Folder:
 
 
 def _decoder(name: str, config: Config) -> DecoderConfig:
-    if isinstance(config, EncoderConfig):
-        raise _wrong_task(name, "rerank" if config.labels else "embed", "generate")
+    if (task := _task_of(config)) != "generate":
+        raise _wrong_task(name, task, "generate")
+    assert isinstance(config, DecoderConfig)
     return config
 
 
@@ -224,9 +228,15 @@ def _wrong_task(name: str, own: str, asked: str) -> ModelError:
     return ModelError(f"{name} is {kind}, not {_TASKS[asked][0]}. Use it with {use}.{other}")
 
 
-def _config(files: Bundled, path: Path) -> Config:
+class _Model(NamedTuple):
+    files: Bundled
+    config: Config
+    checkpoint: Checkpoint
+
+
+def _config(files: Place) -> Config:
     config = read_config(files)
-    if isinstance(config, DecoderConfig) and path.is_dir() and pools(path):
+    if isinstance(config, DecoderConfig) and pools(files):
         return replace(config, has_head=False, tied_head=False)
     settings = Settings.read(files / "config.json")
     for name in settings.items("architectures", str) if isinstance(config, DecoderConfig) else ():
@@ -237,52 +247,58 @@ def _config(files: Bundled, path: Path) -> Config:
     return config
 
 
-def _recipe(
-    name: str | os.PathLike[str], path: Path, files: Bundled, config: Config, adapter: object
-) -> Recipe:
+def _recipe(name: str | os.PathLike[str], path: Path, model: _Model, adapter: object) -> Recipe:
     if adapter is not None:
         raise ModelError(
             f"{name} is an embedder or a reranker, which takes no adapter. "
             "Merge the adapter with PEFT's merge_and_unload, and save the result."
         )
-    find = partial(find_file, name, path)
+    files, config, _ = model
+
+    def find(file: str) -> Place:
+        return find_file(name, path, file) if path.is_dir() else files / file
+
     labels = config.labels if isinstance(config, EncoderConfig) else 0
     return read_recipe(find, files, config.hidden_size, config.context_length, labels)
 
 
-def _read_folder(path: Path) -> tuple[Bundled, Checkpoint]:
+def _read_pack(path: Path) -> tuple[Pack, Config]:
+    config = read_config((pack := Pack(path)).files)
+    pack.require(config.tensors)
+    return pack, config
+
+
+def _read_folder(path: Path) -> _Model:
     sources = Sources()
-    files = read_small_files(path, sources)
+    files = read_small_files(path, sources, (*SMALL_FILES, MODULES_FILE))
     if not is_present(files / "config.json"):
         raise refusal_of_other_formats(str(path), [file.name for file in path.iterdir()])
-    config = _config(files, path)
+    config = _config(files)
     checkpoint = open_checkpoint(path, sources, Settings.read(files / "config.json"))
     if config.tied_head:
         checkpoint.tie(EMBEDDING, HEAD)
     checkpoint.require(config.tensors.stored(checkpoint.__contains__).items())
-    return files, checkpoint
+    return _Model(files, config, Respelt(checkpoint, config.tensors.spellings))
 
 
-def _read_gguf(path: Path, *, text: bool = True) -> tuple[Bundled, Checkpoint]:
+def _read_gguf(path: Path, *, text: bool = True) -> _Model:
     sources = Sources()
     header = read_header(path, sources)
     dialect = gguf_dialect(header.metadata)
-    files = small_files(header, dialect, sources, text=text)
-    config = read_config(files)
-    undo = partial(dialect.undo, config)
-    return files, GgufCheckpoint(header, sources, config.tensors.stored(holding(header)), undo)
+    config = _config(files := small_files(header, dialect, sources, text=text))
+    shapes = config.tensors.stored(holding(header))
+    checkpoint = GgufCheckpoint(header, sources, shapes, partial(dialect.undo, config))
+    return _Model(files, config, Respelt(checkpoint, config.tensors.spellings))
 
 
-def _adapted(
-    files: Bundled, checkpoint: Checkpoint, adapter: str | os.PathLike[str]
-) -> tuple[Bundled, Checkpoint]:
-    config = read_config(files)
-    shapes = config.tensors.stored(checkpoint.__contains__)
-    adapted = open_adapter(checkpoint, find_adapter(adapter), shapes, config.tied_head)
-    files = overlaid(files, read_small_files(adapted.adapter.folder, checkpoint.sources))
-    if (vocabulary := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
-        files = with_vocabulary(files, vocabulary)
-    return files, adapted
+def _adapted(model: _Model, adapter: str | os.PathLike[str]) -> _Model:
+    files, config, base = model
+    parts = parts_by_name(config.tensors.shapes, config.tensors.spellings)
+    adapted = open_adapter(base, find_adapter(adapter), parts, config.tied_head)
+    files = overlaid(files, read_small_files(adapted.adapter.folder, base.sources))
+    if (size := adapted.shape(EMBEDDING)[0]) != config.vocab_size:
+        files, config = with_vocabulary(files, size), replace(config, vocab_size=size)
+    return _Model(files, config, adapted)
 
 
 def _full_name(name: str | os.PathLike[str]) -> str:

@@ -1,6 +1,6 @@
 """Refuses a model that can't fit in memory, before the kernel has to kill something."""
 
-import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -27,29 +27,28 @@ _MARGIN_BYTES = 64 << 20
 _CACHE_BYTES = 1 << 30  # a quarter of the one window of addresses that must hold every page
 
 
-def needed_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:
-    return weight_memory(folder, quant, copies, share) + _MARGIN_BYTES
+def needed_memory(
+    model: Folder | Config, quant: str, copies: int = 1, share: float | None = None
+) -> int:
+    return weight_memory(model, quant, copies, share) + _MARGIN_BYTES
 
 
-def estimated_memory(config: Config, quant: str) -> int:
-    """From the config alone, which doesn't say the embedding's type. Most have two bytes."""
-    tensors = config.tensors
-    forms = matrix_forms(tensors, expected_formats(tensors, quant), lambda _: np.dtype(np.float32))
-    rows = sum(math.prod(tensors.shapes[name]) for name in tensors.tables)
-    return packed_bytes(forms) + rows * (2 - (quant == NARROW and config.tied_head)) + _MARGIN_BYTES
-
-
-def weight_memory(folder: Folder, quant: str, copies: int = 1, share: float | None = None) -> int:
+def weight_memory(
+    model: Folder | Config, quant: str, copies: int = 1, share: float | None = None
+) -> int:
     """The embedding is held once, by this process, and the device holds `copies` of each matrix."""
-    config = folder.config
-    embedding = sum(map(folder.checkpoint.table_bytes, config.tensors.tables))
-    if quant == NARROW and config.tied_head and not folder.kept_formats(quant):
+    if isinstance(model, Folder):
+        config, formats, kept = model.config, model.formats(quant, share), model.kept_formats(quant)
+        embedding = sum(map(model.checkpoint.table_bytes, config.tensors.tables))
+    else:  # a config doesn't say the embedding's type. Most have two bytes
+        config, formats, kept = model, expected_formats(model.tensors, quant, share), {}
+        embedding = 2 * config.vocab_size * config.hidden_size
+    if quant == NARROW and config.tied_head and not kept:
         embedding = config.vocab_size * config.hidden_size  # it has the head's codes
-    return _device_memory(folder, quant, copies, share) + embedding
+    return _device_memory(config, formats, copies) + embedding
 
 
-def _device_memory(folder: Folder, quant: str, copies: int, share: float | None) -> int:
-    config, formats = folder.config, folder.formats(quant, share)
+def _device_memory(config: Config, formats: Mapping[str, str], copies: int) -> int:
     forms = matrix_forms(config.tensors, formats, lambda name: np.dtype(np.float32))
     states = FEWEST_STATES * config.network(Loader()).geometry.state_size * 4
     return copies * packed_bytes(forms) + states
@@ -66,7 +65,7 @@ def cache_budget(device: Device, weight_bytes: int) -> int:
 def require_memory(folder: Folder, quant: str, device: Device, share: float | None = None) -> None:
     # A daemon may hold these weights already, but counts them against each client's limit.
     if (limit := memory_limit_of(device)) is not None:
-        if (needed := _device_memory(folder, quant, 1, share)) > limit:
+        if (needed := _device_memory(folder.config, folder.formats(quant, share), 1)) > limit:
             raise OutOfMemoryError(
                 f"{folder.name} needs {needed / 1e6:.0f} MB of memory as {quant}, but the daemon "
                 f"allows each client {limit / 1e6:.0f} MB. Raise `pumice daemon --client-memory`."

@@ -17,6 +17,7 @@ from pumice.store.checkpoint import Checkpoint
 from pumice.store.merging import Adapted, Change, Factors, Tokens
 from pumice.store.settings import Settings
 from pumice.store.small import Place, is_present, read_small_files
+from pumice.store.spellings import Part
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -31,7 +32,6 @@ _VARIANTS = {
     "lora_bias": _MERGE,
     "layer_replication": _OFFLOAD,
     "alora_invocation_tokens": _OFFLOAD,
-    "target_parameters": _MERGE,
     "arrow_config": _OFFLOAD,
     "kasa_config": _MERGE,
     "monteclora_config": _MERGE,
@@ -45,33 +45,42 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:[AB](?:\.default)?\.weight|embedding_[AB](?
 _TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_(delta|original)(?:\.default)?")
 # What PEFT's wrappers put between a module's name and its tensor's.
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save|default)(?=\.)")
+# From this release on, PEFT reads a stack of experts as [experts, outputs, inputs]. Before, it had
+# the last two the other way round, so its factors give each expert's transpose.
+_EXPERTS_UPRIGHT = [0, 19, 1]
 
 
 def open_adapter(
-    base: Checkpoint, folder: str | os.PathLike[str], shapes: Mapping[str, Shape], tied: bool
+    base: Checkpoint, folder: str | os.PathLike[str], parts: Mapping[str, Part], tied: bool
 ) -> Adapted:
-    """`shapes` are of the tensors that the model reads. `tied` makes its head its embedding."""
+    """`parts` are of the tensors that the model reads. `tied` makes its head its embedding."""
     path = _check_folder(folder)
     settings = _read_settings(read_small_files(path, base.sources, [CONFIG_FILE]) / CONFIG_FILE)
     adapter = Checkpoint(path, base.sources, WEIGHTS_FILE)
     if not adapter.stored:
         raise ModelError(f"{path / WEIGHTS_FILE} holds no tensors. Save it again.")
     adapter.paths.insert(0, path / CONFIG_FILE)
-    reader = _Reader(base, adapter, settings, shapes)
+    reader = _Reader(base, adapter, settings, parts)
     return Adapted(base, adapter, reader.changes(tied))
 
 
 class _Reader:
     def __init__(
-        self, base: Checkpoint, adapter: Checkpoint, settings: Settings, shapes: Mapping[str, Shape]
+        self, base: Checkpoint, adapter: Checkpoint, settings: Settings, parts: Mapping[str, Part]
     ) -> None:
         self._base, self._adapter, self._settings = base, adapter, settings
-        self._shapes = shapes
-        # For each tensor of the model, the adapter's tensors of each kind.
+        self._parts = parts
+        self._shapes = shapes = {name: part.shape for name, part in parts.items()}
+        self._stacks = [name for name, part in parts.items() if part.of_experts and part.shape[2:]]
+        """The parts that hold a matrix for each expert."""
+        # For each part of the model, the adapter's tensors of each kind.
         self._found: dict[str, dict[str, str]] = defaultdict(dict)
         for name in adapter.full_names:
             target, kind = self._classify(name)
-            if target in shapes and (kind in ("copy", "base") or len(shapes[target]) == 2):
+            is_whole, is_matrix = kind in ("copy", "base"), len(shapes.get(target, ())) == 2
+            if is_whole and target in parts and parts[target].of_experts:
+                raise ModelError(f"The adapter in {adapter.folder} replaces experts. {_MERGE}")
+            if target in self._stacks or (target in shapes and (is_whole or is_matrix)):
                 # An older PEFT saves a copy under two names, of which the longer is the trained.
                 self._found[target][kind] = max(name, self._found[target].get(kind, ""), key=len)
             elif target in shapes or not (target in base or _OTHER_PARTS.match(target)):
@@ -84,16 +93,19 @@ class _Reader:
             self._share_tables()
             if "copy" not in self._found[_HEAD]:
                 tokens[_HEAD] = tokens[_HEAD] or tokens[_EMBEDDING]
-        vocabulary, changes = self._vocabulary(tokens), {}
+        vocabulary, changes = self._vocabulary(tokens), dict[str, Change]()
         for name in names:
-            found, shape = self._found[name], self._shapes[name]
+            found, (tensor, first_row, shape, _) = self._found[name], self._parts[name]
             if name in _TOKEN_TABLES:
                 shape = (vocabulary, shape[1])
             if whole := found.get("copy") or found.get("base"):
                 self._require(whole, shape)
             elif name in _TOKEN_TABLES:
                 self._require_new_rows(name, vocabulary, tokens[name])
-            changes[name] = Change(shape, whole, self._factors(found, shape), tokens[name])
+            factors = self._factors(name, first_row, shape)
+            shape = shape if name in _TOKEN_TABLES else self._base.shape(tensor)
+            earlier = changes[tensor].factors if tensor in changes else ()
+            changes[tensor] = Change(shape, whole, earlier + factors, tokens[name])
         return changes
 
     def _classify(self, name: str) -> tuple[str, str]:
@@ -102,13 +114,25 @@ class _Reader:
         A "copy" is trained in place of the tensor. A "base" is the tensor as the trainer had it.
         """
         if factor := _FACTOR.fullmatch(name):
-            return f"{factor[1]}.weight", "A" if "_A" in name[len(factor[1]) :] else "B"
+            return self._adapted_by(factor[1]), "A" if "_A" in name[len(factor[1]) :] else "B"
         if rows := _TOKEN_ROWS.fullmatch(name):
             return f"{rows[1]}.weight", rows[2]
         target, saved = _WRAPPER.sub("", name), self._settings.items("modules_to_save", str)
         is_listed = any(f"{each.rpartition('.')[2]}." in target for each in saved)
         is_copy = ".modules_to_save." in name or (is_listed and target == name)
         return target, "copy" if is_copy else "base"
+
+    def _adapted_by(self, module: str) -> str:
+        """The part that a module's factors belong to.
+
+        A module of experts has two stacks. PEFT names neither, so the factors' sizes must tell.
+        """
+        plain, factors = _unnested(module), [f"{module}.lora_{x}.weight" for x in "AB"]
+        stacks = [name for name in self._stacks if name.rpartition(".")[0] == plain]
+        if stacks and all(name in self._adapter for name in factors):
+            a, b = map(self._adapter.shape, factors)
+            return max(stacks, key=lambda name: {*self._shapes[name][1:]} == {*a[1:], *b[:1]})
+        return f"{plain}.weight"
 
     def _share_tables(self) -> None:
         """Tied tables have one base tensor. They share a copy only if PEFT was asked to."""
@@ -150,28 +174,41 @@ class _Reader:
         self._require(name, (len(ids), self._shapes[self._classify(name)[0]][1]))
         return Tokens(name, ids)
 
-    def _factors(self, found: Mapping[str, str], shape: Shape) -> Factors | None:
+    def _factors(self, part: str, first_row: int, shape: Shape) -> tuple[Factors, ...]:
+        found = self._found[part]
         if not (name := found.get("A") or found.get("B")):
-            return None
+            return ()
         if not found.keys() >= {"A", "B"}:
             raise ModelError(
                 f"The adapter in {self._adapter.folder} lacks the other factor of '{name}'. "
                 "Save it again."
             )
-        is_embedding = ".lora_embedding_" in name
-        outputs, inputs = shape[:: -1 if is_embedding else 1]
-        rank, scale = self._rank_and_scale(self._module(name, ".lora_"))
-        self._require(found["A"], (rank, inputs))
-        self._require(found["B"], (outputs, rank))
-        return Factors(found["A"], found["B"], scale, is_embedding)
+        experts, rows, columns = (1, *shape)[-3:]
+        is_transposed = ".lora_embedding_" in name
+        if part in self._stacks:
+            is_transposed = self._has_transposed_experts(found["A"], rows, columns)
+        outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
+        rank, scale = self._rank_and_scale(self._module(name, ".lora_"), part.rpartition(".")[2])
+        self._require(found["A"], (experts * rank, inputs))
+        self._require(found["B"], (outputs, experts * rank))
+        return (Factors(found["A"], found["B"], scale, is_transposed, first_row, experts),)
+
+    def _has_transposed_experts(self, a: str, rows: int, columns: int) -> bool:
+        """If an expert's matrix is square, only the release of PEFT tells."""
+        if rows != columns:
+            return self._adapter.shape(a)[1:] == (rows,)
+        release = re.findall(r"\d{1,9}", self._settings.word("peft_version", ""))
+        return [*map(int, release[:3])] < _EXPERTS_UPRIGHT
 
     def _module(self, name: str, suffix: str) -> str:
         """The path of the tensor's module, as the adapter's settings spell it."""
         full_name = self._adapter.full_names[name]
-        return full_name.removeprefix("base_model.model.").rpartition(suffix)[0]
+        return _unnested(full_name.removeprefix("base_model.model.").rpartition(suffix)[0])
 
-    def _rank_and_scale(self, module: str) -> tuple[int, float]:
-        settings = self._settings
+    def _rank_and_scale(self, module: str, parameter: str) -> tuple[int, float]:
+        settings, path = self._settings, f".{module}.{parameter}"
+        if any(path.endswith(f".{each}") for each in settings.items("target_parameters", str)):
+            module = path[1:]  # PEFT matches its patterns with the path that was targeted
         ranks, alphas = settings.section("rank_pattern"), settings.section("alpha_pattern")
         key = _matching_key(ranks, module)
         rank = ranks.count(key) if key else settings.count("r", 8)
@@ -193,6 +230,11 @@ class _Reader:
         if named and os.path.realpath(str(named)) == os.path.realpath(self._base.folder):
             cure = f"So the model has changed since, or the trainer changed it. {_MERGE}"
         return ModelError(f"The adapter in {self._adapter.folder} {fault}. {cure}")
+
+
+def _unnested(module: str) -> str:
+    """PEFT wraps a module once for each of its parameters that it adapts."""
+    return module.replace(".base_layer", "")
 
 
 def _check_folder(folder: str | os.PathLike[str]) -> Path:

@@ -11,16 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.host.types import Array, Shape
-from pumice.store.checkpoint import Checkpoint, row_blocks
+from pumice.store.checkpoint import Checkpoint, Derived, row_blocks
 
 
 class Factors(NamedTuple):
-    """`scale * B @ A` is added to a linear layer, and its transpose to an embedding."""
+    """`scale * B @ A`, or its transpose, is added to a tensor's rows from `first_row` on.
+
+    For several `experts`, A has one's rows after another's, and B has their columns in turns.
+    """
 
     a: str
     b: str
     scale: float
-    is_embedding: bool
+    is_transposed: bool
+    first_row: int
+    experts: int
 
 
 class Tokens(NamedTuple):
@@ -35,28 +40,28 @@ class Change(NamedTuple):
 
     shape: Shape
     whole: str | None
-    factors: Factors | None
+    factors: tuple[Factors, ...]
     tokens: Tokens | None
 
 
-class Adapted(Checkpoint):
+class Adapted(Derived):
     def __init__(
         self, base: Checkpoint, adapter: Checkpoint, changes: Mapping[str, Change]
     ) -> None:
-        vars(self).update(vars(base))
+        super().__init__(base)
         self.paths = base.paths + adapter.paths
-        self.adapter, self._base, self._changes = adapter, base, changes
+        self.adapter, self._changes = adapter, changes
         self._merge = lru_cache(1)(partial(_read_merge, adapter, changes))  # for a tensor's blocks
 
     def shape(self, name: str) -> Shape:
-        return self._changes[name].shape if name in self._changes else self._base.shape(name)
+        return self._changes[name].shape if name in self._changes else self.base.shape(name)
 
     def dtype(self, name: str) -> np.dtype[Any]:
         holder, stored = self._holder(name)
         return np.dtype(np.float32) if self._is_merged(name) else holder.dtype(stored)
 
     def samples(self) -> Iterator[Array]:
-        yield from self._base.samples()
+        yield from self.base.samples()
         yield from self.adapter.samples()
         settings = self.adapter.paths[0]
         yield self.sources.read(settings, 0, self.sources.size(settings))
@@ -83,7 +88,7 @@ class Adapted(Checkpoint):
 
     def _holder(self, name: str) -> tuple[Checkpoint, str]:
         change = self._changes.get(name)
-        return (self.adapter, change.whole) if change and change.whole else (self._base, name)
+        return (self.adapter, change.whole) if change and change.whole else (self.base, name)
 
     def _is_merged(self, name: str) -> bool:
         change = self._changes.get(name)
@@ -100,28 +105,31 @@ class Adapted(Checkpoint):
 
 def _read_merge(adapter: Checkpoint, changes: Mapping[str, Change], name: str) -> "_Merge":
     _, _, factors, tokens = changes[name]
-    product, replaced = None, {}
-    if factors:
-        a, b = (adapter.float32(each) for each in (factors.a, factors.b))
-        b = factors.scale * b
-        # In float64, a row rounds to the same float32 however many rows are asked for at once.
-        product = (a.T, b.T.astype(np.float64)) if factors.is_embedding else (b, a)
+    products, replaced = [], {}
+    for each in factors:
+        all_a, all_b = adapter.float32(each.a), each.scale * adapter.float32(each.b)
+        for expert, a in enumerate(np.split(all_a, each.experts)):
+            b = all_b[:, expert :: each.experts]
+            # In float64, a row rounds to the same float32 however many rows are asked for at once.
+            left, right = (a.T, b.T.astype(np.float64)) if each.is_transposed else (b, a)
+            products.append((each.first_row + expert * len(left), left, right))
     if tokens:
         replaced = dict(zip(tokens.ids, adapter.float32(tokens.name), strict=True))
-    return _Merge(product, replaced)
+    return _Merge(products, replaced)
 
 
 @dataclass(frozen=True)
 class _Merge:
-    product: tuple[Array, Array] | None
-    """Two matrices whose product is added."""
+    products: Sequence[tuple[int, Array, Array]]
+    """Each has a row's number, and two matrices whose product is added from that row on."""
     replaced: Mapping[int, Array]
 
     def __call__(self, values: Array, rows: Sequence[int]) -> Array:
         """Merges `values`, which are the tensor's rows of these numbers."""
-        merged = values.astype(np.float32)
-        if self.product:
-            merged += self.product[0][rows] @ self.product[1]
+        merged, numbers = values.astype(np.float32), np.asarray(rows)
+        for first, left, right in self.products:
+            if (inside := (first <= numbers) & (numbers < first + len(left))).any():
+                merged[inside] += left[numbers[inside] - first] @ right
         if self.replaced:
             for place, row in enumerate(rows):
                 if row in self.replaced:

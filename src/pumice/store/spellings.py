@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.host.types import Array, Floats, Shape
-from pumice.store.checkpoint import Checkpoint
+from pumice.store.checkpoint import Checkpoint, Derived
 
 Spelling = tuple[str, ...]
 """The names of tensors that share each expert's rows evenly. `{}` stands for an expert's number."""
@@ -42,29 +42,56 @@ def stored_shapes(
                 yield part, (spelt.experts, *own) if spelt.experts else own
 
 
-class Respelt(Checkpoint):
+class Part(NamedTuple):
+    """A run of rows of one of the tensors that a model asks for."""
+
+    tensor: str
+    first_row: int
+    shape: Shape
+    """As it is stored. If it has the rows of all experts, the first axis counts those."""
+    of_experts: bool = False
+
+
+def parts_by_name(
+    shapes: Mapping[str, Shape], spellings: Mapping[str, Spellings]
+) -> dict[str, Part]:
+    """In all spellings, since an adapter's names need not be those of its base model's files."""
+    found = {name: Part(name, 0, shape) for name, shape in shapes.items()}
+    for name, (choices, experts) in spellings.items():
+        for choice in choices:
+            rows, columns = shapes[name][0] // (experts or 1) // len(choice), shapes[name][1]
+            if "{}" in choice[0]:
+                own = (part.format(expert) for expert in range(experts) for part in choice)
+                for index, part in enumerate(own):
+                    found[part] = Part(name, index * rows, (rows, columns), of_experts=True)
+            elif len(choice) == 1:
+                shape = (experts, rows, columns) if experts else shapes[name]
+                found[choice[0]] = Part(name, 0, shape, of_experts=experts > 0)
+    return found
+
+
+class Respelt(Derived):
     """A checkpoint that also has the tensors of `spellings`, under the names that a model uses."""
 
     def __init__(self, base: Checkpoint, spellings: Mapping[str, Spellings]) -> None:
-        vars(self).update(vars(base))
-        self._stored, self.samples = base, base.samples  # type: ignore[method-assign]
+        super().__init__(base)
         self._parts = {name: x.within(base.__contains__) for name, x in spellings.items()}
         self._experts = {name: x.experts for name, x in spellings.items() if x.experts}
         self._expert = lru_cache(1)(partial(_read_expert, base))  # for a matrix's blocks
 
     def shape(self, name: str) -> Shape:
-        shape = self._stored.shape(self._first(name))
+        shape = self.base.shape(self._first(name))
         if name not in self._experts:
             return shape
         return self._experts[name] * len(self._parts[name]) * shape[-2], shape[-1]
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        dtypes = {self._stored.dtype(part) for part in self._names(name)}
+        dtypes = {self.base.dtype(part) for part in self._names(name)}
         return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def read(self, name: str, rows: range | None = None) -> Array:
         if name not in self._experts:
-            return self._stored.read(self._first(name), rows)
+            return self.base.read(self._first(name), rows)
         count, columns = self.shape(name)
         rows, size = range(count) if rows is None else rows, count // self._experts[name]
         found = np.empty((len(rows), columns), self.dtype(name))
@@ -75,19 +102,19 @@ class Respelt(Checkpoint):
         return found
 
     def code_bits(self, name: str) -> int:
-        bits = [self._stored.code_bits(part) for part in self._names(name)]
+        bits = [self.base.code_bits(part) for part in self._names(name)]
         return max(bits) if all(bits) else 0
 
     def codes(self, name: str) -> tuple[Array, Floats]:
-        parts = map(self._stored.codes, self._names(name))
+        parts = map(self.base.codes, self._names(name))
         codes, scales = map(np.concatenate, zip(*parts, strict=True))
         return codes, scales
 
     def table(self, name: str) -> Any:
-        return self._stored.table(name)
+        return self.base.table(name)
 
     def table_bytes(self, name: str) -> int:
-        return self._stored.table_bytes(name)
+        return self.base.table_bytes(name)
 
     def _first(self, name: str) -> str:
         return self._parts[name][0].format(0) if name in self._parts else name

@@ -15,10 +15,10 @@ from pumice.errors import ModelError
 from pumice.llm.embedding.pooling import ACTIVATIONS, POOLINGS, Dense, Step, normalised
 from pumice.store.checkpoint import SINGLE_FILE, Checkpoint, is_inside_folder
 from pumice.store.settings import Settings
-from pumice.store.small import MODULES_FILE, Bundled, damaged, is_present, read_text
+from pumice.store.small import MODULES_FILE, Bundled, Place, damaged, is_present, read_text
 from pumice.store.sources import Sources
 
-Find = Callable[[str], Path]
+Find = Callable[[str], Place]
 """Gives the path that a file of the model has, or would have. It may download the file."""
 
 _OLD_POOLING_KEYS = {
@@ -35,8 +35,6 @@ _MOST_MODULES = 16
 
 @dataclass(frozen=True)
 class Recipe:
-    scores: bool
-    """Whether the model is a cross-encoder, whose logit goes through the `steps`."""
     limit: int
     """The most tokens in a text."""
     size: int
@@ -50,9 +48,10 @@ class Recipe:
     poolings: tuple[str, ...] = ("mean",)
     pools_prompt: bool = True
     steps: tuple[Step, ...] = ()
+    """What follows the pooling, or a cross-encoder's logit."""
 
 
-def pools(folder: Path) -> bool:
+def pools(folder: Place) -> bool:
     """Whether the folder makes one vector of a text. A decoder is then an embedder."""
     return any(kind == "Pooling" for kind, _ in _modules(folder / MODULES_FILE))
 
@@ -69,7 +68,6 @@ def read_recipe(find: Find, files: Bundled, size: int, context: int, labels: int
     prompts = model.section("prompts")
     limit = text.count("max_seq_length", int(min(tokenizer.number("model_max_length", 1e9), 1e9)))
     recipe = Recipe(
-        scores=bool(labels),
         limit=min(limit, context),
         size=size,
         dimensions=model.count("truncate_dim") if "truncate_dim" in model else None,
@@ -104,7 +102,7 @@ def read_recipe(find: Find, files: Bundled, size: int, context: int, labels: int
     return recipe
 
 
-def _modules(path: Path) -> list[tuple[str, str]]:
+def _modules(path: Place) -> list[tuple[str, str]]:
     """The class and the folder of each step. Dropout does nothing outside training."""
     if not is_present(path):
         return []
@@ -123,7 +121,7 @@ def _class_of(kind: str) -> str:
     return kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
 
 
-def _unsupported(path: Path, kinds: list[str]) -> ModelError:
+def _unsupported(path: Place, kinds: list[str]) -> ModelError:
     return ModelError(
         f"{path}: its modules are {', '.join(kinds):.200}. Supported are a Transformer in the "
         "model's own folder, then Pooling, then any of Dense and Normalize."
@@ -152,7 +150,7 @@ def _pooled(recipe: Recipe, settings: Settings) -> Recipe:
 def _dense(recipe: Recipe, settings: Settings, find: Find, folder: str) -> Recipe:
     if settings.flag("use_residual"):
         raise settings.refusal("'use_residual' is not supported.")
-    if not is_present(path := find(f"{folder}/{SINGLE_FILE}")):
+    if not isinstance(path := find(f"{folder}/{SINGLE_FILE}"), Path) or not is_present(path):
         raise ModelError(f"{path} is missing. Save the model again with sentence-transformers.")
     weights, size = Checkpoint(path.parent, Sources(), SINGLE_FILE), settings.count("out_features")
     has_bias = settings.flag("bias", True)

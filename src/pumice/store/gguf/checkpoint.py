@@ -80,7 +80,7 @@ class GgufCheckpoint(Checkpoint):
         in_file = _naming(header)
         self.full_names = {name: in_file(name) for name in shapes}
         wanted = {self.full_names[name]: shape for name, shape in shapes.items()}
-        self._tensors, used = {}, {ROPE_FACTORS}
+        self._tensors, used = {}, {ROPE_FACTORS, HEAD}  # an embedder leaves its head unused
         if self.stored.keys() >= set(LONG_FACTORS.values()):
             used.update(LONG_FACTORS.values())
         for name, shape in shapes.items():

@@ -11,7 +11,7 @@ from pumice.store.gguf.dialect import Dialect
 from pumice.store.gguf.header import Header
 from pumice.store.gguf.vocabulary import Vocabulary
 from pumice.store.settings import Settings
-from pumice.store.small import Bundled, damaged
+from pumice.store.small import MODULES_FILE, Bundled, damaged
 from pumice.store.sources import Sources
 
 _SAMPLING = {
@@ -34,6 +34,7 @@ _EXPERTS = {
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
+_POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
 # Settings with which llama.cpp computes something else, and the value that asks for nothing.
 _NEUTRAL = {
     "expert_count": 0,
@@ -44,9 +45,9 @@ _NEUTRAL = {
 
 
 def small_files(header: Header, dialect: Dialect, sources: Sources, *, text: bool) -> Bundled:
-    """Without `text` there is only config.json, which is quick and needs no tokenizer."""
+    """Without `text` there is no tokenizer, which is quicker."""
     config = _config(header, dialect, sources)
-    files = {"config.json": config}
+    files = {"config.json": config} | _embedding_steps(header)
     if text:
         name = header.metadata.word("general.name", "")
         vocabulary = Vocabulary(header.under("tokenizer.ggml"), config["vocab_size"], name)
@@ -64,6 +65,20 @@ def small_files(header: Header, dialect: Dialect, sources: Sources, *, text: boo
     contents = {name: json.dumps(each, ensure_ascii=False).encode() for name, each in files.items()}
     path = header.paths[0]
     return Bundled(path, contents, {"config.json": path})
+
+
+def _embedding_steps(header: Header) -> dict[str, Any]:
+    """A file that names a pooling is an embedder. llama.cpp's server normalises its vectors."""
+    own = header.under(header.metadata.word("general.architecture"))
+    if not (pooling := own.count("pooling_type", 0, least=0)):
+        return {}
+    if pooling not in _POOLINGS:
+        raise own.refusal("it is a reranker, which is not supported as a GGUF file.")
+    steps = {"Transformer": "", "Pooling": "pooling", "Normalize": "normalize"}
+    return {
+        MODULES_FILE: [{"type": f"sentence_transformers.{x}", "path": steps[x]} for x in steps],
+        "pooling/config.json": {"pooling_mode": _POOLINGS[pooling]},
+    }
 
 
 def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any]:
