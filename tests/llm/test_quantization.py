@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import gguf_files, models, quantized
 from support.cli import assert_refused
+from support.families import save_family
 
 import pumice
 from pumice.llm import calibration, footprint, load, pack_cache, rounding
@@ -173,6 +174,21 @@ def test_an_interrupted_calibration_goes_on_to_the_same_bits(tiny, rounded, home
     (step,) = home.glob("*.calibration/3.pumice")
     step.write_bytes(step.read_bytes()[:-1] + b"?")
     assert np.array_equal(logits(tiny), resumed) and len(rounded) == 16
+
+
+def test_a_mixture_s_calibration_is_saved_with_its_choices(rounded, home, tmp_path):
+    def interrupt(done, total):
+        if len(rounded) == 3:  # between an expert's two products
+            raise KeyboardInterrupt
+
+    folder = save_family(tmp_path / "mixture", "granite-moe", num_hidden_layers=1)
+    with pytest.raises(KeyboardInterrupt):
+        logits(folder, progress=interrupt)
+    resumed = logits(folder)
+    assert len(rounded) == 4
+    pack_cache.finish_writes()
+    shutil.rmtree(home)
+    assert np.array_equal(logits(folder), resumed) and len(rounded) == 8
 
 
 def test_a_calibration_is_of_one_model_and_outlasts_the_cache(folder, rounded, home, run):

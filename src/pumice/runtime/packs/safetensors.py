@@ -16,6 +16,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
+    "I32": np.dtype(np.int32),
     "U8": np.dtype(np.uint8),
     "U32": np.dtype(np.uint32),
 }
