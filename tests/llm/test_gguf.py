@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import gguf_files, models
+from support.families import FAMILIES, ORIGINAL, save_family
 from support.gguf_files import Type, write
 from support.models import relative_error
 
@@ -18,10 +19,12 @@ from pumice.llm import load
 from pumice.llm.folder import open_folder
 from pumice.llm.measure.quality import reference_logits
 from pumice.llm.pack_cache import finish_writes
+from pumice.llm.text.chat import Chat
 from pumice.nn.decoder import EMBEDDING, HEAD
 
 IDS = models.random_ids(12)
 QUESTION = [{"role": "user", "content": "the capital of </s> Ísland, 1234"}]
+HELLO = [{"role": "user", "content": "Hi"}]
 DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -69,6 +72,46 @@ def test_each_architecture_gives_its_folder_s_logits(model_type, config, path):
     join(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
     join(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
     assert relative_error(logits(write(path, metadata, tensors)), expected) < 1e-5
+
+
+OLLAMA = {
+    "gemma3": (
+        {"num_hidden_layers": 6, "layer_types": None, "max_position_embeddings": 131072},
+        {"attention.sliding_window": 9, "rope.local.freq_base": 100.0}
+        | {"attention.layer_norm_rms_epsilon": None},
+    ),
+    "ministral3": (
+        {},
+        {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling_beta": 0.3}
+        | {"rope.scaling.mscale_all_dim": 1.0, "rope.scaling.original_context_length": ORIGINAL},
+    ),
+    "qwen3.5": ({}, {"attention.head_count_kv": [0, 2], "attention.recurrent_layers": None}),
+}
+
+
+@pytest.mark.parametrize("name", OLLAMA)
+def test_a_file_as_ollama_s_converter_writes_it(name, path):
+    changes, own = OLLAMA[name]
+    if name in FAMILIES:
+        folder = save_family(path.parent / "folder", name, **changes)
+    else:
+        folder = models.save_tiny_model(path.parent / "folder", "qwen3_5_text", **DELTA)
+        own = own | {"full_attention_interval": 2}
+    metadata, tensors = gguf_files.read_folder(folder)
+    metadata |= {f"{metadata['general.architecture']}.{key}": own[key] for key in own}
+    tensors = {key.replace("ssm_dt.bias", "ssm_dt"): tensor for key, tensor in tensors.items()}
+    tensors["v.post_ln.weight"] = np.ones(8, np.float32)
+    if name == "gemma3":
+        metadata["tokenizer.ggml.tokens"].append("<image_soft_token>")
+        del metadata["tokenizer.chat_template"]
+    opened, ids = open_folder(write(path, metadata, tensors)), models.random_ids(ORIGINAL + 9)
+    expected = reference_logits(open_folder(folder), ids)
+    assert relative_error(reference_logits(opened, ids), expected) < 1e-5
+    if name == "gemma3":
+        rules = {"role": "system", "content": "Be brief."}
+        assert Chat(opened.template, opened.tokenizer).conversation([rules, *HELLO]).text == (
+            "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\n"
+        )
 
 
 def test_a_file_that_names_a_pooling_is_an_embedder(path):

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 Type = gguf.GGMLQuantizationType
-ARCHITECTURES = {"qwen3_5_text": "qwen35"}
+ARCHITECTURES = {"qwen3_5_text": "qwen35", "gemma3_text": "gemma3", "ministral3": "mistral3"}
 
 
 def read_folder(folder):
@@ -27,7 +27,7 @@ def read_folder(folder):
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": config["head_dim"],
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.freq_base": rope.get("rope_theta") and float(rope["rope_theta"]),
         "rope.dimension_count": int(config["head_dim"] * rope.get("partial_rotary_factor", 1)),
     }
     if architecture == "qwen35":
@@ -71,10 +71,10 @@ def _tokenizer(folder, size):
 
 
 def _converted(architecture, config, name, tensor):
-    if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+    if architecture in ("llama", "mistral3") and ("q_proj" in name or "k_proj" in name):
         halves = np.split(tensor.reshape(-1, config["head_dim"], *tensor.shape[1:]), 2, axis=1)
         return np.stack(halves, axis=2).reshape(tensor.shape)
-    if architecture != "qwen35":
+    if architecture not in ("qwen35", "gemma3"):
         return tensor
     if "linear_attn" not in name:
         return tensor + 1 if name.endswith("norm.weight") else tensor

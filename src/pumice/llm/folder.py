@@ -26,6 +26,7 @@ from pumice.store.checkpoint import Checkpoint, refusal_of_other_formats
 from pumice.store.gguf.checkpoint import GgufCheckpoint, holding
 from pumice.store.gguf.finding import find_gguf
 from pumice.store.gguf.header import read_header
+from pumice.store.gguf.ollama import as_llama_cpp_s
 from pumice.store.gguf.settings import small_files
 from pumice.store.hub import (
     find_adapter,
@@ -283,7 +284,7 @@ def _read_folder(path: Path) -> _Model:
 
 def _read_gguf(path: Path, *, text: bool = True) -> _Model:
     sources = Sources()
-    header = read_header(path, sources)
+    header = as_llama_cpp_s(read_header(path, sources))
     dialect = gguf_dialect(header.metadata)
     config = _config(files := small_files(header, dialect, sources, text=text))
     shapes = config.tensors.stored(holding(header))

@@ -41,6 +41,7 @@ _NEUTRAL = {
     "attention.causal": True,
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
+    "ssm.v_head_reordered": True,
 }
 
 
@@ -124,9 +125,10 @@ def _config(header: Header, dialect: Dialect, sources: Sources) -> dict[str, Any
 
 
 def _kv_heads(own: Settings, heads: int) -> int:
-    """Some files list the number for each layer."""
+    """Some files list the number for each layer, with 0 for one that has no attention."""
     key = "attention.head_count_kv"
-    if isinstance(own.values.get(key), list) and len(counts := set(own.items(key, int))) == 1:
+    is_list = isinstance(own.values.get(key), list)
+    if is_list and len(counts := set(own.items(key, int)) - {0}) == 1:
         return int(counts.pop())
     return own.count(key, heads)
 

@@ -102,9 +102,12 @@ class Vocabulary:
     def tokenizer(self) -> dict[str, Any]:
         parts, starts = self._sentence_pieces() if self._has_pieces else self._byte_pairs()
         parts["model"] |= {"type": "BPE", "vocab": self._ids}
-        ends, plain = self.end_ids(), ("single_word", "lstrip", "normalized")
+        # Some of Gemma's files don't give its turns' tokens the type of control tokens.
+        controls = {*self.end_ids(), self._added.get("<start_of_turn>")}
+        controls |= {id for id in self._added.values() if self._types[id] != _USER_DEFINED}
+        plain = ("single_word", "lstrip", "normalized")
         added = [
-            {"id": id, "content": token, "special": self._types[id] != _USER_DEFINED or id in ends}
+            {"id": id, "content": token, "special": id in controls}
             | dict.fromkeys(plain, False)
             | {"rstrip": self._strips and token not in ("<unk>", "<s>", "<|endoftext|>")}
             for token, id in self._added.items()
