@@ -19,14 +19,13 @@ from pumice.isa.windows import Sweep
 TABLE = Path(__file__).with_name("published_layers.csv")
 
 # Round numbers, so that a left-out row can't reach the fit through its start. The profiler's time
-# for each layer and the lookup table's rate are fitted too, though pumice's layers have neither.
+# for each layer is fitted too, though pumice's layers don't have it.
 START = {"profiler_us": 50.0, "input_rate": 10000.0, "efficiency": 1.0, "table_per_cycle": 2.0}
 
 
 class Row(NamedTuple):
     run: int
     work: Workload
-    has_table: bool
     us: float
 
 
@@ -39,15 +38,14 @@ def published() -> list[Row]:
         down, across = (Sweep(n["stride"] * n[s], n[s], n["taps"]) for s in ("height", "width"))
         shape = (down, across), n["channels"], round_up(n["kernels"], 32), False
         work = image_workload(Precision.INT8, Precision.INT8, *shape)
-        rows += [Row(n["run"], work, bool(n["table"]), float(us)) for us in times]
+        work = work._replace(looks_up=bool(n["table"]))
+        rows += [Row(n["run"], work, float(us)) for us in times]
     return rows
 
 
 def modelled(values: dict[str, float], row: Row) -> float:
     """Predicted over measured."""
-    rates = timing.ImageRates(values["profiler_us"], values["input_rate"], values["efficiency"])
-    if row.has_table:
-        rates = rates._replace(outputs_per_cycle=values["table_per_cycle"])
+    rates = timing.ImageRates(*(values[name] for name in START))
     return timing.profile("rknpu").image_task(row.work, 1, rates) / row.us
 
 

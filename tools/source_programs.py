@@ -56,6 +56,7 @@ _OPERAND_GAINS = (
     *(DPU.EW_CVT_SCALE_VALUE.ew_op_cvt_scale, DPU.EW_CVT_SCALE_VALUE.ew_op_cvt_shift),
     DPU.DATA_FORMAT.bs_mul_shift_value_neg,
 )
+_ZERO_POINTS = (DPU.BS_ALU_CFG.bs_alu_operand, DPU.EW_CVT_OFFSET_VALUE.ew_op_cvt_offset)
 _INDEX = (DPU.BN_MUL_CFG.bn_mul_operand, DPU.BN_ALU_CFG.bn_alu_operand)
 _INDEX_SHIFTS = (DPU.BN_MUL_CFG.bn_mul_shift_value, DPU.DATA_FORMAT.bn_mul_shift_value_neg)
 _WINDOW = (
@@ -314,7 +315,7 @@ PROGRAMS = {
         _INT8_ALONE
         | {DPU.BS_CFG: 0x20040, DPU.EW_CFG: (0x904202C0, 0x904002C0, 0x904102C0)}
         | {RDMA.ERDMA_CFG: 0x40000004},
-        (*_GAIN, *_OPERAND_GAINS),
+        (*_GAIN, *_OPERAND_GAINS, *_ZERO_POINTS),
     ),
     "load of a table": _orks(
         "table.int8.chained table.int16.chained", "src/regcmd_silu.h", 0x18, _INT8_ALONE
@@ -393,7 +394,7 @@ PROGRAMS = {
         _MESA_PATH,
         0x1D,
         _ADDED,
-        (*_CODED_WINDOW, *_OPERAND_GAINS[2:4], DPU.EW_CVT_OFFSET_VALUE.ew_op_cvt_offset),
+        (*_CODED_WINDOW, *_OPERAND_GAINS[2:4], _ZERO_POINTS[1]),
         drivers=("rocket",),
     ),
     "fp16 max pooling": _rockets(
@@ -453,7 +454,9 @@ OTHER_DIFFERENCES = {
     ),
     "`elementwise.int8`": (
         "The source has linked `mul` behind a product, and has run the other three only alone. "
-        "pumice links all four, because the source forbids an int8 task alone after a matmul."
+        "pumice links all four, because the source forbids an int8 task alone after a matmul. "
+        "In a network, the product before `add` also starts the readers. `add` has zero points "
+        "there, like the vendor's task that the source captured."
     ),
     "`conv.*`": (
         "Kernels go up to 7, and strides and dilations up to 2, as in the sources. A cube's "

@@ -17,6 +17,7 @@ from pumice.compiler.families import FAMILIES
 from pumice.isa.disassembly import listing
 from pumice.isa.registers import DPU, REGISTERS
 from pumice.isa.trace_reader import load_trace
+from pumice.runtime.selftest.image_probes import ADDITION_PROBES
 from pumice.runtime.selftest.probes import PROBES
 
 SOURCES = script("tools/source_programs.py")
@@ -81,6 +82,7 @@ def default_submits(driver):
     calls = [*probes(driver), *(((), *call) for call in composites())]
     if driver == "rknpu":
         calls += [((), ops.row_max, codes), ((), ops.scale, codes, codes[0])]
+        calls.append(((), ADDITION_PROBES[0].function, random((1, 64, 8, 8), np.int8)))
     submits = []
     for failed, function, *arguments in calls:
         with disable(pumice.open(DEVICES[driver], cores=1), *failed) as npu:

@@ -146,6 +146,36 @@ def test_both_forms_of_a_quantised_layer_become_one_graph(cpu, codes):
     assert Counter(one) == Counter(other) == {"quantize": 2, "dequantize": 3, "conv2d": 1}
 
 
+@pytest.mark.parametrize("codes", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    ("nodes", "is_table"),
+    [
+        (
+            "g = Sigmoid(d) p = QuantizeLinear(g, u, n) "
+            "e = DequantizeLinear(p, u, n) a = Mul(d, e)",
+            True,
+        ),
+        ("g = HardSigmoid(d) a = Mul(d, g)", True),
+        ("a = LeakyRelu(d)", True),
+        ("a = Relu(d)", False),
+        ("a = Mul(d, row)", False),
+        ("p = QuantizeLinear(x, t, z) e = DequantizeLinear(p, t, z) a = Mul(d, e)", False),
+    ],
+)
+def test_an_activation_between_codes_becomes_a_table(cpu, codes, nodes, is_table):
+    text = f"""{IMAGE} {{ q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) {nodes}
+        r = QuantizeLinear(a, t, z) y = DequantizeLinear(r, t, z) }}"""
+    numbers = {
+        "s": 0.0313,
+        "t": 0.071,
+        "u": 1 / 255,
+        "z": codes(99),
+        "n": codes(np.iinfo(codes).min),
+    }
+    found = _agrees(cpu, model(text, row=WEIGHTS["row"], **numbers))
+    assert (found == ["quantize", "recode", "dequantize"]) == is_table
+
+
 def _rounding_apart(found, wanted):
     """Whether they differ by no more than fp16's products, or the result's own type, explain."""
     finite = np.isfinite(wide := wanted.astype(np.float64))

@@ -7,11 +7,15 @@ import pytest
 from support.chains import enable
 from support.layers import CURVES, coded, convolved, random_convolution, real, rounded
 from support.numbers import error
+from support.submits import recorded
 
 import pumice
 from pumice import ops
 from pumice.errors import RangeError
 from pumice.graph.interpret import interpret
+from pumice.graph.node import make_node
+from pumice.isa.geometry import view
+from pumice.opset.quantized import Recode
 from pumice.runtime.graphs import Graph
 
 BOARDS = [(name, tested) for name in ("emulator", "emulator:rocket") for tested in (False, True)]
@@ -139,6 +143,7 @@ def interpreted(function, *arguments):
     ("image", "weight", "options"),
     [
         ((1, 32, 90, 70), (32, 32, 3, 3), {"padding": (1, 1, 1, 1)}),  # row bands
+        ((1, 32, 90, 100), (32, 32, 1, 1), {}),  # more pixels than one size field holds
         ((1, 64, 90, 70), (64, 1, 3, 3), {"padding": (1, 1, 1, 1), "stride": (2, 2), "groups": 64}),
         ((1, 1300, 4, 5), (40, 1300, 3, 3), {"padding": (1, 1, 1, 1)}),  # slices of the depth
         ((1, 8, 1, 5000), (8, 8, 1, 3), {"padding": (0, 1, 0, 1)}),  # one long line
@@ -293,6 +298,82 @@ def test_a_transposed_convolution(seed):
 
     with opened(*BOARDS[seed % 4]) as device:
         assert np.array_equal(run(device, layer, x, w, b), interpreted(layer, x, w, b)[0])
+
+
+@pytest.mark.parametrize("seed", SEEDS[:8] + SEEDS[12:200])
+def test_a_thin_layer_is_exact_in_halves(seed):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = rng.choice([8, 16, 24, 32, 40, 96], 2).tolist()
+    groups, outputs = (inputs, inputs) if seed % 2 else (1, int(rng.choice([8, 16, 48])))
+    taps, stride = rng.choice([1, 2, 3, 3, 5]), int(rng.integers(1, 3))
+    before = int(rng.integers(taps - stride + 1)) if taps > stride else 0
+    pads = 2 * [before] + 2 * [max(taps - stride - before, 0)]
+    options = {"stride": (stride, stride), "padding": pads, "groups": groups}
+    x, w = (
+        codes(rng, (1 + seed % 3 // 2, inputs, 96, 80)),
+        codes(rng, (outputs, inputs // groups, taps, taps)),
+    )
+    scales, zw = rng.choice([1, 2, 3], outputs) * 2.0**-10, seed % 5 // 4 * 3
+    bias = (rng.integers(-999, 999, outputs) * scales).astype(np.float32)
+    sums = convolved(x + 9.0, (w - float(zw)) * scales[:, None, None, None], **options)
+
+    def layer(x):
+        return coded(ops.conv2d(real(x, 1, -9), real(w, scales, zw), bias, **options), 2, 5)
+
+    with opened(*BOARDS[seed // 2 % 4], cores=1 + seed % 3) as device:
+        assert np.array_equal(run(device, layer, x), rounded(sums + bias[:, None, None], 2, 5))
+        assert device.stats.npu_macs == sums.size * w[0].size
+
+
+def test_halves_fill_a_thin_depthwise_layers_tasks():
+    x, w = codes(rng := np.random.default_rng(0), (1, 32, 64, 64)), codes(rng, (32, 1, 3, 3))
+
+    def layer(x):
+        return coded(ops.conv2d(real(x, 1), real(w, 1), padding=1, groups=32), 512)
+
+    with opened("emulator", cores=1) as device:
+        (submit,) = recorded(device, layer, x)[1]
+    halves, seam = (view(task).conv for task in submit.tasks)
+    assert (halves.depth, halves.height, seam.rows) == (64, 32, 2 * 64)
+
+
+def silu_of_codes(y):
+    table = rounded(CURVES["silu"][1]((np.arange(-128, 128) - 5) / 16), 1 / 20, -120)
+    return make_node(Recode(tuple(table.astype(int).tolist())), y)
+
+
+@pytest.mark.parametrize("name", ["emulator", "emulator:rocket"])
+def test_a_self_tested_detectors_neck_is_one_submit(name):
+    """Without the self-test, the CPU looks the codes up and repeats the pixels."""
+    x, w = codes(rng := np.random.default_rng(0), (2, 64, 5, 7)), codes(rng, (64, 64, 3, 3))
+
+    def layer(x):
+        return silu_of_codes(coded(ops.conv2d(real(x, 1), real(w, 2**-16), padding=1), 1 / 16, 5))
+
+    def neck(x):
+        return layer(ops.resize(layer(x), (15, 14)))
+
+    for tested in (False, True):
+        with opened(name, tested, cores=1) as device:
+            compiled = device.compile(neck)
+            assert np.array_equal(compiled(x), interpreted(neck, x)[0])
+            text = compiled.explain(x)
+        assert ("in 1 submit(s)" in text, text.count("(on the CPU)")) == (tested, 3 * (not tested))
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_rknpu_adds_a_residual_behind_a_product_by_default(cores):
+    x, w = codes(rng := np.random.default_rng(0), (1, 96, 70, 61)), codes(rng, (96, 96, 3, 3))
+
+    def block(x):
+        y = coded(ops.conv2d(real(x, 1), real(w, 2**-16), padding=1), 1 / 16, 5)
+        return coded(ops.relu(real(y, 1 / 16, 5) + real(x, 3 / 128, -9)), 1 / 32, -128)
+
+    with opened("emulator", cores=cores) as device:
+        result, submits = recorded(device, block, x)
+    assert np.array_equal(result, interpreted(block, x)[0])
+    kinds = ["".join("c" if view(task).conv else "a" for task in each.tasks) for each in submits]
+    assert kinds[-1].endswith("caca") and all(job[0] == "c" for job in kinds)
 
 
 def test_dead_channels_keep_their_bias(board):

@@ -84,6 +84,8 @@ _ALL = (
     Family("pool.int8", "int8 max pooling"),
     Family("conv.float16.fused", "a bias, ReLU and a residual in an fp16 convolution's task"),
     Family("conv.int8.fused", "clamps, and a residual beside a scale for each channel"),
+    Family("conv.int8.table", "a table in an int8 convolution's task, such as SiLU's"),
+    Family("conv.repeat", "copies that leave gaps for each other, to enlarge an image"),
     Family("fused.bias", "an int32 or fp32 bias in a product's task"),
     Family("scale", "fp16 or int16 times a value for each channel", (ORK,), risky=True),
     Family("elementwise.int8", "int8 add, mul, max and min", (ORK,), risky=True),

@@ -35,7 +35,7 @@ _ROCKET_SUBMIT_US = 47.9
 
 
 class ImageRates(NamedTuple):
-    """benchmarks/fit_convolution.py gives `input_rate` and `efficiency`.
+    """benchmarks/fit_convolution.py gives `input_rate`, `efficiency` and `table_per_cycle`.
 
     The vendor's profiler counts 8 outputs in a cycle. Its own time hides a task's fixed cost, so
     `task_us` is on the safe side of the 3 to 5 us that matmuls are reported to take.
@@ -44,6 +44,7 @@ class ImageRates(NamedTuple):
     task_us: float = 6.3
     input_rate: float = 9720.0
     efficiency: float = 0.935
+    table_per_cycle: float = 2.0
     outputs_per_cycle: float = 8.0
 
 
@@ -87,7 +88,8 @@ class Profile(NamedTuple):
         return steps * (work.output_pitch - FREE_PITCH) / self.pitch_rate
 
     def image_task(self, work: Workload, cores: int, rates: ImageRates = IMAGES) -> float:
-        cycles = max(work.cycles / rates.efficiency, work.outputs / rates.outputs_per_cycle)
+        writing = rates.table_per_cycle if work.looks_up else rates.outputs_per_cycle
+        cycles = max(work.cycles / rates.efficiency, work.outputs / writing)
         shared = cores * (work.weight_bytes + work.output_bytes) / self.bus_rate
         running = max(cycles / self.mhz, work.weight_bytes / self.core_rate, shared)
         return rates.task_us + work.input_bytes / rates.input_rate + running

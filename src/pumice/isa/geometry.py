@@ -279,6 +279,7 @@ class Workload(NamedTuple):
     output_pitch: int = 0  # from row to row, where a product writes several plain rows
     cycles: int = 0  # of the MAC array, for a task on an image
     outputs: int = 0  # the values that such a task writes
+    looks_up: bool = False  # whether they pass through the lookup table
 
 
 def image_workload(
@@ -309,7 +310,8 @@ def _workload(seen: View) -> Workload:
         return image_workload(pool.precision, pool.precision, *shape)._replace(macs=0)
     if conv and conv.is_image:
         sizes = conv.depth, conv.kernels, conv.depthwise, bool(seen.operand)
-        return image_workload(conv.precision, seen.out_precision, conv.sweeps, *sizes)
+        work = image_workload(conv.precision, seen.out_precision, conv.sweeps, *sizes)
+        return work._replace(looks_up=seen.ew.looks_up)
     # A per-channel vector is fetched once, though every row uses it.
     read = sum(min(layout.nbytes, layout.size) for layout in seen.reads)
     if not conv:

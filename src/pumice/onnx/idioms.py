@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from pumice.graph.node import Tensor, constant_value, is_constant, make_node
+from pumice.graph.op import Access
 from pumice.graph.window import Pads
-from pumice.onnx.fold import constant, is_known, known, scalar
-from pumice.opset.activations import Sigmoid, gelu, silu
+from pumice.onnx.fold import constant, folded, is_known, known, scalar
+from pumice.opset.activations import Relu, Sigmoid, gelu, silu
 from pumice.opset.arithmetic import Add, Divide, Mul, Subtract
 from pumice.opset.attention import attention
 from pumice.opset.convolution import Conv2d
@@ -22,6 +23,7 @@ from pumice.opset.moves import Concat
 from pumice.opset.norms import LayerNorm, Softmax, layer_norm
 from pumice.opset.operands import sides
 from pumice.opset.product import Matmul
+from pumice.opset.quantized import Dequantize, Recode
 from pumice.opset.reductions import RowSum
 from pumice.opset.scalars import Apply
 from pumice.opset.views import Broadcast
@@ -30,6 +32,7 @@ IsShared = Callable[[Tensor], bool]
 """Whether the model reads a tensor more than once."""
 
 _WIDEST_HEAD = 256
+_DEEPEST_CURVE = 8  # nodes from a code to the next
 
 
 def _is(x: Tensor, kind: type, **settings: Any) -> bool:
@@ -173,6 +176,33 @@ def recognised(y: Tensor, is_shared: IsShared) -> Tensor:
         if found is not None and (found.shape, found.dtype) == (y.shape, y.dtype):
             return found
     return y
+
+
+def _on_all_codes(x: Tensor, sources: set[Tensor], depth: int = _DEEPEST_CURVE) -> Tensor | None:
+    """x for each of the 256 codes, if it is made of codes and numbers. `sources` gets the codes."""
+    if is_known(x):
+        return constant(known(x).reshape(())) if x.size == 1 else None
+    if x.dtype == np.int8 and not _is(x, Recode) and depth < _DEEPEST_CURVE:
+        sources.add(x)
+        return constant(np.arange(-128, 128), np.int8)
+    is_uniform = x.op.access is Access.ELEMENTS and len(x.op.settings.get("scales", [1])) == 1
+    if not (is_uniform and depth):
+        return None
+    operands = [_on_all_codes(each, sources, depth - 1) for each in x.inputs.values()]
+    return None if any(each is None for each in operands) else make_node(x.op, *operands)
+
+
+def tabulated(codes: Tensor) -> Tensor:
+    """An activation between int8 codes, such as a quantised SiLU, as one table of 256 codes.
+
+    A clamp stays as it is, since a convolution's task can do that without a table.
+    """
+    values, sources = codes.inputs["x"], set[Tensor]()
+    inner = values.inputs["x"] if _is(values, Clip) or _is(values, Relu) else values
+    table = None if _is(inner, Dequantize) else _on_all_codes(codes, sources)
+    if table is None or [x.shape for x in sources] != [codes.shape]:
+        return codes
+    return make_node(Recode(tuple(known(folded(table)).tolist())), *sources)
 
 
 def _is_zeros(x: Tensor) -> bool:

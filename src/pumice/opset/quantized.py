@@ -1,7 +1,7 @@
 """Between floats and the int8 codes that stand for them: a value is (code - zero_point) * scale.
 
-A quantised network is a float network with these two ops around each layer. The compiler may run
-such a layer in int8. Otherwise the layer runs on the floats that its codes stand for.
+A quantised network is a float network with `Quantize` and `Dequantize` around each layer. The
+compiler may run such a layer in int8. Otherwise it runs on the floats that its codes stand for.
 """
 
 from dataclasses import dataclass
@@ -76,3 +76,37 @@ class Dequantize(Op):
         out, scales = cpu.out(), np.array(self.scales, np.float32)
         fields = {"scales": scales, "width": out.size // len(scales), "zero_point": self.zero_point}
         cpu.call("dequantize_affine", x=cpu.dense(), **fields, out=out.address, count=out.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Recode(Op):
+    """Any function from int8 codes to int8 codes. `table` has its results, from -128 up."""
+
+    table: tuple[int, ...]
+    name = "recode"
+    access = Access.ELEMENTS
+    examples = (
+        (
+            lambda x: make_node(Recode(tuple(n * n % 256 - 128 for n in range(256))), x),
+            "int8[5, 37]",
+        ),
+    )
+
+    @property
+    def codes(self) -> Array:
+        return np.array(self.table, np.int8)
+
+    def infer(self, x: Tensor) -> Type:
+        if x.dtype != np.int8:
+            raise TypeError(f"recode takes int8, not {x.dtype}")
+        if max(checks.integers(self.name, "table", self.table, 256, -128)) > 127:
+            raise ValueError("recode: its table doesn't fit int8")
+        return Type(x.shape, np.int8)
+
+    def reference(self, x: Array) -> Any:
+        return self.codes[x.astype(np.intp) + 128]
+
+    def cpu(self, cpu: Cpu) -> None:
+        out = cpu.out()
+        fields = {"type": out.precision, "results": self.codes, "count": out.size}
+        cpu.call("translate", x=cpu.dense(), out=out.address, **fields)

@@ -5,6 +5,7 @@ rounding to int8 that follow it. Other ops become stages only if a network holds
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from pumice.compiler.conv.layers import (
     Stage,
 )
 from pumice.compiler.conv.network import BEGINNINGS, EXPANSIONS, Finder
-from pumice.compiler.conv.route import as_convolution, pool_objection, route, sweeps
+from pumice.compiler.conv.route import as_addition, as_convolution, pool_objection, route, sweeps
 from pumice.compiler.conv.tiling import BLOCK
 from pumice.compiler.place import ONLY_MOVES, by_cost
 from pumice.compiler.target import Target
@@ -38,7 +39,7 @@ from pumice.opset.convolution import Conv2d, ConvTranspose2d, conv2d
 from pumice.opset.curves import Ramped
 from pumice.opset.moves import Concat, concat, take
 from pumice.opset.pooling import AvgPool2d, MaxPool2d
-from pumice.opset.quantized import Dequantize, Quantize
+from pumice.opset.quantized import Dequantize, Quantize, Recode
 from pumice.opset.resizing import Upsample
 from pumice.opset.views import Index
 
@@ -123,6 +124,16 @@ def _completed(layer: Layer, finder: Finder, *, may_add: bool = True) -> Layer:
     )
 
 
+def _with_table(layer: Layer, finder: Finder) -> Layer:
+    """If the NPU may look its codes up in the same task."""
+    user, is_cube = finder.user(layer.result), finder.holds(layer.x.tensor)
+    if user is not None and isinstance(user.op, Recode) and layer.x.codes and not layer.residual:
+        with suppress(Refusal):
+            route(grown := _grown(layer, user, table=user.op.codes), finder.target, is_cube=is_cube)
+            return grown
+    return layer
+
+
 def _accepted(begun: Layer, finder: Finder) -> Layer:
     """Raises `Refusal` if the NPU can't run it. Constant weights say that it is for the NPU."""
     target, is_cube = finder.target, finder.holds(begun.x.tensor)
@@ -140,7 +151,7 @@ def _accepted(begun: Layer, finder: Finder) -> Layer:
         cpu_us = node.op.work(node, target, range(0)).cpu_us
         if not (placement := by_cost(way.microseconds + packing, cpu_us)).on_npu:
             raise Refusal(placement.reason)
-    return layer
+    return _with_table(layer, finder)
 
 
 def _convolution(node: Tensor, finder: Finder) -> Stage | None:
@@ -211,9 +222,11 @@ def _max_pool(node: Tensor, finder: Finder) -> Stage | None:
 
 
 def _upsample(node: Tensor, finder: Finder) -> Stage | None:
-    """The CPU does it, but on cubes, so that the network goes on."""
-    if not isinstance(node.op, Upsample) or finder.is_asked or not (moved := _moved(node, finder)):
+    """Even if the CPU does it, it does so on cubes, and the network goes on."""
+    if not isinstance(node.op, Upsample) or not (moved := _moved(node, finder)):
         return None
+    if finder.is_asked and (objection := finder.target.objection("conv.repeat")):
+        raise Refusal(objection)
     return Repeat(*moved) if finder.holds(moved[1].tensor) else None
 
 
@@ -262,10 +275,24 @@ def _elements(node: Tensor, finder: Finder) -> Stage | None:
         return None
     layer = Layer((node,), image, None, curve or LINE, None, other, isinstance(node.op, Mul))
     layer = replace(layer, codes=_codes(node)) if _codes(node) else _completed(layer, finder)
-    return layer if not finder.is_asked or as_convolution(layer, finder.target) else None
+    return _if_allowed(layer, finder)
 
 
-BEGINNINGS += [_convolution, _average, _max_pool, _upsample, _split, _concat, _elements]
+def _recode(node: Tensor, finder: Finder) -> Stage | None:
+    if not isinstance(node.op, Recode) or not finder.holds(x := node.inputs["x"]):
+        return None
+    return _if_allowed(
+        Layer((node,), Image(x, Codes()), codes=Codes(), table=node.op.codes), finder
+    )
+
+
+def _if_allowed(layer: Layer, finder: Finder) -> Layer | None:
+    """A layer without kernels, unless the NPU was asked for and can't do it."""
+    forms = (form(layer, finder.target) for form in (as_convolution, as_addition))
+    return layer if not finder.is_asked or any(forms) else None
+
+
+BEGINNINGS += [_convolution, _average, _max_pool, _upsample, _split, _concat, _elements, _recode]
 
 
 def _gathered(x: Tensor, places: Array) -> Tensor:

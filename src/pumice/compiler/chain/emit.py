@@ -48,7 +48,6 @@ MOST_ROWS = 256
 _FP16_STAGE_COLUMNS = 256  # the widest that an fp16 output stage is reported to run
 _SCALE_COLUMNS = 2048
 _ROWS_COLUMNS = 4096  # of a value in plain rows, which one task must write whole
-_INTEGER_WIDTH, _INTEGER_SURFACES = 64, 256  # within ork-driver's linked element-wise tasks
 
 FEATURES, WEIGHTS = CNA.FEATURE_DATA_ADDR.feature_base_addr, CNA.DCOMP_ADDR0.decompress_addr0
 OUTPUT, SOURCE = DPU.DST_BASE_ADDR.dst_base_addr, RDMA.SRC_BASE_ADDR.src_base_addr
@@ -253,21 +252,7 @@ class Emitter:
             self._combine(value, columns, out)
 
     def _runs(self, value: Value, columns: range) -> Iterator[tuple[Matrix, int]]:
-        """The cubes that a value's bytes make for tasks that treat all elements alike.
-
-        Floats are one long line of atoms, as in rocket-userspace. Integers are short lines with
-        many channels, as in ork-driver, whose int16 tables have failed on long ones.
-        """
-        atoms = self._bytes(value, len(columns)) // ATOM
-        channels = ATOM // value.precision.nbytes(1)
-        if value.precision.is_float:
-            for run in cut(range(atoms), even_step(atoms, output.MOST_PIXELS)):
-                yield Matrix(value.precision, len(run), channels, Layout.WIDE), ATOM * run.start
-            return
-        width = max(n for n in range(1, _INTEGER_WIDTH + 1) if atoms % n == 0)
-        for run in cut(range(atoms // width), _INTEGER_SURFACES):
-            cube = Matrix(value.precision, width, channels * len(run), Layout.WIDE)
-            yield cube, ATOM * width * run.start
+        return output.runs(value.precision, self._bytes(value, len(columns)) // ATOM)
 
     def _look_up(self, value: Lookup, columns: range, out: Spot) -> None:
         x = self._place(value.x, columns)

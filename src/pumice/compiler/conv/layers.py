@@ -87,7 +87,10 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Layer(Stage):
-    """In order: the kernels, the curve, rounding to `middle`, the residual, the limits, `codes`."""
+    """In order: the kernels, the curve, rounding to `middle`, the residual, the limits, `codes`.
+
+    A `table` then gives a new code for each code, from the lowest up.
+    """
 
     x: Image
     kernels: Kernels | None = None
@@ -97,6 +100,7 @@ class Layer(Stage):
     multiplies: bool = False  # by the residual, rather than adding it
     limits: Curve = LINE
     codes: Codes | None = None
+    table: Array | None = None
 
     @property
     def reads(self) -> list[Tensor]:

@@ -135,6 +135,16 @@ def finish(layer: Layer, parts: Sequence[Cube], residual: Cube | None, out: Cube
     return Pass(reads, out, sum(cube.live_bytes for cube in (*reads, out)), emit)
 
 
+def recode(table: Array, x: Cube, out: Cube) -> Pass:
+    def emit(memory: Memory) -> None:
+        for image in range(x.shape[0]):
+            places = {"x": memory.address(x, image), "out": memory.address(out, image)}
+            count = out.pitch * out.written
+            memory.builder.call("translate", type=x.precision, results=table, count=count, **places)
+
+    return Pass([x], out, 2 * out.live_bytes, emit)
+
+
 def max_pool(x: Cube, sweeps: Sweeps, out: Cube) -> Pass:
     def emit(memory: Memory) -> None:
         for image in range(x.shape[0]):

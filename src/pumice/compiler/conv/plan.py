@@ -4,15 +4,12 @@ Tasks wait in one job for as long as the CPU needs none of their results. So a n
 finishes itself is one submit. A layer that is worth sharing among cores is a round of its own.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from itertools import accumulate, product
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate
 
-import numpy as np
-
-from pumice.compiler.conv import passes, tiling
+from pumice.compiler.conv import items, passes, recast
 from pumice.compiler.conv.layers import (
     POINT,
-    Codes,
     Image,
     Join,
     Layer,
@@ -21,29 +18,29 @@ from pumice.compiler.conv.layers import (
     Repeat,
     Stage,
 )
+from pumice.compiler.conv.recast import Recast
 from pumice.compiler.conv.route import (
+    ADDITION_FAMILIES,
     FP16,
     Route,
     Sweeps,
+    as_addition,
     as_convolution,
     pool_objection,
     route,
     sweeps,
 )
-from pumice.compiler.conv.scaling import Scaled
-from pumice.compiler.conv.steps import Block, Cube, Item, Pass, Round, Spot
+from pumice.compiler.conv.scaling import Added
+from pumice.compiler.conv.steps import Alias, Cube, Item, Pass, Round
 from pumice.compiler.schedule import JOB_TASKS, JOB_US
 from pumice.compiler.target import Target
-from pumice.compiler.tasks import conv
-from pumice.compiler.tasks.conv import Tile
 from pumice.graph.node import Tensor
-from pumice.graph.op import Work
+from pumice.graph.op import Refusal, Work
 from pumice.host.sizes import round_up
-from pumice.host.types import ATOM, FLOATS, Array, Precision
-from pumice.isa.fields import Field
-from pumice.isa.geometry import image_workload
-from pumice.isa.registers import CNA, DPU, PPU, PPU_RDMA, RDMA
+from pumice.host.types import FLOATS, Precision
+from pumice.isa.registers import DPU
 
+_WIDEST_GAP = DPU.DATA_CUBE_NOTCH_ADDR.notch_addr_0.mask
 _JOB_BYTES = 64 << 20  # of results, which all keep their memory until the job ends
 
 
@@ -91,10 +88,7 @@ class Plan:
         if isinstance(stage, MaxPool):
             return self._pool(stage)
         if isinstance(stage, Repeat):
-            x = self._cube(stage.x)
-            out, self.notes[stage] = Cube(x.precision, stage.result.shape, False), "on the CPU"
-            self._pass(passes.repeat(x, out))
-            return out
+            return self._repeat(stage)
         if isinstance(stage, Join):
             return self._join(stage)
         assert isinstance(stage, Part)
@@ -114,7 +108,7 @@ class Plan:
             self._drain()
         self.steps.append(step)
 
-    def _tasks(self, items: list[Item], cores: int = 1) -> None:
+    def _tasks(self, tasks: list[Item], cores: int = 1) -> None:
         if cores == 1:
             outputs = {item.output for item in self._waiting}
             if sum(store.nbytes for store in outputs) > _JOB_BYTES:
@@ -123,13 +117,14 @@ class Plan:
             self._drain()
         jobs = [self._waiting, *([] for _ in range(cores - 1))]
         times = [sum(item.microseconds for item in job) for job in jobs]
-        for item in items:
+        for item in tasks:
             hand = times.index(min(times))
-            if jobs[hand] and (
-                times[hand] + item.microseconds > JOB_US or len(jobs[hand]) == JOB_TASKS
-            ):
+            is_full = len(jobs[hand]) + 1 >= JOB_TASKS  # with room for a leader
+            if jobs[hand] and (is_full or times[hand] + item.microseconds > JOB_US):
                 self.steps.append(Round([job for job in jobs if job]))
                 jobs, times, hand = [[] for _ in jobs], [0.0] * cores, 0
+            if item.needs_leader(jobs[hand]):
+                jobs[hand].append(items.leader(self._target))
             jobs[hand].append(item)
             times[hand] += item.microseconds
         self._waiting = jobs[0] if cores == 1 else []
@@ -168,9 +163,7 @@ class Plan:
             layer = as_convolution(layer, self._target) or layer
         residual = self._cube(layer.residual) if layer.residual else None
         stays = result in self._read
-        if not layer.kernels:
-            parts, self.notes[given] = [self._cube(layer.x)], "on the CPU"
-        else:
+        if layer.kernels:
             way = route(layer, self._target, stays=stays, is_cube=layer.x.tensor in self._cubes)
             parts = self._convolve(layer, way, residual, out)
             done = ["unfolded"] * bool(way.fold) + ["finished"] * (not way.stage)
@@ -178,127 +171,118 @@ class Plan:
                 self.notes[given] = f"{' and '.join(done)} by the CPU"
             if way.stage:
                 return parts[0]
-        out = out or self._blank(result, dense=not stays)
-        self._pass(passes.finish(layer, parts, residual, out))
+        else:
+            parts, added = [self._cube(layer.x)], as_addition(layer, self._target)
+            # What the CPU has just written is faster added there.
+            if added and residual and (residual.by_npu or parts[0].by_npu):
+                return self._add(added, parts[0], residual)
+            self.notes[given] = "on the CPU"
+        out = out or self._blank(result, dense=not stays and layer.table is None)
+        if layer.table is None:
+            self._pass(passes.finish(layer, parts, residual, out))
+        else:
+            self._pass(passes.recode(layer.table, parts[0], out))
         return out
 
-    def _weights(self, layer: Layer, way: Route, nbytes: int) -> Block:
-        assert layer.kernels
-        values, zero_point = layer.kernels.values, layer.kernels.zero_point
-        if isinstance(values, Tensor):
-            self._pass(passes.weights(values, way, block := Block(nbytes)))
-            return block
-        dead = way.stage.dead if isinstance(way.stage, Scaled) else np.zeros(0, bool)
-
-        def make() -> Array:
-            weights = values.astype(way.geometry.precision.dtype)
-            weights[np.flatnonzero(dead)] = zero_point
-            return way.arranged(weights, zero_point)
-
-        folded = way.fold and tuple(sweep.taps for sweep in way.fold)
-        tag = "cube", way.pieces, way.geometry[3:], folded, zero_point, dead.tobytes()
-        return Block(nbytes, values, tag, make)
-
-    def _vectors(self, layer: Layer, way: Route) -> tuple[Block, int] | None:
-        """What BS reads, and its bytes for each channel."""
-        assert layer.kernels
-        if isinstance(way.stage, Scaled):
-            vectors, size = way.stage.vectors, way.stage.vectors.shape[1] // 8
-        elif way.stage and isinstance(bias := layer.kernels.bias, np.ndarray):
-            vectors, size = np.pad(bias.astype(np.float32), (0, -len(bias) % tiling.BLOCK)), 4
-        else:
-            return None
-        return Block(vectors.nbytes, vectors, make=lambda: vectors), size
+    def _add(self, added: Added, a: Cube, b: Cube) -> Cube:
+        out = Cube(a.precision, a.shape, by_npu=True)
+        self._tasks(list(items.addition(added, a, b, out, self._target)))
+        self.families.update(ADDITION_FAMILIES)
+        return out
 
     def _convolve(
         self, layer: Layer, way: Route, residual: Cube | None, out: Cube | None
     ) -> list[Cube]:
         """Adds the tasks, and gives the cube of each part of the sums."""
+        assert layer.kernels
         g, x, result = way.geometry, self._cube(layer.x, way.fold), layer.result
         written, count = round_up(g.kernels, g.unit), 1 + max(p.part for p in way.pieces)
         outs = [out or Cube(way.out, result.shape, True, written) for _ in range(count)]
-        x.reach(way.pieces[-1].channels.stop)
-        operand = residual if way.stage else None
-        items = [
-            Item(task, {**spots, DPU.DST_BASE_ADDR.dst_base_addr: (outs[part], place)}, us, macs)
-            for (task, spots, us, macs), part, place in self._tiles(layer, way, x, operand)
-        ]
-        self._tasks(items, way.tiling.cores)
-        self.families.update(way.families)
+        macs = result.size * layer.kernels.macs
+        halves = self._routed(recast.in_halves(layer)) if way.stage and not way.fold else []
+        if halves and sum(each.microseconds for _, each in halves) < way.microseconds:
+            self._recast(halves, x, outs[0], macs)
+        else:
+            self._run(layer, way, x, residual if way.stage else None, outs, macs=macs)
         if way.out is FP16:
             self._unjudged.append(passes.judge(outs[0], result))
         return outs
 
-    def _tiles(
-        self, layer: Layer, way: Route, x: Cube, residual: Cube | None
-    ) -> Iterator[tuple[Item, int, tuple[int, ...]]]:
-        """Each task without its output, and that output's part and place."""
+    def _run(
+        self,
+        layer: Layer,
+        way: Route,
+        x: Cube,
+        residual: Cube | None,
+        outs: Sequence[Cube],
+        *,
+        macs: int,
+        gap: int = 0,
+    ) -> None:
         assert layer.kernels
-        g, target, step = way.geometry, self._target, way.tiling.kernels
-        sizes = [
-            g.precision.nbytes(g.taps * (1 if g.depthwise else len(p.channels))) for p in way.pieces
+        weights = items.weights(layer, way)
+        if isinstance(layer.kernels.values, Tensor):
+            self._pass(passes.weights(layer.kernels.values, way, weights))
+        x.reach(way.pieces[-1].channels.stop)
+        for out in outs:
+            out.reach(way.pieces[-1].kernels.stop)
+        operands = items.Operands(x, weights, residual, outs, gap)
+        first, *others = items.convolution(layer, way, operands, self._target)
+        self._tasks([first._replace(macs=macs), *others], way.tiling.cores)
+        self.families.update(way.families)
+
+    def _routed(self, parts: Sequence[Recast]) -> list[tuple[Recast, Route]]:
+        """Nothing, unless the NPU can do all of them without the CPU."""
+        try:
+            routed = [(part, route(part.layer, self._target, is_cube=True)) for part in parts]
+        except Refusal:
+            return []
+        for part, way in routed:
+            keeps_lines = way.geometry.across.outputs == part.layer.result.shape[3]
+            if way.fold or not way.stage or (part.gap and not keeps_lines):
+                return []
+        return routed
+
+    def _recast(
+        self, routed: Sequence[tuple[Recast, Route]], x: Cube, out: Cube, macs: int
+    ) -> None:
+        for (layer, first, first_out, halves, gap), way in routed:
+            source = Alias(x, layer.x.tensor.shape, first, x.pitch >> halves)
+            result = Alias(out, layer.result.shape, first_out, out.pitch >> halves)
+            self._run(layer, way, source, None, [result], macs=macs, gap=gap)
+            macs = 0
+
+    def _repeat(self, repeat: Repeat) -> Cube:
+        """The NPU repeats each pixel across, and then each line."""
+        x, tensor, shape = self._cube(repeat.x), repeat.x.tensor, repeat.result.shape
+        wide = Tensor(tensor.op, (*x.shape[:3], shape[3]), tensor.dtype)
+        steps = [
+            (recast.copies(tensor, 1, shape[3] // x.shape[3]), wide.shape),
+            (recast.copies(wide, shape[3], shape[2] // x.shape[2]), shape),
         ]
-        starts = [
-            0,
-            *accumulate(n * len(p.kernels) for n, p in zip(sizes, way.pieces, strict=True)),
-        ]
-        weights, vectors = self._weights(layer, way, starts[-1]), self._vectors(layer, way)
-        pad, pitch = (
-            (layer.x.codes or Codes()).zero_point,
-            round_up(g.down.outputs * g.across.outputs, 4),
-        )
-        bands = tiling.bands(g.down.outputs, way.tiling.bands)
-        pieces = list(zip(way.pieces, sizes, starts, strict=False))
-        for image, (piece, size, start), rows in product(range(x.shape[0]), pieces, bands):
-            line, down = tiling.band(g.down, rows)
-            for done in range(0, len(piece.kernels), step):
-                kernels = piece.kernels[done : done + step]
-                channels = kernels if g.depthwise else piece.channels
-                shape = (down, g.across), len(channels), len(kernels), g.depthwise
-                tile = Tile(g.precision, way.out, down, g.across, *shape[1:], x.pitch, pitch)
-                task = conv.conv_task(tile, pad, layer.kernels.zero_point)
-                if isinstance(way.stage, Scaled):
-                    conv.set_scaling(task, tile, way.stage.scaling, target.driver)
-                elif way.stage:
-                    conv.set_finishing(task, tile, way.stage)
-                source = image, channels.start, line * g.across.size
-                place = image, kernels.start, rows.start * g.across.outputs
-                spots: dict[Field, Spot] = {
-                    CNA.FEATURE_DATA_ADDR.feature_base_addr: (x, source),
-                    CNA.DCOMP_ADDR0.decompress_addr0: (weights, (start + done * size,)),
-                }
-                if vectors:
-                    spots[RDMA.BS_BASE_ADDR.bs_base_addr] = (
-                        vectors[0],
-                        (vectors[1] * kernels.start,),
-                    )
-                if residual:
-                    odd = image, kernels.start + ATOM // g.precision.nbytes(1), place[2]
-                    spots[RDMA.SRC_BASE_ADDR.src_base_addr] = residual, place
-                    spots[RDMA.EW_BASE_ADDR.ew_base_addr] = residual, odd
-                work = image_workload(g.precision, way.out, *shape, bool(residual))
-                real = len(range(kernels.start, min(kernels.stop, g.kernels))) * (not piece.part)
-                macs = tile.result.rows * real * layer.kernels.macs
-                time = target.profile.task(work, way.tiling.cores)
-                yield Item(task, spots, time, macs), piece.part, place
+        fits = max(part.gap for parts, _ in steps for part in parts) <= _WIDEST_GAP
+        if x.by_npu and fits and self._target.allows("conv.repeat"):
+            routed = [(self._routed(parts), shape) for parts, shape in steps]
+            if all(parts for parts, _ in routed):
+                for parts, shape in routed:
+                    self._recast(parts, x, x := Cube(x.precision, shape, by_npu=True), 0)
+                self.families.add("conv.repeat")
+                return x
+        out, self.notes[repeat] = Cube(x.precision, repeat.result.shape, False), "on the CPU"
+        self._pass(passes.repeat(x, out))
+        return out
 
     def _pool(self, pool: MaxPool) -> Cube:
         x, pair = self._cube(pool.x), sweeps(pool.window, pool.x.tensor.shape[2:])
-        out = Cube(x.precision, pool.result.shape, by_npu=not pool_objection(pool, self._target))
-        if not out.by_npu:
+        objection = pool_objection(pool, self._target)
+        out = Cube(x.precision, pool.result.shape, by_npu=not objection)
+        if objection:
             self._pass(passes.max_pool(x, pair, out))
-            self.notes[pool] = f"on the CPU, as {pool_objection(pool, self._target)}"
+            self.notes[pool] = f"on the CPU, as {objection}"
             return out
-        shape = pair, out.written, out.written, True
-        tile = Tile(x.precision, x.precision, pair[0], pair[1], *shape[1:], x.pitch, out.pitch)
-        time = self._target.profile.task(image_workload(x.precision, x.precision, *shape), 1)
         self._drain()
-        for image in range(x.shape[0]):  # no open program has linked a pooling task to another
-            spots: dict[Field, Spot] = {
-                PPU_RDMA.SRC_BASE_ADDR.src_base_addr: (x, (image,)),
-                PPU.DST_BASE_ADDR.dst_base_addr: (out, (image,)),
-            }
-            self.steps.append(Round([[Item(conv.max_pool_task(tile), spots, time)]]))
+        # No open program has linked a pooling task to another.
+        self.steps += [Round([[item]]) for item in items.pooling(pair, x, out, self._target)]
         self.families.add(f"pool.{x.precision.name.lower()}")
         return out
 

@@ -9,20 +9,21 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from pumice.compiler.conv import tiling
 from pumice.compiler.conv.layers import LINE, POINT, Curve, Kernels, Layer, MaxPool
-from pumice.compiler.conv.scaling import Scaled, scaled
+from pumice.compiler.conv.scaling import Added, Scaled, added, scaled
 from pumice.compiler.conv.tiling import BLOCK, Geometry, Piece, Tiling
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.conv import Finishing
 from pumice.graph.node import Tensor
 from pumice.graph.op import Refusal
 from pumice.graph.window import Window
-from pumice.host.sizes import round_up
+from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import Array, Precision
 from pumice.isa.rules.window import has_run
 from pumice.isa.windows import Sweep
@@ -31,6 +32,8 @@ FP16, INT8 = Precision.FLOAT16, Precision.INT8
 
 FAINT_WEIGHT = 2.0**-10
 """The least that the largest of a layer's weights may be, if they are rounded to fp16."""
+
+ADDITION_FAMILIES = ("elementwise.int8", "conv.int8.sums")
 
 _LARGEST_CUBE, _MOST_TASKS = 1 << 29, 1 << 14
 _IDENTITY = 64  # an int8 identity's weight, which leaves a residual six bits below a step
@@ -52,8 +55,12 @@ class Route(NamedTuple):
 
     def arranged(self, weights: Array, fill: int) -> Array:
         """A layer's weights in the order that its tasks read them."""
-        if self.fold and self.fold[0].taps == 1:  # the taps across join the channels
-            weights = weights.swapaxes(2, 3)
+        if self.fold:  # whose taps join the channels
+            down, across = (sweep.taps for sweep in self.fold)
+            spare = (0, 0), (0, 0), (0, -weights.shape[2] % down), (0, -weights.shape[3] % across)
+            weights = np.pad(weights, spare, constant_values=fill)
+            blocks = *weights.shape[:2], -1, down, weights.shape[3] // across, across
+            weights = weights.reshape(blocks).transpose(0, 1, 3, 5, 2, 4)
         weights = weights.reshape(len(weights), -1, self.geometry.taps)
         return tiling.laid_out(self.geometry, self.pieces, weights, fill)
 
@@ -74,6 +81,10 @@ def sweeps(window: Window, size: tuple[int, ...]) -> Sweeps:
     return down, across
 
 
+def _unfolded_size(way: tuple[Sweeps, Sweeps]) -> int:
+    return math.prod(sweep.outputs * sweep.taps for sweep in way[1])
+
+
 def _upright(down: Sweep, across: Sweep) -> Iterator[Sweeps]:
     """Sweeps over the same bytes. The buffer holds whole lines, so a long one may stand up."""
     if down.size == 1 < across.size and down.is_plain:
@@ -85,16 +96,31 @@ def _upright(down: Sweep, across: Sweep) -> Iterator[Sweeps]:
         yield Sweep(pixels, pixels), Sweep(1, 1)
 
 
+def _folds(sweep: Sweep) -> Iterator[Sweeps]:
+    """Ways to split a sweep: what the NPU does, and what the CPU unfolds for it before.
+
+    The CPU unfolds nothing, or all of the window, or blocks of taps that are one or two strides.
+    """
+    yield sweep, Sweep(sweep.size, sweep.size)
+    yield Sweep(sweep.outputs, sweep.outputs), sweep
+    for strides in (1, 2) if sweep.dilation == 1 else ():
+        if 1 < (block := strides * sweep.stride) < sweep.taps:
+            taps = ceil_div(sweep.taps, block)
+            size = sweep.outputs + (taps - 1) * strides
+            yield (
+                Sweep(size, sweep.outputs, taps, 1, strides),
+                sweep._replace(outputs=size, taps=block),
+            )
+
+
 def _geometries(layer: Layer, may_fold: bool) -> Iterator[tuple[Geometry, Sweeps | None]]:
     """Each form of task that fits, with what the CPU must unfold for it."""
     assert layer.kernels
     kernels, channels = layer.kernels, layer.x.tensor.shape[1]
     down, across = sweeps(kernels.window, layer.x.tensor.shape[2:])
-    same_down, done = Sweep(down.size, down.size), Sweep(across.outputs, across.outputs)
+    folds = list(product(_folds(down), _folds(across)))[1:]
     ways: list[tuple[Sweeps, Sweeps | None]] = [((down, across), None)]
-    if across.taps > 1:
-        ways.append(((down, done), (same_down, across)))
-    ways.append(((Sweep(down.outputs, down.outputs), done), (down, across)))
+    ways += sorted((((a, b), (c, d)) for (a, c), (b, d) in folds), key=_unfolded_size)
     is_depthwise = kernels.groups == channels == kernels.values.shape[0] and not layer.residual
     is_identity = kernels.window == POINT and not kernels.macs
     has_fitted = False
@@ -159,7 +185,8 @@ def _routes(layer: Layer, target: Target, stays: bool, may_fold: bool) -> Iterat
     stages: list[tuple[Scaled | Finishing | None, list[str]]] = []
     with suppress(Refusal):
         stages.append(_on_chip(layer, target))
-    if not layer.kernels.zero_point:  # which the NPU subtracts only on the way to int8
+    # The NPU subtracts a weight's zero point only on the way to int8.
+    if not layer.kernels.zero_point and layer.table is None:
         stages.append((None, [] if precision.is_float else ["conv.int8.sums"]))
     for g, fold in _geometries(layer, may_fold):
         staged = (
@@ -178,8 +205,8 @@ def _routes(layer: Layer, target: Target, stays: bool, may_fold: bool) -> Iterat
             for share in (1,) if g.depthwise or stage else (1, 2, 4):
                 pieces = tiling.pieces(g, round_up(tiling.deepest(g) // share, BLOCK) or BLOCK)
                 parts = 1 + max(piece.part for piece in pieces)
-                has_operand = bool(stage and layer.residual)
-                tiles = tiling.tiling(g, pieces, out, has_operand, images, cores, profile)
+                reads = bool(stage and layer.residual), layer.table is not None
+                tiles = tiling.tiling(g, pieces, out, *reads, images, cores, profile)
                 if not tiles or tiles.tasks > _MOST_TASKS or (stage and parts > 1):
                     continue
                 finished = layer.result.size * (parts * out.nbytes(1) + precision.nbytes(1))
@@ -206,17 +233,28 @@ def route(layer: Layer, target: Target, *, stays: bool = True, is_cube: bool = F
     return min(found, key=lambda each: (each.stage is None, each.microseconds))
 
 
+def identity(channels: int) -> Kernels:
+    """In int8."""
+    return Kernels(
+        np.full((channels, 1, 1, 1), _IDENTITY, np.int8), POINT, channels, (1 / _IDENTITY,)
+    )
+
+
 def as_convolution(layer: Layer, target: Target) -> Layer | None:
     """An int8 layer without kernels, as an identity that the NPU finishes, if it may."""
     if layer.x.precision is not INT8:
         return None
-    channels = layer.x.tensor.shape[1]
-    weights = np.full((channels, 1, 1, 1), _IDENTITY, np.int8)
-    layer = replace(layer, kernels=Kernels(weights, POINT, channels, (1 / _IDENTITY,)))
+    layer = replace(layer, kernels=identity(layer.x.tensor.shape[1]))
     with suppress(Refusal):
         if route(layer, target, is_cube=True).stage:
             return layer
     return None
+
+
+def as_addition(layer: Layer, target: Target) -> Added | None:
+    """If a task of the output stage alone may do it. That has run only linked behind a product."""
+    has_tasks = target.links and all(map(target.allows, ADDITION_FAMILIES))
+    return added(layer) if has_tasks else None
 
 
 def pool_objection(pool: MaxPool, target: Target) -> str:

@@ -12,11 +12,13 @@ import numpy as np
 from pumice.compiler.conv.layers import LINE, Codes, Curve, Kernels, Layer
 from pumice.compiler.tasks import gains
 from pumice.compiler.tasks.conv import Clamp, Residual, Scaling
-from pumice.compiler.tasks.gains import Gain
+from pumice.compiler.tasks.gains import Gain, Gains
+from pumice.compiler.tasks.tables import steps_table
 from pumice.graph.op import Refusal
 from pumice.host.types import Array
 
 _ROOM = 2**30  # half of int32's, so that a residual can join a sum
+_TRIALS = 1 << 19  # multipliers that are tried in the search for a gain
 _DEAD_MULTIPLIER = 1 << 14
 _FINE = 256  # steps of the sums in one of the result or the residual, where those are added
 
@@ -28,6 +30,14 @@ class Scaled(NamedTuple):
     scaling: Scaling
     vectors: Array
     dead: Array
+
+
+class Added(NamedTuple):
+    """The sum of two images, in a task of its own."""
+
+    gains: Gains
+    zero_points: tuple[int, int]
+    out_zero_point: int
 
 
 class Sums(NamedTuple):
@@ -83,6 +93,19 @@ def _addends(sums: Sums, count: int) -> Array | None:
     return _padded(addends, np.int32, count) if fits else None
 
 
+def _best_gain(sums: Sums, step: float) -> float:
+    """The converter's gain, less its shift, with which the multipliers lose least to rounding."""
+    wanted = sums.units / step
+    largest = np.linspace(2**15 - 1, 2**14, min(2**14, _TRIALS // len(wanted) + 2))
+    exponents = np.frexp(wanted.max() / largest)[1] - 15
+    # The gain has 15 bits itself. A power of two is among them, for scales that have few bits.
+    trials = np.ldexp(np.ceil(np.ldexp(wanted.max() / largest, -exponents)), exponents)
+    trials = np.append(2.0 ** -_gain(wanted.max()).shift, trials)
+    multipliers = wanted / trials[:, None]
+    losses = np.abs(np.rint(multipliers) - multipliers) @ sums.spread * trials
+    return math.frexp(trials[losses.argmin()])[0]
+
+
 def _records(sums: Sums, unit: float, step: float, count: int) -> tuple[Array, Array, int, int]:
     """Records that turn sums into multiples of `unit` after a shift, within one `step`.
 
@@ -116,13 +139,14 @@ def _plain(layer: Layer, sums: Sums, codes: Codes, count: int) -> Scaled | None:
         scaling = Scaling(_gain(unit / codes.scale), codes.zero_point)
         return Scaled("conv.int8", scaling, addends, alive)
     if not residual:
-        records, dead, shift, least = _records(sums, codes.scale, codes.scale, count)
-        scaling = Scaling(_gain(2.0 ** (least - shift)), codes.zero_point, least)
+        gain = _best_gain(sums, codes.scale)
+        records, dead, shift, least = _records(sums, gain * codes.scale, codes.scale, count)
+        scaling = Scaling(_gain(math.ldexp(gain, least - shift)), codes.zero_point, least)
         return Scaled("conv.int8.channels", scaling, records, dead)
     if addends is None or residual.scale / unit > gains.LARGEST or 8 * unit > codes.scale:
         return None
-    added = Residual(_gain(residual.scale / unit), -residual.zero_point, offset_first=True)
-    scaling = Scaling(_gain(unit / codes.scale), codes.zero_point, residual=added)
+    operand = Residual(_gain(residual.scale / unit), -residual.zero_point, offset_first=True)
+    scaling = Scaling(_gain(unit / codes.scale), codes.zero_point, residual=operand)
     return Scaled("conv.int8.add", scaling, addends, alive)
 
 
@@ -154,9 +178,17 @@ def _fused(layer: Layer, sums: Sums, codes: Codes, count: int) -> Scaled:
         raise Refusal("the NPU's gains and clamps can't express it")
     gain = _gain(residual.scale / unit)
     offset = low * finer - round(math.ldexp(residual.zero_point * gain.multiplier, -gain.shift))
-    added = Residual(gain, offset, offset_first=False, cap=cap)
-    scaling = Scaling(_gain(unit / codes.scale), codes.zero_point, shift, clamp, added)
+    operand = Residual(gain, offset, offset_first=False, cap=cap)
+    scaling = Scaling(_gain(unit / codes.scale), codes.zero_point, shift, clamp, operand)
     return Scaled("conv.int8.fused", scaling, records, dead)
+
+
+def _looked_up(table: Array, clamp: Curve, sums: Sums, codes: Codes, count: int) -> Scaled:
+    """BS rounds the sums to steps, each of which has an entry of the table."""
+    records, dead, shift, _ = _records(sums, codes.scale, codes.scale, count)
+    low, high = (end + codes.zero_point + 128 for end in _steps(clamp, codes))
+    entries = steps_table(table[np.arange(256).clip(low, high)], codes.zero_point)
+    return Scaled("conv.int8.table", Scaling(gains.ONE, 0, shift, table=entries), records, dead)
 
 
 def scaled(layer: Layer, count: int) -> Scaled:
@@ -171,4 +203,18 @@ def scaled(layer: Layer, count: int) -> Scaled:
         raise Refusal("the NPU has no such output stage in int8")
     assert layer.codes
     sums = Sums.of(layer.x.codes, kernels)
+    if layer.table is not None:
+        return _looked_up(layer.table, layer.curve, sums, layer.codes, count)
     return _plain(layer, sums, layer.codes, count) or _fused(layer, sums, layer.codes, count)
+
+
+def added(layer: Layer) -> Added | None:
+    """If the layer only adds two int8 images, with scales that the NPU's gains can hold."""
+    a, b, out = layer.x.codes, layer.residual and layer.residual.codes, layer.codes
+    is_plain = not (layer.kernels or layer.multiplies) and layer.curve == LINE
+    if not (is_plain and a and b and out and _is_free(layer.limits, out)):
+        return None
+    scales = a.scale / out.scale, b.scale / out.scale
+    if not all(2**-12 <= scale <= 2**12 for scale in scales):
+        return None
+    return Added(gains.for_sum(*scales), (a.zero_point, b.zero_point), out.zero_point)

@@ -11,10 +11,11 @@ from pumice.compiler.backend import HOST, Backend
 from pumice.compiler.builder import Builder
 from pumice.compiler.conv.tiling import BLOCK
 from pumice.driver.base import Buffer, Role
-from pumice.host.sizes import round_up
+from pumice.host.sizes import ceil_div, round_up
 from pumice.host.types import ATOM, Array, Precision
 from pumice.isa.fields import Field
-from pumice.isa.task import Task
+from pumice.isa.geometry import view
+from pumice.isa.task import Enable, Task
 
 
 @dataclass(eq=False)
@@ -80,6 +81,25 @@ class Cube:
         return image * self.image_bytes + self.precision.nbytes(channel) * self.pitch + pixel * ATOM
 
 
+class Alias(Cube):
+    """A cube's bytes from one of its pixels on, in another shape and with another pitch."""
+
+    def __init__(self, cube: Cube, shape: tuple[int, ...], pixel: int, pitch: int) -> None:
+        super().__init__(cube.precision, shape, cube.by_npu, parent=cube)
+        self._cube, self._pixel, self._pitch = cube, pixel, pitch
+
+    @property
+    def pitch(self) -> int:
+        return self._pitch
+
+    def reach(self, channels: int) -> None:
+        self._cube.reach(round_up(ceil_div(channels * self._pitch, self._cube.pitch), ATOM))
+
+    def offset(self, image: int = 0, channel: int = 0, pixel: int = 0) -> int:
+        start = self._cube.offset(image, 0, self._pixel + pixel)
+        return start + self.precision.nbytes(channel) * self._pitch
+
+
 @dataclass(eq=False)
 class Block:
     """Weights or vectors. The CPU writes them at each run, unless they are made of a `source`."""
@@ -114,6 +134,13 @@ class Item(NamedTuple):
     @property
     def output(self) -> Store:
         return [*self.spots.values()][-1][0]
+
+    def needs_leader(self, job: Sequence["Item"]) -> bool:
+        """Whether it has no product, and would follow no int8 product in that job."""
+        if Enable.CNA in self.task.enable:
+            return False
+        before = view(job[-1].task).conv if job else None
+        return not (before and before.precision is Precision.INT8)
 
 
 class Round(NamedTuple):

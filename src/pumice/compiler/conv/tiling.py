@@ -50,6 +50,9 @@ class Geometry(NamedTuple):
         """A task's kernels are a multiple of this."""
         return 2 * self.precision.group if self.depthwise else BLOCK
 
+    def kernel_bytes(self, piece: "Piece") -> int:
+        return self.precision.nbytes(self.taps * (1 if self.depthwise else len(piece.channels)))
+
 
 class Piece(NamedTuple):
     """Whole blocks. Pieces with the same kernels are numbered by `part`, and their sums add up."""
@@ -163,6 +166,7 @@ def tiling(
     parts: tuple[Piece, ...],
     out: Precision,
     has_operand: bool,
+    looks_up: bool,
     images: int,
     cores: int,
     profile: Profile,
@@ -181,6 +185,7 @@ def tiling(
             sweeps = g.down._replace(size=lines, outputs=rows), g.across
             depth = step if g.depthwise else max(depths)
             work = image_workload(g.precision, out, sweeps, depth, step, g.depthwise, has_operand)
+            work = work._replace(looks_up=looks_up)
             tasks = images * len(parts) * count * ceil_div(kernels, step)
             for busy in {1, min(cores, tasks)}:
                 waiting = profile.submit_us * (busy > 1)

@@ -13,7 +13,15 @@ from pumice.compiler.tasks.matmul import (
     configuration,
     convolution,
 )
-from pumice.compiler.tasks.output import Operation, bits, set_bias, set_fused_operand, set_gain
+from pumice.compiler.tasks.output import (
+    Operation,
+    bits,
+    set_bias,
+    set_fused_operand,
+    set_gain,
+    set_table,
+)
+from pumice.compiler.tasks.tables import Table
 from pumice.host.sizes import ceil_div
 from pumice.host.types import ATOM, Precision
 from pumice.isa.geometry import BANKS, DEPTHWISE, ENTRY_BYTES
@@ -37,6 +45,7 @@ class Tile(NamedTuple):
     depthwise: bool
     pitch: int
     out_pitch: int
+    gap: int = 0  # the atoms that the writer skips after each line
 
     @property
     def result(self) -> Matrix:
@@ -92,9 +101,11 @@ def _set_depthwise(task: Task, tile: Tile) -> None:
 @lru_cache(maxsize=1024)
 def _template(tile: Tile) -> Task:
     # rocket-userspace's form, which has run under both drivers.
-    task = convolution(Matrix(tile.precision, 4, 32, Layout.TALL), tile.result, "rocket")
+    a, c = Matrix(tile.precision, 4, 32, Layout.TALL), tile.result._replace(rows=4)
+    task = convolution(a, c, "rocket")  # whose sizes are set below
     _set_window(task, tile)
     _set_outputs(task, tile.down.outputs, tile.across.outputs)
+    task.set(DPU.DATA_CUBE_NOTCH_ADDR, notch_addr_0=tile.gap, notch_addr_1=tile.gap)
     if tile.depthwise:
         _set_depthwise(task, tile)
     if tile.out is Precision.INT8:
@@ -145,6 +156,7 @@ class Scaling(NamedTuple):
     shift: int | None = None
     clamp: Clamp | None = None
     residual: Residual | None = None
+    table: Table | None = None
 
 
 def set_scaling(task: Task, tile: Tile, scaling: Scaling, driver: str) -> None:
@@ -155,8 +167,10 @@ def set_scaling(task: Task, tile: Tile, scaling: Scaling, driver: str) -> None:
         task.set(DPU.BS_CFG, bs_mul_bypass=0)
         task.set(DPU.BS_MUL_CFG, bs_mul_src=1, bs_mul_shift_value=scaling.shift)
         task.set(DPU.DATA_FORMAT, bs_mul_shift_value_neg=scaling.shift)
-        if driver == "rknpu" and not scaling.residual:  # as librocketnpu skips the stage
-            task.set(DPU.EW_CFG, ew_lut_bypass=0, ew_op_bypass=0)
+        if driver == "rknpu" and not (scaling.residual or scaling.table):
+            task.set(DPU.EW_CFG, ew_lut_bypass=0, ew_op_bypass=0)  # as librocketnpu skips the stage
+    if scaling.table:
+        set_table(task, scaling.table, Precision.INT8)
     if clamp := scaling.clamp:
         task.set(DPU.BN_CFG, bn_bypass=0, bn_mul_bypass=0, bn_alu_bypass=0, bn_relu_bypass=0)
         task.set(DPU.BN_CFG, bn_alu_algo=Algorithm.ADD, bn_relux_en=1)

@@ -4,6 +4,7 @@ Nothing here sets an address.
 """
 
 import struct
+from collections.abc import Iterator
 from enum import Enum
 
 from pumice.compiler.tasks.gains import Gain, Gains
@@ -15,15 +16,16 @@ from pumice.compiler.tasks.matmul import (
     set_writer,
 )
 from pumice.compiler.tasks.tables import MINUS_EXP, Table
-from pumice.host.types import Precision
+from pumice.host.sizes import cut, even_step
+from pumice.host.types import ATOM, Precision
 from pumice.isa.geometry import BOTH_READERS
 from pumice.isa.lut import INDEX_SELECT, REACH
 from pumice.isa.registers import DPU, RDMA
 from pumice.isa.stages import FETCH_ADDEND, Algorithm
 from pumice.isa.task import Enable, Task
 
-MOST_PIXELS = 4096
-"""Wider standalone tasks are reported to lose values."""
+_MOST_PIXELS = 4096  # wider standalone tasks are reported to lose values
+_INTEGER_WIDTH, _INTEGER_SURFACES = 64, 256  # within ork-driver's linked element-wise tasks
 
 FEWEST_OPERAND_ROWS = 12
 """No convolution with an element-wise operand is reported to run on fewer."""
@@ -47,6 +49,22 @@ def bits(code: str, value: float) -> int:
 def _start_main_reader(task: Task, precision: Precision) -> None:
     task.set(RDMA.FEATURE_MODE_CFG, in_precision=precision, proc_precision=precision)
     task.set(RDMA.FEATURE_MODE_CFG, mrdma_disable=0)
+
+
+def runs(precision: Precision, atoms: int) -> Iterator[tuple[Matrix, int]]:
+    """Cuts memory into cubes for tasks that treat all elements alike, each with its first byte.
+
+    Floats are one long line of atoms, as in rocket-userspace. Integers are short lines with many
+    channels, as in ork-driver, whose int16 tables have failed on long ones.
+    """
+    channels = ATOM // precision.nbytes(1)
+    if precision.is_float:
+        for run in cut(range(atoms), even_step(atoms, _MOST_PIXELS)):
+            yield Matrix(precision, len(run), channels, Layout.WIDE), ATOM * run.start
+        return
+    width = max(n for n in range(1, _INTEGER_WIDTH + 1) if atoms % n == 0)
+    for run in cut(range(atoms // width), _INTEGER_SURFACES):
+        yield Matrix(precision, width, channels * len(run), Layout.WIDE), ATOM * width * run.start
 
 
 def standalone(c: Matrix) -> Task:
@@ -99,6 +117,12 @@ def set_operand(
         task.set(DPU.BS_MUL_CFG, bs_mul_operand=a.multiplier, bs_mul_shift_value=a.shift)
         task.set(DPU.DATA_FORMAT, bs_mul_shift_value_neg=a.shift)
         task.set(DPU.EW_CVT_SCALE_VALUE, ew_op_cvt_scale=b.multiplier, ew_op_cvt_shift=b.shift)
+
+
+def set_zero_points(task: Task, a: int, b: int) -> None:
+    """Those of a standalone integer task's two operands."""
+    task.set(DPU.BS_ALU_CFG, bs_alu_operand=-a)
+    task.set(DPU.EW_CVT_OFFSET_VALUE, ew_op_cvt_offset=-b)
 
 
 def set_channel_operand(task: Task, c: Matrix, gain: Gain, zero_point: int) -> None:

@@ -110,6 +110,13 @@ def integer_table(function: Function, dtype: np.dtype[Any]) -> Table:
     return Table(_entries(function(inputs), limits.min, limits.max), multiplier, 0, shift)
 
 
+def steps_table(codes: Array, zero_point: int) -> Table:
+    """A new code for each int8 code, from a value in steps that is yet to saturate."""
+    steps = INDICES >> INDEX_SELECT
+    entries = codes[(steps + zero_point + 128).clip(0, 255)]
+    return Table(_entries(entries), 1 << 14, shift=14 - INDEX_SELECT)
+
+
 def _multiplier(width: float) -> float:
     """A large fp16 with which a domain ends on an entry, so that no segment cuts the corner."""
     limits = np.finfo(np.float16)

@@ -15,6 +15,7 @@ from pumice.graph.node import Tensor, make_node
 from pumice.graph.op import Access
 from pumice.onnx.elements import element_type
 from pumice.onnx.fold import constant, folded, is_known, known, scalar
+from pumice.onnx.idioms import tabulated
 from pumice.onnx.operators import images, products
 from pumice.onnx.operators.arithmetic import add, cast, like, maximum, minimum, multiply, subtract
 from pumice.onnx.operators.shapes import moved
@@ -83,7 +84,7 @@ def quantize(
         raise ModelError(f"pumice quantises to integers of 8 bits or more, not to {dtype}")
     x, step, zero = cast(x, np.float32), scalar(scale), _one_zero_point(zero_point, dtype)
     if step is not None and step > 0 and zero is not None:
-        codes = make_node(Quantize(step, zero), x)
+        codes = tabulated(make_node(Quantize(step, zero), x))
         return _unsigned(codes) if dtype == np.uint8 else codes
     steps, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
     limits = np.iinfo(dtype)

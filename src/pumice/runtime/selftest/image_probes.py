@@ -16,7 +16,8 @@ from pumice.opset.activations import relu
 from pumice.opset.convolution import conv2d
 from pumice.opset.curves import LeakyRelu, clip
 from pumice.opset.pooling import max_pool2d
-from pumice.opset.quantized import Dequantize, Quantize
+from pumice.opset.quantized import Dequantize, Quantize, Recode
+from pumice.opset.resizing import resize
 from pumice.runtime.selftest.probe import Probe, values
 
 _FP16, _INT8 = Precision.FLOAT16, Precision.INT8
@@ -32,6 +33,7 @@ _DIRECT: tuple[tuple[_Shape, _Shape, dict[str, Any]], ...] = (
 _DEPTHWISE: tuple[tuple[_Shape, _Shape, dict[str, Any]], ...] = (
     ((1, 64, 8, 8), (64, 3, 3), {"padding": 1, "groups": 64}),
     ((1, 96, 75, 90), (96, 5, 5), {"padding": 2, "stride": 2, "groups": 96}),
+    ((1, 32, 96, 96), (32, 3, 3), {"padding": 1, "groups": 32}),  # in int8, as two halves
 )
 _Layer = Callable[..., Any]
 
@@ -103,6 +105,32 @@ def _int8_fused(x: Any) -> Any:
     return _coded(relu(_scaled(3, (32, 1, 1), {}, y)))
 
 
+def _int8_apart(x: Any) -> Any:
+    y = _coded(_scaled(3, (x.shape[1], 1, 1), {}, x), -20)
+    return _coded(_real(y, 1 / 16, -20) + _real(x, 3 / 128, 4))
+
+
+def _looked_up(x: Any) -> Any:
+    """Each layer has a table of its own, which must not reach the task before it."""
+    channels, rng = x.shape[1], np.random.default_rng(2)
+    for groups in (1, channels, 1):
+        table = tuple((rng.permutation(256) - 128).tolist())
+        y = _scaled(3, (channels, 3, 3), {"padding": 1, "groups": groups}, x)
+        x = make_node(Recode(table), _coded(y, -20))
+    return x
+
+
+def _enlarged(precision: Precision, x: Any) -> Any:
+    """A depthwise layer goes first, since the NPU writes its result in either type."""
+    shape, options = (x.shape[1], 3, 3), {"padding": 1, "groups": x.shape[1]}
+    y = (
+        _sums(_FP16, shape, options, x)
+        if precision.is_float
+        else _requantised(1, shape, options, x)
+    )
+    return resize(y, (2 * x.shape[2], 3 * x.shape[3]))
+
+
 def _fp16_fused(x: Any) -> Any:
     channels = x.shape[1]
     bias = np.linspace(-1, 1, channels, dtype=np.float16)
@@ -138,4 +166,21 @@ IMAGE_PROBES: dict[str, tuple[Probe, ...]] = {
     "pool.int8": _pools(_INT8),
     "conv.float16.fused": tuple(_probe(_fp16_fused, _FP16, shape) for shape in _RESIDUALS),
     "conv.int8.fused": tuple(_probe(_int8_fused, _INT8, shape) for shape in _RESIDUALS),
+    "conv.int8.table": tuple(_probe(_looked_up, _INT8, shape) for shape in _RESIDUALS),
+    "conv.repeat": tuple(
+        _probe(partial(_enlarged, precision), precision, shape)
+        for precision, shape in (
+            (_INT8, (1, 64, 8, 8)),
+            (_FP16, (2, 96, 7, 7)),
+            (_INT8, (1, 256, 40, 40)),
+        )
+    ),
 }
+
+# A network's residuals take these tasks of `elementwise.int8` if no convolution can add them.
+ADDITION_PROBES = tuple(
+    _probe(
+        _int8_apart, _INT8, shape, without=("conv.int8.add", "conv.int8.fused"), drivers=("rknpu",)
+    )
+    for shape in _RESIDUALS
+)

@@ -17,7 +17,7 @@ from pumice.host.types import Array, Precision
 from pumice.opset import activations, arithmetic, reductions
 from pumice.opset.experts import matmul_by_expert
 from pumice.opset.product import matmul
-from pumice.runtime.selftest.image_probes import IMAGE_PROBES
+from pumice.runtime.selftest.image_probes import ADDITION_PROBES, IMAGE_PROBES
 from pumice.runtime.selftest.probe import Probe, values
 
 
@@ -207,7 +207,7 @@ PROBES: dict[str, tuple[Probe, ...]] = {
             _INT8, lambda y, _: _requantized(y, _INT16), lambda y, _: _narrowed(y, _INT16)
         ),
     ),
-    "elementwise.int8": (*_pairs(_INT8), _row_max(_INT8)),
+    "elementwise.int8": (*_pairs(_INT8), _row_max(_INT8), *ADDITION_PROBES),
     "scale": tuple(_pair("scale", p, (20, 100), (100,)) for p in (_FP16, _INT16)),
     # More columns than three tasks can hold, so that each core gets several.
     "linked": tuple(_matmul(p, 4, 64, 12480, drivers=("rknpu",)) for p in (_INT8, _FP16)),
