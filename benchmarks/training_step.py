@@ -4,7 +4,7 @@
 
 The weights are random. A step is forward, backward and fused AdamW, in float32. Each engine runs in
 a process of its own, on the same number of threads. The emulator's measured time says nothing of a
-board's; its predicted device time is the timing model's, for the tasks that really ran.
+board's. So the work of its last step is counted, and priced for a board by step_price.py.
 """
 
 import argparse
@@ -15,10 +15,11 @@ import resource
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 PLAIN = "PyTorch"
-MOST_DEVICE_SECONDS = 4
-MOST_GIB = 20
+MOST_SECONDS = 12
+MOST_GIB = 15
 
 
 def make_model(options):
@@ -50,33 +51,11 @@ def make_model(options):
     return model
 
 
-class DeviceClock:
-    """Adds up the busiest core's modelled time in each product, with a cost for each submit."""
-
-    def __init__(self, device):
-        from pumice.compiler import timing
-
-        self.seconds = 0.0
-        machine, matmul = device._machine, device.matmul
-        submit_seconds = timing.profile(machine.settings.driver).submit_us / 1e6
-
-        def timed(*arguments, **options):
-            before = machine.counters
-            result = matmul(*arguments, **options)
-            after = machine.counters
-            busy = [b - a for a, b in zip(before.seconds, after.seconds, strict=True) if b > a]
-            if busy:
-                submits = (after.submits - before.submits) / len(busy)
-                self.seconds += max(busy) + submits * submit_seconds
-            return result
-
-        device.matmul = timed
-
-
 def work(options):
     """Runs the steps in this process. The figures are those of the last."""
     import torch
     import transformers
+    from step_price import StepPrice
 
     import pumice
     from pumice.host import threads
@@ -87,23 +66,22 @@ def work(options):
     model = make_model(options)
     ids = torch.randint(options.vocabulary, (1, options.tokens))
     device = None if options.engine == PLAIN else pumice.open(options.device)
-    clock = DeviceClock(device) if device and device.emulated else None
+    price = StepPrice(device) if device and device.emulated else None
     if device:
         pumice.torch.offload(model, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     result = {"parameters": model.num_parameters() / 1e6, "losses": [], "steps": []}
     for step in range(options.steps):
         before = device and device.stats
-        if clock:
-            clock.seconds = 0.0
-        times = [time.perf_counter()]
-        loss = model(ids, labels=ids).loss
-        times.append(time.perf_counter())
-        loss.backward()
-        times.append(time.perf_counter())
-        optimizer.step()
-        optimizer.zero_grad()
-        times.append(time.perf_counter())
+        with price.counting() if price and step == options.steps - 1 else nullcontext():
+            times = [time.perf_counter()]
+            loss = model(ids, labels=ids).loss
+            times.append(time.perf_counter())
+            loss.backward()
+            times.append(time.perf_counter())
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append(time.perf_counter())
         result["losses"].append(loss.item())
         result["steps"].append(times[3] - times[0])
         print(f"{options.engine}, step {step + 1}: {times[3] - times[0]:.1f} s", file=sys.stderr)
@@ -113,8 +91,8 @@ def work(options):
         for name, unit in (("submits", 1), ("tasks", 1), ("bytes_synced", 1e9), ("npu_macs", 1e9)):
             result[name] = (getattr(device.stats, name) - getattr(before, name)) / unit
         result |= {"held": device.stats.bytes_allocated / 2**30, "device": device.describe()}
-    if clock:
-        result["predicted"] = clock.seconds
+    if price:
+        result |= {"predicted": sum(price.parts().values()), "table": price.table(options.profile)}
     return result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
 
 
@@ -142,7 +120,7 @@ ROWS = {
     "Tasks in a step (counted)": ("tasks", ",.0f"),
     "GB synced in a step (counted)": ("bytes_synced", ".1f"),
     "GMACs on the NPU in a step (counted)": ("npu_macs", ",.0f"),
-    "Device time in a step, s (predicted)": ("predicted", ".2f"),
+    "A step on a board, s (predicted)": ("predicted", ".2f"),
 }
 
 
@@ -155,6 +133,7 @@ def parse_options():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--no-pytorch", action="store_true", help="leave out plain PyTorch")
+    parser.add_argument("--profile", action="store_true", help="price each kernel and operator")
     parser.add_argument("--engine", help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -172,8 +151,11 @@ def main():
     for title, (key, form) in ROWS.items():
         cells = (format(result[key], form) if key in result else "-" for result in (ours, plain))
         print(f"| {title} | {' | '.join(cells)} |")
-    if ours.get("predicted", 0) > MOST_DEVICE_SECONDS or ours["peak"] > MOST_GIB:
-        sys.exit(f"A step must take at most {MOST_DEVICE_SECONDS} s of device and {MOST_GIB} GiB.")
+    if "table" in ours:
+        print("\nThe last step's work (counted), and its time on a board (predicted):\n")
+        print(ours["table"])
+    if ours.get("predicted", 0) > MOST_SECONDS or ours["peak"] > MOST_GIB:
+        sys.exit(f"A step must take at most {MOST_SECONDS} s and {MOST_GIB} GiB.")
 
 
 if __name__ == "__main__":
