@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from pumice.host import library, threads
-from pumice.torch.kernels.cross_entropy import CHUNK, head_cross_entropy, head_gradients
+from pumice.torch.kernels.cross_entropy import head_cross_entropy, head_gradients
 from pumice.torch.kernels.delta import causal_conv, delta_rule
 from pumice.torch.kernels.modules import patches
 from pumice.torch.kernels.rowwise import swiglu
@@ -52,15 +52,13 @@ class StoredHead:
 
     def __init__(self, logits: Tensor, clock: Clock) -> None:
         self.stored, self.clock, self.seconds = logits.detach().numpy(), clock, 0.0
-        self.room, self.zeros = torch.empty(TOKENS * CHUNK), torch.zeros(TOKENS, WIDTH)
+        self.zeros = torch.zeros(TOKENS, WIDTH)
         self.first_rows: list[Tensor] = []
 
-    def logits(self, x: Tensor, part: Tensor, first: int) -> Tensor:
+    def logits(self, x: Tensor, part: Tensor, first: int, out: Tensor) -> None:
         start = self.clock()
-        chunk = self.room[: TOKENS * len(part)].view(TOKENS, -1)
-        chunk.numpy()[:] = self.stored[:, first : first + len(part)]
+        out.numpy()[:] = self.stored[:, first : first + len(part)]
         self.seconds += self.clock() - start
-        return chunk
 
     def input_gradient(self, d_logits: Tensor, part: Tensor, first: int) -> Tensor:
         return self.zeros
@@ -78,8 +76,8 @@ def cross_entropy(clock: Clock) -> Case:
         head = StoredHead(logits, clock)
         start = clock()
         with torch.no_grad():
-            total, kept = head_cross_entropy(x, weight, labels, head, -100, True)
-            head_gradients(x, weight, head, kept, 1 / TOKENS)
+            total, kept, powers = head_cross_entropy(x, weight, labels, head, -100, True, True)
+            head_gradients(x, weight, head, kept, 1 / TOKENS, powers)
         loss = (total / TOKENS).float()
         return clock() - start - head.seconds, [loss, torch.cat(head.first_rows)]
 

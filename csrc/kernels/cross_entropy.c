@@ -3,6 +3,8 @@
  * A chunk is [rows, columns], and starts at token `first`. A row's label is kept apart from its
  * other tokens, so that 1 - p(label) is a sum of small terms instead of a difference near 1.
  */
+#include <float.h>
+
 #include "kernels/common.h"
 
 /* Terms that are added in fp32 before their sum joins the total in double. */
@@ -83,11 +85,21 @@ static int carry_rows(const void *context, int64_t first, int64_t end) {
 }
 
 /* Turns logits into their gradient: exp(logit - log_total), and at the label -`miss`, where `miss`
- * is 1 - p(label). */
+ * is 1 - p(label). With `powers` it only writes to `logits`, and starts from what the scan left of
+ * this chunk, and from the `top` of that time. */
 PM_KERNEL(cross_entropy_gradient, float *logits; int64_t stride; const int64_t *labels;
           int64_t first; const float *log_total; const float *miss; int64_t rows;
-          int64_t columns;) {
+          int64_t columns; const float *powers; const float *top;) {
     return share(a->rows, 1, 16 * a->columns, gradient_rows, a);
+}
+
+/* Like `vexp`, it gives no subnormal numbers. */
+static void rescale(const float *x, int64_t count, float factor, float *out) {
+    const float smallest = factor > 0 ? FLT_MIN / factor : 0;
+    EACH_VECTOR(count, {
+        const vf power = vget(x + i, n);
+        vput(out + i, n, vselect(power < smallest, (vf){0}, power) * factor);
+    });
 }
 
 static int gradient_rows(const void *context, int64_t first, int64_t end) {
@@ -95,7 +107,11 @@ static int gradient_rows(const void *context, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         float *x = row_at(a->logits, row, a->stride);
         const int64_t label = a->labels[row] - a->first;
-        exponentiate(x, a->columns, a->log_total[row], row_at(x, row + 1 < end, a->stride));
+        if (a->powers)
+            rescale(row_at(a->powers, row, a->stride), a->columns,
+                    exp((double)a->top[row] - a->log_total[row]), x);
+        else
+            exponentiate(x, a->columns, a->log_total[row], row_at(x, row + 1 < end, a->stride));
         if (label >= 0 && label < a->columns) x[label] = -a->miss[row];
     }
     return 0;

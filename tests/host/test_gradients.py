@@ -98,6 +98,24 @@ def test_cross_entropy(columns, size, offset, on_any_threads):
     assert error(logits, expected) < (2e-5 if offset else 2e-6)
 
 
+def test_the_gradient_from_kept_powers(on_any_threads):
+    logits = 20 * random((12, 333))
+    top, log_total = logits.max(1), logits.max(1) + np.linspace(0, 120, 12, dtype=np.float32)
+    labels, miss = np.arange(12) * 40, np.full(12, 0.5, np.float32)
+    kept = {"powers": np.exp(logits - top[:, None]), "top": top, "log_total": log_total}
+
+    def gradient():
+        (chunk,) = chunks(np.zeros_like(logits), labels, 333)
+        Call("cross_entropy_gradient", miss=miss, **kept, **chunk).run()
+        return chunk["logits"]
+
+    expected = np.exp(logits.astype(np.float64) - log_total[:, None])
+    expected[np.arange(333) == labels[:, None]] = -0.5
+    np.testing.assert_allclose(gradient(), expected, rtol=1e-5, atol=2e-38)
+    assert abs(gradient()[gradient() != 0]).min() >= np.finfo(np.float32).tiny
+    on_any_threads(gradient)
+
+
 def test_a_nan_logit_shows_in_its_row_alone():
     logits = random((3, 100))
     logits[1, 7] = np.nan

@@ -132,3 +132,49 @@ def test_a_model_that_scales_its_logits_gets_the_plain_loss(emulator):
     model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**SIZES, logits_scaling=0.1))
     ours, expected = (each(IDS, labels=IDS) for each in twins(model, emulator))
     assert error(ours.loss, expected.loss) < 1e-4
+
+
+@pytest.mark.parametrize("padding", [None, int(IDS[0, 0])])
+def test_a_tied_embedding_adds_its_rows_to_the_heads_gradient(emulator, padding):
+    pair, ids = twins(llama(pad_token_id=padding), emulator), IDS.repeat(1, 2)
+    output, places = pair[0](ids, labels=ids), []
+    output.logits.grad_fn.register_hook(lambda found, _: places.append(found[1].data_ptr()))
+    (output.loss + pair[1](ids, labels=ids).loss).backward()
+    assert places == [pair[0].lm_head.weight.grad.data_ptr()]
+    assert_same_gradients(*pair)
+
+
+def test_a_pass_that_skips_the_head(pair):
+    for each in pair:
+        output = each(IDS, labels=IDS, output_hidden_states=True)
+        output.loss.backward(retain_graph=True)
+        each.zero_grad()
+        output.hidden_states[-1].sin().sum().backward()
+    assert_same_gradients(*pair)
+
+
+@pytest.mark.parametrize("edit", [lambda x: x.mul_(3), torch.Tensor.detach])
+def test_a_hook_may_change_the_embeddings(pair, edit):
+    for each in pair:
+        each.model.embed_tokens.register_forward_hook(lambda module, ids, rows: edit(rows))
+        each(IDS, labels=IDS).loss.backward()
+    assert_same_gradients(*pair)
+
+
+def test_second_derivatives_of_a_tied_weight(pair):
+    for each in pair:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            loss = each(IDS, labels=IDS).loss
+        (slope,) = torch.autograd.grad(loss, each.lm_head.weight, create_graph=True)
+        slope.square().sum().backward()
+    assert_same_gradients(*pair)
+
+
+def test_the_logits_wait_in_the_gradient_for_one_backward_pass(pair, emulator):
+    losses, macs = [each(IDS, labels=IDS).loss for each in pair], []
+    for scale in (1, 3):
+        before = emulator.stats.npu_macs
+        (scale * sum(losses)).backward(retain_graph=True)
+        macs.append(emulator.stats.npu_macs - before)
+        assert_same_gradients(*pair)
+    assert macs[1] - macs[0] == IDS.numel() * pair[0].lm_head.weight.numel()

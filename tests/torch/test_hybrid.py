@@ -30,7 +30,8 @@ def hybrid_errors(device, scale=1.0):
     losses = [each(ids, labels=ids).loss for each in (model, reference)]
     for loss in losses:
         (loss * scale).backward()
-    rows = [row for row in report(model).layers if row.place == "CPU" and row.kind != "Conv1d"]
+    rows = [row for row in report(model).layers if row.place == "CPU"]
+    rows = [row for row in rows if row.kind not in ("Conv1d", "Embedding")]
     assert len(rows) > 20 and all("C kernel" in row.reason for row in rows)
     errors = gradient_errors(model, reference)
     assert len(errors) == len(list(model.parameters()))

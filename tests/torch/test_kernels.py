@@ -184,9 +184,9 @@ class Head:
     def __init__(self):
         self.chunks = []
 
-    def logits(self, x, part, first):
+    def logits(self, x, part, first, out):
         self.chunks.append((len(x), len(part)))
-        return x @ part.float().T
+        torch.mm(x, part.float().T, out=out)
 
     def input_gradient(self, d_logits, part, first):
         return d_logits @ part.float()
@@ -195,13 +195,13 @@ class Head:
         torch.mm(d_logits.T, x, out=out)
 
 
-@pytest.fixture
-def operands(monkeypatch):
+@pytest.fixture(params=[16, 112], ids=["narrow", "with room for the logits"])
+def operands(monkeypatch, request):
     monkeypatch.setattr(cross_entropy, "CHUNK", 40)
     torch.manual_seed(0)
-    labels = IDS.clone()
+    labels, width = IDS.clone(), request.param
     labels[:, :27] = -100
-    return torch.randn(154, 16), torch.randn(101, 16), labels.flatten()
+    return torch.randn(154, width), torch.randn(101, width) * (16 / width) ** 0.5, labels.flatten()
 
 
 def plain_loss(x, weight, labels, scale=1.0):
@@ -213,8 +213,8 @@ def plain_loss(x, weight, labels, scale=1.0):
 
 def fused_loss(x, weight, labels, scale=1.0, head=None, trains=True):
     head = head or Head()
-    loss, kept = head_cross_entropy(x, weight, labels, head, -100, True)
-    return loss, *head_gradients(x if trains else None, weight, head, kept, scale)
+    loss, kept, powers = head_cross_entropy(x, weight, labels, head, -100, True, trains)
+    return loss, *head_gradients(x if trains else None, weight, head, kept, scale, powers)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-8, 1e6])
@@ -236,7 +236,8 @@ def test_cross_entropy_keeps_its_digits_when_sure():
 def test_only_chunks_of_counted_rows_are_multiplied(operands, trains):
     head = Head()
     fused_loss(*operands, head=head, trains=trains)
-    assert head.chunks == [(100, 40), (100, 40), (100, 21)] * (1 + trains)
+    again = trains and operands[0].shape[1] < 112  # the 100 rows, padded
+    assert head.chunks == [(112, 40), (112, 40), (112, 21)] * (1 + again)
 
 
 @pytest.mark.parametrize("label", [101, -1])

@@ -121,7 +121,9 @@ def test_operators_keep_the_rules_of_torch_library(emulator):
     layer = offload(nn.Linear(8, 4), emulator)
     x, handle = torch.randn(3, 8, requires_grad=True), layer.forward.handle
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(operators.linear, (x, layer.weight, True, handle), test_utils=checks)
+    torch.library.opcheck(
+        operators.linear, (x, layer.weight, True, handle, True), test_utils=checks
+    )
     torch.library.opcheck(operators.matmul, (x, torch.randn(8, 2), handle), test_utils=checks)
 
 
@@ -154,16 +156,30 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_changed_weight_is_seen_forward_and_backward(emulator, change):
-    layer = offload(nn.Linear(33, 7, bias=False), emulator)
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_changed_weight_is_seen_forward_and_backward(emulator, change, trains):
+    layer = offload(nn.Linear(33, 7, bias=False), emulator).requires_grad_(trains)
     x = torch.randn(4, 33, requires_grad=True)
     before = layer(x)
     before.sum().backward()
     change(layer)
-    y, expected = layer.eval()(x), x @ layer.weight.T
+    y, expected = layer.requires_grad_(trains).eval()(x), x @ layer.weight.T
     assert error(y, expected) < 2e-3 < error(before, expected[:, :7])
     slopes = [torch.autograd.grad(result.square().sum(), x)[0] for result in (y, expected)]
     assert error(*slopes) < 2e-3
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_change_between_the_passes_is_seen_as_pytorch_sees_it(emulator, trains):
+    pair, x = twins(nn.Linear(33, 7).requires_grad_(trains), emulator), torch.randn(4, 33)
+    inputs = [x.clone().requires_grad_() for _ in pair]
+    for layer, given in zip(pair, inputs, strict=True):
+        layer(given).sum().backward()
+        y = layer(given)
+        layer.weight.data.mul_(3), given.data.neg_()
+        y.sum().backward()
+    assert error(inputs[0].grad, inputs[1].grad) < 2e-3
+    assert not trains or pair[0].weight.grad.abs().max() < 1e-2 * x.sum(0).abs().max()
 
 
 def test_the_fingerprint_sees_every_bit_whatever_the_threads():
@@ -187,6 +203,7 @@ def test_weights_are_packed_when_needed_and_no_more(emulator, monkeypatch):
     with torch.inference_mode():
         model(x), model(x)
     assert packed == ["new"] * 2
+    model.requires_grad_(False)[0].bias.requires_grad_()
     for _ in range(2):
         model(x).sum().backward()
     assert packed == ["new"] * 3  # the first layer's input needs no gradient
@@ -195,12 +212,27 @@ def test_weights_are_packed_when_needed_and_no_more(emulator, monkeypatch):
     assert packed == ["new"] * 3 + ["again"] * 2
 
 
+def test_weights_that_train_take_no_room_on_the_device(emulator):
+    model = offload(nn.Sequential(*(nn.Linear(64, 64) for _ in range(6))), emulator)
+    x = torch.randn(16, 64, requires_grad=True)
+    model[0](x).sum().backward()
+    for_one = emulator.stats.bytes_allocated
+    model(x).sum().backward()
+    assert emulator.stats.bytes_allocated == for_one
+    assert {layer.reason for layer in report(model).layers} == {"weight streamed, as it trains"}
+    with torch.no_grad():
+        model(x)
+    assert emulator.stats.bytes_allocated >= for_one + 6 * 64 * 64 * 2
+
+
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])
 def test_weights_beyond_the_window_are_streamed(driver):
     machine = Machine(driver, window_size=(24 if driver == "rknpu" else 8) << 20)
     with device_on(open_driver(machine, driver, None), machine) as small:
         torch.manual_seed(0)
         layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
+        for layer in layers:
+            layer.weight.requires_grad_(False)
         model, reference = twins(layers, small)
         x = torch.randn(16, 1024)
         for _ in range(2):
@@ -208,7 +240,7 @@ def test_weights_beyond_the_window_are_streamed(driver):
                 each(x).square().sum().backward()
         assert error(model(x), reference(x)) < 3e-3
         assert_same_gradients(model, reference, 3e-3)
-        assert any("streamed" in layer.reason for layer in report(model).layers)
+        assert any("device is full" in layer.reason for layer in report(model).layers)
         assert not small.stats.cpu_macs
 
 
@@ -217,7 +249,8 @@ def test_restore_leaves_no_trace(emulator):
     x = torch.randn(4, 37)
     assert list(model.state_dict()) == list(reference.state_dict())
     assert repr(model) == repr(reference)
-    offload(model, emulator)(x)
+    with torch.no_grad():
+        offload(model, emulator)(x)
     held = emulator.stats.bytes_allocated
     assert torch.equal(restore(model)(x), reference(x))
     assert vars(model[0]).keys() == vars(reference[0]).keys()

@@ -95,7 +95,7 @@ class ConvPatch(LinearPatch):
         windows, groups = windows.movedim(1, len(extents) + 1), module.groups
         rows = windows.reshape(-1, groups, weight[0].numel())
         if groups == 1:
-            y: Tensor = operators.linear(rows[:, 0], weight.flatten(1), True, self.handle)
+            y = self.linear(rows[:, 0], weight.flatten(1))
         else:
             kernels = weight.reshape(groups, -1, rows.shape[2]).mT
             y = operators.matmul(padded(rows.transpose(0, 1)), kernels, self.handle)

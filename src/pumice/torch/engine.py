@@ -1,7 +1,7 @@
 """Products of PyTorch tensors on a device, and the weights that stay on it between them.
 
 Nobody says in advance how much fits. A weight stays resident until the device runs out of memory,
-and from then on is streamed: packed piece by piece within each product.
+and from then on is streamed: packed piece by piece within each product, as any other operand is.
 """
 
 import gc
@@ -115,14 +115,16 @@ class Engine:
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """`a @ b` in float32, for matrices or equal batches of them."""
         with self._lock:
-            return self._multiply(a, b.float(), None, out)
+            return self._multiply(a, b, None, out)
 
-    def weight_product(self, a: Tensor, b: Tensor, packing: Packing, state: Fingerprint) -> Tensor:
-        """`a @ b` for a weight whose fingerprint is `state`. It is packed if that is news."""
+    def weight_product(
+        self, a: Tensor, b: Tensor, packing: Packing, state: Fingerprint, out: Tensor | None = None
+    ) -> Tensor:
+        """`a @ b` for a weight whose fingerprint is `state`. It is packed again if that is new."""
         with self._lock:
             if packing.holds != state and not packing.streamed:
                 self._pack(b, packing, state)
-            return self._multiply(a, b, packing)
+            return self._multiply(a, b, packing, out)
 
     def _pack(self, b: Tensor, packing: Packing, state: Fingerprint) -> None:
         packing.holds = None
@@ -162,7 +164,7 @@ class Engine:
         evictions = 1
         while True:
             try:
-                self.device.matmul(as_array(a), _operand(b, packing), out=as_array(out))
+                self.device.matmul(*_operands(a, b, packing), out=as_array(out))
                 return out
             except OutOfMemoryError:
                 newest = [other for other in self._packings if other.weight][-evictions:]
@@ -173,8 +175,13 @@ class Engine:
             evictions *= 2
 
 
-def _operand(b: Tensor, packing: Packing | None) -> Weight | Array:
-    return packing.weight if packing and packing.weight else as_array(b.float())
+def _operands(a: Tensor, b: Tensor, packing: Packing | None) -> tuple[Array, Weight | Array]:
+    if packing and packing.weight:
+        return as_array(a), packing.weight
+    # The device scales both into fp16, unless B is fp16 already or both are bfloat16.
+    if b.dtype == torch.float16 or (a.dtype == b.dtype and b.numel() <= a.numel()):
+        b = b.float()
+    return as_array(a.float() if a.dtype == b.dtype else a), as_array(b)
 
 
 _engines: weakref.WeakValueDictionary[Device, Engine] = weakref.WeakValueDictionary()

@@ -22,9 +22,10 @@ from torch.nn import functional
 from pumice.errors import PumiceError
 from pumice.torch import operators
 from pumice.torch.deferred import Deferred
-from pumice.torch.engine import Fingerprint, Packing, fingerprint, padded
+from pumice.torch.embedding import sharing_weights, through_embedding
+from pumice.torch.engine import Fingerprint, Packing, fingerprint
 from pumice.torch.fallback import suits_a_kernel, twin_gradients
-from pumice.torch.kernels.cross_entropy import Kept, head_cross_entropy, head_gradients
+from pumice.torch.kernels.cross_entropy import Kept, Powers, head_cross_entropy, head_gradients
 from pumice.torch.linear import LinearPatch
 
 # Smaller logits cost little to keep, and can then be read at any time.
@@ -40,6 +41,7 @@ class _Gradient(Deferred):
 
     product: "Product"
     kept: Kept
+    powers: Powers | None
     scale: float
 
 
@@ -51,7 +53,8 @@ def deferring() -> Iterator[None]:
     made: list[Logits] = []
     token = _made.set(made)
     try:
-        yield
+        with sharing_weights():
+            yield
     finally:
         _made.reset(token)
     for logits in made:
@@ -68,6 +71,7 @@ class HeadPatch(LinearPatch):
         # A copy, since the caller may change the hidden states before it reads the logits.
         rows, shape = x.reshape(-1, x.shape[-1]).clone(), (*x.shape[:-1], len(weight))
         product = Product(self, rows, weight)
+        weight = through_embedding(weight)
         logits: Logits = _Defer.apply(rows, weight, product, shape, dtype)  # type: ignore[no-untyped-call]
         made.append(logits)
         return logits
@@ -80,19 +84,23 @@ class Product:
         self.patch = patch
         self.x = x
         self.weight = weight
+        self.trains = operators.is_training(weight)
         self.parts: dict[int, Fingerprint] = {}
         """What the loss found in each part of the weight, by the part's first row."""
 
-    def logits(self, x: Tensor, part: Tensor, first: int) -> Tensor:
+    def logits(self, x: Tensor, part: Tensor, first: int, out: Tensor) -> None:
+        # Resident even if it trains, so that the logits can be read after the optimiser's step.
         state = fingerprint(part)
         self.parts.setdefault(first, state)
-        return self.patch.multiply(x, part, True, first, state)
+        self.patch.multiply(x, part, True, first, state, out)
 
     def input_gradient(self, d_logits: Tensor, part: Tensor, first: int) -> Tensor:
+        if self.trains:
+            return self.patch.stream(d_logits, part, False)
         return self.patch.multiply(d_logits, part, False, first, self.parts[first])
 
     def weight_gradient(self, d_logits: Tensor, x: Tensor, out: Tensor) -> None:
-        self.patch.engine.product(padded(d_logits).T, padded(x), out)
+        self.patch.engine.product(d_logits.T, x, out)
 
     def compute(self) -> Tensor:
         """The forward pass's logits. After an optimiser's step, only the device has its weight."""
@@ -126,7 +134,9 @@ class _Defer(torch.autograd.Function):
     ) -> Tensor:
         logits: Logits = Logits(shape, dtype, product.compute)
         logits.product = product
-        operators.keep_for_linear(ctx, (x, weight, True, product.patch.handle), logits)
+        operators.keep_for_linear(
+            ctx, (x, weight, True, product.patch.handle, product.trains), logits
+        )
         ctx.product = weakref.ref(product)  # which holds x for longer than autograd should
         return logits
 
@@ -134,8 +144,10 @@ class _Defer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if isinstance(grad, _Gradient) and not grad.is_read and grad.product is ctx.product():
             x, weight = ctx.saved_tensors
-            return *head_gradients(x, weight, grad.product, grad.kept, grad.scale), None, None, None
-        return *operators.linear_gradients(ctx, grad.reshape(-1, grad.shape[-1])), None
+            powers, grad.powers = grad.powers, None  # autograd copies a gradient that others hold
+            d_x, d_weight = head_gradients(x, weight, grad.product, grad.kept, grad.scale, powers)
+            return d_x, d_weight, None, None, None
+        return operators.linear_gradients(ctx, grad.reshape(-1, grad.shape[-1]))
 
 
 def fused_loss(logits: Logits, labels: Tensor, ignore_index: int, items: Any) -> Tensor:
@@ -167,7 +179,8 @@ class _Loss(torch.autograd.Function):
         ctx: Any, anchor: Tensor, product: Product, labels: Tensor, ignored: int, wants_d_x: bool
     ) -> Tensor:
         x, weight = product.x, product.weight
-        total, kept = head_cross_entropy(x, weight, labels, product, ignored, wants_d_x)
+        wanted = wants_d_x, product.trains
+        total, kept, ctx.powers = head_cross_entropy(x, weight, labels, product, ignored, *wanted)
         ctx.anchor, ctx.product = anchor, product
         ctx.save_for_backward(*kept)
         return total
@@ -176,11 +189,13 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         anchor, product, kept = ctx.anchor, ctx.product, Kept(*ctx.saved_tensors)
         d_loss = d_loss.float()
+        powers, ctx.powers = ctx.powers, None  # a second backward pass computes the logits again
         in_full = partial(_full_gradient, anchor, product, kept, d_loss)
         if not suits_a_kernel(d_loss):
             return in_full(), None, None, None, None
         gradient: _Gradient = _Gradient(anchor.shape, anchor.dtype, in_full)
         gradient.product, gradient.kept, gradient.scale = product, kept, float(d_loss)
+        gradient.powers = powers
         after_the_pass = torch.autograd.Variable._execution_engine.queue_callback
         after_the_pass(partial(_read_if_held, weakref.ref(gradient)))
         return gradient, None, None, None, None

@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 from pumice.torch.attention import AttentionPatch, Redirection
+from pumice.torch.embedding import TiedEmbeddingPatch
 from pumice.torch.engine import reading_weights_once
 from pumice.torch.fallback import hooks
 from pumice.torch.head import HeadPatch, Logits, deferring, fused_loss
@@ -117,6 +118,10 @@ class LossPatch(Patch):
         model.loss_function = _causal_loss
         if "forward" not in vars(head := model.get_output_embeddings()):
             HeadPatch(head, self.engine).install()
+        for module in model.modules():
+            is_tied = type(module) is nn.Embedding and module.weight is head.weight
+            if is_tied and "forward" not in vars(module):
+                TiedEmbeddingPatch(module, self.engine).install()
 
     def remove(self) -> None:
         super().remove()

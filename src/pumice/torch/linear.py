@@ -1,4 +1,4 @@
-"""Linear layers. A weight is packed at its first product, once for each way round that is used."""
+"""Linear layers. A weight that trains is packed for each product. Any other stays on the device."""
 
 import math
 from collections import defaultdict
@@ -21,6 +21,7 @@ class LinearPatch(Patch):
     def __init__(self, module: nn.Module, engine: Engine) -> None:
         super().__init__(module, engine)
         self.packings: dict[tuple[bool, int | None], Packing] = defaultdict(Packing)
+        self.has_trained = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) != 1:
@@ -46,14 +47,23 @@ class LinearPatch(Patch):
         return nn.functional.linear(x, weight if self.transposed else weight.T, bias)
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        y: Tensor = operators.linear(
-            x.reshape(-1, x.shape[-1]), weight, self.transposed, self.handle
-        )
+        y = self.linear(x.reshape(-1, x.shape[-1]), weight)
         if bias is not None:
             y += bias
         # Not a view: an in-place op on a view, such as a ReLU, makes autograd skip its hooks.
         result: Tensor = torch.ops.aten._unsafe_view(y.to(dtype), (*x.shape[:-1], y.shape[1]))
         return result
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        streamed = operators.is_training(weight)
+        result: Tensor = operators.linear(x, weight, self.transposed, self.handle, streamed)
+        return result
+
+    def stream(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        """The product with the weight's present values, of which the device keeps nothing."""
+        self.has_trained = True
+        y = self.engine.product(padded(x), weight.T if transposed else weight)
+        return y.resize_(len(x), y.shape[1])
 
     def multiply(
         self,
@@ -62,13 +72,17 @@ class LinearPatch(Patch):
         transposed: bool,
         first: int | None = None,
         state: Fingerprint | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """The product with the weight, or with a part of it that starts at row `first`.
 
-        `state` is the fingerprint of the values that are wanted, if it is known.
+        `state` is the fingerprint of the values that are wanted, if it is known. `out` is
+        for an x that needs no padding.
         """
         matrix, packing = weight.T if transposed else weight, self.packings[transposed, first]
-        y = self.engine.weight_product(padded(x), matrix, packing, state or fingerprint(weight))
+        y = self.engine.weight_product(
+            padded(x), matrix, packing, state or fingerprint(weight), out
+        )
         return y.resize_(len(x), y.shape[1])
 
     def placement(self) -> tuple[bool, str]:
@@ -84,7 +98,8 @@ class LinearPatch(Patch):
         if any(packing.streamed for packing in self.packings.values()):
             return True, "weight streamed, as the device is full" + others
         if not any(packing.weight for packing in self.packings.values()):
-            return True, "not called yet"
+            trains = "weight streamed, as it trains" + others
+            return True, trains if self.has_trained else "not called yet"
         return True, "weight resident" + others
 
 

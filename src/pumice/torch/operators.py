@@ -12,20 +12,30 @@ from pumice.torch.patch import find_patch
 
 
 @torch.library.custom_op("pumice::linear", mutates_args=(), device_types="cpu")
-def linear(x: Tensor, weight: Tensor, transposed: bool, handle: int) -> Tensor:
-    """`x @ weight`, or `x @ weight.T`, in float32, with the weight resident."""
+def linear(x: Tensor, weight: Tensor, transposed: bool, handle: int, streamed: bool) -> Tensor:
+    """`x @ weight`, or `x @ weight.T`, in float32. The weight stays resident unless `streamed`."""
     refuse_forward_mode()
-    result: Tensor = find_patch(handle).multiply(x, weight, transposed)
+    patch = find_patch(handle)
+    result: Tensor = (patch.stream if streamed else patch.multiply)(x, weight, transposed)
     return result
 
 
 @linear.register_fake
-def _(x: Tensor, weight: Tensor, transposed: bool, handle: int) -> Tensor:
+def _(x: Tensor, weight: Tensor, transposed: bool, handle: int, streamed: bool) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0 if transposed else 1]), dtype=torch.float32)
 
 
+def is_training(weight: Tensor) -> bool:
+    """Such a weight is streamed: it will soon change, and packing costs about as much as checking.
+
+    A traced or exported graph is mostly for inference, whatever the mode in which it was made.
+    """
+    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return weight.requires_grad and torch.is_grad_enabled() and not is_recorded
+
+
 def keep_for_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, ctx.transposed, ctx.handle = inputs
+    x, weight, ctx.transposed, ctx.handle, ctx.streamed = inputs
     ctx.patch = find_patch(ctx.handle)  # the graph may outlive the model
     # Only the weight's gradient needs x, so a frozen layer doesn't keep it.
     ctx.save_for_backward(x if weight.requires_grad else None, weight)
@@ -35,14 +45,14 @@ def linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     grad_x = grad_weight = None
     if ctx.needs_input_grad[0] and is_plain_gradient(grad):
-        grad_x = linear(grad, weight, not ctx.transposed, ctx.handle)
+        grad_x = linear(grad, weight, not ctx.transposed, ctx.handle, ctx.streamed)
     elif ctx.needs_input_grad[0]:
         grad_x = grad.float() @ (weight if ctx.transposed else weight.T).float()
     if ctx.needs_input_grad[1]:
         grad_weight = weight_gradient(x, grad, ctx.transposed, ctx.handle)
         if not torch.compiler.is_compiling():
             heap.note_gradient(4 * weight.numel())
-    return grad_x, grad_weight, None, None
+    return grad_x, grad_weight, None, None, None
 
 
 def weight_gradient(x: Tensor, grad: Tensor, transposed: bool, handle: int) -> Tensor:
