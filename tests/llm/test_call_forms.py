@@ -80,13 +80,26 @@ def test_the_generic_prompt_has_the_tools_the_calls_and_the_results_as_text():
     assert '"what": "keys"' in prompt(chat_of(models.TEMPLATE), HISTORY, None)[0]
 
 
+def test_a_template_that_takes_no_empty_answer_takes_a_user_after_a_result():
+    """As Ministral 3's does."""
+    chat = chat_of(
+        "{% for m in messages %}{% if m.role == 'user' and loop.previtem and "
+        "loop.previtem.role != 'assistant' or not (m.content or m.tool_calls) %}"
+        "{{ raise_exception('No') }}{% endif %}<|{{ m.role }}|>{{ m.content }}"
+        f"{{% for c in m.tool_calls %}}{AS_JSON}{{% endfor %}}{{% endfor %}}"
+    )
+    text, _ = prompt(chat, [*HISTORY, user("And?")], None)
+    assert text.endswith("<|tool|>Here<|assistant|> <|user|>And?")
+
+
 def test_phi_gets_its_tools_in_the_system_message_and_its_calls_as_a_list():
     template = (
         "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
         "{% if 'tools' in m %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}{% endfor %}"
     )
     assert prompt(chat_of(template), HISTORY) == (
-        '<|system|><|tool|>[{"name": "find", "description": "Finds </s>."}]<|/tool|><|user|>Where?'
+        "<|system|>You are a helpful assistant with some tools."
+        '<|tool|>[{"name": "find", "description": "Finds </s>."}]<|/tool|><|user|>Where?'
         '<|assistant|>Wait.\n\n<|tool_call|>[{"name": "find", "arguments": {"what": "keys"}}]'
         "<|/tool_call|><|tool|>Here",
         0,

@@ -232,6 +232,23 @@ def test_thinking_may_come_first_and_is_left_out_of_the_text(
     assert ("[no]" in model.decode(answer.ids)) == (is_free and "[no]" in said)
 
 
+def test_mistral_s_tokens_for_thinking_are_spelt_as_usual(folder):
+    names = {"300": "[THINK]", "301": "[/THINK]"}
+    added = {id: {"content": name, "special": True} for id, name in names.items()}
+    settings = {"added_tokens_decoder": added, "chat_template": models.TEMPLATE + "{# [THINK] #}"}
+    models.edit_json(folder / "tokenizer_config.json", **settings)
+    with load(folder, device="cpu") as model:
+        script = Script(model)
+        script.say("[THINK]Hm[/THINK][true, false]")
+        said = model.chat_batch([HELLO])[0]
+        script.say("[THINK]Hm[/THINK][true, false]")
+        held = model.chat_batch([HELLO], schema=PAIR)[0]
+        again = model.encode_chat([*HELLO, {"role": "assistant", "content": said.text}, *HELLO])
+    assert said.text == "<think>Hm</think>[true, false]"
+    assert held.text == "[true, false]" and held.ids == said.ids
+    assert list(said.ids) == again[again.index(300) :][: len(said.ids)]
+
+
 def test_the_command_takes_a_file_or_json(tiny, run, tmp_path):
     (path := tmp_path / "schema.json").write_text(json.dumps(PAIR, indent=2), "utf-16")
     for given in (path, json.dumps(PAIR)):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pumice.errors import ModelError
 from pumice.llm.schemas import matcher_of, problem_of
 from pumice.llm.text.calls.grammar import Constraint, Thinking
+from pumice.llm.text.markers import USUAL_SPELLINGS
 from pumice.llm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ def grammar_of(
     wanted: Constraint, tokenizer: Tokenizer, thinking: Thinking, shown: Collection[str] = ()
 ) -> Grammar:
     """`shown` are the control tokens that the answer's text spells out."""
-    controls = {name: id for id, name in tokenizer.hidden_names.items() if name in shown}
+    ids = {USUAL_SPELLINGS.get(name, name): id for id, name in tokenizer.hidden_names.items()}
+    controls = {name: ids[name] for name in shown if name in ids}
     return Grammar(wanted.grammar(thinking, controls))
 
 

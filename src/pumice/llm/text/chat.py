@@ -16,7 +16,7 @@ from pumice.llm.text.calls.grammar import Thinking
 from pumice.llm.text.calls.prompting import spelt_out
 from pumice.llm.text.endings import Ends, find_ends
 from pumice.llm.text.fitting import Fit
-from pumice.llm.text.markers import END_THINK, THINK, markers
+from pumice.llm.text.markers import END_THINK, THINK, USUAL_SPELLINGS, markers
 from pumice.llm.text.messages import (
     REASONING,
     STANDARD_FIELDS,
@@ -244,13 +244,21 @@ class Chat:
         }
         return Message(
             escape(message.role),
-            escape(message.content),
+            self._with_own_thinking(message.role, escape(message.content)),
             tuple(Call(escape(c.name), escape(c.arguments), escape(c.id)) for c in message.calls),
             escape(message.reasoning),
             escape(fields),
             message.place,
             is_learnt,
         )
+
+    def _with_own_thinking(self, role: str, content: Any) -> Any:
+        """An answer that comes back gets the tokens for thinking that the model wrote."""
+        if role == "assistant" and isinstance(content, str) and content.startswith(THINK):
+            for own, usual in USUAL_SPELLINGS.items():
+                if own in self._tokenizer.control.ids:
+                    content = content.replace(usual, own, 1)
+        return content
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -131,6 +131,14 @@ def _blank_between(first: Sequence[str | None], role: str, second: Sequence[str 
     return lambda messages: list(turns(messages))
 
 
+def _space_for_no_answer(messages: Messages) -> Messages:
+    """Ministral 3's template wants an answer between a result and a user, but no empty one."""
+    return [
+        replace(m, content=" ") if m.role == "assistant" and not (m.content or m.calls) else m
+        for m in messages
+    ]
+
+
 def _words_before_calls(messages: Messages) -> Messages:
     """An answer to learn stays whole: the model would learn to end its turn before it calls."""
     result = []
@@ -215,6 +223,7 @@ _SAMPLES: list[tuple[Any, ...]] = [
         [_arguments_as_text, _null_beside_calls],
         [_short_ids],
     ),
+    ([_USER, Message("assistant"), _USER], [_space_for_no_answer]),
     ([_USER, _USER], [_users_joined]),
     ([_SYSTEM], [_blank_between([None], "user", [None])]),
     ([_ANSWER, _USER], [_blank_between([None], "user", ["assistant", "tool"])]),

@@ -8,6 +8,8 @@ CALL, END_CALL, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 FUNCTIONS, END_FUNCTION = ("<function=", "<function name="), "</function>"
 BARRED_CALL, END_BARRED_CALL = "<|tool_call|>", "<|/tool_call|>"
 MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+USUAL_SPELLINGS = {"[THINK]": THINK, "[/THINK]": END_THINK}
+"""An answer spells Mistral's tokens for thinking as other models' are, so readers know one form."""
 
 _OF_CALLS = (
     *(CALL, END_CALL, PYTHON_TAG, *FUNCTIONS, "<function", END_FUNCTION),

@@ -6,7 +6,7 @@ That is a character whose bytes aren't all there, and an ending that may become 
 import codecs
 from collections.abc import Collection, Sequence
 
-from pumice.llm.text.markers import END_THINK, THINK
+from pumice.llm.text.markers import END_THINK, THINK, USUAL_SPELLINGS
 from pumice.llm.text.tokenizer import Tokenizer
 
 
@@ -38,10 +38,12 @@ class TextStream:
         # A hidden control token that a stop spells enters the text as a mark, which is a lone
         # surrogate and so can't be confused with text. The marks go when the text is released.
         pattern = tokenizer.control.pattern
-        hidden = {name for stop in stops for name in pattern.findall(stop)} - {*shown}
+        spelt = {name: name for name in shown}
+        spelt |= {own: usual for own, usual in USUAL_SPELLINGS.items() if usual in shown}
+        hidden = {name for stop in stops for name in pattern.findall(stop)} - {*spelt}
         marks = {name: chr(code) for code, name in enumerate(hidden, 0xD800)}
         self._marks = dict.fromkeys(map(ord, marks.values()))
-        self._spellings = {name: name for name in shown} | marks
+        self._spellings = spelt | marks
         self._stops = {*stops, *(pattern.sub(lambda m: self._spellings[m[0]], s) for s in stops)}
 
     @property

@@ -13,7 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from pumice.errors import ModelError
-from pumice.llm.text.markers import END_THINK, THINK
+from pumice.llm.text.markers import END_THINK, THINK, USUAL_SPELLINGS
 from pumice.store.settings import Settings
 from pumice.store.small import Place, is_present, read_text
 
@@ -56,7 +56,8 @@ class ChatTemplate:
 
     @property
     def can_think(self) -> bool:
-        return THINK in self.text or END_THINK in self.text or self.reads("enable_thinking")
+        spelt = (name in self.text for name in (THINK, END_THINK, *USUAL_SPELLINGS))
+        return any(spelt) or self.reads("enable_thinking")
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The conversation as the model expects it, up to where the assistant starts to speak."""

@@ -21,6 +21,8 @@ If one of them helps with the user's request, call it by answering in this form:
 </tool_call>
 You then get its result, with which you answer the user. If no tool helps, answer as usual."""
 
+_PHI_SYSTEM = "You are a helpful assistant with some tools."  # as in Phi-4-mini's model card
+
 
 def spelt_out(
     messages: list[Message], tools: Tools | None, calling: Calling
@@ -37,7 +39,8 @@ def spelt_out(
     first, *rest = messages if messages[0].role == "system" else [Message("system"), *messages]
     functions = [tool.get("function", tool) for tool in tools]
     if not is_generic:
-        return [replace(first, fields={**first.fields, "tools": _json(functions)}), *rest], None
+        fields = {**first.fields, "tools": _json(functions)}
+        return [replace(first, content=first.content or _PHI_SYSTEM, fields=fields), *rest], None
     instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, functions)))
     return [replace(first, content=_paragraphs(first.content, instructions)), *rest], None
 
