@@ -11,13 +11,16 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from email import message_from_bytes
+from http.client import HTTPConnection
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
-from support import models
+from support import embedders, models, onnx_files
 from support.cli import assert_refused
+from support.numbers import random
 from support.pages import ROOT, Page
 
 from pumice.version import VERSION
@@ -29,6 +32,12 @@ SDIST = ROOT / f"dist/{NAME}.tar.gz"
 WHEEL = ROOT / f"dist/{NAME}-py3-none-linux_{platform.machine()}.whl"
 ARM_WHEEL = ROOT / f"dist/{NAME}-py3-none-manylinux_2_31_aarch64.whl"
 ARM_PYTHON = ROOT / "build/arm-root/python"
+ONNX_PROGRAM = """
+import numpy as np, pumice.onnx
+session = pumice.onnx.InferenceSession("model.onnx", "emulator")
+np.save("y.npy", session.run(None, {"x": np.load("x.npy")})[0])
+print(session.device.stats.npu_macs)
+"""
 PROMPT, TOKENS = "the capital of the island", 6
 
 
@@ -36,7 +45,7 @@ class Install:
     """Runs programs in a folder of its own, with no path to the checkout."""
 
     def __init__(self, folder, python, command, **variables):
-        self._folder, self.python, self.command = folder, python, command
+        self.folder, self.python, self.command = folder, python, command
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PUMICE"))}
         own = {"PUMICE_SOCKET": str(folder / "socket"), "XDG_CACHE_HOME": str(folder / "cache")}
         self._variables = inherited | own | variables
@@ -47,7 +56,7 @@ class Install:
             input=stdin,
             capture_output=True,
             encoding="utf-8",
-            cwd=self._folder,
+            cwd=self.folder,
             env=self._variables,
         )
 
@@ -60,13 +69,13 @@ class Install:
         return self.output(*self.command, *arguments, stdin=stdin)
 
     @contextmanager
-    def daemon(self):
-        command = [*self.command, "daemon", "--device=emulator"]
-        options = {"stderr": subprocess.PIPE, "text": True, "cwd": self._folder}
-        with subprocess.Popen(command, env=self._variables, **options) as process:
+    def serving(self, *arguments):
+        """Gives the line with which a server says that it is ready."""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        command = [*self.command, *arguments]
+        with subprocess.Popen(command, env=self._variables, cwd=self.folder, **options) as process:
             try:
-                assert any(line.startswith("Serving") for line in process.stderr)
-                yield
+                yield next(line for line in process.stdout if line.startswith("Serving"))
             finally:
                 process.terminate()
 
@@ -81,14 +90,17 @@ def new_environment(folder, *requirements):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A tiny model's folder, and the tokens with which transformers continues the prompt."""
+    """Tiny models' folders, with transformers' tokens and sentence-transformers' vector."""
+    embedder = embedders.save_embedder(tmp_path_factory.mktemp("embedder") / "model")
+    vector = embedders.peer().SentenceTransformer(str(embedder), device="cpu").encode(PROMPT)
     folder = models.save_tiny_model(tmp_path_factory.mktemp("model"))
     prompt = models.byte_tokenizer().encode(PROMPT).ids
-    return folder, models.greedy_ids_of(models.transformers_model(folder), prompt, TOKENS)
+    ids = models.greedy_ids_of(models.transformers_model(folder), prompt, TOKENS)
+    return folder, ids, embedder, vector
 
 
 def check_main_job(install, model):
-    folder, expected = model
+    folder, expected, embedder, vector = model
     assert "--max-new-tokens" in install.pumice("generate", "--help")
     assert_refused(install.run(*install.command, "generate", folder), "PROMPT")
     [quick_start] = Page(ROOT / "README.md").blocks("python")
@@ -96,13 +108,33 @@ def check_main_job(install, model):
     options = ["--raw", "--quant=f16", "--ignore-eos", f"-n{TOKENS}", "--json"]
     assert json.loads(install.pumice("generate", folder, PROMPT, *options))["token_ids"] == expected
     install.pumice("pack", folder, "--quant=f16", "-o", "model.pack")
-    with install.daemon():
+    with install.serving("daemon", "--device=emulator"):
         answer = install.pumice("generate", "model.pack", PROMPT, "--device=daemon", *options)
     assert json.loads(answer)["token_ids"] == expected
     assert json.loads(install.pumice("chat", folder, "-n4", "--json", stdin="Hi\n"))["token_ids"]
+    lines = install.pumice("embed", embedder, PROMPT, "7 + 7").splitlines()
+    right, wrong = (np.linalg.norm(json.loads(line)["embedding"] - vector) for line in lines)
+    assert right < 0.005 < wrong
     # The shim shows the same script a board, which it opens through the real system calls.
     report = install.pumice("run", "--json", "--", install.python, "-c", quick_start.code)
     assert json.loads(report.splitlines()[-1])["macs"] >= 128 * 1024 * 4096
+
+
+def check_extras(install, model):
+    text = "(float[1, 32, 32, 32] x) => (float[] y) { c = Conv(x, w) y = Relu(c) }"
+    source, x = onnx_files.model(text, w=random((32, 32, 3, 3))), random((1, 32, 32, 32))
+    (install.folder / "model.onnx").write_bytes(source)
+    np.save(install.folder / "x.npy", x)
+    assert int(install.output(install.python, "-c", ONNX_PROGRAM)) >= 32 * 32 * 9 * 30 * 30
+    [expected] = onnx_files.peer(source).run(None, {"x": x})
+    assert models.relative_error(np.load(install.folder / "y.npy"), expected) < 0.002
+    with install.serving("serve", model[0], "--port=0") as line:
+        port = int(line.rpartition(":")[2].partition("/")[0])
+        with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+            connection.request("POST", "/v1/chat/completions", json.dumps(body))
+            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 2
+    assert "No module named 'torch'" in install.run(install.python, "-c", "import torch").stderr
 
 
 def tracked(*paths):
@@ -146,6 +178,9 @@ def test_native_wheel(tmp_path, model):
     refusal = install.run(*install.command, "finetune", model[0], "data.txt", "-o", "out")
     assert_refused(refusal, "pip install torch")
     assert_refused(install.run(*install.command, "serve", model[0]), "pip install fastapi")
+    assert_refused(install.run(*install.command, "plan", "model.onnx"), "pip install onnx")
+    install.output(install.python, "-m", "pip", "install", f"{WHEEL}[onnx,serve]")
+    check_extras(install, model)
 
 
 def test_sdist(tmp_path, model):
@@ -153,11 +188,25 @@ def test_sdist(tmp_path, model):
 
 
 def test_git_url(tmp_path, model):
-    check_main_job(new_environment(tmp_path, f"git+{ROOT.as_uri()}"), model)
+    install = new_environment(tmp_path, f"pumice[onnx,serve] @ git+{ROOT.as_uri()}")
+    check_main_job(install, model)
+    check_extras(install, model)
 
 
 def test_oldest_dependencies(tmp_path, model):
     check_main_job(new_environment(tmp_path, WHEEL, *lower_bounds()), model)
+
+
+@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13"])
+def test_every_dependency_has_a_wheel_for_boards(python):
+    """pip can't tell, since it reads each package's conditions as those of this machine."""
+
+    def resolves(glibc):
+        options = [f"--python-platform=aarch64-manylinux_{glibc}", f"--python-version={python}"]
+        command = ["uv", "pip", "compile", "pyproject.toml", "--all-extras", "--only-binary=:all:"]
+        return subprocess.run([sys.executable, "-m", *command, *options], cwd=ROOT).returncode == 0
+
+    assert resolves("2_31") and not resolves("2_17")
 
 
 def test_arm_wheel(tmp_path, model):
