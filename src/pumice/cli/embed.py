@@ -9,6 +9,7 @@ import typer
 from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
+from pumice.store.decoding import read_user_text
 
 TextsArgument = Annotated[
     list[str] | None,
@@ -33,9 +34,9 @@ def read_texts(texts: list[str] | None, file: Path | None) -> list[str]:
         return [models.typed_text(text) for text in texts]
     if file:
         with file.open("rb") as opened:
-            content = models.read_user_text(opened, str(file))
+            content = read_user_text(opened, str(file))
     else:
-        content = "" if sys.stdin.isatty() else models.read_user_text(sys.stdin.buffer, "stdin")
+        content = "" if sys.stdin.isatty() else read_user_text(sys.stdin.buffer, "stdin")
     if lines := [text for line in content.split("\n") if (text := line.strip())]:
         return lines
     raise ValueError("There are no texts. Give them as arguments, in --file or on stdin.")

@@ -12,6 +12,7 @@ from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json
 from pumice.cli.piped import PipedText
 from pumice.cli.progress import ProgressBar
+from pumice.store.decoding import read_user_text
 
 
 @contextmanager
@@ -101,7 +102,7 @@ def command(
 def _read_prompt(prompt: str) -> str:
     if prompt == "-":
         # As with the shell's $(...), the newline that ends the input is no part of the text.
-        text = models.read_user_text(sys.stdin.buffer, "The prompt on stdin").rstrip("\n")
+        text = read_user_text(sys.stdin.buffer, "The prompt on stdin").rstrip("\n")
     else:
         text = models.typed_text(prompt)
     if not text:

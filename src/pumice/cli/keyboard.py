@@ -17,9 +17,9 @@ from prompt_toolkit.output import create_output
 
 from pumice.cli.common import note
 from pumice.cli.interrupts import Interrupts
-from pumice.cli.models import MAX_TEXT_BYTES
 from pumice.cli.output import unguarded
 from pumice.host.homes import state_folder
+from pumice.store.decoding import MAX_TEXT_BYTES
 
 _QUOTES = '"""'  # in which Ollama's users type several lines
 _QUOTED = re.compile(rf"{_QUOTES}((?:(?!{_QUOTES}).)*){_QUOTES}\s*", re.DOTALL)

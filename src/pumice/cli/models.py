@@ -5,19 +5,19 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pumice.cli.common import note
 from pumice.cli.progress import ProgressBar
+from pumice.store.decoding import decode_text, read_user_text
 
 if TYPE_CHECKING:
     from pumice.llm import Generation, Model
     from pumice.llm.calibration import Calibration
     from pumice.llm.folder import Folder
 
-MAX_TEXT_BYTES = 16 << 20
 
 _UNPACKED = "A Hugging Face folder, a GGUF file, OWNER/MODEL or OWNER/REPO:QUANT on the Hub"
 ModelArgument = Annotated[
@@ -97,19 +97,8 @@ ThinkOption = Annotated[
 ]
 
 
-def read_user_text(file: BinaryIO, source: str) -> str:
-    from pumice.store.decoding import decode_text
-
-    content = file.read(MAX_TEXT_BYTES + 1)
-    if len(content) > MAX_TEXT_BYTES:
-        raise ValueError(f"{source} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a part of it.")
-    return decode_text(content, source)
-
-
 def typed_text(text: str) -> str:
     """Text from the command line or the keyboard. What the locale can't decode must be UTF-8."""
-    from pumice.store.decoding import decode_text
-
     if "\0" in text or any("\udc80" <= character <= "\udcff" for character in text):
         return decode_text(os.fsencode(text), "What you typed")
     return text

@@ -12,7 +12,7 @@ import sys
 import time
 
 from pumice.cli.common import note
-from pumice.cli.models import MAX_TEXT_BYTES, read_user_text
+from pumice.store.decoding import MAX_TEXT_BYTES, read_user_text
 
 _START_SECONDS = 5.0
 _SILENT_SECONDS = 10.0

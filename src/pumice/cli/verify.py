@@ -11,6 +11,7 @@ import typer
 from pumice.cli import models, onnx_files, subjects
 from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
+from pumice.store.decoding import read_user_text
 
 if TYPE_CHECKING:
     from pumice.llm import Model
@@ -55,7 +56,7 @@ def command(
 
     path = text_file or Path(quality.__file__).with_name("sample.txt")
     with path.open("rb") as file:
-        text = models.read_user_text(file, str(path))
+        text = read_user_text(file, str(path))
     too_short = ValueError(f"{path} has fewer than 2 tokens of text. Give a longer one.")
     if not text.strip():
         raise too_short

@@ -14,10 +14,9 @@ from pumice.llm.folder import Folder
 from pumice.llm.text.chat import Chat
 from pumice.quantize import balance, texts
 from pumice.quantize.choice import NARROW
-from pumice.store.decoding import decode_text
+from pumice.store.decoding import read_user_text
 
 SEQUENCES, LENGTH = 32, 128
-MAX_TEXT_BYTES = 16 << 20
 
 _FEWEST_SEQUENCES = 8
 _CHARACTERS_PER_TOKEN = 8  # twice the usual
@@ -73,10 +72,7 @@ class Calibration:
 
 def _read_text(path: str) -> str:
     with open(os.path.expanduser(path), "rb") as file:
-        content = file.read(MAX_TEXT_BYTES + 1)
-    if len(content) > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a part of it.")
-    return decode_text(content, path).strip()
+        return read_user_text(file, path).strip()
 
 
 def sequence_length(folder: Folder) -> int:

@@ -1,6 +1,16 @@
 """Turns the bytes of a text file into text, however an editor saved it."""
 
 import json
+from typing import BinaryIO
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+def read_user_text(file: BinaryIO, source: str) -> str:
+    content = file.read(MAX_TEXT_BYTES + 1)
+    if len(content) > MAX_TEXT_BYTES:
+        raise ValueError(f"{source} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a part of it.")
+    return decode_text(content, source)
 
 
 def decode_text(content: bytes, source: str) -> str:
