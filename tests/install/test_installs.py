@@ -188,7 +188,8 @@ def test_sdist(tmp_path, model):
 
 
 def test_git_url(tmp_path, model):
-    install = new_environment(tmp_path, f"pumice[onnx,serve] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "file://localhost")  # an old pip insists on a host
+    install = new_environment(tmp_path, f"pumice[onnx,serve] @ git+{url}")
     check_main_job(install, model)
     check_extras(install, model)
 
