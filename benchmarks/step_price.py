@@ -70,13 +70,19 @@ def _check(a):
     return int(4 * rows.sum() * a.columns + 64 * (a.rows - rows.sum()) * lines)
 
 
-def _delta(a, passes, by_state, by_keys, by_values):
-    """Its products are of a chunk of 32 tokens, with the state or with a chunk's keys or values."""
-    tokens = a.batch * a.tokens
-    qkv, out = 2 * a.key_heads * a.key_dim + a.heads * a.value_dim, a.heads * a.value_dim
-    macs = by_state * a.key_dim * a.value_dim + 32 * (by_keys * a.key_dim + by_values * a.value_dim)
-    macs += passes * 32 * 32 // 2  # the inverse
-    return 4 * tokens * (passes * qkv + (passes - 1) * out), tokens * a.heads * macs
+def _delta(a):
+    """A chunk of 32 tokens multiplies the state, or a triangle of its own keys or values.
+
+    In NEON's tiles, a triangular result takes 3/4 of a square's MACs, and a triangular factor 9/16.
+    """
+    tokens, state = a.batch * a.tokens, a.key_dim * a.value_dim
+    read = 2 * a.key_heads * a.key_dim + a.heads * a.value_dim
+    states, keys, values = 3, 2 * 3 / 4, 2 * 9 / 16
+    if hasattr(a, "d_out"):
+        read += a.heads * (2 * a.value_dim + state / 128)  # the gradient and the trail
+        states, keys, values = 6 + 3 / 4, keys + 1 + 2 * 9 / 16, values + 2 * 3 / 4
+    macs = states * state + 32 * (keys * a.key_dim + values * a.value_dim + 32 / 2)
+    return 4 * tokens * read, tokens * a.heads * macs
 
 
 def _convolution(a, inputs, products):
@@ -101,8 +107,8 @@ _KERNELS = {
     "swiglu_backward": (KERNELS, lambda a: 12 * a.count),
     "causal_conv": (KERNELS, lambda a: _convolution(a, 1, 1)),
     "causal_conv_backward": (KERNELS, lambda a: _convolution(a, 2, 3)),
-    "delta_rule": (KERNELS, lambda a: _delta(a, 1, 3, 2, 2)),
-    "delta_rule_backward": (KERNELS, lambda a: _delta(a, 2, 8, 6, 5)),
+    "delta_rule": (KERNELS, _delta),
+    "delta_rule_backward": (KERNELS, _delta),
     "cross_entropy_scan": (KERNELS, lambda a: 4 * a.rows * a.columns),
     "cross_entropy_carry": (KERNELS, lambda a: 8 * a.rows * a.width),
     "cross_entropy_gradient": (KERNELS, lambda a: 4 * a.rows * a.columns),

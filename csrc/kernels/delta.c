@@ -63,7 +63,7 @@ static void load_gates(delta_chunk *c, const delta_inputs *in, const delta_place
 
 /* D (x K'), which is zero above the diagonal. */
 static dense decayed_products(dense out, dense x, const delta_chunk *c) {
-    dense_product(out, 0, x, c->k_t);
+    triangular_product(LOWER_OUT, out, 0, x, c->k_t);
     for (int i = 0; i < CHUNK; i++) {
         float *row = dense_row(out, i);
         for (int j = 0; j < CHUNK; j += LANES)
@@ -87,22 +87,24 @@ static void invert(delta_chunk *c) {
     }
 }
 
-void delta_load(delta_chunk *c, const delta_inputs *in, const delta_place *at) {
-    dense_load(c->q, in->qkv + at->q, at->qkv_pitch, at->count, in->key_dim);
+void delta_load_keys(delta_chunk *c, const delta_inputs *in, const delta_place *at) {
     dense_load(c->k, in->qkv + at->k, at->qkv_pitch, at->count, in->key_dim);
-    dense_load(c->v, in->qkv + at->v, at->qkv_pitch, at->count, in->value_dim);
-    for (int i = 0; i < CHUNK; i++) {
-        c->q_factors[i] = query_factor(dense_row(c->q, i), in->key_dim);
-        c->k_factors[i] = key_factor(dense_row(c->k, i), in->key_dim);
-    }
-    dense_scale(c->q, c->q, c->q_factors);
+    for (int i = 0; i < CHUNK; i++) c->k_factors[i] = key_factor(dense_row(c->k, i), in->key_dim);
     dense_transpose(c->k_t, dense_scale(c->k, c->k, c->k_factors));
     load_gates(c, in, at);
+}
+
+void delta_load(delta_chunk *c, const delta_inputs *in, const delta_place *at) {
+    dense_load(c->q, in->qkv + at->q, at->qkv_pitch, at->count, in->key_dim);
+    dense_load(c->v, in->qkv + at->v, at->qkv_pitch, at->count, in->value_dim);
+    for (int i = 0; i < CHUNK; i++) c->q_factors[i] = query_factor(dense_row(c->q, i), in->key_dim);
+    dense_scale(c->q, c->q, c->q_factors);
+    delta_load_keys(c, in, at);
     decayed_products(c->overlap, c->k, c);
     invert(c);
 }
 
-void delta_solve(delta_chunk *c) {
+static void find_u(delta_chunk *c) {
     dense_product(c->values, 0, c->k, c->state);
     for (int row = 0; row < CHUNK; row++) {
         float *recalled = dense_row(c->values, row);
@@ -110,7 +112,7 @@ void delta_solve(delta_chunk *c) {
         for (int64_t i = 0; i < c->v.columns; i += LANES)
             vstore(recalled + i, beta * (vload(v + i) - start * vload(recalled + i)));
     }
-    dense_product(c->u, 0, c->inverse, c->values);
+    triangular_product(LOWER_A, c->u, 0, c->inverse, c->values);
 }
 
 dense delta_scores(dense out, const delta_chunk *c) { return decayed_products(out, c->q, c); }
@@ -123,6 +125,7 @@ typedef struct {
     delta_inputs in;
     float *out, *final;
     bool by_steps;
+    float *trail;
 } forward_job;
 
 static int by_chunks(const forward_job *job, int64_t index) {
@@ -139,9 +142,14 @@ static int by_chunks(const forward_job *job, int64_t index) {
     for (int64_t token = 0; token < in->tokens; token += CHUNK) {
         const delta_place at = delta_locate(in, index, token);
         delta_load(&c, in, &at);
-        delta_solve(&c);
+        find_u(&c);
+        if (job->trail && token % SPAN_TOKENS == 0)
+            dense_store(job->trail + trail_state(in, index, token), width, in->key_dim, width,
+                        c.state);
+        if (job->trail)
+            dense_store(job->trail + trail_u(in, index, token), width, CHUNK, width, c.u);
         dense_product(c.values, 0, dense_scale(c.keys, c.q, c.start), c.state);
-        dense_product(c.values, 1, delta_scores(c.square, &c), c.u);
+        triangular_product(LOWER_A, c.values, 1, delta_scores(c.square, &c), c.u);
         dense_store(job->out + at.out, at.out_pitch, at.count, width, c.values);
         delta_advance(&c);
     }
@@ -158,18 +166,23 @@ static int forward_heads(const void *context, int64_t first, int64_t end) {
     return result;
 }
 
-int delta_forward(const delta_inputs *in, int64_t batch, bool by_steps, float *out, float *final) {
+static int run_heads(const forward_job *job, int64_t batch) {
+    const delta_inputs *in = &job->in;
     if (!delta_valid(in)) return -EINVAL;
     const int64_t cost = (8 + in->tokens) * in->key_dim * in->value_dim;
-    const forward_job job = {*in, out, final, by_steps};
-    return share(batch * in->heads, 1, cost, forward_heads, &job);
+    return share(batch * in->heads, 1, cost, forward_heads, job);
 }
 
-/* `out` is [batch, tokens, heads, value_dim]. `final` may be `initial`. */
+int delta_forward(const delta_inputs *in, int64_t batch, bool by_steps, float *out, float *final) {
+    return run_heads(&(forward_job){*in, out, final, by_steps, NULL}, batch);
+}
+
+/* `out` is [batch, tokens, heads, value_dim]. `final` may be `initial`. `trail` is optional. */
 PM_KERNEL(delta_rule, const float *qkv; const float *g; const float *beta; const float *initial;
-          float *out; float *final; int64_t batch; int64_t tokens; int64_t key_heads; int64_t heads;
-          int64_t key_dim; int64_t value_dim;) {
+          float *out; float *final; float *trail; int64_t batch; int64_t tokens; int64_t key_heads;
+          int64_t heads; int64_t key_dim; int64_t value_dim;) {
     const delta_inputs in = {a->qkv,       a->g,     a->beta,    a->initial,  a->tokens,
                              a->key_heads, a->heads, a->key_dim, a->value_dim};
-    return delta_forward(&in, a->batch, a->initial && a->tokens <= FEW_TOKENS, a->out, a->final);
+    const bool by_steps = a->initial && a->tokens <= FEW_TOKENS && !a->trail;
+    return run_heads(&(forward_job){in, a->out, a->final, by_steps, a->trail}, a->batch);
 }

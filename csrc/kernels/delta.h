@@ -17,7 +17,7 @@
 
 #include "kernels/dense.h"
 
-enum { CHUNK = 32 };
+enum { CHUNK = 32, SPAN_CHUNKS = 4, SPAN_TOKENS = SPAN_CHUNKS * CHUNK };
 
 /* A row of `qkv` has the queries, the keys and then the values of all heads. Each key head serves
  * heads / key_heads neighbours. `g` and `beta` are [batch, tokens, heads], and states are
@@ -51,13 +51,24 @@ INLINE float query_factor(const float *q, int64_t key_dim) {
     return key_factor(q, key_dim) / sqrtf(key_dim);
 }
 
+/* The forward pass can leave a trail for the backward one. For each head and each span of tokens,
+ * that is the state before the span and then the span's U: [key_dim + SPAN_TOKENS, value_dim]. */
+INLINE int64_t trail_state(const delta_inputs *in, int64_t index, int64_t token) {
+    const int64_t span = index * divide_up(in->tokens, SPAN_TOKENS) + token / SPAN_TOKENS;
+    return span * (in->key_dim + SPAN_TOKENS) * in->value_dim;
+}
+
+INLINE int64_t trail_u(const delta_inputs *in, int64_t index, int64_t token) {
+    return trail_state(in, index, token) + (in->key_dim + token % SPAN_TOKENS) * in->value_dim;
+}
+
 #define delta_forward PM_NAME(pm_delta_forward)
 #define delta_by_steps PM_NAME(pm_delta_by_steps)
 #define delta_valid PM_NAME(pm_delta_valid)
 #define delta_locate PM_NAME(pm_delta_locate)
 #define delta_take PM_NAME(pm_delta_take)
 #define delta_load PM_NAME(pm_delta_load)
-#define delta_solve PM_NAME(pm_delta_solve)
+#define delta_load_keys PM_NAME(pm_delta_load_keys)
 #define delta_scores PM_NAME(pm_delta_scores)
 #define delta_advance PM_NAME(pm_delta_advance)
 
@@ -75,8 +86,8 @@ void delta_take(delta_chunk *c, dense_pool *pool, const delta_inputs *in);
 /* Fills in all that doesn't depend on the state. */
 void delta_load(delta_chunk *c, const delta_inputs *in, const delta_place *at);
 
-/* Finds U. */
-void delta_solve(delta_chunk *c);
+/* Only what `delta_advance` needs of that. */
+void delta_load_keys(delta_chunk *c, const delta_inputs *in, const delta_place *at);
 
 /* Stores P, and returns it. */
 dense delta_scores(dense out, const delta_chunk *c);

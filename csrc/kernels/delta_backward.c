@@ -1,19 +1,19 @@
 /* The gated delta rule, backward, in the terms of delta.h. dX is the gradient of X.
  *
- * A head first runs forward again and keeps each chunk's S and U, so that nothing but the inputs
- * is held between the passes. One thread takes all the heads that share a key head, in order.
+ * A head goes back along its trail, a span at a time. It first finds the span's other states again,
+ * which stay in the cache. One thread takes all the heads that share a key head, in order.
  */
 #include "kernels/delta.h"
 
 typedef struct {
     delta_inputs in;
-    const float *d_out, *d_final;
+    const float *trail, *d_out, *d_final;
     float *d_qkv, *d_g, *d_beta, *d_initial;
 } backward_job;
 
 typedef struct {
     delta_chunk c;
-    dense past_states, past_u; /* of every chunk, one below the other */
+    dense past_states, past_u; /* of the span's chunks, one below the other */
     dense d_state, d_out, d_q, d_k;
     dense z;               /* the gradient of beta (V - start K S) */
     dense p, d_p, d_a;     /* d_a holds -dA */
@@ -22,7 +22,6 @@ typedef struct {
 } workspace;
 
 static void take(workspace *w, dense_pool *pool, const delta_inputs *in) {
-    const int64_t chunks = divide_up(in->tokens, CHUNK);
     delta_take(&w->c, pool, in);
     w->d_state = dense_take(pool, in->key_dim, in->value_dim);
     w->state_t = dense_take(pool, in->value_dim, in->key_dim);
@@ -34,32 +33,33 @@ static void take(workspace *w, dense_pool *pool, const delta_inputs *in) {
     w->p = dense_take(pool, CHUNK, CHUNK);
     w->d_p = dense_take(pool, CHUNK, CHUNK);
     w->d_a = dense_take(pool, CHUNK, CHUNK);
-    w->past_states = dense_take(pool, chunks * w->c.state.rows, in->value_dim);
-    w->past_u = dense_take(pool, chunks * CHUNK, in->value_dim);
+    w->past_states = dense_take(pool, SPAN_CHUNKS * w->c.state.rows, in->value_dim);
+    w->past_u = dense_take(pool, SPAN_TOKENS, in->value_dim);
 }
 
-/* Points the chunk's S and U at their places among those of all chunks. */
-static void select_chunk(workspace *w, int64_t chunk) {
+/* Points the chunk's S and U at their places among those of its span. */
+static void select_chunk(workspace *w, int64_t token) {
+    const int64_t chunk = token % SPAN_TOKENS / CHUNK;
     w->c.state.values = dense_row(w->past_states, chunk * w->c.state.rows);
     w->c.u.values = dense_row(w->past_u, chunk * CHUNK);
 }
 
-static void replay(workspace *w, const delta_inputs *in, int64_t index) {
+/* Finds S and U for a span's chunks, the last of which starts at token `last`. */
+static void replay(workspace *w, const backward_job *job, int64_t index, int64_t last) {
+    const delta_inputs *in = &job->in;
+    const int64_t first = last - last % SPAN_TOKENS, width = in->value_dim;
     delta_chunk *c = &w->c;
-    for (int64_t token = 0; token < in->tokens; token += CHUNK) {
+    select_chunk(w, first);
+    dense_load(c->state, job->trail + trail_state(in, index, first), width, in->key_dim, width);
+    for (int64_t token = first;; token += CHUNK) {
+        select_chunk(w, token);
+        dense_load(c->u, job->trail + trail_u(in, index, token), width, CHUNK, width);
+        if (token == last) return;
         const delta_place at = delta_locate(in, index, token);
-        const dense before = c->state;
-        c->state.values = dense_row(w->past_states, token / CHUNK * c->state.rows);
-        if (token) {
-            memcpy(c->state.values, before.values, dense_size(before) * sizeof(float));
-            delta_advance(c);
-        } else {
-            const float *initial = in->initial ? in->initial + at.state : NULL;
-            dense_load(c->state, initial, in->value_dim, in->key_dim, in->value_dim);
-        }
-        select_chunk(w, token / CHUNK);
-        delta_load(c, in, &at);
-        delta_solve(c);
+        const size_t size = dense_size(c->state);
+        c->state.values = memcpy(c->state.values + size, c->state.values, size * sizeof(float));
+        delta_load_keys(c, in, &at);
+        delta_advance(c);
     }
 }
 
@@ -77,8 +77,9 @@ static void add_row(dense out, float factor, dense x, int64_t row) {
 static void find_z(workspace *w) {
     delta_chunk *c = &w->c;
     dense_product(c->values, 0, dense_scale(c->keys, c->k, c->end), w->d_state);
-    dense_product(c->values, 1, dense_transpose(c->square, delta_scores(w->p, c)), w->d_out);
-    dense_product(w->z, 0, dense_transpose(c->square, c->inverse), c->values);
+    dense_transpose(c->square, delta_scores(w->p, c));
+    triangular_product(UPPER_A, c->values, 1, c->square, w->d_out);
+    triangular_product(UPPER_A, w->z, 0, dense_transpose(c->square, c->inverse), c->values);
 }
 
 /* Starts dK and dg with what reaches the next state. A decay that spans some tokens adds its own
@@ -117,8 +118,8 @@ static void through_state(workspace *w) {
 static void through_pairs(workspace *w) {
     delta_chunk *c = &w->c;
     dense_transpose(w->u_t, c->u);
-    dense_product(w->d_p, 0, w->d_out, w->u_t);
-    dense_product(w->d_a, 0, w->z, w->u_t);
+    triangular_product(LOWER_OUT, w->d_p, 0, w->d_out, w->u_t);
+    triangular_product(LOWER_OUT, w->d_a, 0, w->z, w->u_t);
     for (int i = 0; i < CHUNK; i++) {
         float *d_p = dense_row(w->d_p, i), *d_a = dense_row(w->d_a, i), sum = 0;
         const float *decay = dense_row(c->decay, i), *p = dense_row(w->p, i);
@@ -135,8 +136,8 @@ static void through_pairs(workspace *w) {
         for (int j = 0; j < CHUNK; j += LANES) vstore(d_p + j, vload(d_p + j) * vload(decay + j));
     }
     dense_product(w->d_k, 1, c->square, c->k);
-    dense_product(w->d_q, 1, w->d_p, c->k);
-    dense_product(w->d_k, 1, dense_transpose(c->square, w->d_p), c->q);
+    triangular_product(LOWER_A, w->d_q, 1, w->d_p, c->k);
+    triangular_product(UPPER_A, w->d_k, 1, dense_transpose(c->square, w->d_p), c->q);
 }
 
 /* dS = start[last] dS + (start Q)' dOut - (start K)' dV. Turns Z into dV. */
@@ -177,11 +178,12 @@ static void store(const workspace *w, const backward_job *job, const delta_place
 static void backward_head(workspace *w, const backward_job *job, int64_t index, bool adds) {
     const delta_inputs *in = &job->in;
     const int64_t state = delta_locate(in, index, 0).state, width = in->value_dim;
-    replay(w, in, index);
     dense_load(w->d_state, job->d_final ? job->d_final + state : NULL, width, in->key_dim, width);
-    for (int64_t chunk = divide_up(in->tokens, CHUNK) - 1; chunk >= 0; chunk--) {
-        const delta_place at = delta_locate(in, index, chunk * CHUNK);
-        select_chunk(w, chunk);
+    for (int64_t token = round_up(in->tokens, CHUNK) - CHUNK; token >= 0; token -= CHUNK) {
+        const delta_place at = delta_locate(in, index, token);
+        if (token + CHUNK >= in->tokens || (token + CHUNK) % SPAN_TOKENS == 0)
+            replay(w, job, index, token);
+        select_chunk(w, token);
         delta_load(&w->c, in, &at);
         dense_load(w->d_out, job->d_out + at.out, at.out_pitch, at.count, width);
         find_z(w);
@@ -210,13 +212,14 @@ static int backward_groups(const void *context, int64_t first, int64_t end) {
 
 /* Each gradient has the shape of what it is named after. No `d_final` means zeros. */
 PM_KERNEL(delta_rule_backward, const float *qkv; const float *g; const float *beta;
-          const float *initial; const float *d_out; const float *d_final; float *d_qkv; float *d_g;
+          const float *trail; const float *d_out; const float *d_final; float *d_qkv; float *d_g;
           float *d_beta; float *d_initial; int64_t batch; int64_t tokens; int64_t key_heads;
           int64_t heads; int64_t key_dim; int64_t value_dim;) {
-    const delta_inputs in = {a->qkv,       a->g,     a->beta,    a->initial,  a->tokens,
+    const delta_inputs in = {a->qkv,       a->g,     a->beta,    NULL,        a->tokens,
                              a->key_heads, a->heads, a->key_dim, a->value_dim};
     if (!delta_valid(&in)) return -EINVAL;
-    const backward_job job = {in, a->d_out, a->d_final, a->d_qkv, a->d_g, a->d_beta, a->d_initial};
+    const backward_job job = {in,       a->trail, a->d_out,  a->d_final,
+                              a->d_qkv, a->d_g,   a->d_beta, a->d_initial};
     const int64_t cost = 4 * (CHUNK + a->tokens) * a->key_dim * a->value_dim;
     return share(a->batch * a->key_heads, 1, cost, backward_groups, &job);
 }

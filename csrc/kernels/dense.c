@@ -15,12 +15,14 @@ void dense_store(float *out, int64_t pitch, int64_t rows, int64_t columns, dense
         memcpy(out + row * pitch, dense_row(x, row), columns * sizeof(float));
 }
 
-INLINE void product_tile(dense out, float keep, dense a, dense b, int64_t top, int64_t left) {
+/* Takes the terms from `first` to `end`, which are multiples of LANES. */
+INLINE void product_tile(dense out, float keep, dense a, dense b, int64_t top, int64_t left,
+                         int64_t first, int64_t end) {
     vf sums[ROWS][PANEL_VECTORS];
     unrolled_for (int row = 0; row < ROWS; row++)
         unrolled_for (int part = 0; part < PANEL_VECTORS; part++) sums[row][part] = (vf){0};
-    const float *line = b.values + left;
-    rolled_for (int64_t k = 0; k < a.columns; k += LANES) {
+    const float *line = dense_row(b, first) + left;
+    rolled_for (int64_t k = first; k < end; k += LANES) {
         vlanes factors[ROWS];
         unrolled_for (int row = 0; row < ROWS; row++)
             factors[row] = vload_lanes((const vf *)(dense_row(a, top + row) + k));
@@ -41,7 +43,19 @@ INLINE void product_tile(dense out, float keep, dense a, dense b, int64_t top, i
 
 void dense_product(dense out, float keep, dense a, dense b) {
     for (int64_t left = 0; left < out.columns; left += PANEL)
-        for (int64_t top = 0; top < out.rows; top += ROWS) product_tile(out, keep, a, b, top, left);
+        for (int64_t top = 0; top < out.rows; top += ROWS)
+            product_tile(out, keep, a, b, top, left, 0, a.columns);
+}
+
+void triangular_product(triangle kind, dense out, float keep, dense a, dense b) {
+    for (int64_t left = 0; left < out.columns; left += PANEL) {
+        for (int64_t top = 0; top < out.rows; top += ROWS) {
+            const int64_t first = kind == UPPER_A ? top / LANES * LANES : 0;
+            int64_t end = kind == LOWER_A ? round_up(top + ROWS, LANES) : a.columns;
+            if (kind == LOWER_OUT && left >= top + ROWS) end = 0;
+            product_tile(out, keep, a, b, top, left, first, end);
+        }
+    }
 }
 
 dense dense_transpose(dense out, dense x) {

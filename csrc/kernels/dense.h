@@ -29,6 +29,7 @@ INLINE dense dense_take(dense_pool *pool, int64_t rows, int64_t columns) {
 #define dense_load PM_NAME(pm_dense_load)
 #define dense_store PM_NAME(pm_dense_store)
 #define dense_product PM_NAME(pm_dense_product)
+#define triangular_product PM_NAME(pm_triangular_product)
 #define dense_transpose PM_NAME(pm_dense_transpose)
 #define dense_scale PM_NAME(pm_dense_scale)
 #define dot PM_NAME(pm_dot)
@@ -39,6 +40,11 @@ void dense_store(float *out, int64_t pitch, int64_t rows, int64_t columns, dense
 
 /* out = keep * out + a @ b. With a `keep` of zero, `out` is not read. */
 void dense_product(dense out, float keep, dense a, dense b);
+
+/* The same, where a square matrix lets nearly half of the work be skipped. With LOWER_OUT, which
+ * keeps nothing, the results above the diagonal are either right or zero. */
+typedef enum { LOWER_A, UPPER_A, LOWER_OUT } triangle;
+void triangular_product(triangle kind, dense out, float keep, dense a, dense b);
 
 /* Returns `out`. */
 dense dense_transpose(dense out, dense x);

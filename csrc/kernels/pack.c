@@ -61,7 +61,8 @@ static void by_columns(const plan *p, int64_t first, int64_t count, char *spare)
         memset(encoded + 2 * depth, 0, 2 * (p->padded_depth - depth));
         for (const slice *s = a->slices; s < a->slices + a->slice_count; s++)
             for (int64_t k = 0; k < s->depth; k += RUN)
-                memcpy(tiles_at(s, first + i) + 2 * GROUP * k, encoded + 2 * (s->first + k), 2 * RUN);
+                memcpy(tiles_at(s, first + i) + 2 * GROUP * k, encoded + 2 * (s->first + k),
+                       2 * RUN);
     }
 }
 

@@ -32,10 +32,14 @@ class Rule:
         Call("delta_rule", **fields).run()
         return fields["out"], fields["final"]
 
-    def backward(self, **changes):
+    def backward(self, d_final=..., **changes):
+        batch, tokens, _, heads, key_dim, value_dim = self.sizes.values()
+        trail = blank(np.empty((batch, heads, -(-tokens // 128), key_dim + 128, value_dim)))
+        self.forward(trail=trail, **changes)
         gradients = {f"d_{name}": blank(x) for name, x in self.inputs.items()}
-        given = {"d_out": self.d_out, "d_final": self.d_final}
-        Call("delta_rule_backward", **self.inputs | self.sizes | given | gradients | changes).run()
+        given = {name: self.inputs[name] for name in ("qkv", "g", "beta")} | {"trail": trail}
+        given |= {"d_out": self.d_out, "d_final": self.d_final if d_final is ... else d_final}
+        Call("delta_rule_backward", **self.sizes, **given, **gradients).run()
         return list(gradients.values())
 
     def expected(self):
@@ -51,6 +55,7 @@ SIZES = [
     (2, 3, 2, 4, 5, 19),
     (1, 32, 1, 2, 32, 16),
     (2, 33, 2, 2, 7, 3),
+    (2, 290, 1, 2, 6, 5),
     (1, 77, 2, 6, 20, 40),
 ]
 

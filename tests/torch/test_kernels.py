@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support import torch_models
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from pumice.host import threads
@@ -246,3 +247,16 @@ def test_a_label_outside_the_vocabulary_is_named(operands, label):
     labels[127] = label
     with pytest.raises(IndexError, match=f"label {label} is outside"):
         fused_loss(x, weight, labels)
+
+
+def test_a_rule_that_was_traced_without_gradients_still_has_them():
+    def rule(qkv, gates):
+        return delta_rule(qkv, -gates, gates, 1, 4)[1].square().sum()
+
+    inputs = torch.rand(1, 5, 24), torch.rand(1, 5, 2)
+    traced = make_fx(rule)(*inputs)
+    inputs = [x.requires_grad_() for x in inputs]
+    results = (torch.autograd.grad(function(*inputs), inputs) for function in (traced, rule))
+    assert all(
+        torch.equal(ours, expected) and ours.any() for ours, expected in zip(*results, strict=True)
+    )

@@ -9,6 +9,8 @@ from torch.nn import functional
 from pumice.opset.hybrid import MOST_TAPS
 from pumice.torch.kernels.tensors import Gradients, check_shape, dense, dense_or_none, floats, run
 
+_SPAN = 128  # tokens, as in delta.h
+
 
 def causal_conv(x: Tensor, weight: Tensor) -> Tensor:
     """SiLU of the convolution of [batch, tokens, channels] by [channels, taps], in float32."""
@@ -25,7 +27,10 @@ def delta_rule(
     are normalised here. The log decay `g` and `beta` are [batch, tokens, heads]. A state is
     [batch, heads, key_dim, value_dim].
     """
-    out, final = _rule(qkv, g, beta, state, key_heads, key_dim)
+    inputs = (qkv, g, beta, state)
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    trains = trains and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    out, final, _ = _rule(*inputs, key_heads, key_dim, trains)
     return out, final
 
 
@@ -64,8 +69,14 @@ _conv_backward.register_fake(lambda d_out, x, weight: (floats(*x.shape), floats(
 
 
 def _rule_results(
-    qkv: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, key_heads: int, key_dim: int
-) -> tuple[Tensor, Tensor]:
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    key_heads: int,
+    key_dim: int,
+    trains: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, tokens, heads = g.shape
     value_dim = (qkv.shape[-1] - 2 * key_heads * key_dim) // max(heads, 1)
     if min(key_heads, key_dim, heads, value_dim) < 1 or heads % key_heads:
@@ -75,7 +86,8 @@ def _rule_results(
     check_shape("qkv", qkv, batch, tokens, 2 * key_heads * key_dim + heads * value_dim)
     check_shape("beta", beta, *g.shape)
     check_shape("state", state, batch, heads, key_dim, value_dim)
-    return floats(batch, tokens, heads, value_dim), floats(batch, heads, key_dim, value_dim)
+    trail = floats(batch, heads, (tokens + _SPAN - 1) // _SPAN * trains, key_dim + _SPAN, value_dim)
+    return floats(batch, tokens, heads, value_dim), floats(batch, heads, key_dim, value_dim), trail
 
 
 def _rule_sizes(out: Tensor, key_heads: int, key_dim: int) -> dict[str, int]:
@@ -85,37 +97,48 @@ def _rule_sizes(out: Tensor, key_heads: int, key_dim: int) -> dict[str, int]:
 
 @torch.library.custom_op("pumice::delta_rule", mutates_args=(), device_types="cpu")
 def _rule(
-    qkv: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, key_heads: int, key_dim: int
-) -> tuple[Tensor, Tensor]:
-    out, final = _rule_results(qkv, g, beta, state, key_heads, key_dim)
-    inputs = {
-        "qkv": dense(qkv),
-        "g": dense(g),
-        "beta": dense(beta),
-        "initial": dense_or_none(state),
-    }
-    run("delta_rule", out=out, final=final, **inputs, **_rule_sizes(out, key_heads, key_dim))
-    return out, final
-
-
-@torch.library.custom_op("pumice::delta_rule_backward", mutates_args=(), device_types="cpu")
-def _rule_backward(
-    d_out: Tensor,
-    d_final: Tensor,
     qkv: Tensor,
     g: Tensor,
     beta: Tensor,
     state: Tensor | None,
     key_heads: int,
     key_dim: int,
+    trains: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, final, trail = _rule_results(qkv, g, beta, state, key_heads, key_dim, trains)
+    inputs = {
+        "qkv": dense(qkv),
+        "g": dense(g),
+        "beta": dense(beta),
+        "initial": dense_or_none(state),
+        "trail": trail if trains else None,
+    }
+    run("delta_rule", out=out, final=final, **inputs, **_rule_sizes(out, key_heads, key_dim))
+    return out, final, trail
+
+
+@torch.library.custom_op("pumice::delta_rule_backward", mutates_args=(), device_types="cpu")
+def _rule_backward(
+    d_out: Tensor,
+    d_final: Tensor,
+    trail: Tensor,
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    key_heads: int,
+    key_dim: int,
+    trains: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    gradients = _rule_gradients(d_out, d_final, qkv, g, beta, state, key_heads)
+    if not trains:  # a graph that was recorded without gradients left no trail
+        trail = _rule(qkv, g, beta, state, key_heads, key_dim, True)[2]
+    gradients = _rule_gradients(d_out, d_final, trail, qkv, g)
     run(
         "delta_rule_backward",
         qkv=dense(qkv),
         g=dense(g),
         beta=dense(beta),
-        initial=dense_or_none(state),
+        trail=dense(trail),
         d_out=dense(d_out),
         d_final=dense(d_final),
         **dict(zip(("d_qkv", "d_g", "d_beta", "d_initial"), gradients, strict=True)),
@@ -125,13 +148,19 @@ def _rule_backward(
 
 
 def _rule_gradients(
-    d_out: Tensor, d_final: Tensor, qkv: Tensor, g: Tensor, *_: object
+    d_out: Tensor, d_final: Tensor, trail: Tensor, qkv: Tensor, g: Tensor, *_: object
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return floats(*qkv.shape), floats(*g.shape), floats(*g.shape), floats(*d_final.shape)
 
 
 def _rule_twin(
-    qkv: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, key_heads: int, key_dim: int
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    key_heads: int,
+    key_dim: int,
+    trains: bool,
 ) -> Any:
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
@@ -147,5 +176,5 @@ def _rule_twin(
 
 
 _rule.register_fake(_rule_results)
-Gradients(4, _rule_backward, _rule_twin).register(_rule)
+Gradients(4, _rule_backward, _rule_twin, has_trail=True).register(_rule)
 _rule_backward.register_fake(_rule_gradients)

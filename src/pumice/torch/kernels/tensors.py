@@ -41,24 +41,34 @@ class Gradients(NamedTuple):
     """How to differentiate an operator whose inputs are so many `tensors`, and then settings.
 
     `kernel` takes the results' gradients and the inputs, and gives a gradient for each tensor.
-    `twin` is the operator in PyTorch, for when the kernel won't do.
+    `twin` is the operator in PyTorch, for when the kernel won't do. If the operator `has_trail`, its
+    last result is only for `kernel`, which gets it in place of its gradient.
     """
 
     tensors: int
     kernel: Callable[..., Any]
     twin: Callable[..., Any]
+    has_trail: bool = False
 
     def register(self, operator: Any) -> None:
         operator.register_autograd(self.backward, setup_context=self.keep)
 
-    def keep(self, ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-        ctx.settings = inputs[self.tensors :]
-        ctx.save_for_backward(*inputs[: self.tensors])
+    def keep(self, ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
+        ctx.settings, trail = inputs[self.tensors :], output[-1:] if self.has_trail else ()
+        ctx.save_for_backward(*inputs[: self.tensors], *trail)
+        if self.has_trail:
+            ctx.mark_non_differentiable(*trail)
+            ctx.set_materialize_grads(False)  # or autograd would fill a gradient for the trail
+            ctx.shapes = [result.shape for result in output[:-1]]
 
-    def backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, settings = ctx.saved_tensors, ctx.settings
+    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        saved, settings = ctx.saved_tensors, ctx.settings
+        inputs, trail = saved[: self.tensors], saved[self.tensors :]
+        if trail:
+            pairs = zip(grads[:-1], ctx.shapes, strict=True)
+            grads = tuple(floats(*shape).zero_() if x is None else x for x, shape in pairs)
         if suits_a_kernel(*grads):
-            found = self.kernel(*grads, *inputs, *settings)
+            found = self.kernel(*grads, *trail, *inputs, *settings)
         else:
             found = twin_gradients(lambda *x: self.twin(*x, *settings), inputs, *grads)
         wanted = (None if x is None else grad for x, grad in zip(inputs, found, strict=True))
