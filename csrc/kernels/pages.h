@@ -10,8 +10,12 @@
 
 #define note_outliers PM_NAME(pm_note_outliers)
 #define mend_scores PM_NAME(pm_mend_scores)
+#define stage_queries PM_NAME(pm_stage_queries)
 
 enum { PAGE = 256, LARGEST_HEAD = 512, HALF_GROUP = 16, HALF_RUN = 32 };
+
+/* So many rows of one head stay in the first-level cache between the steps of a pass. */
+enum { HEAD_ROWS = 16 };
 
 /* Rounding changes a term of a scaled score by 2^-10 of it at most, so smaller ones are safe. */
 enum { OUTLYING_TERM = 8 };
@@ -93,6 +97,9 @@ INLINE bool may_have_outliers(float key, float query, float factor) {
  * made with q / q_scale in fp16, or with q itself if `q_scale` is 0. */
 void mend_scores(const pm_page *page, int64_t token, int64_t count, const float *q, float q_scale,
                  int64_t head_dim, float factor, float *scores);
+
+/* Writes up to HEAD_ROWS rows of one head's queries for the NPU, by `begin_walk`'s arguments. */
+void stage_queries(const void *walk, int64_t head, int64_t row, int64_t rows);
 
 /* Puts NaN where one of the page's first `visible` tokens has a value that isn't finite. */
 INLINE void spoil_sums(const pm_page *page, int64_t visible, int64_t head_dim, float *sums) {

@@ -41,6 +41,17 @@ void gate_row(const float *gate, const float *x, int64_t width, float *out) {
     EACH_VECTOR(width, vput(out + i, n, silu(vget(gate + i, n)) * vget(x + i, n)));
 }
 
+void turn_row(const float *x, const float *cos, const float *sin, int64_t half, int64_t width,
+              float *out) {
+    EACH_VECTOR(half, {
+        const vf low = vget(x + i, n), high = vget(x + half + i, n);
+        const vf c = vget(cos + i, n), s = vget(sin + i, n);
+        vput(out + i, n, low * c - high * s);
+        vput(out + half + i, n, high * c + low * s);
+    });
+    if (x != out) memcpy(out + 2 * half, x + 2 * half, (width - 2 * half) * sizeof(float));
+}
+
 static int rms_norm_rows(const void *context, int64_t first, int64_t end);
 static int rope_rows(const void *context, int64_t first, int64_t end);
 static int swiglu_rows(const void *context, int64_t first, int64_t end);
@@ -64,26 +75,14 @@ PM_KERNEL(rope, const float *x; int64_t x_stride; const float *cos; const float 
     return share(a->rows, 1, 8 * a->heads * a->head_dim, rope_rows, a);
 }
 
-static void turn_head(const float *x, const float *cos, const float *sin, int64_t half,
-                      float *out) {
-    EACH_VECTOR(half, {
-        const vf low = vget(x + i, n), high = vget(x + half + i, n);
-        const vf c = vget(cos + i, n), s = vget(sin + i, n);
-        vput(out + i, n, low * c - high * s);
-        vput(out + half + i, n, high * c + low * s);
-    });
-}
-
 static int rope_rows(const void *context, int64_t first, int64_t end) {
     const rope_args *a = context;
-    const int64_t half = a->rotary / 2, rest = a->head_dim - a->rotary;
+    const int64_t half = a->rotary / 2;
     for (int64_t row = first; row < end; row++) {
         const float *x = row_at(a->x, row, a->x_stride);
         float *out = a->out + row * a->heads * a->head_dim;
-        for (int64_t head = 0; head < a->heads; head++, x += a->head_dim, out += a->head_dim) {
-            turn_head(x, a->cos + row * half, a->sin + row * half, half, out);
-            if (rest) memmove(out + a->rotary, x + a->rotary, rest * sizeof(float));
-        }
+        for (int64_t head = 0; head < a->heads; head++, x += a->head_dim, out += a->head_dim)
+            turn_row(x, a->cos + row * half, a->sin + row * half, half, a->head_dim, out);
     }
     return 0;
 }

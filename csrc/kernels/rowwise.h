@@ -1,4 +1,4 @@
-/* Row operations that stand alone as kernels and also open `stage`, with the same bits. */
+/* Row operations that stand alone as kernels and also open other passes, with the same bits. */
 #pragma once
 
 #include "kernels/common.h"
@@ -6,6 +6,7 @@
 #define normalise_row PM_NAME(pm_normalise_row)
 #define norm_factor PM_NAME(pm_norm_factor)
 #define gate_row PM_NAME(pm_gate_row)
+#define turn_row PM_NAME(pm_turn_row)
 
 INLINE vf sigmoid(vf x) { return 1 / (1 + vexp(-x)); }
 INLINE vf silu(vf x) {
@@ -24,3 +25,7 @@ void normalise_row(const float *x, const float *weight, double eps, int64_t widt
 
 /* silu(gate) * x. `out` may be either. */
 void gate_row(const float *gate, const float *x, int64_t width, float *out);
+
+/* Rotates the pairs (i, i + half) of one head, and copies the rest. `out` may be x. */
+void turn_row(const float *x, const float *cos, const float *sin, int64_t half, int64_t width,
+              float *out);

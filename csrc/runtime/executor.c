@@ -17,7 +17,7 @@
 
 #include "pumice.h"
 
-enum { CORES = 3, CALLER = CORES, QUEUE = 4, COUNTS = 5 };
+enum { CORES = 3, CALLER = CORES, QUEUE = 8, COUNTS = 5 };
 enum { CALL, POST, WAIT, EACH };
 
 /* A decoded token posts a job every few hundred microseconds, and a wake-up from sleep costs tens. */
@@ -27,13 +27,20 @@ typedef struct program program;
 
 typedef struct {
     const program *const *bodies;
-    uint64_t body_count;
+    uint64_t count;
+} body_table;
+
+typedef struct {
+    const body_table *table;
     pm_list *list;
 } each;
 
 typedef struct {
     int64_t kind, core;
-    pm_function function;
+    union {
+        pm_function function;
+        int64_t later; /* of a wait: how many of the core's last jobs may still be unfinished */
+    };
     const void *operand; /* a kernel's struct, a job's program, or an `each` */
     int64_t counts[COUNTS];
 } step;
@@ -77,7 +84,6 @@ typedef struct {
     pthread_t thread;
     const program *queue[QUEUE]; /* NULL tells the worker to leave */
     counter posted, finished;
-    uint32_t waited;
 } worker;
 
 struct executor {
@@ -136,8 +142,8 @@ static void run_each(executor *e, const step *s, int64_t thread) {
     pm_list *l = x->list;
     for (l->at = 0; l->at < l->count && !e->stopping; l->at++) {
         const uint64_t number = l->numbers ? l->numbers[l->at] : 0;
-        if (number < x->body_count)
-            run(e, x->bodies[number], thread);
+        if (number < x->table->count)
+            run(e, x->table->bodies[number], thread);
         else
             fail(e, s, thread, -ENOENT);
     }
@@ -166,7 +172,7 @@ static void run(executor *e, const program *p, int64_t thread) {
         } else if (s->kind == POST) {
             enqueue(w, s->operand);
         } else {
-            await(&w->finished, ++w->waited);
+            await(&w->finished, w->posted.value - s->later);
         }
     }
 }
@@ -216,9 +222,7 @@ PM_EXPORT bool pm_executor_run(executor *e, const program *p, const int64_t *arg
     e->arguments = arguments;
     e->stopping = false;
     run(e, p, CALLER);
-    for (worker *w = e->workers; w < e->workers + e->worker_count; w++) {
-        w->waited = w->posted.value;
-        await(&w->finished, w->waited);
-    }
+    for (worker *w = e->workers; w < e->workers + e->worker_count; w++)
+        await(&w->finished, w->posted.value);
     return e->stopping;
 }

@@ -109,7 +109,14 @@ def test_qwen3_is_predicted_from_its_config_alone(plan, qwen):
     prefill, decode = facts["prefill"], facts["decode"]
     assert facts["fits"] and 1.72e9 < facts["weight_bytes"] < 1.73e9
     assert (prefill["tokens"], decode["context"]) == (512, 128)
-    assert prefill["tokens_per_second"] >= 400 and prefill["host_us"] > 0
+    assert prefill["tokens_per_second"] >= 560 and prefill["host_us"] > 0
+    # The real steps read what the nodes' prices say, and neither side can beat its own time.
+    assert prefill["host_bytes_read_per_token"] * 512 / 6000 == pytest.approx(
+        prefill["host_us"], 0.01
+    )
+    fastest = 512e6 / max(prefill["host_us"], prefill["device_us"])
+    assert 1.2 * prefill["tokens_per_second"] < prefill["tokens_per_second_with_overlap"] < fastest
+    assert 0 < decode["host_bytes_written_per_token"] < decode["host_bytes_read_per_token"]
     assert 15 <= decode["tokens_per_second"] < 33.8e9 / facts["weight_bytes"]
     for speed in (prefill, decode):
         assert 0.8 < speed["tokens_per_second_at_slow_submits"] / speed["tokens_per_second"] < 1
@@ -119,6 +126,20 @@ def test_qwen3_is_predicted_from_its_config_alone(plan, qwen):
     assert rocket["decode"]["submits"] == 0 < rocket["prefill"]["submits"]
     printed = run_pumice("plan", qwen).stdout
     assert printed.startswith("Predicted") and "at 130 us a submit" in printed
+    assert printed.count("a bound") == 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "prefill", "overlapped", "decode"), [(512, 205, 280, 11.3), (4096, 120, 190, 8.5)]
+)
+def test_qwen3_4b_keeps_its_predicted_speed(plan, qwen, tokens, prefill, overlapped, decode):
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    models.edit_json(qwen / "config.json", **sizes, num_attention_heads=32)
+    lengths = "--prompt", tokens, "--context", tokens
+    facts = plan(qwen, "--quant", "w4a8", "--share-8bit", 0, *lengths)
+    assert facts["prefill"]["tokens_per_second"] >= prefill
+    assert facts["prefill"]["tokens_per_second_with_overlap"] >= overlapped
+    assert facts["decode"]["tokens_per_second"] >= decode
 
 
 def test_weights_may_pass_a_window_but_the_cache_may_not(plan, qwen):

@@ -92,33 +92,52 @@ def on_cpu(cache, q, count, skip, causal, scale, is_prompt=True, **options):
     return out
 
 
-def by_pages(cache, q, count, skip, causal, scale, window=0, cap=0):
+def by_pages(cache, q, count, skip, causal, scale, window=0, cap=0, together=8):
     """Runs the steps between the NPU's products, which NumPy stands in for."""
     out, (rows, heads, head_dim) = np.full(q.shape, np.nan, np.float32), q.shape
-    tokens, group = len(cache.k), heads // cache.k.shape[1]
-    last, padded_rows = (tokens - 1) // PAGE, group * rows + 3
-    state = np.full((padded_rows, 4), np.nan, np.float32)
-    both = {"cursor": np.array([tokens - count, count]), "skip": skip, "state": state}
-    both |= {"rows": rows, "group": group, "causal": causal, "head_dim": head_dim, "window": window}
-    for head, page in np.ndindex(heads // group, last + 1):
-        own = slice(head * group, (head + 1) * group)
-        queries = q[:, own].transpose(1, 0, 2).reshape(-1, head_dim)
-        queries, q_scales = as_halves(layouts.padded(queries, (padded_rows, cache.depth)))
-        keys, values = (x.astype(np.float32) for x in cache.page(page, head))
-        scores = Atoms.of(LAYOUTS[page % 3], queries @ keys.T)
-        weights = Atoms(LAYOUTS[head % 3], padded_rows, PAGE, Precision.FLOAT16)
-        fields = {
-            "q": np.array([q.ctypes.data, q.strides[0]]),
-            "padded_rows": padded_rows,
-            "scale": scale,
-        }
-        fields |= {"q_scales": q_scales, "scores": table(scores), "weights": table(weights)}
-        both |= {"page": cache.table[page, head], "number": np.array([page])}
-        Call("softmax_page", head=head, cap=cap, **fields, **both).run()
-        assert not weights.read()[group * rows :].any()
-        products = Atoms.of("cube", weights.read() @ values)
-        fields = {"products": table(products), "out": out[:, own], "out_stride": out.strides[0]}
-        Call("attend_page", **fields, **both).run()
+    (tokens, kv_heads, _), live = cache.k.shape, count - skip
+    numbers, group = np.arange((tokens - 1) // PAGE + 1), heads // kv_heads
+    cells = np.array([0, 0, 0, tokens - live, live, numbers.ctypes.data, numbers.ctypes.data])
+
+    def matrices(shape, columns, precision):
+        made = [
+            Atoms(LAYOUTS[sum(at) % 3], group * rows, columns, precision)
+            for at in np.ndindex(shape)
+        ]
+        return np.array(made).reshape(shape)
+
+    slots = len(numbers), kv_heads
+    named = {
+        "queries": matrices(slots[1:], cache.depth, Precision.FLOAT16),
+        "scores": matrices(slots, PAGE, Precision.FLOAT32),
+        "weights": matrices(slots, PAGE, Precision.FLOAT16),
+        "products": matrices(slots, cache.depth, Precision.FLOAT32),
+    }
+    fields = {name: table(*each.ravel()) for name, each in named.items()}
+    for name, size in {"q_scales": 1, "states": 2, "factors": 2 * len(numbers)}.items():
+        fields[name] = np.full(size * heads * rows, np.nan, np.float32)
+    fields |= {"q": q, "q_stride": q.strides[0], "out": out, "out_stride": out.strides[0]}
+    fields |= {"rows": rows, "kv_heads": kv_heads, "group": group, "head_dim": head_dim}
+    fields |= {"causal": causal, "window": window, "scale": scale, "cap": cap}
+    fields |= {"current": np.zeros(1, np.int64), "pages": np.zeros(slots, np.int64)}
+    (begin := Call("begin_walk", itinerary=cells, stages=True, **fields)).run()
+
+    def multiply(a, b, c):
+        with np.errstate(all="ignore"):  # rows that aren't live hold junk
+            c.memory[c.index] = layouts.device_bytes(a.read() @ b.astype(np.float32))
+
+    for page, head in np.ndindex(slots):
+        queries, (keys, values) = named["queries"][head], cache.page(page, head)
+        scores, weights, products = (x[page, head] for x in list(named.values())[1:])
+        multiply(queries, keys.T, scores)
+        cells[2], own = page, {"page": cache.table[page], "slot": page, "head": head}
+        Call("softmax_page", current=fields["current"], count=1, **own).run()
+        multiply(weights, values, products)
+    for cells[2] in numbers[::together]:
+        left = len(numbers) - int(cells[2])
+        Call("merge_pages", current=fields["current"], count=min(together, left)).run()
+    assert np.isnan(out[live:]).all() and fields["current"] == begin.address
+    out[live:] = 0
     return out
 
 
@@ -189,6 +208,41 @@ def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(run):
     np.testing.assert_allclose(run(cache, q, 60, 0, True, 0.2), expected, atol=5e-3)
 
 
+def test_merges_of_any_size_give_the_same_bits():
+    arguments = Cache(700, 1, 32), floats((20, 2, 32)), 20, 0, True, 0.2
+    one, two, three = (by_pages(*arguments, together=count) for count in (1, 2, 3))
+    assert np.array_equal(one, two) and np.array_equal(one, three)
+
+
+@pytest.mark.parametrize("norms", [True, False])
+@pytest.mark.parametrize(("head_dim", "half"), [(64, 32), (37, 11)])
+def test_an_append_can_normalise_and_rotate_first(norms, head_dim, half):
+    rows, q = 280, floats((280, 6, head_dim), 4)
+    cos, sin, weights = floats((rows, half), 5), floats((rows, half), 6), floats((2, head_dim), 7)
+
+    def prepared(x, weight):
+        x, shape = x.copy(), {"rows": rows, "heads": x.shape[1], "head_dim": head_dim}
+        if norms:
+            sizes = {"rows": x.size // head_dim, "width": head_dim, "x_stride": 4 * head_dim}
+            Call("rms_norm", x=x, weight=weight, eps=0.1, out=x, **sizes).run()
+        angles = {"cos": cos, "sin": sin, "rotary": 2 * half}
+        Call("rope", x=x, x_stride=x.strides[0], out=x, **shape, **angles).run()
+        return x
+
+    apart, fused = Cache(rows, 2, head_dim), Cache(rows, 2, head_dim)
+    apart.k = prepared(apart.k, weights[1])
+    apart.append()
+    assert not np.array_equal(apart.page(1, 1)[0][:24], fused.page(1, 1)[0][:24])
+    fields = {"q": q, "k": fused.k, "v": fused.v}
+    fields |= {f"{name}_stride": x.strides[0] for name, x in fields.items()}
+    fields |= {"q_norm": weights[0], "k_norm": weights[1], "eps": 0.1} if norms else {}
+    fields |= {"cos": cos, "sin": sin, "rotary": 2 * half, "q_out": np.zeros_like(q)}
+    Call("kv_append", head_dim=head_dim, group=3, **fields, **fused.fields(0, rows)).run()
+    assert np.array_equal(fields["q_out"], prepared(q, weights[0]))
+    for name in ("keys", "values", "scales"):
+        np.testing.assert_array_equal(getattr(fused, name), getattr(apart, name))
+
+
 @pytest.mark.parametrize("rows", [1, 70])
 def test_threads_do_not_change_attention(rows, on_any_threads):
     cache, q = Cache(700, 2, 32), floats((rows, 4, 32))
@@ -213,7 +267,7 @@ def test_drafted_rows_get_the_bits_of_decoded_ones():
         cache.k = cache.k[:-1]
 
 
-@pytest.mark.parametrize("kernel", ["kv_append", "attention", "attend_page"])
+@pytest.mark.parametrize("kernel", ["kv_append", "attention", "begin_walk"])
 def test_an_oversized_head_is_refused(kernel):
     with pytest.raises(PumiceError, match="Invalid argument"):
         Call(kernel, head_dim=513).run()

@@ -17,9 +17,6 @@ def test_byte_moves():
     Call("fill_bytes", out=out, value=7, size=11).run()
     Call("copy_bytes", x=x, out=out, size=9).run()
     assert out.tolist() == [*x, 7, 7, 0]
-    pointer = np.zeros(2, np.int64)
-    Call("point_at_rows", x=x, stride=3, out=pointer).run()
-    assert pointer.tolist() == [x.ctypes.data, 3]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -67,6 +67,11 @@ def model(npu, folder):
     return lambda seed: loaded.logits(random_ids(8, seed))
 
 
+def two_chunks(npu, folder):
+    loaded = load(folder, device=npu)
+    return lambda seed: loaded.logits(random_ids(130, seed))
+
+
 WORK = {matmul: 6, chain: 6, attention: 3, packing: 4, model: 1}  # and how often each comes
 FAULTS = dict.fromkeys(SPARED, 8) | {"wedged": 1}
 MAY_FAIL_A_CALL = {"wedged", "allocation_failures", "sync_failures"}  # even when they come alone
@@ -110,7 +115,7 @@ class Run:
     def step(self):
         kind, seed = self._pick(self._work), self._random.choice(SEEDS)
         faults = dict.fromkeys(self._pick(self._faults) for _ in range(self._pick({1: 4, 2: 1})))
-        if "allocation_failures" in faults and kind is not model:
+        if "allocation_failures" in faults and kind not in (model, two_chunks):
             self._made.pop(kind, None)  # so that there is something to allocate
         armed = {fault: self._arm(kind, fault) for fault in faults}
         end = "error"
@@ -152,6 +157,16 @@ def test_many_faults_give_no_wrong_result_and_no_leak(driver, count, tiny):
     run.close()
     print(dict(run.fired), dict(run.ends))
     assert set(run.ends) == {"right", "error", "stopped"} and run.has_met_everything()
+
+
+@pytest.mark.parametrize("count", [4, slow(100)])
+@pytest.mark.parametrize("driver", ["rknpu", "rocket"])
+def test_faults_while_two_chunks_overlap(driver, count, tiny):
+    run = Run(driver, tiny, {two_chunks: 1})
+    while run.fired.total() < count:
+        run.step()
+    run.close()
+    assert run.ends["right"] and not run.ends["wrong"]
 
 
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])

@@ -77,3 +77,45 @@ def test_no_handover_where_something_else_reads_the_result(function):
     with pumice.open("cpu") as npu:
         first, second = (npu.pack(w, quant="w8a8") for w in (first, second))
         assert REMARK not in npu.compile(lambda x: function(x @ first, second)).explain(x)
+
+
+def heads(npu, rng, cache, is_normed, is_rotated):
+    """A layer's attention, with six heads of 24 that share two KV heads."""
+    qkv = npu.pack(rng.standard_normal((64, 240), np.float32) / 8, quant="w8a8")
+    bias, q_norm, k_norm = (rng.random(n, np.float32) + 0.5 for n in (240, 24, 24))
+
+    def function(x, cos, sin):
+        y = (x @ qkv + bias).reshape(len(x), 10, 24)
+        q, k, v = y[:, :6], y[:, 6:8], y[:, 8:]
+        q, k = (ops.rms_norm(q, q_norm), ops.rms_norm(k, k_norm)) if is_normed else (q, k)
+        q, k = (ops.rope(q, cos, sin), ops.rope(k, cos, sin)) if is_rotated else (q, k)
+        return ops.attention(q, k, v, cache=cache[0])
+
+    return function
+
+
+@pytest.mark.parametrize("rows", [1, 37, 150])
+@pytest.mark.parametrize(("is_normed", "is_rotated"), [(1, 1), (0, 1), (0, 0)])
+@pytest.mark.parametrize("name", ["cpu", "emulator", slow("emulator:rocket")])
+def test_attention_takes_sums_in_one_pass(name, is_normed, is_rotated, rows, monkeypatch):
+    rng = np.random.default_rng(rows)
+    inputs = [rng.standard_normal((2, rows, n), np.float32) for n in (64, 8, 8)]
+    with pumice.open(name) as npu:
+        cache = npu.kv_cache(1, 2, 24)
+        function = heads(npu, rng, cache, is_normed, is_rotated)
+
+        def run():
+            compiled, results = npu.compile(function), []
+            cache.truncate(0)
+            for each in zip(*inputs, strict=True):
+                with cache.appending(max(rows - 1, 1)):
+                    results.append(compiled(*each))
+            return results, compiled.explain(*each)
+
+        fused, text = run()
+        assert REMARK in text and "of 2 node(s)" in text
+        monkeypatch.setattr(fuse, "LATER_PASSES", [])
+        monkeypatch.setattr(fuse, "FUSIONS", [])
+        separate, text = run()
+        assert f"of {3 + 2 * is_normed + 2 * is_rotated} node(s)" in text
+        np.testing.assert_array_equal(fused, separate)

@@ -231,3 +231,11 @@ def _print_model(facts: dict[str, Any]) -> None:
             f"{speed['host_us'] / 1000:.1f} ms on the CPU; "
             f"{speed['tasks']} tasks in {speed['submits']} submits"
         )
+        if overlapped := speed["tokens_per_second_with_overlap"]:
+            print(f"{'':<8} at most {overlapped:.1f} tokens/s, a bound, as CPU and NPU overlap")
+        if read := speed["host_bytes_read_per_token"]:
+            written = speed["host_bytes_written_per_token"]
+            print(
+                f"{'':<8} the CPU reads {read / 1e6:.2f} MB and writes {written / 1e6:.2f} MB "
+                "for each token, counted"
+            )

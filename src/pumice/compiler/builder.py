@@ -18,6 +18,7 @@ from pumice.graph.node import Tensor
 from pumice.host.call import Call, Counts
 from pumice.host.program import Post, Program, Step, Wait
 from pumice.host.types import Array, Piece, element_code
+from pumice.isa.geometry import Workload
 from pumice.isa.task import Task
 
 
@@ -28,12 +29,14 @@ def table(pieces: Sequence[Piece]) -> "ctypes.Array[ctypes.c_int64]":
 
 
 class WaitingSums(NamedTuple):
-    """A product whose sums the next one will gather. Until then its `buffers` stay lent."""
+    """A product whose sums a later node will gather. Until then its `buffers` stay lent."""
 
     table: Array
     """Of `pm_sums`."""
     result: View
     buffers: set[Buffer | None]
+    nbytes: int
+    """What gathering all of it reads."""
 
 
 class Builder:
@@ -51,13 +54,17 @@ class Builder:
         self.kept: list[object] = []
         """What the steps point into."""
         self.before_run: dict[object, Callable[[], None]] = {}
-        self.waiting: WaitingSums | None = None
+        self.waiting: dict[Tensor, WaitingSums] = {}
+        self.rest: Iterator[float] | None = None
+        """What the node in hand has left for later. It pauses whenever it would wait for the NPU,
+        and says for how many microseconds. Other nodes may add their steps meanwhile."""
         self.families: set[str] = set()
         self.remarks: list[str] = []
         """For `explain`, on the node in hand, as are `families`."""
         self.lent: dict[Buffer, tuple[int, Role]] = {}
         self._free: dict[tuple[int, Role], list[Buffer]] = {}
         self._slots: Counter[tuple[int, Role, int]] = Counter()
+        self._posts: Counter[int] = Counter()
         self._jobs: dict[object, tuple[Program, list[Job]]] = {}
 
     def scratch(self, size: int, window: int = HOST, role: Role = Role.INPUT) -> Buffer:
@@ -166,8 +173,13 @@ class Builder:
         results: Sequence[Span],
         internal: Sequence[Buffer] = (),
         macs: int = 0,
+        works: Sequence[Workload] = (),
+        busy_cores: int = 1,
     ) -> list[Job]:
-        """Starts tasks on the target's `hand`-th core. `wait` must follow, once for each post."""
+        """Starts tasks on the target's `hand`-th core. `wait` must follow.
+
+        `works` are the tasks' own, for predictions, and `busy_cores` get such a job at once.
+        """
         driver, core = self.backend.driver, self.target.cores[hand]
         assert driver
         # Waves that take turns on the same scratch often repeat a job to the byte.
@@ -188,20 +200,31 @@ class Builder:
             ]
             self._jobs[key] = Program([call for job in jobs for call in job.calls], keep=jobs), jobs
         program, jobs = self._jobs[key]
-        self.steps.append(Post(core, program, Counts(npu_macs=macs)))
+        cost = self.target.profile.job(works, busy_cores)
+        self.steps.append(Post(core, program, Counts(npu_macs=macs), *cost))
+        self._posts[hand] += 1
         return jobs
 
-    def wait(self, hand: int) -> None:
-        self.steps.append(Wait(self.target.cores[hand]))
+    def posts(self, hand: int) -> int:
+        """How many jobs a core has been given so far."""
+        return self._posts[hand]
+
+    def wait(self, hand: int, posts: int | None = None) -> None:
+        """Waits for a core's first `posts` jobs, or for all of them."""
+        later = 0 if posts is None else self._posts[hand] - posts
+        self.steps.append(Wait(self.target.cores[hand], later))
 
     @contextmanager
     def aside(self) -> Iterator[list[Step]]:
-        """Collects steps into a list of their own, for the body of a loop."""
-        outer, self.steps = self.steps, []
+        """Collects steps into a list of their own, for the body of a loop.
+
+        A body may not run at all, so later waits can't count on its jobs.
+        """
+        outer, posts, self.steps = self.steps, self._posts.copy(), []
         try:
             yield self.steps
         finally:
-            self.steps = outer
+            self.steps, self._posts = outer, posts
             self._jobs.clear()
 
 

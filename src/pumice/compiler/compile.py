@@ -1,7 +1,7 @@
 """The passes in order: place each node, fuse, then lower node by node into one program."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from pumice.compiler.chain.lowering import Chained
 from pumice.compiler.conv.network import Network, networked
 from pumice.compiler.fuse import fused
 from pumice.compiler.lower.host import Cpu
+from pumice.compiler.order import interleave
 from pumice.compiler.place import AUTO_FP16, placed
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
@@ -99,13 +100,67 @@ def _locate(builder: Builder, node: Tensor, results: dict[Tensor, list[View]]) -
     return view
 
 
-def _lower(builder: Builder, node: Tensor) -> tuple[list[View], Note]:
-    first, builder.families, builder.remarks = len(builder.steps), set(), []
-    views = node.op.lower(builder, node) or Cpu(builder, node).lower()
-    details = builder.steps[first:], sorted(builder.families), builder.remarks
-    count = len(node.op.members) if isinstance(node.op, Chained | Network) else 1
-    assert node.placement
-    return views, Note(node.op.title(node), node.placement, *details, count)
+class Lowering:
+    """Adds the steps of a graph's nodes, and takes scratch back once nothing will read it."""
+
+    def __init__(self, builder: Builder, outputs: Sequence[Tensor]) -> None:
+        self.builder, self.nodes = builder, ordered(outputs)
+        self.notes: dict[Tensor, Note] = {}
+        self._uses, self._results = count_uses(self.nodes, outputs), dict[Tensor, list[View]]()
+        self._holders: Counter[Buffer | None] = Counter()
+        self._in_use: dict[Tensor, set[Buffer]] = {}
+        """The scratch of each node that has paused."""
+
+    def run(self) -> None:
+        interleave(self.nodes, self.builder.target, self._add)
+
+    def lower(self, node: Tensor) -> list[View]:
+        return node.op.lower(self.builder, node) or Cpu(self.builder, node).lower()
+
+    def _add(self, node: Tensor) -> Iterator[float]:
+        builder = self.builder
+        if isinstance(node.op, PackedWeight):
+            return
+        if node.is_computed:
+            yield from self._compute(node)
+        else:
+            self._results[node] = [_locate(builder, node, self._results)]
+        builder.views[node] = self._results[node][0]
+
+        self._holders.update(view.buffer for view in self._results[node])
+        for x in node.inputs.values():
+            self._uses[x] -= 1
+            if not self._uses[x]:
+                self._holders.subtract(view.buffer for view in self._results.get(x, ()))
+            if node.is_computed and builder.waiting:
+                builder.waiting.pop(root(x), None)  # the first to use them has taken them
+        waiting = [sums.buffers for sums in builder.waiting.values()]
+        busy = set[Buffer | None]().union(*waiting, *self._in_use.values())
+        for buffer in [x for x in builder.lent if not self._holders[x] and x not in busy]:
+            builder.release(buffer)
+
+    def _compute(self, node: Tensor) -> Iterator[float]:
+        builder, families, remarks, steps = self.builder, set[str](), list[str](), list[Step]()
+        parts, own = self._parts(node), self._in_use.setdefault(node, set())
+        while True:
+            first, lent = len(builder.steps), set(builder.lent)
+            builder.families, builder.remarks = families, remarks
+            busy_us = next(parts, None)
+            steps += builder.steps[first:]
+            if busy_us is None:
+                break
+            own.update(builder.lent.keys() - lent)
+            yield busy_us
+        del self._in_use[node]
+        count = len(node.op.members) if isinstance(node.op, Chained | Network) else 1
+        assert node.placement
+        details = steps, sorted(families), remarks, count
+        self.notes[node] = Note(node.op.title(node), node.placement, *details)
+
+    def _parts(self, node: Tensor) -> Iterator[float]:
+        self._results[node] = self.lower(node)
+        rest, self.builder.rest = self.builder.rest, None
+        yield from rest or ()
 
 
 def planned(
@@ -128,36 +183,18 @@ def compile_graph(
     """Builds the program that leaves each output in its destination."""
     _check_leaves(backend, outputs)
     outputs = _with_packed_constants(backend, outputs)
-    builder, notes = Builder(backend), []
+    builder = Builder(backend)
     outputs, builder.target = planned(outputs, backend.target, policy, backend.pace)
-    nodes = ordered(outputs)
-
     for output, view in zip(outputs, destinations, strict=True):
         _aim(builder, output, view)
-    uses, results = count_uses(nodes, outputs), dict[Tensor, list[View]]()
-    holders: Counter[Buffer | None] = Counter()
-    for node in nodes:
-        if isinstance(node.op, PackedWeight):
-            continue
-        if node.is_computed:
-            results[node], note = _lower(builder, node)
-            notes.append(note)
-        else:
-            results[node] = [_locate(builder, node, results)]
-        builder.views[node] = results[node][0]
-
-        holders.update(view.buffer for view in results[node])
-        for x in node.inputs.values():
-            uses[x] -= 1
-            if not uses[x]:
-                holders.subtract(view.buffer for view in results.get(x, ()))
-        waiting = builder.waiting.buffers if builder.waiting else ()
-        for buffer in [x for x in builder.lent if not holders[x] and x not in waiting]:
-            builder.release(buffer)
+    lowering = Lowering(builder, outputs)
+    lowering.run()
 
     for output, view in zip(outputs, destinations, strict=True):
         if builder.views[output].address != view.address:
             builder.copy(builder.views[output], view)
+    nodes = lowering.nodes
+    notes = [lowering.notes[node] for node in nodes if node.is_computed]
     resources = [*(node.op.resource for node in nodes), *(view.buffer for view in destinations)]
     program = Program(builder.steps, keep=builder.kept)
     return Executable(program, list(builder.before_run.values()), notes, [*filter(None, resources)])

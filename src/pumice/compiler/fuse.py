@@ -14,13 +14,15 @@ from pumice.graph.rewrite import count_uses, ordered, substituted
 class Pattern(NamedTuple):
     """A node of that op, which is called `name`, and patterns or names for its first operands.
 
-    Reshapes that keep the rows may lie between a node and an operand's pattern.
+    Reshapes that keep the rows may lie between a node and an operand's pattern. With `anywhere`
+    the node may be on the NPU, since the CPU prepares its operands all the same.
     """
 
     op: type[Op]
     name: str
     operands: tuple["Pattern | str", ...] = ()
     commutes: bool = False
+    anywhere: bool = False
 
 
 class Fusion(NamedTuple):
@@ -35,10 +37,11 @@ LATER_PASSES: list[Callable[[Sequence[Tensor], Target], list[Tensor]]] = []
 """Those that join fused nodes, which a pattern can't do where a node has several users."""
 
 
-def _may_fuse(node: Tensor) -> bool:
+def _may_fuse(node: Tensor, anywhere: bool) -> bool:
     """A product takes in only work that the CPU would do in fp32."""
     is_fp32 = all(x.dtype == np.float32 for x in (node, *node.inputs.values()))
-    return node.op.access is Access.PRODUCT or (is_fp32 and node.size > 0 and not node.on_npu)
+    is_placed = anywhere or not node.on_npu
+    return node.op.access is Access.PRODUCT or (is_fp32 and node.size > 0 and is_placed)
 
 
 class _Fuser:
@@ -54,7 +57,7 @@ class _Fuser:
                     break
 
     def _matches(self, pattern: Pattern, node: Tensor) -> Iterator[dict[str, Tensor]]:
-        if not isinstance(node.op, pattern.op) or not _may_fuse(node):
+        if not isinstance(node.op, pattern.op) or not _may_fuse(node, pattern.anywhere):
             return
         inputs = list(node.inputs.values())
         for order in [inputs, inputs[::-1]][: 1 + pattern.commutes]:

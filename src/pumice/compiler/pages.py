@@ -74,6 +74,19 @@ Batch = Sequence[Entry]
 """The sequences of one run. Their rows follow one another, and any further rows are padding."""
 
 
+def within(batch: Batch, rows: range) -> Batch:
+    """What falls into some rows of a run, if those before them have been computed."""
+    parts, row = [], 0
+    for entry in batch:
+        skipped, end = max(rows.start - row, 0), min(rows.stop - row, entry.rows)
+        row += entry.rows
+        if skipped < end:
+            before = entry.after if skipped else entry.before
+            own = entry._replace(start=entry.start + skipped, rows=end - skipped, before=before)
+            parts.append(own)
+    return parts
+
+
 class Geometry(NamedTuple):
     layers: int
     heads: int
@@ -98,8 +111,6 @@ class PagePool:
         self._slots: dict[int, Buffer] = {}
         self.batch: Batch = ()
         """That of the next run."""
-        self.cell = np.zeros(1, np.int64)
-        """The address of the batch, as an array of `pm_sequence`."""
         self.walks: WeakValueDictionary[Any, Any] = WeakValueDictionary()
         """The NPU's steps over the pages, by the queries that they serve. Programs hold them."""
 
@@ -122,16 +133,16 @@ class PagePool:
         tables = {"pages": self.pages[source].table, "out": self.pages[target].table}
         Call("kv_copy", count=self.layers * self.heads, head_dim=self.head_dim, **tables).run()
 
-    def lay_out(self) -> None:
-        """Writes the batch as the kernels read it."""
+    def lay_out(self, batch: Batch) -> list["array[int]"]:
+        """The batch as an array of `pm_sequence`, and then the tables that it points at."""
         words, tables, row = array("q"), [], 0
-        for start, rows, pages, is_prompt, *slots, is_short in self.batch:
+        for start, rows, pages, is_prompt, *slots, is_short in batch:
             tables.append(array("q", [self.pages[page].address for page in pages]))
             table = tables[-1].buffer_info()[0]
             words.extend((start, rows, row, is_prompt + is_short, table, *map(self._slot, slots)))
             row += rows
         words.extend((0, 0, row, 0, 0, 0, 0))
-        self._laid_out, self.cell[0] = (words, tables), words.buffer_info()[0]
+        return [words, *tables]
 
     def _slot(self, number: int) -> int:
         """A slot gets its memory when a run first names it."""

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler import planner
+from pumice.compiler.backend import Backend
 from pumice.compiler.families import FORMS, Form
 from pumice.compiler.planner import Packing, Problem
 from pumice.compiler.schedule import Schedule, Steps
 from pumice.compiler.streaming import most_columns
 from pumice.compiler.target import Target
 from pumice.compiler.tasks.matmul import Layout, rows_that_fit
+from pumice.compiler.weights import Packed
 from pumice.graph.formats import Format
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor
@@ -22,20 +24,35 @@ from pumice.host.types import Precision
 
 @dataclass(frozen=True)
 class _Planned:
-    """All that the compiler needs of a weight to schedule a matmul: how it would be packed."""
+    """All that the compiler needs of a weight to schedule a matmul: how it would be packed.
+
+    With a `backend`, the matmul can also be lowered.
+    """
 
     chosen: Packing
+    shape: tuple[int, int]
+    backend: Backend | None
+    zone: int = 0
 
     def packing(self, _: Format) -> Packing:
         return self.chosen
 
+    def packed(self, format: Format, packing: Packing) -> Packed:
+        assert self.backend
+        return Packed(self.backend, self.shape, format, packing, self.zone)
+
 
 def planned_weight(
-    target: Target, shape: Any, format: Format, dtype: np.dtype[Any], experts: int = 1
+    target: Target,
+    shape: Any,
+    format: Format,
+    dtype: np.dtype[Any],
+    experts: int = 1,
+    backend: Backend | None = None,
 ) -> Tensor:
     """A resident weight without data, for a graph that is only priced."""
     packing = planner.resident_packing(target, (shape[0], shape[1] // experts), format)
-    return Tensor(PackedWeight(format, _Planned(packing)), shape, dtype)
+    return Tensor(PackedWeight(format, _Planned(packing, shape, backend)), shape, dtype)
 
 
 def form_of(

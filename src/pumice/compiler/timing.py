@@ -7,6 +7,7 @@ A task on an image has rates of its own. It also waits for the output stage, and
 on whole blocks of channels, however few are real.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pumice.driver import rocket
@@ -99,6 +100,11 @@ class Profile(NamedTuple):
             return self.image_task(work, cores)
         loading = work.input_bytes / self.input_rate
         return self.task_us + loading + self.stepping(work) + max(self.limits(work, cores).values())
+
+    def job(self, works: Sequence[Workload], cores: int) -> tuple[float, int]:
+        """The time of one submit with these tasks, and the bytes that they move over the bus."""
+        moved = sum(work.input_bytes + work.weight_bytes + work.output_bytes for work in works)
+        return self.submit_us + sum(self.task(work, cores) for work in works), moved
 
     def on_cpu(self, work: Workload) -> float:
         """The same work on the board's four big cores."""

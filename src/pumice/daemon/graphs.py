@@ -129,9 +129,10 @@ class Graph:
 
     def _setting(self, kind: str, content: Any) -> Any:
         if kind == "cache":
-            handle, layer = fields.integers(content, "a cache")
+            handle, layer, before, after = fields.integers(content, "a cache")
             self.pools[pool := self._held(handle, PagePool)] = None
-            return CacheLayer(pool, fields.integer(layer, "a layer", 0, pool.layers - 1))
+            layer = fields.integer(layer, "a layer", 0, pool.layers - 1)
+            return CacheLayer(pool, layer, rows_before=before, rows_after=after)
         if kind not in ("float32", "float64"):
             raise ValueError(f"no kind of setting is called {kind[:40]!r}")
         return self._constant(content).view(kind)

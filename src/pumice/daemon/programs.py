@@ -1,6 +1,7 @@
 """A client's compiled graph, cut into stretches between which other clients have their turns."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from pumice.runtime.explain import explain
 
 STRETCH_MACS = 1 << 29
 
+_MOST_MACS = 64 * STRETCH_MACS  # a layer of a 4B model, for 256 tokens
 _ELEMENT_MACS = 64  # take about as long as the CPU's pass over one element
 _SIZES = ("rows", "width", "count", "size", "heads", "head_dim")  # among a kernel's fields
 
@@ -34,15 +36,18 @@ def _work(step: Step) -> int:
 
 
 def stretches(program: Program) -> list[Program]:
-    """Cuts a program where no job is running."""
-    steps, cuts = program.steps, [0]
-    work = running = 0
+    """Cuts a program where no job is running, if it can, since a cut ends all overlap."""
+    steps, cuts, work, running = program.steps, [0], 0, Counter[int]()
     for index, step in enumerate(steps[:-1], 1):
         work += _work(step)
-        running += isinstance(step, Post) - isinstance(step, Wait)
-        if work >= STRETCH_MACS and not running:
+        if isinstance(step, Post):
+            running[step.core] += 1
+        elif isinstance(step, Wait):
+            running[step.core] = min(running[step.core], step.later)
+        if work >= (_MOST_MACS if running.total() else STRETCH_MACS):
             cuts.append(index)
             work = 0
+            running.clear()
     if len(cuts) == 1:
         return [program]
     return [Program(steps[a:b]) for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]

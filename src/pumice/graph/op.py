@@ -45,13 +45,17 @@ class Placement(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Predicted for a board. `waits` counts submits in a row: several cores' at once are one."""
+    """Predicted for a board. `waits` counts submits in a row: several cores' at once are one.
+
+    `streamed` is the bytes of weights or of a cache that the CPU reads.
+    """
 
     npu_us: float = 0.0
     cpu_us: float = 0.0
     tasks: int = 0
     submits: int = 0
     waits: int = 0
+    streamed: int = 0
 
     def plus(self, other: "Work", times: int = 1) -> "Work":
         sums: list[Any] = [own + times * more for own, more in zip(self, other, strict=True)]

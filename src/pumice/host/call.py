@@ -36,21 +36,29 @@ class Counts(NamedTuple):
 NOTHING = Counts()
 
 
+class Traffic(NamedTuple):
+    """The bytes that a step reads from memory and writes to it."""
+
+    read: int = 0
+    written: int = 0
+
+
 class Call:
     """Binds kernel `name`. Fields that aren't given are zero.
 
     A field takes a number, None, an `Argument`, or an array or ctypes object, which passes its
-    address and lives as long as the call. `counts` and `explain` may be set afterwards; `explain`
-    turns the kernel's non-zero result into the exception to raise.
+    address and lives as long as the call. `counts`, `traffic` and `explain` may be set afterwards;
+    `explain` turns the kernel's non-zero result into the exception to raise.
     """
 
-    __slots__ = ("_kept", "counts", "explain", "fields", "kernel", "patches")
+    __slots__ = ("_kept", "counts", "explain", "fields", "kernel", "patches", "traffic")
 
     def __init__(self, name: str, /, **fields: Any) -> None:
         self.kernel = kernel = library.kernels(library.INSTRUCTION_SET)[name]
         self.fields = array("q", bytes(8 * len(kernel.slots)))
         self.patches: list[tuple[int, Argument]] = []
         self.counts = NOTHING
+        self.traffic: Traffic | None = None
         self.explain: Callable[[int], BaseException] | None = None
         self._kept: list[object] = []
         # A model's first call binds tens of thousands of fields, nearly all of them integers.

@@ -16,41 +16,50 @@ def _address(table: "array[int]") -> int:
 
 
 class Post(NamedTuple):
-    """Hands a job to a core's worker and goes on."""
+    """Hands a job to a core's worker and goes on. The last two fields are predictions, if any."""
 
     core: int
     job: "Program"
     counts: Counts = NOTHING
+    microseconds: float = 0
+    bus_bytes: int = 0
 
 
 class Wait(NamedTuple):
-    """Waits for the oldest job of a core that no earlier step has waited for."""
+    """Waits until a core has finished its jobs, but for the last `later` that were posted."""
 
     core: int
+    later: int = 0
+
+
+class Bodies:
+    """Programs with numbers from 0. More may be added between runs."""
+
+    def __init__(self, *programs: "Program") -> None:
+        self._table, self.header = array("q"), array("q", (0, 0))
+        self.programs: list[Program] = []
+        self.extend(programs)
+
+    def extend(self, programs: Sequence["Program"]) -> None:
+        table = self._table + array("q", (program.address for program in programs))
+        head, every = array("q", (_address(table), len(table))), [*self.programs, *programs]
+        # In one statement, so that Ctrl-C can't leave the header pointing at a freed table.
+        self.header[:], self._table, self.programs = head, table, every
 
 
 class Each:
     """Runs the bodies whose numbers are listed in memory when a run reaches this step.
 
     `cells` is a `pm_list` of `csrc/pumice.h`: the address of the numbers, their count, and the
-    executor's place among them. Bodies are numbered from 0, and may be added between runs.
+    executor's place among them. Several steps can choose among the same `shared` bodies.
     """
 
     is_rare = False
     """Whether most runs list nothing."""
 
-    def __init__(self, cells: Array, *bodies: "Program") -> None:
-        self._cells, self._table = cells, array("q")
-        self._header = array("q", (0, 0, cells.ctypes.data))
-        self.bodies: list[Program] = []
-        for body in bodies:
-            self.append(body)
-
-    def append(self, body: "Program") -> None:
-        table, bodies = self._table + array("q", (body.address,)), [*self.bodies, body]
-        head = array("q", (_address(table), len(table)))
-        # In one statement, so that Ctrl-C can't leave the header pointing at a freed table.
-        self._header[:2], self._table, self.bodies = head, table, bodies
+    def __init__(self, cells: Array, *bodies: "Program", shared: Bodies | None = None) -> None:
+        self.cells, self.bodies = cells, shared or Bodies(*bodies)
+        self._header = array("q", (_address(self.bodies.header), cells.ctypes.data))
 
     @property
     def address(self) -> int:
@@ -96,7 +105,7 @@ class Program:
             elif isinstance(step, Post):
                 self._table.extend((_POST, step.core, 0, step.job.address, *step.counts))
             elif isinstance(step, Wait):
-                self._table.extend((_WAIT, step.core, 0, 0, *NOTHING))
+                self._table.extend((_WAIT, step.core, step.later, 0, *NOTHING))
             else:
                 self._table.extend((_EACH, 0, 0, step.address, *NOTHING))
         self._header = array("q", (_address(self._table), len(self.steps)))
@@ -113,7 +122,7 @@ class Program:
             if isinstance(step, Post):
                 yield from step.job.walk()
             elif isinstance(step, Each):
-                for body in step.bodies:
+                for body in step.bodies.programs:
                     yield from body.walk()
 
     def counts(self) -> Counts:

@@ -5,16 +5,20 @@ An architecture subclasses the config, and says how one layer is made.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
+from pumice.compiler.lower.page_walk import BLOCK_ROWS
 from pumice.compiler.pages import Geometry
 from pumice.graph.node import Tensor
+from pumice.host.sizes import cut
 from pumice.nn.layers import MLP, Embedding, Linear, RMSNorm
 from pumice.nn.loader import Listing, Loader
 from pumice.nn.rope import Rope, read_rope
+from pumice.opset.attention import CacheLayer
+from pumice.opset.moves import concat
 from pumice.runtime.kv_cache import Pool
 from pumice.store.settings import Settings
 
@@ -194,24 +198,61 @@ class Decoder:
         self.window, self.sliding_layers = max(windows, default=0), len(windows)
 
     def body(
-        self, x: Tensor, cos: Tensor, sin: Tensor, pool: Pool | None, recent: Pool | None = None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        pool: Pool | None,
+        recent: Pool | None = None,
+        *,
+        has_npu: bool = False,
     ) -> Tensor:
         """From embeddings to the head's input. Without a pool, the rows are a whole sequence.
 
         If `recent` is given, the layers with a window use that pool, and the others `pool`.
         """
+        memories: list[tuple[CacheLayer | None, int]] = []
         cache_layer = recent_layer = offset = 0
         for layer in self.layers:
             if isinstance(layer.state, Recurrent):
-                x = layer(x, cos, sin, (pool[0], offset) if pool else (None, 0))
+                memories.append((pool[0], offset) if pool else (None, 0))
                 offset += layer.state.size
             elif recent and layer.state.window:
-                x = layer(x, cos, sin, recent[recent_layer])
+                memories.append((recent[recent_layer], 0))
                 recent_layer += 1
             else:
-                x = layer(x, cos, sin, pool and pool[cache_layer])
+                memories.append((pool[cache_layer] if pool else None, 0))
                 cache_layer += 1
-        return x
+        return self.through(self.layers, memories, x, cos, sin, has_npu=has_npu)
+
+    def through(
+        self,
+        layers: Sequence[Layer],
+        memories: Sequence[tuple[CacheLayer | None, int]],
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        *,
+        has_npu: bool,
+    ) -> Tensor:
+        """Applies layers, each with its cache and the offset of any recurrent state in that.
+
+        With an NPU, many rows go as two chunks, so that the CPU has one while the NPU has the
+        other. A mixture's rows stay together, or each chunk would stream its experts anew.
+        """
+        rows, tensors = len(x), self.config.tensors
+        is_cut = has_npu and rows > BLOCK_ROWS and all(cache for cache, _ in memories)
+        is_cut = is_cut and all(tensors.experts(name) == 1 for name in tensors.shapes)
+        parts = cut(range(rows), BLOCK_ROWS) if is_cut else [range(rows)]
+        chunks, cosines, sines = (
+            [y[part.start : part.stop] for part in parts] if is_cut else [y] for y in (x, cos, sin)
+        )
+        for layer, (cache, offset) in zip(layers, memories, strict=True):
+            for i, part in enumerate(parts):
+                own = cache and replace(cache, rows_before=part.start, rows_after=rows - part.stop)
+                memory = (own, offset) if isinstance(layer.state, Recurrent) else own
+                chunks[i] = layer(chunks[i], cosines[i], sines[i], memory)
+        return concat(chunks) if is_cut else chunks[0]
 
     def head(self, x: Tensor) -> Tensor:
         x = self.norm(x)

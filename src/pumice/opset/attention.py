@@ -22,6 +22,7 @@ from pumice.host.sizes import round_up
 from pumice.host.types import Array
 from pumice.isa.geometry import Workload
 from pumice.opset import checks
+from pumice.opset.norms import RmsNorm
 
 _WIDEST_ROPE = 1024
 _FLOAT_BYTES = 4
@@ -72,12 +73,17 @@ def rope(x: Any, cos: Any, sin: Any) -> Any:
 
 @dataclass(frozen=True)
 class CacheLayer:
-    """What `ops.attention` takes as `cache`. The last two fields are the runtime's."""
+    """What `ops.attention` takes as `cache`. `context` and `appends` are the runtime's.
+
+    A node may compute one chunk of a run, which has so many rows before and after its own.
+    """
 
     pool: Any
     layer: int
     context: Any = None
     appends: Any = None
+    rows_before: int = 0
+    rows_after: int = 0
 
 
 class Remembering(Op):
@@ -92,6 +98,10 @@ class Remembering(Op):
     @property
     def owner(self) -> object:
         return self.cache and self.cache.context and self.cache.context.site.owner
+
+    def own_tokens(self, tokens: range, rows: int) -> range:
+        """Of those that a run appends, the ones in a node with so many rows."""
+        return tokens[self.cache.rows_before :][:rows] if self.cache else range(rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,14 +197,17 @@ class Attention(Remembering):
 
     def work(self, node: Tensor, target: Target, tokens: range) -> Work:
         profile, k = target.profile, node.inputs["k"]
-        tokens = tokens if self.cache else range(len(k))
-        reading = Work(cpu_us=(node.size + 2 * k.size) * _FLOAT_BYTES / profile.host_rate)
+        tokens = self.own_tokens(tokens, len(k))
+        # A product's own cost has the reading of the sums that it hands over.
+        taken = self.operands if self.settings.get("takes_sums") else ()
+        read = sum(x.size for name, x in node.inputs.items() if name not in taken)
+        reading = Work(cpu_us=read * _FLOAT_BYTES / profile.host_rate)
         if node.on_npu:
             return paged.npu_cost(node, target, tokens.start, len(tokens)).plus(reading)
         seen = self._seen(tokens.stop)
         cache_bytes = FP16.nbytes(2 * seen * k.shape[1] * k.shape[2])
         work = Workload(FP16, 2 * node.size * seen, 0, cache_bytes, 0)
-        return Work(cpu_us=profile.on_cpu(work)).plus(reading)
+        return Work(cpu_us=profile.on_cpu(work), streamed=cache_bytes).plus(reading)
 
     def _seen(self, tokens: int) -> int:
         return min(tokens, self.window or tokens)
@@ -203,6 +216,33 @@ class Attention(Remembering):
         rows, heads, head_dim = node.shape
         macs = 2 * rows * heads * round_up(head_dim, 32) * len(node.inputs["k"])
         return {"heads": heads, "MACs": macs}
+
+
+@dataclass(frozen=True, eq=False)
+class FusedAttention(Attention):
+    """One pass normalises and rotates the queries and keys, and appends to the cache.
+
+    `fused` names its operands after q, k and v. Only the compiler makes this op.
+    """
+
+    fused: tuple[str, ...] = ()
+    eps: float = 0
+    takes_sums: bool = False
+
+    def title(self, node: Tensor) -> str:
+        names = [self.name, *["rms_norm"] * ("q_norm" in self.fused)]
+        names += ["rope"] * ("cos" in self.fused)
+        shapes = " ".join(str(list(node.inputs[name].shape)) for name in self.operands)
+        return f"{' + '.join(names)} {shapes} -> {node.dtype}"
+
+    def reference(self, q: Array, k: Array, v: Array, *others: Array) -> Array:
+        given = dict(zip(self.fused, others, strict=True))
+        if "q_norm" in given:
+            norm = RmsNorm(self.eps).reference
+            q, k = norm(q, given["q_norm"]), norm(k, given["k_norm"])
+        if "cos" in given:
+            q, k = (Rope().reference(x, given["cos"], given["sin"]) for x in (q, k))
+        return super().reference(q, k, v)
 
 
 def _check_window(window: Any, causal: bool) -> int:

@@ -1,8 +1,9 @@
 """The table of fusions: CPU work that folds into the passes that a matmul makes anyway.
 
 A norm, a SwiGLU gate and a scale for each input happen while A is staged, and a bias or a residual
-while sums are gathered. A convolution on the CPU likewise takes in a residual and a clamp. Each
-keeps its fp32 arithmetic, so fusing changes no accuracy.
+while sums are gathered. A convolution on the CPU likewise takes in a residual and a clamp, and
+attention the norms and rotation of its heads. Each keeps its fp32 arithmetic, so fusing changes no
+accuracy.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pumice.compiler.lower.route import formats_of
 from pumice.graph.node import Tensor
 from pumice.opset.activations import Relu, Silu
 from pumice.opset.arithmetic import Add, Mul
+from pumice.opset.attention import Attention, FusedAttention, Rope
 from pumice.opset.convolution import Conv2d, FusedConv2d
 from pumice.opset.curves import Clip
 from pumice.opset.norms import RmsNorm
@@ -83,6 +85,32 @@ def _finished(conv: Tensor, last: Tensor, term: Tensor | None = None) -> Tensor 
     return replace(conv, op=op, inputs=inputs, serial=last.serial)
 
 
+def _rotated(attention: Tensor, **found: Tensor) -> Tensor | None:
+    """`found` has the nodes that `_heads` names, for the queries and for the keys."""
+    norms = {name: found[name] for name in ("q_norm", "k_norm") if name in found}
+    epsilons = {found[f"{name}ed"].op.settings["eps"] for name in norms}
+    fits = attention.op.resource and len(epsilons) <= 1
+    fits = fits and all(found[f"q_{name}"] is found[f"k_{name}"] for name in ("cos", "sin"))
+    for name in "qk":
+        fits = fits and found[name].shape == attention.inputs[name].shape
+        fits = fits and found[name].shape == found[f"{name}_rotated"].shape
+    if not fits:
+        return None
+    fused = norms | {"cos": found["q_cos"], "sin": found["q_sin"]}
+    op = FusedAttention(**attention.op.settings, fused=tuple(fused), eps=max(epsilons, default=0))
+    inputs = {**attention.inputs, "q": found["q"], "k": found["k"], **fused}
+    return replace(attention, op=op, inputs=inputs)
+
+
+def _heads(is_normed: bool) -> Fusion:
+    def rotation(name: str) -> Pattern:
+        x = Pattern(RmsNorm, f"{name}_normed", (name, f"{name}_norm")) if is_normed else name
+        return Pattern(Rope, f"{name}_rotated", (x, f"{name}_cos", f"{name}_sin"))
+
+    pattern = Pattern(Attention, "attention", (rotation("q"), rotation("k")), anywhere=True)
+    return Fusion(pattern, _rotated)
+
+
 _CONV = Pattern(Conv2d, "conv")
 _NORM = Pattern(RmsNorm, "norm", ("x", "weight"))
 _SWIGLU = Pattern(Mul, "gated", (Pattern(Silu, "opened", ("gate",)), "up"), commutes=True)
@@ -94,6 +122,8 @@ FUSIONS += [
     _scaled(_SWIGLU, _gated),
     _scaled("x", _alone),
     Fusion(Pattern(Add, "total", (Pattern(Matmul, "product"), "term"), commutes=True), _added),
+    _heads(is_normed=True),
+    _heads(is_normed=False),
     Fusion(Pattern(Add, "last", (_CONV, "term"), commutes=True), _finished),
     Fusion(Pattern(Relu, "last", (_CONV,)), _finished),
     Fusion(Pattern(Clip, "last", (_CONV,)), _finished),

@@ -1,43 +1,48 @@
-"""Lets a rounded product read its A straight from the sums of the product before it.
+"""Lets a node read its operands straight from the sums of the rounded product before it.
 
 Usually the CPU collects a product's sums into a float32 tensor, and later reads that tensor to
-stage it for the next product. After a handover one pass does both, a few rows at a time. Those rows
-stay in the CPU's cache, so each sum is read from memory once. The results have the same bits.
+stage it for the next product, or to append it to a KV cache. After a handover one pass does both, a
+few rows at a time. Those rows stay in the CPU's cache, so each sum is read from memory once. The
+results have the same bits.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from pumice.compiler.fuse import LATER_PASSES
 from pumice.compiler.lower import route
 from pumice.compiler.target import CPU, Target
+from pumice.compiler.view import View
+from pumice.graph.arrays import basic_index
 from pumice.graph.node import Tensor, root
-from pumice.graph.op import Access
 from pumice.graph.rewrite import count_uses, ordered, substituted
 from pumice.host.sizes import ceil_div
+from pumice.opset.attention import Attention, FusedAttention
 from pumice.opset.product import FusedMatmul, Matmul
-from pumice.opset.views import Index
+from pumice.opset.views import Index, Reshape
 
 _MOST_WAITING_BYTES = 64 << 20
 
 
 def handed_over(outputs: Sequence[Tensor], target: Target) -> list[Tensor]:
     nodes = ordered(outputs)
-    uses, ops = count_uses(nodes, outputs), dict[Tensor, FusedMatmul]()
-    # Any other node between two products might read the first one's result.
-    steps = [x for x in nodes if x.op.access is not Access.LEAF and not isinstance(x.op, Index)]
-    for first, second in itertools.pairwise(steps):
-        if _can_wait(first, target) and _is_rounded(second) and _follows(second, first, uses):
+    uses, ops, used = count_uses(nodes, outputs), dict[Tensor, Any](), set[Tensor]()
+    for node in nodes:
+        first = _source(node, uses, used)
+        if first is not None and _can_wait(first, target):
             ops[first] = replace(ops.get(first) or _fused(first), leaves_sums=True)
-            ops[second] = replace(_fused(second), takes_sums=True)
+            ops[node] = replace(_fused(node), takes_sums=True)
+        used.update(node.inputs.values())
     return substituted(outputs, {node: replace(node, op=op) for node, op in ops.items()})
 
 
-def _fused(node: Tensor) -> FusedMatmul:
+def _fused(node: Tensor) -> FusedMatmul | FusedAttention:
+    if isinstance(node.op, Attention):
+        return FusedAttention(**node.op.settings)
     return node.op if isinstance(node.op, FusedMatmul) else FusedMatmul()
 
 
@@ -56,21 +61,49 @@ def _can_wait(node: Tensor, target: Target) -> bool:
     return 4 * node.size * ceil_div(node.inputs["a"].shape[1], depth) <= _MOST_WAITING_BYTES
 
 
-def _follows(second: Tensor, first: Tensor, uses: Counter[Tensor]) -> bool:
-    """Whether A is the first's whole result, or a gate and its values that nobody else needs."""
-    others = dict(second.inputs)
+def _source(node: Tensor, uses: Counter[Tensor], used: set[Tensor]) -> Tensor | None:
+    """The node whose sums this one could take. Earlier nodes read what is `used`."""
+    if isinstance(node.op, Attention) and node.op.cache and node.size:
+        return _only_read_by([node.inputs[name] for name in "qkv"], uses)
+    if not _is_rounded(node):
+        return None
+    others = dict(node.inputs)
     a, gate = others.pop("a"), others.pop("gate", None)
-    if any(root(x) is first and x is not first for x in others.values()):
-        return False
-    if gate is None:
-        return a is first and all(x is not first for n, x in others.items() if n != "addend")
-    return uses[first] == 2 and all(uses[x] == 1 and _is_columns(x, first) for x in (a, gate))
+    if gate is not None:
+        return _only_read_by([a, gate], uses)
+    # This product writes the whole of A out for later readers, so it must be the first.
+    others.pop("addend", None)
+    return None if a in used or any(x is a for x in others.values()) else a
+
+
+def _only_read_by(operands: list[Tensor], uses: Counter[Tensor]) -> Tensor | None:
+    """The matrix of which each operand is some columns, if nothing else needs it."""
+    whole, views = root(operands[0]), set[Tensor]()
+    for x in operands:
+        if whole.ndim != 2 or not _is_columns(x, whole):
+            return None
+        while x is not whole:
+            views.add(x)
+            x = x.inputs["x"]
+    own = count_uses(views, operands)
+    return whole if all(uses[x] == count for x, count in own.items()) else None
 
 
 def _is_columns(x: Tensor, whole: Tensor) -> bool:
-    if not isinstance(x.op, Index) or x.inputs["x"] is not whole or len(x) != len(whole):
+    matrix, view = View.dense(0, whole.shape, whole.dtype), _located(x, whole)
+    if not view or len(x) != len(whole) or not x.size:
         return False
-    return all(y is ... or (isinstance(y, slice) and y.step in (None, 1)) for y in x.op.key)
+    rows = view.reshape((len(x), x.size // len(x)))
+    return bool(rows and rows.has_dense_rows and (len(x) == 1 or rows.strides == matrix.strides))
+
+
+def _located(x: Tensor, whole: Tensor) -> View | None:
+    """Where x lies in a dense `whole`, if that takes no copy."""
+    if x is whole:
+        return View.dense(0, x.shape, x.dtype)
+    if not isinstance(x.op, Index | Reshape) or not (view := _located(x.inputs["x"], whole)):
+        return None
+    return view.index(basic_index(x.op.key)) if isinstance(x.op, Index) else view.reshape(x.shape)
 
 
 LATER_PASSES.append(handed_over)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.compiler.lower.attention import Follower
+from pumice.compiler.lower.follower import Follower
 from pumice.compiler.lower.host import Cpu
 from pumice.compiler.pages import Geometry
 from pumice.compiler.target import Target
@@ -117,20 +117,20 @@ class DeltaLayer(Remembering):
     def cpu(self, cpu: Cpu) -> None:
         (rows, width), shape = cpu.view().shape, self.shape
         own = Geometry(0, 1, 1, shape.state_size)
-        pool = Follower.of(cpu.builder, self.cache.pool if self.cache else None, rows, own).pool
+        chunk = Follower.chunk(cpu.builder, self.cache, rows, own)
         fields = cpu.rows(width=width) | shape._asdict() | {"out": cpu.out().address}
         work = cpu.builder.temporary((rows, shape.channels + 2 * shape.heads), np.float32)
         fields |= {"weight": self.weight, "rate": self.rate, "step_bias": self.step_bias}
-        fields |= {"batch": pool.cell, "offset": self.offset, "work": work.address}
+        fields |= {"batch": chunk.cell, "offset": self.offset, "work": work.address}
         macs = self.counts(cpu.node)["MACs"]
         cpu.call("delta_layer", cpu_macs=macs, gates=width - 2 * shape.heads, **fields)
 
     def work(self, node: Tensor, target: Target, tokens: range) -> Work:
         """A token takes four fp32 operations for each element of the state."""
-        macs = 4 * len(tokens) * self.shape.key_dim * self.shape.values
+        macs = 4 * len(self.own_tokens(tokens, len(node))) * self.shape.key_dim * self.shape.values
         state_bytes = Precision.FLOAT32.nbytes(2 * self.shape.state_size)
         cpu_us = target.profile.on_cpu(Workload(Precision.FLOAT16, macs, 0, state_bytes, 0))
-        return Work(cpu_us=cpu_us).plus(super().work(node, target, tokens))
+        return Work(cpu_us=cpu_us, streamed=state_bytes).plus(super().work(node, target, tokens))
 
     def counts(self, node: Tensor) -> dict[str, int]:
         return {"MACs": 3 * self.shape.key_dim * node.size}

@@ -107,7 +107,8 @@ class Matmul(Op):
         if not node.on_npu:
             work = Workload(precision, node.size * a.shape[-1], 0, cost.weight_bytes, 0)
             read += node.size * _FLOAT_BYTES
-            return Work(cpu_us=profile.on_cpu(work) + read / profile.host_rate)
+            cpu_us = profile.on_cpu(work) + read / profile.host_rate
+            return Work(cpu_us=cpu_us, streamed=cost.weight_bytes)
         # The schedule's own host time has A once, in the NPU's type.
         read -= precision.nbytes(a.size) * schedule.form.halves
         host_us = cost.call_us - cost.device_us + read / profile.host_rate

@@ -1,133 +1,66 @@
 """Attention over paged keys and values, with memory linear in the context."""
 
-import math
-from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pumice.compiler.builder import Builder
-from pumice.compiler.lower.page_walk import BLOCK_ROWS, PageWalk, Queries, heads_per_tile
-from pumice.compiler.pages import PAGE, Entry, Geometry, PagePool, first_page
+from pumice.compiler.lower.follower import Block, Chunk, Follower
+from pumice.compiler.lower.itinerary import SLOTS, Itinerary
+from pumice.compiler.lower.page_walk import (
+    BLOCK_ROWS,
+    PageWalk,
+    Queries,
+    heads_per_tile,
+    product_work,
+)
+from pumice.compiler.pages import PAGE, Geometry
 from pumice.compiler.target import Target
 from pumice.compiler.view import View
-from pumice.graph.node import Tensor
+from pumice.graph.node import Tensor, root
 from pumice.graph.op import Work
-from pumice.host.program import Each, Program
+from pumice.host.call import Traffic
 from pumice.host.sizes import ceil_div, cut, even_step, round_up
-from pumice.host.types import Array, Precision
-from pumice.isa.geometry import Workload
+from pumice.host.types import Precision
 
 NPU_HEAD_DIM = 256
 """The widest head whose product with V is a tile that is reported to run."""
 
 
-def _cached(node: Tensor) -> Any:
-    return node.op.resource
-
-
-def _layer(node: Tensor) -> int:
-    return int(cache.layer) if (cache := node.op.settings["cache"]) else 0
-
-
 def _block_rows(node: Tensor) -> int:
     """All programs on a cache use one size of block, so that they share its pages' steps."""
-    return BLOCK_ROWS if _cached(node) else even_step(node.shape[0], BLOCK_ROWS, 4)
+    return BLOCK_ROWS if node.op.resource else even_step(node.shape[0], BLOCK_ROWS, 4)
 
 
-class _Block(NamedTuple):
-    """Some rows of q. `skip` is how many more tokens than queries a run appends."""
-
-    rows: range
-    skip: int
-    causal: bool
-    window: int
-
-    def cursor(self, start: int, count: int) -> tuple[int, int, range]:
-        """Its position, live rows and pages, in a run that appends `count` tokens from `start`.
-
-        The position counts from the first of those pages.
-        """
-        live = len(range(count - self.skip)[self.rows.start : self.rows.stop])
-        # A block sees the tokens up to its own end, which without a mask is the last token.
-        end = start + (self.skip + self.rows.start + live if self.causal else count)
-        first = first_page(end - live, self.window)
-        return end - live - first * PAGE, live, range(first, ceil_div(end, PAGE) if live else 0)
-
-
-def _blocks(node: Tensor) -> list[_Block]:
+def _blocks(node: Tensor) -> list[Block]:
     skip = node.inputs["k"].shape[0] - node.shape[0]
     parts = cut(range(node.shape[0]), _block_rows(node))
     causal, window = node.op.settings["causal"], node.op.settings["window"]
-    return [_Block(rows, skip, causal, window) for rows in parts]
+    return [Block(rows, skip, causal, window) for rows in parts]
+
+
+def _stages_at_once(node: Tensor) -> bool:
+    """Whether the pass that appends to the cache also writes the queries for the NPU."""
+    return node.on_npu and bool(node.op.resource) and len(node) <= BLOCK_ROWS
 
 
 def npu_cost(node: Tensor, target: Target, start: int, count: int) -> Work:
-    """Of a run that appends `count` tokens from `start`."""
+    """Of a run that appends `count` tokens from `start`, without that append."""
     (_, heads, head_dim), kv_heads = node.shape, node.inputs["k"].shape[1]
-    profile, fp16, group = target.profile, Precision.FLOAT16, heads // kv_heads
-    sharing = heads_per_tile(target.forms(fp16)[0], group, _block_rows(node))
+    profile, group = target.profile, heads // kv_heads
+    sharing = heads_per_tile(target.forms(Precision.FLOAT16)[0], group, _block_rows(node))
     rows, dim = sharing * _block_rows(node), round_up(head_dim, 32)
-    scores = Workload(fp16, rows * dim * PAGE, 2 * rows * dim, 2 * dim * PAGE, 4 * rows * PAGE)
-    values = Workload(fp16, rows * dim * PAGE, 2 * rows * PAGE, 2 * dim * PAGE, 4 * rows * dim)
+    scores, values = product_work(rows, dim, PAGE), product_work(rows, PAGE, dim)
     cores, tiles = min(len(target.cores), kv_heads), heads // sharing
-    pair_us = profile.task(scores, cores) + profile.task(values, cores)
-    npu_us = 2 * profile.submit_us + pair_us * ceil_div(kv_heads, cores) * group / sharing
-    cpu_us = tiles * (scores.output_bytes + values.output_bytes) / profile.host_rate
-    visits = sum(len(block.cursor(start, count)[-1]) for block in _blocks(node))
-    return Work(
-        visits * npu_us, visits * cpu_us, 2 * visits * tiles, 2 * visits * cores, 2 * visits
-    )
-
-
-class Follower:
-    """Brings a program's nodes up to date with their pool and its batch, before each run."""
-
-    def __init__(self, pool: PagePool) -> None:
-        self.pool, self._built, self._rows = pool, len(pool.pages), math.inf
-        self.walks: set[PageWalk] = set()
-        self.cursors: dict[_Block, Array] = {}
-        """`PageWalk.cursor`, then a `pm_list` whose count is whether the block has live rows."""
-        self.macs: Counter[tuple[bool, int, int]] = Counter()
-        """For one query and token, by whether they are on the NPU, by `skip` and by window."""
-
-    @staticmethod
-    def of(builder: Builder, pool: PagePool | None, rows: int, geometry: Geometry) -> "Follower":
-        """Without a pool, a node's rows are a whole sequence, written over the last call's."""
-        if pool is None:
-            pool = PagePool(builder.backend, geometry, scratch=True)
-            pool.grow(ceil_div(rows, PAGE) if geometry.layers else 0)
-            pool.batch = [Entry(0, rows, range(len(pool.pages)))]
-        follower = builder.before_run.setdefault(pool, Follower(pool))
-        assert isinstance(follower, Follower)
-        follower._rows = min(follower._rows, rows)
-        return follower
-
-    def __call__(self) -> None:
-        pool, batch = self.pool, self.pool.batch
-        if not 0 < sum(entry.rows for entry in batch) <= self._rows:
-            raise ValueError(
-                "attention: call the function inside `with cache.appending(count)`, "
-                f"with a count from 1 to its {self._rows} rows"
-            )
-        if self.walks and any(entry.suits_npu for entry in batch[1:]):
-            raise ValueError("attention: on the NPU, only a batch's first entry may be a prompt")
-        pool.lay_out()
-        if self._built < len(pool.pages):
-            for walk in self.walks:
-                walk.extend()
-            self._built = len(pool.pages)
-        start, count, pages, *_ = batch[0]
-        self._numbers = np.array(pages if self.walks else (), np.int64)
-        for block, cursor in self.cursors.items():
-            position, live, seen = block.cursor(start, count if batch[0].suits_npu else 0)
-            numbers = self._numbers.ctypes.data + self._numbers.itemsize * seen.start
-            cursor[:] = (position, live, numbers, len(seen), 0, 0, live > 0, 0)
-        for (on_npu, skip, window), macs in self.macs.items():
-            for entry in batch:
-                end = entry.start + entry.rows
-                work = macs * (entry.rows - skip) * min(end, window or end)
-                pool.backend.varying_macs[on_npu and entry.suits_npu] += work
+    most = ceil_div(kv_heads, cores) * group // sharing
+    npu_us = sum(profile.job([work] * most, cores)[0] for work in (scores, values))
+    pages = [len(block.cursor(start, count)[-1]) for block in _blocks(node)]
+    # Each merge but the first reads the sum so far. It leaves one slot's product for the next.
+    visits, rereads = sum(pages), sum(max(n - 2, 0) // (SLOTS - 1) for n in pages)
+    read = tiles * (visits * scores.output_bytes + (visits + rereads) * values.output_bytes)
+    read += 0 if _stages_at_once(node) else 4 * node.size
+    jobs = 2 * visits
+    return Work(visits * npu_us, read / profile.host_rate, jobs * tiles, jobs * cores, jobs)
 
 
 def _as_floats(builder: Builder, x: View, scale: float) -> View:
@@ -140,62 +73,96 @@ def _as_floats(builder: Builder, x: View, scale: float) -> View:
 
 
 def lower(builder: Builder, node: Tensor) -> View:
-    if not node.size:
-        return builder.result(node)
-    on_npu, scales = node.on_npu, {"q": 1, "k": 1, "v": node.op.settings["v_scale"]}
-    views = {n: _as_floats(builder, builder.views[x], scales[n]) for n, x in node.inputs.items()}
-    (rows, heads, head_dim), (tokens, kv_heads, _) = node.shape, views["k"].shape
-    follower = Follower.of(builder, _cached(node), tokens, Geometry(1, kv_heads, head_dim))
-    follower.macs[on_npu, tokens - rows, node.op.settings["window"]] += 2 * heads * head_dim
-
-    q = builder.rows(views["q"], heads * head_dim)
-    k, v = (builder.rows(views[name], kv_heads * head_dim) for name in "kv")
-    cache: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim, "layer": _layer(node)}
-    cache["batch"] = follower.pool.cell
-    queries: dict[str, Any] = {"q": q.address, "q_stride": q.strides[0], "skip": tokens - rows}
-    queries["scale"] = node.op.settings["scale"]
-    builder.call(
-        "kv_append",
-        **cache,
-        **queries,
-        k=k.address,
-        k_stride=k.strides[0],
-        v=v.address,
-        v_stride=v.strides[0],
-        group=heads // kv_heads,
-        one_run=_cached(node) is None,
-    )
-    out = builder.result(node)
-    if on_npu:
-        _walk_blocks(builder, node, follower, q, out)
-        if not _cached(node):
-            return out
-    builder.call(
-        "attention",
-        **cache,
-        **queries,
-        skips_prompt=on_npu,
-        **{name: node.op.settings[name] for name in ("causal", "window", "cap")},
-        rows=rows,
-        heads=heads,
-        out=out.address,
-    )
-    return out
+    return _Lowering(builder, node).run() if node.size else builder.result(node)
 
 
-def _walk_blocks(builder: Builder, node: Tensor, follower: Follower, q: View, out: View) -> None:
-    settings = (node.op.settings[name] for name in ("causal", "scale", "window", "cap"))
-    queries = Queries(_block_rows(node), node.shape[1], *settings)
-    layer, pool = _layer(node), follower.pool
-    walk = pool.walks[queries] = pool.walks.get(queries) or PageWalk(pool, queries)
-    follower.walks.add(walk)
-    for block in _blocks(node):
-        cursor = follower.cursors.setdefault(block, np.zeros(8, np.int64))
-        part = slice(block.rows.start, block.rows.stop)
-        with builder.aside() as steps:
-            walk.emit(builder, layer, q.index(part), cursor)
-            builder.copy(walk.out.index(slice(len(block.rows))), out.index(part))
-        builder.steps.append(Each(cursor[5:], Program(steps)))
-    builder.families.add(walk.form.family)
-    builder.remarks.append(f"at most, over pages of {PAGE} tokens; the softmax is on the CPU")
-    builder.remarks.append("the CPU also corrects the rounding of any outliers in the keys")
+class _Lowering:
+    def __init__(self, builder: Builder, node: Tensor) -> None:
+        self.builder, self.node, self.settings = builder, node, node.op.settings
+        (rows, self.heads, head_dim), (tokens, kv_heads, _) = node.shape, node.inputs["k"].shape
+        cache, geometry = self.settings["cache"], Geometry(1, kv_heads, head_dim)
+        self.chunk: Chunk = Follower.chunk(builder, cache, tokens, geometry)
+        key = node.on_npu, tokens - rows, self.settings["window"]
+        self.chunk.macs[key] += 2 * self.heads * head_dim
+        self.layer = int(cache.layer) if cache else 0
+        self.fields: dict[str, Any] = {"batch": self.chunk.cell, "layer": self.layer}
+        """Those that the kernels `kv_append` and `attention` share."""
+        self.fields |= {"kv_heads": kv_heads, "head_dim": head_dim, "skip": tokens - rows}
+        self.fields["scale"] = self.settings["scale"]
+        self.operands = {name: self._rows(name) for name in "qkv"}
+        self.is_fused = "fused" in self.settings
+        self.q = self.operands["q"]
+        """The finished queries."""
+        if self.is_fused:
+            self.q = builder.temporary(self.q.shape, np.float32)
+
+    def _rows(self, name: str) -> View:
+        x, scale = self.node.inputs[name], self.settings["v_scale"] if name == "v" else 1
+        floats = _as_floats(self.builder, self.builder.views[x], scale)
+        return self.builder.rows(floats, x.shape[1] * x.shape[2])
+
+    def run(self) -> View:
+        builder, node = self.builder, self.node
+        out = builder.result(node)
+        if node.on_npu:
+            self._walk(builder.reshaped(out, self.q.shape))
+        else:
+            self._append()
+        if node.op.resource or not node.on_npu:
+            builder.call(
+                "attention",
+                **self.fields,
+                **{name: self.settings[name] for name in ("causal", "window", "cap")},
+                q=self.q.address,
+                q_stride=self.q.strides[0],
+                skips_prompt=node.on_npu,
+                rows=len(node),
+                heads=self.heads,
+                out=out.address,
+            )
+        return out
+
+    def _append(self, walk: int | None = None, staged_bytes: int = 0) -> None:
+        builder, inputs, fields = self.builder, self.node.inputs, dict(self.fields)
+        for name, x in self.operands.items():
+            fields |= {name: x.address, f"{name}_stride": x.strides[0]}
+        read = 4 * sum(x.size for x in self.operands.values())
+        written = staged_bytes + 2 * 2 * self.operands["k"].size
+        if self.settings.get("takes_sums"):
+            sums = builder.waiting[root(inputs["q"])]
+            fields |= {"sums": sums.table, "result": sums.result.address}
+            read = sums.nbytes
+        if self.is_fused:
+            for name in self.settings["fused"]:
+                fields[name] = builder.dense(builder.views[inputs[name]], np.float32).address
+                read += 4 * inputs[name].size
+            fields |= {"q_out": self.q.address, "eps": self.settings["eps"]}
+            fields["rotary"] = 2 * inputs["cos"].shape[1] if "cos" in inputs else 0
+            written += 4 * self.q.size
+        call = builder.call(
+            "kv_append",
+            **fields,
+            group=self.heads // fields["kv_heads"],
+            one_run=not self.node.op.resource,
+            walk=walk,
+        )
+        call.traffic = Traffic(read, written)
+
+    def _walk(self, out: View) -> None:
+        builder, pool, at_once = self.builder, self.chunk.pool, _stages_at_once(self.node)
+        settings = (self.settings[name] for name in ("causal", "scale", "window", "cap"))
+        queries = Queries(_block_rows(self.node), self.heads, *settings)
+        walk = pool.walks[queries] = pool.walks.get(queries) or PageWalk(pool, queries)
+        self.chunk.walks.add(walk)
+        if not at_once:
+            self._append()
+        for block in _blocks(self.node):
+            itinerary = self.chunk.itineraries.setdefault(block, Itinerary(walk.stops))
+            q, own = (x.index(slice(block.rows.start, block.rows.stop)) for x in (self.q, out))
+            begun = walk.begin(builder, q, own, itinerary, stages=not at_once)
+            if at_once:
+                self._append(begun.address, walk.staged_bytes)
+            walk.visit(builder, self.layer, itinerary)
+        builder.families.add(walk.form.family)
+        builder.remarks.append(f"at most, over pages of {PAGE} tokens; the softmax is on the CPU")
+        builder.remarks.append("the CPU also corrects the rounding of any outliers in the keys")

@@ -5,6 +5,7 @@ A float product ends in a check, which `csrc/kernels/check.c` explains.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,11 +36,15 @@ def lower(builder: Builder, node: Tensor) -> View:
         return out
     formats, on_npu = formats_of(node), node.on_npu
     checked = SCALED in formats or (on_npu and formats[0].copies_floats)
-    return _Lowering(builder, node, on_npu, checked).run()
+    lowering = _Lowering(builder, node, on_npu, checked)
+    builder.rest = lowering.run()
+    return lowering.sums.view
 
 
 def _lower_pass(builder: Builder, node: Tensor, on_npu: bool) -> View:
-    return _Lowering(builder, node, on_npu, checked=False).run()
+    lowering = _Lowering(builder, node, on_npu, checked=False)
+    list(lowering.run())
+    return lowering.sums.view
 
 
 class _Tile(NamedTuple):
@@ -56,7 +61,7 @@ class _Tile(NamedTuple):
 
 class _Lowering:
     def __init__(self, builder: Builder, node: Tensor, on_npu: bool, checked: bool) -> None:
-        self.builder = builder
+        self.builder, self.node = builder, node
         self.on_npu = on_npu
         self.checked = checked
         a_format, self.format = formats_of(node)
@@ -73,6 +78,8 @@ class _Lowering:
         self.pieces: dict[int, dict[tuple[int, range], list[Piece]]] = {}
         self.totals: dict[Piece, int] = {}
         self.outputs: dict[int, list[Buffer]] = {}
+        self.jobs: dict[int, dict[int, int]] = defaultdict(dict)
+        """By wave and hand: the core's count of posts, up to that job."""
 
         b = node.inputs["b"]
         self.packed: Packed | None = None
@@ -83,7 +90,8 @@ class _Lowering:
             self.b_survey = Survey(builder, self.format, (len(self.b), self.columns), checked)
             self.measured: set[tuple[int, range | None]] = set()
 
-    def run(self) -> View:
+    def run(self) -> Iterator[float]:
+        """Pauses before each wait, as `Builder.rest` describes."""
         waves = [self._tiles(boxes) for boxes in self.schedule.waves]
         for index, tiles in enumerate(waves):
             for tile in tiles:
@@ -103,13 +111,15 @@ class _Lowering:
             if index < len(waves):
                 self._prepare(waves[index])
                 self._start(index, waves[index])
+            if self.on_npu and index:
+                yield self.schedule.cost.device_us / len(waves)
             if index >= lead:
-                self._finish(index - lead, waves[index - lead])
-        self.builder.waiting = self._leave_sums() if self.sums.waits else None
+                self._finish(index - lead)
+        if self.sums.waits:
+            self.builder.waiting[self.node] = self._leave_sums()
         if self.checked:
             self._check()
         self._remark()
-        return self.sums.view
 
     def _leave_sums(self) -> WaitingSums:
         """Each row's pieces, from all waves, become one gather that waits."""
@@ -240,6 +250,7 @@ class _Lowering:
             outputs = self._place_outputs(wave, own)
             if self.on_npu:
                 self._post(own, outputs)
+                self.jobs[wave][hand] = self.builder.posts(hand)
             else:
                 for tile, (buffer, offset) in zip(own, outputs, strict=True):
                     self._multiply(tile, buffer.address + offset)
@@ -288,7 +299,16 @@ class _Lowering:
         if not self.writes_in_place:
             spans = [spans[0]._replace(size=spans[-1].offset + spans[-1].size)]
         macs = sum(self._macs(tile.box) for tile in tiles)
-        self.builder.post(tiles[0].hand, tasks, reads=reads, results=spans, macs=macs)
+        works = [self.schedule.work(*map(len, tile.box[1:])) for tile in tiles]
+        for index in range(1, len(tiles)) if reuses else ():
+            if tiles[index].a_block == tiles[index - 1].a_block:
+                works[index] = works[index]._replace(input_bytes=0)
+        cost: dict[str, Any] = {
+            "macs": macs,
+            "works": works,
+            "busy_cores": len(self.schedule.boxes),
+        }
+        self.builder.post(tiles[0].hand, tasks, reads=reads, results=spans, **cost)
 
     def _multiply(self, tile: _Tile, out: int) -> None:
         (a, features, a_offset), (weights, b_offset) = self._input(tile), self._weights(tile)
@@ -310,9 +330,9 @@ class _Lowering:
             return None
         return self.packed.scales.ctypes.data if self.packed else self.b_survey.scales(batch)
 
-    def _finish(self, wave: int, tiles: list[_Tile]) -> None:
-        for hand in dict.fromkeys(tile.hand for tile in tiles) if self.on_npu else ():
-            self.builder.wait(hand)
+    def _finish(self, wave: int) -> None:
+        for hand, posts in self.jobs.pop(wave, {}).items():
+            self.builder.wait(hand, posts)
         if not self.sums.waits:
             self._gather(self.pieces.pop(wave))
             for buffer in self.outputs.pop(wave):

@@ -15,7 +15,8 @@ from pumice.compiler.view import Address, View, shifted
 from pumice.driver.abi import CACHE_LINE
 from pumice.driver.base import Buffer, Role
 from pumice.graph.formats import SCALED, Format, Mode
-from pumice.graph.node import Tensor
+from pumice.graph.node import Tensor, root
+from pumice.host.call import Call, Traffic
 from pumice.host.sizes import round_up
 from pumice.host.types import Piece, Precision
 
@@ -75,9 +76,9 @@ def stage(
     pieces: Sequence[Piece],
     padded_rows: int,
     **fields: Any,
-) -> None:
+) -> Call:
     """Writes a matrix as the features of tasks."""
-    builder.call(
+    return builder.call(
         "stage",
         x=x.address,
         x_type=x.precision,
@@ -129,8 +130,8 @@ class Features:
     def __init__(self, builder: Builder, node: Tensor, format: Format, checked: bool) -> None:
         self._builder = builder
         self.format = format
-        a = builder.views[node.inputs["a"]]
-        self._sums = builder.waiting if node.op.settings.get("takes_sums") else None
+        a, takes_sums = builder.views[node.inputs["a"]], node.op.settings.get("takes_sums")
+        self._sums = builder.waiting[root(node.inputs["a"])] if takes_sums else None
         self._gate: View | None = None
         self._norm: dict[str, Any] = {}
         if "gate" in node.inputs:
@@ -184,7 +185,7 @@ class Features:
             start = self._sums.result.span().offset
             gate, up = ((x.span().offset - start) // 4 for x in (self._gate, a))
             source |= {"gated": True, "gate_column": gate, "up_column": up}
-        stage(
+        call = stage(
             self._builder,
             a._replace(address=a.at(rows.start), shape=(len(rows), a.shape[1])),
             self.format,
@@ -199,7 +200,20 @@ class Features:
             measure=bool(self.format.mode) and is_new,
             **self._norm,
         )
+        call.traffic = self._traffic(len(rows), pieces, is_new, "sums" in source)
         self._measured.add((batch, rows))
+
+    def _traffic(self, rows: int, pieces: list[Piece], is_new: bool, gathers: bool) -> Traffic:
+        """Scales and norms need whole rows. Otherwise it reads only the pieces' columns."""
+        a = self.matrices[0]
+        written = rows * self.format.precision.nbytes(sum(piece.columns for piece in pieces))
+        needs_all = self._norm or (is_new and self.format.mode)
+        span = max(p.first + p.columns for p in pieces) - min(p.first for p in pieces)
+        count = rows * (a.shape[1] if needs_all else min(span, a.shape[1]))
+        if not (gathers and self._sums):
+            return Traffic(count * a.dtype.itemsize * (2 if self._gate else 1), written)
+        read = self._sums.nbytes * count // a.size
+        return Traffic(read, written + (0 if self._gate else 4 * count))
 
 
 class Sums:
@@ -212,6 +226,7 @@ class Sums:
         self._started: set[tuple[int, range, int]] = set()
         self.waits: bool = node.op.settings.get("leaves_sums", False)
         self._waiting: list[tuple[int, int]] = []
+        self._read = 0
         self._bias = self._addend = bias = None
         if "bias" in node.inputs:
             self._bias = (bias := builder.dense(builder.views[node.inputs["bias"]])).address
@@ -221,9 +236,9 @@ class Sums:
         self._buffers = {view.buffer for view in (bias, self._addend) if view}
 
     def left_waiting(self, buffers: Iterable[Buffer | None]) -> WaitingSums:
-        """For the next product. `buffers` have the pieces and the scales."""
+        """For a later node. `buffers` have the pieces and the scales."""
         entries = np.array([*self._waiting, (0, 0)], np.int64)
-        return WaitingSums(entries, self.view, {*self._buffers, *buffers})
+        return WaitingSums(entries, self.view, {*self._buffers, *buffers}, self._read)
 
     def describe(self, batch: int) -> dict[str, Any]:
         """The fields of `check_product` for one matrix."""
@@ -262,6 +277,11 @@ class Sums:
         out = self.matrices[batch]
         for started, run in runs:
             addend = out if started else self._addend
+            width = min(run[-1].first + run[-1].columns, out.shape[1]) - run[0].first
+            written = len(rows) * width * out.dtype.itemsize
+            read = len(rows) * precision.nbytes(sum(piece.columns for piece in run))
+            read = (2 if totals else 1) * read + (written if addend else 0)
+            self._read += read
             call = self._builder.call(
                 "gather",
                 waits=self.waits,
@@ -270,7 +290,7 @@ class Sums:
                 in_type=precision,
                 rows=len(rows),
                 first=run[0].first,
-                width=min(run[-1].first + run[-1].columns, out.shape[1]) - run[0].first,
+                width=width,
                 bias=None if started else self._bias,
                 addend=addend and addend.at(rows.start),
                 addend_stride=addend and addend.strides[0],
@@ -280,6 +300,7 @@ class Sums:
                 totals=np.array([totals[piece] for piece in run], np.int64) if totals else None,
                 **scales,
             )
+            call.traffic = Traffic() if self.waits else Traffic(read, written)
             self._waiting.append((call.address, rows.start))
 
 

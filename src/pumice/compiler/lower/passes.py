@@ -55,4 +55,4 @@ class Passes(Each):
         builder.call("take_bands", passes=self.state, a=a_band.address, b=b_band.address)
         part = self._lower(builder, a @ b)
         builder.call("add_pass", passes=self.state, part=part.address)
-        self.append(Program(builder.steps, keep=builder.kept))
+        self.bodies.extend([Program(builder.steps, keep=builder.kept)])

@@ -34,7 +34,7 @@ class Runner:
         )
 
         def body(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            return network.body(x, cos, sin, pool, recent)
+            return network.body(x, cos, sin, pool, recent, has_npu=bool(device.cores))
 
         def step(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             logits = network.head(body(x, cos, sin))

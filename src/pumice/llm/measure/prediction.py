@@ -1,39 +1,30 @@
 """A model's size and speed on a board, predicted from its config alone.
 
-The real network is traced over weights that have a shape and no data, and the compiler's own
-passes place, fuse and schedule it. Each node is then priced by the timing model. CPU and NPU get no
-credit for overlap, and a pass of the CPU over some memory costs the bytes that it reads.
+The real network is traced over weights that have a shape and no data, and the timing model prices
+each node. CPU and NPU get no credit for overlap, and a pass of the CPU over some memory costs the
+bytes that it reads. A second figure plays the real steps, and is a bound on what overlap gains.
 """
 
 from bisect import bisect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
-from pumice.compiler.backend import Backend
-from pumice.compiler.fuse import fused
-from pumice.compiler.pages import PAGE, PagePool
-from pumice.compiler.place import placed
-from pumice.compiler.planner import resident_packing
-from pumice.compiler.pricing import planned_weight
-from pumice.compiler.target import CPU, Target
+from pumice.compiler.pages import PAGE
+from pumice.compiler.target import Target
+from pumice.compiler.timeline import Played
 from pumice.driver.abi import WINDOW
-from pumice.graph.formats import format_of
-from pumice.graph.leaves import Memory, PackedWeight
-from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Work
-from pumice.graph.rewrite import ordered
 from pumice.host.sizes import round_up
 from pumice.llm.engine.engine import FEWEST_STATES
 from pumice.llm.engine.runner import FLOAT_ROWS
 from pumice.llm.engine.scheduler import MOST_SEQUENCES, bucket, chunk_sizes
 from pumice.llm.engine.windows import most_pages
+from pumice.llm.measure.sketch import Sketch
 from pumice.llm.packs.matrices import expected_formats
-from pumice.nn.decoder import DecoderConfig, Layer, Recurrent
-from pumice.nn.loader import Loader
-from pumice.opset.attention import CacheLayer, Remembering
+from pumice.nn.decoder import DecoderConfig
 
 SLOW_SUBMIT_US = 130.0
 """Between the best and the worst that other stacks measure."""
@@ -42,6 +33,7 @@ MOST_MEMORY = 32 << 30
 """That of the largest board. Either driver has windows enough for weights of that size."""
 
 _SCRATCH_BYTES = 256 << 20
+_MOST_PLAYED_RUNS = 16  # of a longer prompt's full runs, so many stand for all
 _FLOAT = np.dtype(np.float32)
 
 
@@ -57,6 +49,11 @@ class Speed:
     host_us: float
     tasks: int
     submits: int
+    host_bytes_read_per_token: int | None
+    host_bytes_written_per_token: int | None
+    """These two are for a sequence by itself. They are None if no board holds the model."""
+    tokens_per_second_with_overlap: float | None = None
+    """A bound, for a prompt."""
 
 
 @dataclass(frozen=True)
@@ -75,86 +72,43 @@ class Prediction:
     decode: Speed
 
 
-def _priced(
-    output: Tensor, target: Target, tokens: range, own: bool = True, shared: bool = True
-) -> Work:
-    """The nodes that use a sequence's `own` memory, and those whose rows can be `shared`."""
-    total = Work()
-    for node in ordered(fused(placed([output], target, "auto"), target)):
-        if node.is_computed and (own if isinstance(node.op, Remembering) else shared):
-            total = total.plus(node.op.work(node, target, tokens))
+def _decoding(sketch: Sketch, sequences: int, context: int) -> Work:
+    """One token of each. Their products share runs, but attention is each sequence's own."""
+    widest = FLOAT_ROWS if sketch.has_floats else MOST_SEQUENCES
+    tokens = range(context, context + 1)
+    work = Work().plus(sketch.body(1, tokens, shared=False), sequences)
+    for start in range(0, sequences, widest):
+        rows = bucket(min(widest, sequences - start), is_prompt=False)
+        work = work.plus(sketch.head(rows)).plus(sketch.body(rows, tokens, own=False))
+    return work
+
+
+def _runs(prompt: int, is_recurrent: bool) -> list[range]:
+    # The last token goes by itself, after a snapshot of the recurrent state.
+    sizes = [*chunk_sizes(0, prompt - 1), 1] if is_recurrent else chunk_sizes(0, prompt)
+    return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _played(sketch: Sketch, runs: list[range]) -> Played:
+    full = [run for run in runs if len(run) == PAGE]
+    count = min(len(full), _MOST_PLAYED_RUNS)
+    samples = [
+        (full[(2 * i + 1) * len(full) // (2 * count)], len(full) / count) for i in range(count)
+    ]
+    total = sketch.played_head()
+    for run, weight in [*samples, *((run, 1) for run in runs if len(run) < PAGE)]:
+        total = total.plus(sketch.played_body(bucket(len(run)), run), weight)
     return total
 
 
-class _Sketch:
-    """A network without data. Of the layers that are alike, the first stands for the others."""
-
-    def __init__(self, config: DecoderConfig, formats: Mapping[str, str], target: Target) -> None:
-        self.config, self.target, self.weight_bytes = config, target, 0
-        self.network = config.network(Loader(pack=partial(self._weight, formats)))
-        self._cache = CacheLayer(PagePool(Backend(CPU, None), self.network.geometry), 0)
-        self.has_floats = False
-        self._kinds: dict[object, list[Layer]] = {}
-        for layer in self.network.layers:
-            nodes = ordered([self._trace(layer, 1)])
-            used = [x.op.format for x in nodes if isinstance(x.op, PackedWeight)]
-            self.has_floats |= any(each.precision.is_float for each in used)
-            self._kinds.setdefault((layer.state, *map(repr, nodes), *used), []).append(layer)
-
-    def _weight(
-        self, formats: Mapping[str, str], names: Sequence[str], shape: tuple[int, int]
-    ) -> Tensor:
-        format = format_of(_FLOAT, formats[names[0]])
-        experts = self.config.tensors.experts(names[0])
-        packing = resident_packing(self.target, (shape[0], shape[1] // experts), format)
-        elements = experts * sum(len(depth) * len(columns) for depth, columns in packing.shares)
-        self.weight_bytes += format.precision.nbytes(elements) + _FLOAT.itemsize * shape[1]
-        self.weight_bytes += _FLOAT.itemsize * shape[0] * bool(format.rotation)  # input scales
-        return planned_weight(self.target, shape, format, _FLOAT, experts)
-
-    def _trace(self, layer: Layer, rows: int, count: int = 1) -> Tensor:
-        x = Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT)
-        angles = Tensor(Memory(), (rows, len(self.config.rope.frequencies)), _FLOAT)
-        memory = (self._cache, 0) if isinstance(layer.state, Recurrent) else self._cache
-        with tracing():
-            for _ in range(count):
-                x = layer(x, angles, angles, memory)
-        return x
-
-    def body(self, rows: int, tokens: range, decoded: int = 0) -> Work:
-        work = Work()
-        for layers in self._kinds.values():
-            # A layer costs less after another, whose sums it can take.
-            one, two = (
-                _priced(self._trace(layers[0], rows, count), self.target, tokens, not decoded)
-                for count in (1, 2)
-            )
-            work = work.plus(one).plus(two.plus(one, -1), len(layers) - 1)
-            if decoded:
-                own = _priced(self._trace(layers[0], 1), self.target, tokens, shared=False)
-                work = work.plus(own, decoded * len(layers))
-        return work
-
-    def head(self, rows: int = 1) -> Work:
-        with tracing():
-            output = self.network.head(Tensor(Memory(), (rows, self.config.hidden_size), _FLOAT))
-        return _priced(output, self.target, range(0))
-
-    def decoding(self, sequences: int, context: int) -> Work:
-        """One token of each. Their products share runs, but attention is each sequence's own."""
-        widest = FLOAT_ROWS if self.has_floats else MOST_SEQUENCES
-        work, tokens = Work(), range(context, context + 1)
-        for start in range(0, sequences, widest):
-            count = min(widest, sequences - start)
-            rows = bucket(count, is_prompt=False)
-            work = work.plus(self.head(rows)).plus(self.body(rows, tokens, count))
-        return work
-
-    def speed(self, work: Work, tokens: int, context: int) -> Speed:
-        us = work.npu_us + work.cpu_us
-        slow_us = us + work.waits * max(0, SLOW_SUBMIT_US - self.target.profile.submit_us)
-        rates = (1e6 * tokens / us, 1e6 * tokens / slow_us)
-        return Speed(tokens, context, *rates, work.npu_us, work.cpu_us, work.tasks, work.submits)
+def _speed(work: Work, target: Target, tokens: int, context: int, each: Played | None) -> Speed:
+    """`each` is one token's share of the played steps."""
+    us = work.npu_us + work.cpu_us
+    slow_us = us + work.waits * max(0, SLOW_SUBMIT_US - target.profile.submit_us)
+    rates = (1e6 * tokens / us, 1e6 * tokens / slow_us)
+    read, written = (round(each.read), round(each.written)) if each else (None, None)
+    counts = work.tasks, work.submits, read, written
+    return Speed(tokens, context, rates[0], rates[1], work.npu_us, work.cpu_us, *counts)
 
 
 def predict(
@@ -170,14 +124,12 @@ def predict(
     `quant` is the model's precision, or the format of each matrix.
     """
     formats = expected_formats(config.tensors, quant) if isinstance(quant, str) else quant
-    sketch = _Sketch(config, formats, target)
+    sketch = Sketch(config, formats, target)
     state_size = sketch.network.geometry.state_size
-    prefill, position = sketch.head(), 0
-    # The last token goes by itself, after a snapshot of the recurrent state.
-    for size in [*chunk_sizes(0, prompt - 1), 1] if state_size else chunk_sizes(0, prompt):
-        prefill = prefill.plus(sketch.body(bucket(size), range(position, position + size)))
-        position += size
-    decode = sketch.decoding(sequences, context)
+    prefill, runs = sketch.head(), _runs(prompt, bool(state_size))
+    for run in runs:
+        prefill = prefill.plus(sketch.body(bucket(len(run)), run))
+    decode = _decoding(sketch, sequences, context)
 
     network = sketch.network
     kv_bytes = network.geometry.page_bytes // PAGE
@@ -193,6 +145,10 @@ def predict(
     fixed = sketch.weight_bytes + _SCRATCH_BYTES + states * state_size * _FLOAT.itemsize
     cache = cache_bytes(max(prompt, context + 1))
     room = max(0, min(addressable - _SCRATCH_BYTES, MOST_MEMORY - fixed))
+    read, decoded = None, None
+    if fixed <= MOST_MEMORY:  # a larger model's steps could take hours to list
+        read = Played().plus(_played(sketch, runs), 1 / prompt)
+        decoded = sketch.played_head().plus(sketch.played_body(1, range(context, context + 1)))
     return Prediction(
         weight_bytes=sketch.weight_bytes,
         kv_bytes_per_token=kv_bytes,
@@ -202,6 +158,9 @@ def predict(
         addressable_bytes=addressable,
         fits=cache <= room,
         longest_context=bisect(range(1, config.context_length + 1), room, key=cache_bytes),
-        prefill=sketch.speed(prefill, prompt, 0),
-        decode=sketch.speed(decode, sequences, context),
+        prefill=replace(
+            _speed(prefill, target, prompt, 0, read),
+            tokens_per_second_with_overlap=read and 1e6 / read.microseconds,
+        ),
+        decode=_speed(decode, target, sequences, context, decoded),
     )

@@ -115,5 +115,6 @@ class Description:
     def _setting(self, value: Array | CacheLayer) -> dict[str, Any]:
         if isinstance(value, CacheLayer):
             self.pools[value.pool] = None
-            return {"cache": [value.pool.handle.number, value.layer]}
+            rows = value.rows_before, value.rows_after
+            return {"cache": [value.pool.handle.number, value.layer, *rows]}
         return {value.dtype.name: self._constant(value.view("i1"))}
