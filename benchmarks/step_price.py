@@ -85,6 +85,10 @@ def _delta(a):
     return 4 * tokens * read, tokens * a.heads * macs
 
 
+def _visible(a):
+    return 4 * a.matrices * int(np.minimum(a.width, a.start + 1 + np.arange(a.rows)).sum())
+
+
 def _convolution(a, inputs, products):
     values = a.batch * a.tokens * a.channels
     return 4 * inputs * values, products * a.taps * values
@@ -101,7 +105,9 @@ _KERNELS = {
     "check_product": (GATHERING, _check),
     "take_bands": (PACKING, lambda a: 0),
     "add_pass": (PACKING, lambda a: 0),
-    "rms_norm": (KERNELS, lambda a: 4 * a.rows * a.width),
+    "causal_softmax": (KERNELS, _visible),
+    "causal_softmax_backward": (KERNELS, lambda a: 2 * _visible(a)),
+    "rms_norm": (KERNELS, lambda a: 4 * a.rows * a.width * (2 if a.gate else 1)),
     "rms_norm_backward": (KERNELS, lambda a: 4 * a.rows * a.width * (3 if a.gate else 2)),
     "swiglu": (KERNELS, lambda a: 8 * a.rows * a.width),
     "swiglu_backward": (KERNELS, lambda a: 12 * a.count),

@@ -56,16 +56,19 @@ static int rms_norm_rows(const void *context, int64_t first, int64_t end);
 static int rope_rows(const void *context, int64_t first, int64_t end);
 static int swiglu_rows(const void *context, int64_t first, int64_t end);
 
+/* With a `gate`, which is dense, the result is multiplied by silu(gate). */
 PM_KERNEL(rms_norm, const float *x; int64_t x_stride; const float *weight; double eps; float *out;
-          int64_t rows; int64_t width;) {
+          int64_t rows; int64_t width; const float *gate;) {
     return share(a->rows, 1, 8 * a->width, rms_norm_rows, a);
 }
 
 static int rms_norm_rows(const void *context, int64_t first, int64_t end) {
     const rms_norm_args *a = context;
-    for (int64_t row = first; row < end; row++)
-        normalise_row(row_at(a->x, row, a->x_stride), a->weight, a->eps, a->width,
-                      a->out + row * a->width);
+    for (int64_t row = first; row < end; row++) {
+        float *out = a->out + row * a->width;
+        normalise_row(row_at(a->x, row, a->x_stride), a->weight, a->eps, a->width, out);
+        if (a->gate) gate_row(a->gate + row * a->width, out, a->width, out);
+    }
     return 0;
 }
 

@@ -34,6 +34,36 @@ def test_rms_norm_backward(rows, width, gated, on_any_threads):
     on_any_threads(lambda: np.concatenate(gradients(0.01), axis=None))
 
 
+def test_a_gated_rms_norm():
+    x, gate, weight = random((5, 37)), 3 * random((5, 37), seed=1), random((37,))
+    out, sizes = np.zeros_like(x), {"rows": 5, "width": 37, "x_stride": x.strides[0]}
+    Call("rms_norm", x=x, gate=gate, weight=weight, eps=0.01, out=out, **sizes).run()
+    assert error(out, twins.rms_norm(x, weight, 0.01) * twins.silu(gate)) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "width", "start"), [(1, 1, 0), (19, 7, 0), (70, 203, 120)])
+def test_the_causal_softmax(rows, width, start, on_any_threads):
+    x, d_out = 5 * random((3, rows, width)) - 200, random((3, rows, width), seed=1)
+    sizes = {"matrices": 3, "rows": rows, "width": width, "start": start}
+    seen = np.tri(rows, width, start, bool)
+
+    def twin(x):
+        powers = np.exp(x.astype(np.float64)) * seen
+        return powers / powers.sum(-1, keepdims=True)
+
+    def both():
+        out, d_x = np.full((2, *x.shape), np.nan, np.float32)
+        hidden, d_hidden = (np.where(seen, each, np.nan) for each in (x, d_out))
+        Call("causal_softmax", x=hidden, out=out, **sizes).run()
+        Call("causal_softmax_backward", out=out, d_out=d_hidden, d_x=d_x, **sizes).run()
+        return np.stack([out, d_x])
+
+    (out, d_x), odds = both(), twin(x)
+    np.testing.assert_allclose(out, odds, rtol=1e-5)
+    np.testing.assert_allclose(d_x, odds * (d_out - (odds * d_out).sum(-1)[..., None]), atol=2e-6)
+    on_any_threads(both)
+
+
 @pytest.mark.parametrize("count", [1, 67, 9001])
 def test_swiglu_backward(count, on_any_threads):
     inputs = {"gate": 4 * random((count,)), "up": random((count,), seed=1)}

@@ -18,6 +18,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from pumice.torch import offload, report
 from pumice.torch.engine import Engine
 from pumice.torch.kernels import rowwise
+from pumice.torch.linear import side_by_side
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread", "fused_loss")
 
@@ -145,3 +146,17 @@ def test_twenty_seeds(emulator, remembers):
         print(f"\n| {title} | {' | '.join(spreads)} | {within} |", end="")
     assert max(loss for loss, *_ in rows["offloaded, against PyTorch"]) <= 5e-5
     assert max(map(max, rows["unrounded, against float64"])) < 1e-4
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_thin_layers_share_their_products_unless_one_has_a_hook(emulator, is_hooked):
+    layers = torch.nn.ModuleList(torch.nn.Linear(32, width, bias=False) for width in (3, 5))
+    model, reference = twins(layers, emulator)
+    x = torch.randn(2, 8, 32)
+    for each in (model, reference) if is_hooked else ():
+        each[1].register_forward_hook(lambda module, inputs, y: -y)
+    with mock.patch.object(emulator, "matmul", wraps=emulator.matmul) as matmul:
+        results = side_by_side(model, x)
+    assert matmul.call_count == 1 + is_hooked
+    assert all(error(y, layer(x)) < 2e-3 for y, layer in zip(results, reference, strict=True))
+    assert [layer.npu_macs for layer in report(model).layers] == [16 * 32 * 3, 16 * 32 * 5]

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from pumice.host.sizes import round_up
 from pumice.torch import operators
 from pumice.torch.engine import padded
+from pumice.torch.kernels.softmax import causal_softmax
 from pumice.torch.patch import Patch
 
 _BLOCK = 512
@@ -77,16 +78,13 @@ def attend(
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
         attn_mask = attn_mask.expand(-1, -1, query.shape[2], key.shape[2])
     blocks = []
-    for start in range(0, query.shape[2], _BLOCK):
-        rows = slice(start, start + _BLOCK)
-        q = query[:, :, rows].float() * scale
+    for index, queries in enumerate(query.split(_BLOCK, 2)):
+        start, q = index * _BLOCK, queries.float() * scale
         seen = slice(start + q.shape[2] if is_causal else None)
         k, v = key[:, :, seen], value[:, :, seen]
-        mask = None if attn_mask is None else attn_mask[:, :, rows]
-        if is_causal:
-            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(start)
+        mask = None if attn_mask is None else attn_mask[:, :, start : start + _BLOCK]
         patch.npu_macs += _macs(q, k, v)
-        blocks.append(_block(q, k, v, mask, dropout_p, patch.handle))
+        blocks.append(_block(q, k, v, start if is_causal else mask, dropout_p, patch.handle))
     return torch.cat(blocks, dim=2).to(dtype)
 
 
@@ -108,6 +106,12 @@ def _largest_terms(q: Tensor, k: Tensor) -> Tensor:
     return (q * k).nan_to_num(0, 0)
 
 
+def _is_moderate(q: Tensor, k: Tensor) -> bool:
+    """Whether no term of a score is outlying. The largest values alone often settle that."""
+    q_top, k_top = (torch.stack(x.detach().aminmax()).abs().max().float() for x in (q, k))
+    return bool(q_top * k_top <= _OUTLYING_TERM or _largest_terms(q, k).max() <= _OUTLYING_TERM)
+
+
 def _rounding_error(x: Tensor) -> Tensor:
     """What x loses in the 11 bits of fp16."""
     fraction, exponent = torch.frexp(x)
@@ -118,7 +122,7 @@ def _without_outliers(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Operands with the same softmax that suit fp16, even with biases as large as Qwen2.5's."""
     # A graph that is being recorded can't ask about values, so it treats every dimension as large.
     recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    if not recorded and _largest_terms(q, k).max() <= _OUTLYING_TERM:
+    if not recorded and _is_moderate(q, k):
         return q, k
     # A softmax ignores what all keys share. Taking off the smallest can't swamp any of them.
     k = k.float()
@@ -135,8 +139,9 @@ def _without_outliers(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _block(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, handle: int
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | int | None, dropout: float, handle: int
 ) -> Tensor:
+    """A causal `mask` is given as the position of the first query."""
     (batch, heads, rows, _), keys = q.shape, k.shape[2]
     stacked, k = _without_outliers(q.reshape(batch, k.shape[1], -1, q.shape[3]), k)
     k, v = padded(k), padded(v)
@@ -145,12 +150,16 @@ def _block(
     scores = scores[:, :, :stacked_rows, :keys].reshape(batch, heads, rows, keys)
 
     blind = None
-    if mask is not None:
+    if isinstance(mask, Tensor):
         bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
         # A query that may see no key gives zeros, where a softmax would give NaN.
         blind = bias.isneginf().all(-1, keepdim=True)
         scores = scores + bias.masked_fill(blind, 0.0)
-    odds = functional.dropout(scores.softmax(-1, dtype=torch.float32), dropout)
+    if isinstance(mask, int):
+        odds = causal_softmax(scores, mask)
+    else:
+        odds = scores.softmax(-1, dtype=torch.float32)
+    odds = functional.dropout(odds, dropout)
 
     odds = odds.reshape(batch, k.shape[1], stacked_rows, keys)
     if keys < k.shape[2]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch.nn.utils import parametrize
 
 from pumice.torch import operators
 from pumice.torch.engine import Engine, Fingerprint, Packing, fingerprint, padded
-from pumice.torch.fallback import has_old_backward_hook
-from pumice.torch.patch import Patch
+from pumice.torch.fallback import has_old_backward_hook, hooks
+from pumice.torch.patch import Patch, patch_of
 
 
 class LinearPatch(Patch):
@@ -101,6 +102,29 @@ class LinearPatch(Patch):
             trains = "weight streamed, as it trains" + others
             return True, trains if self.has_trained else "not called yet"
         return True, "weight resident" + others
+
+
+def side_by_side(layers: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor]:
+    """Each layer's result. Thin layers that train share their products, so that x moves once."""
+    patches: list[Any] = [patch_of(layer) for layer in layers]
+    if any(type(patch) is not LinearPatch or patch.is_overruled for patch in patches):
+        return [layer(x) for layer in layers]
+    weights: list[Any] = [layer._parameters.get("weight") for layer in layers]
+    is_simple = all(
+        weight is not None
+        and weight.shape[1:] == x.shape[-1:]
+        and operators.is_training(weight)
+        and layer._parameters.get("bias", weight) is None
+        and not hooks(layer)
+        for layer, weight in zip(layers, weights, strict=True)
+    )
+    if not is_simple or (dtype := operators.result_dtype(x, *weights)) is None:
+        return [layer(x) for layer in layers]
+    for patch, weight in zip(patches, weights, strict=True):
+        patch.npu_macs += math.prod(x.shape[:-1]) * weight.numel()
+        patch.has_trained = True
+    y: Tensor = patches[0].project(x, torch.cat(weights), None, dtype)
+    return y.split_with_sizes([len(weight) for weight in weights], -1)
 
 
 class Conv1DPatch(LinearPatch):

@@ -17,6 +17,7 @@ from pumice.torch.convolution import ConvPatch
 from pumice.torch.fallback import has_old_backward_hook, hooks, is_plain
 from pumice.torch.kernels.delta import causal_conv, delta_rule
 from pumice.torch.kernels.rowwise import rms_norm, swiglu
+from pumice.torch.linear import side_by_side
 
 _SILU = ("SiLU", "SiLUActivation")
 _CACHE_METHODS = ("has_previous_state", "update_conv_state", "update_recurrent_state")
@@ -121,7 +122,7 @@ def _mix(module: Any, x: Tensor, cache: Any) -> Any:
     layer, state = module.layer_idx, None
     # In transformers' order, so that an adapter's dropout draws the same random numbers.
     qkv, gate = module.in_proj_qkv(x), module.in_proj_z(x)
-    b, a = module.in_proj_b(x), module.in_proj_a(x)
+    b, a = side_by_side([module.in_proj_b, module.in_proj_a], x)
     if cache is not None:
         state = _recurrent_state(cache, layer)
         state = None if state is None else state.clone()  # the cache overwrites its own

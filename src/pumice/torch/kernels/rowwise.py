@@ -30,10 +30,8 @@ def _rows(x: Tensor) -> dict[str, int]:
 def _rms_norm(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Tensor:
     check_shape("weight", weight, x.shape[-1])
     check_shape("gate", gate, *x.shape)
-    out, stride = floats(*x.shape), 4 * x.shape[-1]
-    run("rms_norm", x=dense(x), x_stride=stride, weight=dense(weight), eps=eps, out=out, **_rows(x))
-    if gate is not None:
-        run("swiglu", gate=dense(gate), up=out, stride=stride, out=out, **_rows(x))
+    out, inputs = floats(*x.shape), {"weight": dense(weight), "gate": dense_or_none(gate)}
+    run("rms_norm", x=dense(x), x_stride=4 * x.shape[-1], eps=eps, out=out, **inputs, **_rows(x))
     return out
 
 

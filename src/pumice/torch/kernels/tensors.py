@@ -41,8 +41,8 @@ class Gradients(NamedTuple):
     """How to differentiate an operator whose inputs are so many `tensors`, and then settings.
 
     `kernel` takes the results' gradients and the inputs, and gives a gradient for each tensor.
-    `twin` is the operator in PyTorch, for when the kernel won't do. If the operator `has_trail`, its
-    last result is only for `kernel`, which gets it in place of its gradient.
+    `twin` is the operator in PyTorch, for when the kernel won't do. With `has_trail`, the last
+    result is only for `kernel`, which gets it in place of its gradient.
     """
 
     tensors: int
