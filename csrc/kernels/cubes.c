@@ -166,12 +166,13 @@ typedef struct {
 static int finish_pixels(const void *context, int64_t first, int64_t end);
 
 /* Adds up `parts` and their integer `offsets`, which is all that an int32 result gets. Then, with each
- * step left out whose operand is null or zero: the gains and the bias; the curve; rounding to the int8
- * codes of `middle_scale`; adding the residual, or multiplying by it; the limits; and rounding to the
- * result's type. `channels` is a multiple of 16. */
+ * step left out whose operand is null or zero: the gains and the bias; the `slopes` of negative
+ * values; the curve; rounding to the int8 codes of `middle_scale`; adding the residual, or multiplying
+ * by it; the limits; and rounding to the result's type. `channels` is a multiple of 16. */
 PM_KERNEL(cube_finish, const planes *parts; int64_t part_count; const int32_t *offsets;
-          const float *gains; const float *bias; const curve *curve; double middle_scale;
-          int64_t middle_zero; const planes *residual; double residual_scale; int64_t residual_zero;
+          const float *gains; const float *bias; const float *slopes; const curve *curve;
+          double middle_scale; int64_t middle_zero;
+          const planes *residual; double residual_scale; int64_t residual_zero;
           int64_t multiplies; const curve *limits; const planes *out; double out_scale;
           int64_t out_zero; int64_t images; int64_t channels; int64_t pixels; double faint;) {
     const int64_t cost = 8 * PIXELS * a->channels;
@@ -233,6 +234,10 @@ static void finish_floats(const cube_finish_args *a, spot at, tile *restrict t) 
     if (!is_float(a->parts->type)) EACH(count) t->f32[i] = (float)t->i32[i];
     if (a->gains) EACH_CHANNEL(at.count) t->f32[i * BLOCK + c] *= a->gains[at.channel + c];
     if (a->bias) EACH_CHANNEL(at.count) t->f32[i * BLOCK + c] += a->bias[at.channel + c];
+    if (a->slopes) EACH_CHANNEL(at.count) {
+        const float slope = a->slopes[at.channel + c];
+        t->f32[i * BLOCK + c] *= t->f32[i * BLOCK + c] < 0 ? slope : 1;
+    }
     if (a->curve) apply_curve(a->curve, t->f32, count);
     if (a->middle_scale != 0) {
         const float scale = (float)a->middle_scale;

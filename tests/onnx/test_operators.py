@@ -47,6 +47,9 @@ WEIGHTS = {
     "size": [1, 4, 5, 14],
     "twice": np.float32([1, 1, 2, 2]),
     "places": [[0, 1], [0, 3]],
+    **{"cubed": 0.044715, "slope": (2 / np.pi) ** 0.5},
+    "later": np.triu(np.full((9, 9), -np.inf, np.float32), 1),
+    "earlier": np.tril(np.full((9, 9), -np.inf, np.float32), -1),
 }
 IMAGE = "(float[1, 4, H, 9] x) => (float[] y)"
 
@@ -83,6 +86,28 @@ IMAGE = "(float[1, 4, H, 9] x) => (float[] y)"
             "k = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(x, k) d = Div(s, three) "
             "p = Softmax(d) y = MatMul(p, x)",
             ["attention"],
+        ),
+        *(
+            (
+                f"q = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(q, x) d = Div(s, three) "
+                f"m = Add(d, {mask}) p = Softmax(m) y = MatMul(p, q)",
+                expected,
+            )
+            for mask, expected in [
+                ("later", ["attention"]),
+                ("earlier", ["mul", "matmul", "add", "softmax", "matmul"]),
+            ]
+        ),
+        *(
+            (
+                f"p = Pow(x, three) k = Mul(p, {factor}) a = Add(x, k) s = Mul(slope, a) "
+                "t = Tanh(s) g = Add(t, one) h = Mul(half, x) y = Mul(h, g)",
+                expected,
+            )
+            for factor, expected in [
+                ("cubed", ["gelu_tanh"]),
+                ("half", ["mul", "mul", "mul", "add", "mul", "tanh", "add", "mul", "mul"]),
+            ]
         ),
     ],
 )

@@ -44,6 +44,7 @@ def test_wrong_feeds_are_named(cpu):
         (None, {"z": x}, ValueError, r"inputs \['x'\], not \['z'\]"),
         (None, x, ValueError, "a dict"),
         (["z"], {"x": x}, ValueError, "'z' is not one"),
+        ("y", {"x": x}, TypeError, "a list"),
         (None, {"x": np.float64(x)}, TypeError, "takes float32, not float64"),
         (None, {"x": x[:, 1:]}, ValueError, r"\['N', 64\], not \[5, 63\]"),
     ]:
@@ -51,6 +52,8 @@ def test_wrong_feeds_are_named(cpu):
             session.run(names, feeds)
     with pytest.raises(ValueError, match="precision"):
         InferenceSession(LAYER, cpu, "int8")
+    with pytest.raises(TypeError, match="sess_options=options"):
+        InferenceSession(LAYER, None, ["CPUExecutionProvider"])
 
 
 def test_all_shapes_share_one_packing_and_each_is_compiled_once(npu):

@@ -376,6 +376,20 @@ def test_rknpu_adds_a_residual_behind_a_product_by_default(cores):
     assert kinds[-1].endswith("caca") and all(job[0] == "c" for job in kinds)
 
 
+def test_a_face_networks_norms_and_slopes_stay_in_it(board):
+    x, (gains, bias, slopes) = normal(2, 40, 6, 7), normal(3, 40, 1, 1, seed=2)
+
+    def block(x, slopes=slopes):
+        x = ops.conv2d(x, kernels(40, 40, 1, 1))
+        y = ops.conv2d(x * gains + bias, kernels(40, 40, 3, 3), padding=1)
+        return ops.conv2d(ops.where(y < 0, y * slopes, y), kernels(40, 40, 1, 1, seed=3)) + x
+
+    compiled = board.compile(block, precision="float16")
+    wanted, other = (interpreted(partial(block, slopes=s), x)[0] for s in (slopes, slopes[::-1]))
+    assert error(compiled(x), wanted) < 2e-3 < error(compiled(x), other)
+    assert "\n2. " not in compiled.explain(x)
+
+
 def test_dead_channels_keep_their_bias(board):
     rng = np.random.default_rng(0)
     x, w = codes(rng, (1, 32, 6, 6)), codes(rng, (32, 32, 3, 3))

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyadd, polymul
 
 from pumice.graph.node import Tensor, constant_value, is_constant, make_node
 from pumice.graph.op import Access
 from pumice.graph.window import Pads
+from pumice.host.types import FLOATS, Array
 from pumice.onnx.fold import constant, folded, is_known, known, scalar
-from pumice.opset.activations import Relu, Sigmoid, gelu, silu
+from pumice.opset.activations import Relu, Sigmoid, Tanh, gelu, gelu_tanh, silu
 from pumice.opset.arithmetic import Add, Divide, Mul, Subtract
 from pumice.opset.attention import attention
 from pumice.opset.convolution import Conv2d
@@ -32,6 +34,8 @@ IsShared = Callable[[Tensor], bool]
 """Whether the model reads a tensor more than once."""
 
 _WIDEST_HEAD = 256
+_HIDDEN = -6e4  # a mask hides a score by adding the lowest number, which fp16's is near to
+_GELU_CUBIC = 0, math.sqrt(2 / math.pi), 0, 0.044715 * math.sqrt(2 / math.pi)
 _DEEPEST_CURVE = 8  # nodes from a code to the next
 
 
@@ -79,6 +83,16 @@ def _shifted(x: Tensor, by: float) -> Tensor | None:
     return found[0] if found and _near(scalar(found[1]), by) else None
 
 
+def _polynomial(y: Tensor, x: Tensor, depth: int = 6) -> Array | None:
+    """Its coefficients from the constant up, if y is sums and products of x and numbers."""
+    if y is x or (value := scalar(y)) is not None:
+        return np.array([0.0, 1.0] if y is x else [value])
+    if not depth or not (_is(y, Add) or _is(y, Mul)):
+        return None
+    a, b = (_polynomial(each, x, depth - 1) for each in y.inputs.values())
+    return None if a is None or b is None else (polyadd if _is(y, Add) else polymul)(a, b)
+
+
 def _gate(gain: float, x: Tensor, gate: Tensor) -> Any:
     """The activation that is gain * x * gate."""
     inner = gate.inputs.get("x", gate)
@@ -89,10 +103,14 @@ def _gate(gain: float, x: Tensor, gate: Tensor) -> Any:
         _is(gate, Clip, low=0, high=6) and _shifted(inner, 3) is x and _near(gain, 1 / 6)
     ):
         return make_node(HardSwish(), x)
-    if (erf := _shifted(gate, 1)) is not None and _is(erf, Apply, function="erf") and gain == 0.5:
-        slope, inner = _scaled(erf.inputs["x"])
+    if (curve := _shifted(gate, 1)) is None or gain != 0.5:
+        return None
+    if _is(curve, Apply, function="erf"):
+        slope, inner = _scaled(curve.inputs["x"])
         return gelu(x) if inner is x and _near(slope, 0.5**0.5) else None
-    return None
+    cubic = _polynomial(curve.inputs["x"], x) if _is(curve, Tanh) else None
+    is_gelu = cubic is not None and len(cubic) == 4 and all(map(_near, cubic, _GELU_CUBIC))
+    return gelu_tanh(x) if is_gelu else None
 
 
 def _gated(y: Tensor, is_shared: IsShared) -> Any:
@@ -152,13 +170,30 @@ def _folded_in(y: Tensor, is_shared: IsShared) -> Tensor | None:
     return None
 
 
+def _scaled_early(y: Tensor, is_shared: IsShared) -> Tensor | None:
+    """Scales attention's queries in place of its scores, where that is a shorter pass."""
+    gain, scores = _scaled(y) if y.dtype in FLOATS else (1, y)
+    if not 0 < gain < 1 or not _is(scores, Matmul) or scores.ndim < 3 or is_shared(scores):
+        return None
+    q, k = scores.inputs.values()
+    is_shorter = q.dtype == np.float32 and q.size < scores.size
+    return make_node(scores.op, q * gain, k) if is_shorter and k.ndim > 2 else None
+
+
+def _is_causal(mask: Array, queries: int, keys: int) -> bool:
+    seen = np.tri(queries, keys, keys - queries, bool)
+    return queries <= keys and bool(np.where(seen, mask == 0, mask <= _HIDDEN).all())
+
+
 def _attention(y: Tensor, is_shared: IsShared) -> Any:
-    """Without a mask, or with one that is known to hide nothing."""
+    """Without a mask, or with one that is known to hide nothing, or just the later tokens."""
     if not _is(y, Matmul) or y.ndim < 3 or not _is(odds := y.inputs["a"], Softmax):
         return None
     scores, mask = _with_constant(odds.inputs["x"], Add) or (odds.inputs["x"], constant(0))
     gain, scores = _scaled(scores)
-    if not _is(scores, Matmul) or is_shared(odds) or known(mask).any() or not y.size:
+    if not _is(scores, Matmul) or is_shared(odds) or not y.size:
+        return None
+    if (causal := bool(known(mask).any())) and not _is_causal(known(mask), *scores.shape[-2:]):
         return None
     (q_gain, q), (k_gain, k), v = *map(_scaled, scores.inputs.values()), y.inputs["b"]
     k, scale = k.swapaxes(-1, -2), gain * q_gain * k_gain
@@ -167,11 +202,11 @@ def _attention(y: Tensor, is_shared: IsShared) -> Any:
     if q.shape[-1] > _WIDEST_HEAD or not math.isfinite(scale):
         return None
     q, k, v = (x.reshape(-1, *x.shape[-2:]).swapaxes(0, 1) for x in (q, k, v))
-    return attention(q, k, v, causal=False, scale=scale).swapaxes(0, 1).reshape(y.shape)
+    return attention(q, k, v, causal=causal, scale=scale).swapaxes(0, 1).reshape(y.shape)
 
 
 def recognised(y: Tensor, is_shared: IsShared) -> Tensor:
-    for idiom in (_gated, _layer_norm, _folded_in, _attention):
+    for idiom in (_gated, _layer_norm, _folded_in, _scaled_early, _attention):
         found: Tensor | None = idiom(y, is_shared)
         if found is not None and (found.shape, found.dtype) == (y.shape, y.dtype):
             return found

@@ -53,6 +53,11 @@ class InferenceSession:
         providers: object = None,
         provider_options: object = None,
     ) -> None:
+        if not isinstance(device, Device | str | None) or isinstance(precision, list):
+            raise TypeError(
+                "after the path come pumice's device and precision. Give ONNX Runtime's arguments "
+                "by name, as in sess_options=options, providers=[...]"
+            )
         if precision not in (None, *PRECISIONS):
             raise ValueError(f'precision is "float16", "float32" or None, not {precision!r}')
         model = read(path)
@@ -84,6 +89,8 @@ class InferenceSession:
     ) -> list[Array]:
         """The outputs that are named, or else all of them, given an array for each input's name."""
         names = [output.name for output in self._outputs]
+        if isinstance(output_names, str):
+            raise TypeError(f"give a list of the outputs' names, as in [{output_names!r}]")
         if unknown := [name for name in output_names or () if name not in names]:
             raise ValueError(f"the model's outputs are {names}, and {unknown[0]!r} is not one")
         results = self._call(Compiled.__call__, input_feed)

@@ -13,7 +13,7 @@ from pumice.compiler.lower.host import Cpu
 from pumice.graph.arrays import is_basic
 from pumice.graph.leaves import Constant, PackedWeight
 from pumice.graph.node import Tensor, lift, make_node, method
-from pumice.graph.op import Access, Op, Type
+from pumice.graph.op import Access, Op, Type, Work
 from pumice.host.types import FLOATS, Array, element_code
 from pumice.opset import checks
 from pumice.opset.logic import equal
@@ -152,6 +152,10 @@ class Take(Op):
         )
         problem = f"an index is out of bounds for axis {axis}, whose size is {x.shape[axis]}"
         call.explain = lambda _: IndexError(problem)
+
+    def work(self, node: Tensor, target: Any, tokens: range) -> Work:
+        """It reads only what it picks, which in an embedding's table is little."""
+        return Work(cpu_us=node.size * node.dtype.itemsize / target.profile.host_rate)
 
 
 def _indices(value: Any) -> Tensor:

@@ -37,6 +37,7 @@ from pumice.opset.activations import Relu, Sigmoid, Silu
 from pumice.opset.arithmetic import Add, Mul
 from pumice.opset.convolution import Conv2d, ConvTranspose2d, conv2d
 from pumice.opset.curves import Ramped
+from pumice.opset.logic import Compare, Where
 from pumice.opset.moves import Concat, concat, take
 from pumice.opset.pooling import AvgPool2d, MaxPool2d
 from pumice.opset.quantized import Dequantize, Quantize, Recode
@@ -90,6 +91,34 @@ def _grown(layer: Layer, node: Tensor, **changes: Any) -> Layer:
     return replace(layer, members=(*layer.members, node), **changes)
 
 
+def _by_channel(node: Tensor | None, kind: type, x: Tensor) -> Array | None:
+    """If a node of that kind joins x with a constant for each channel, those constants."""
+    if node is None or type(node.op) is not kind or (node.shape, node.dtype) != (x.shape, x.dtype):
+        return None
+    a, b = node.inputs.values()
+    if x.dtype not in FLOATS or not is_constant(other := b if a is x else a):
+        return None
+    if np.broadcast_shapes(other.shape, shape := (1, x.shape[1], 1, 1)) != shape:
+        return None
+    return np.broadcast_to(constant_value(other).astype(np.float32), shape).ravel()
+
+
+def _with_slopes(layer: Layer, finder: Finder) -> Layer:
+    """PReLU, which is where(x < 0, x * slopes, x)."""
+    if len(users := finder.users(x := layer.result)) != 3 or not layer.kernels:
+        return layer
+    less, product, choice = users
+    is_sign = isinstance(less.op, Compare) and less.op.relation == "<" and less.inputs["a"] is x
+    if not (is_sign and is_constant(zero := less.inputs["b"]) and less.shape == x.shape):
+        return layer
+    is_choice = isinstance(choice.op, Where) and [*choice.inputs.values()] == [less, product, x]
+    is_whole = is_choice and finder.user(less) is finder.user(product) is choice
+    slopes = _by_channel(product, Mul, x)
+    if not is_whole or slopes is None or constant_value(zero).any():
+        return layer
+    return replace(layer, members=(*layer.members, *users), slopes=slopes)
+
+
 def _with_residual(layer: Layer, finder: Finder) -> Layer:
     """Also through a rounding to int8, if the NPU may do it all in one task."""
     through, user = layer, finder.user(layer.result)
@@ -112,6 +141,8 @@ def _completed(layer: Layer, finder: Finder, *, may_add: bool = True) -> Layer:
         user = finder.user(layer.result)
         if user is not None and (curve := _curve(user)):
             layer = _grown(layer, user, curve=curve)
+        elif not layer.x.codes:
+            layer = _with_slopes(layer, finder)
     is_depthwise = layer.kernels and layer.kernels.values.shape[1] == 1 < layer.kernels.groups
     if may_add and not (layer.residual or is_depthwise):
         layer = _with_residual(layer, finder)
@@ -278,6 +309,18 @@ def _elements(node: Tensor, finder: Finder) -> Stage | None:
     return _if_allowed(layer, finder)
 
 
+def _affine(node: Tensor, finder: Finder) -> Stage | None:
+    """A batch normalisation that follows no convolution. The CPU does it, on cubes."""
+    x = next((each for each in node.inputs.values() if finder.holds(each)), None)
+    if x is None or finder.is_asked or not finder.target.may_round:
+        return None
+    user = finder.user(node)
+    gains, bias = _by_channel(node, Mul, x), _by_channel(user, Add, node)
+    if user is None or gains is None or bias is None:
+        return None
+    return _completed(Layer((node, user), Image(x), affine=(gains, bias)), finder)
+
+
 def _recode(node: Tensor, finder: Finder) -> Stage | None:
     if not isinstance(node.op, Recode) or not finder.holds(x := node.inputs["x"]):
         return None
@@ -292,7 +335,8 @@ def _if_allowed(layer: Layer, finder: Finder) -> Layer | None:
     return layer if not finder.is_asked or any(forms) else None
 
 
-BEGINNINGS += [_convolution, _average, _max_pool, _upsample, _split, _concat, _elements, _recode]
+BEGINNINGS += [_convolution, _average, _max_pool, _upsample, _split, _concat, _elements]
+BEGINNINGS += [_affine, _recode]
 
 
 def _gathered(x: Tensor, places: Array) -> Tensor:

@@ -89,7 +89,9 @@ class Stage:
 class Layer(Stage):
     """In order: the kernels, the curve, rounding to `middle`, the residual, the limits, `codes`.
 
-    A `table` then gives a new code for each code, from the lowest up.
+    A `table` then gives a new code for each code, from the lowest up. In place of kernels, floats
+    may have `affine`: a gain and a bias for each channel. In place of the curve, a layer may have
+    `slopes`, each of which multiplies a channel's negative values.
     """
 
     x: Image
@@ -101,6 +103,8 @@ class Layer(Stage):
     limits: Curve = LINE
     codes: Codes | None = None
     table: Array | None = None
+    affine: tuple[Array, Array] | None = None
+    slopes: Array | None = None
 
     @property
     def reads(self) -> list[Tensor]:

@@ -81,11 +81,15 @@ class Finder:
         for node in nodes:
             self._visit(node)
 
+    def users(self, x: Tensor) -> list[Tensor]:
+        """The nodes that read x, in order, if nothing else needs it and they are all still free."""
+        is_free = x not in self._outputs and not any(n in self._claimed for n in self._users[x])
+        return self._users[x] if is_free else []
+
     def user(self, x: Tensor) -> Tensor | None:
-        """The one node that reads x, if there is no other and it is still free."""
-        users = self._users[x]
-        is_alone = len(users) == 1 and x not in self._outputs
-        return users[0] if is_alone and users[0] not in self._claimed else None
+        """The one such node, if there is no other."""
+        users = self.users(x)
+        return users[0] if len(users) == 1 else None
 
     def holds(self, x: Tensor) -> bool:
         """Whether x is a result of the network that is being gathered."""

@@ -101,8 +101,12 @@ def _vectors(layer: Layer) -> dict[str, tuple[Array | Tensor, type]]:
     if layer.result.dtype == np.int32:
         return {} if bias is None else {"offsets": (bias, np.int32)}
     found: dict[str, tuple[Array | Tensor, type]] = {}
+    if layer.affine:
+        found["gains"], bias = (layer.affine[0], np.float32), layer.affine[1]
     if bias is not None:
         found["bias"] = bias, np.float32
+    if layer.slopes is not None:
+        found["slopes"] = layer.slopes, np.float32
     if codes:
         offsets, units = np.full(channels, -codes.zero_point), np.full(channels, codes.scale)
         if kernels:

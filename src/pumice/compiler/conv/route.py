@@ -159,6 +159,8 @@ def _finishing(layer: Layer) -> Finishing:
 def _on_chip(layer: Layer, target: Target) -> tuple[Scaled | Finishing, list[str]]:
     """The NPU's own output stage, and the families that it adds."""
     stage: Scaled | Finishing
+    if layer.slopes is not None:
+        raise Refusal("the NPU has no slope for each channel")
     if layer.x.precision is INT8:
         stage = scaled(layer, round_up(layer.result.shape[1], 2 * BLOCK))
         families = [stage.family]
