@@ -1,10 +1,12 @@
 """Each family against transformers, past its window and its original context."""
 
 import functools
+import json
 import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from support import models
 from support.families import FAMILIES, GEMMA3_ROPE, LONG_ROPE, ORIGINAL, save_family
@@ -108,6 +110,43 @@ def test_the_text_part_of_gemma_3(tmp_path):
     theirs = models.random_weights(transformers.Gemma3ForConditionalGeneration(config))
     theirs.save_pretrained(tmp_path)
     assert worst(reference_logits(open_folder(tmp_path), IDS), logits_of(theirs, IDS)) < 1e-4
+
+
+def test_gemma_3_s_activations_may_pass_the_range_of_fp16(saved, tmp_path):
+    def enlarge(tensors):
+        for name, tensor in tensors.items():
+            if any(part in name for part in ("post_", "up_proj", "v_proj")):
+                tensor *= 1e5
+
+    models.edit_tensors(folder := shutil.copytree(saved("gemma3"), tmp_path / "model"), enlarge)
+    theirs = models.transformers_model(folder)
+    with load(folder, "f16", "emulator") as model:
+        assert worst(model.logits(IDS), logits_of(theirs, IDS)) < 1e-2
+    assert not np.isfinite(logits_of(theirs.half(), IDS)).all()
+
+
+def test_ministral_3_as_it_is_published(saved, tmp_path):
+    """It is the text part of a larger model, in FP8 with one scale for each matrix."""
+
+    def publish(tensors):
+        for name, tensor in list(tensors.items()):
+            del tensors[name]
+            if "_proj" in (name := f"language_model.{name}"):
+                tensors[f"{name}_scale_inv"] = scale = torch.tensor(2**-8).bfloat16()
+                tensors[name.replace("weight", "activation_scale")] = 3 * scale
+                tensor = (tensor / scale).to(torch.float8_e4m3fn)
+            tensors[name] = tensor
+
+    theirs = models.transformers_model(saved("ministral3"))
+    for name, tensor in theirs.named_parameters():
+        if "_proj" in name:
+            tensor.data = (tensor.data * 2**8).to(torch.float8_e4m3fn).float() / 2**8
+    models.edit_tensors(folder := shutil.copytree(saved("ministral3"), tmp_path / "model"), publish)
+    text = json.loads((folder / "config.json").read_text())
+    fp8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    whole = {"model_type": "mistral3", "text_config": text, "quantization_config": fp8}
+    edit_json(folder / "config.json", list(text), **whole)
+    assert worst(reference_logits(open_folder(folder), IDS), logits_of(theirs, IDS)) < 1e-4
 
 
 @pytest.mark.parametrize(

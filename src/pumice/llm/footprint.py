@@ -83,9 +83,8 @@ def require_memory(folder: Folder, quant: str, device: Device, share: float | No
     if copies > 1 and needed_memory(folder, quant, 1, share) <= available:
         cure = "A strict emulator holds two copies: open it without strict."
     else:
-        for other in (
-            (WIDE,) if folder.recipe else (NARROW, WIDE)
-        ):  # the better one has the last word
+        others = (WIDE,) if folder.recipe else (NARROW, WIDE)
+        for other in others:  # the better one has the last word
             if (smaller := needed_memory(folder, other, copies)) <= available:
                 how = "Packed again as" if isinstance(folder.checkpoint, Pack) else "As"
                 cure = f"{how} {other} (--quant) it would fit, in {smaller / 1e6:.0f} MB."

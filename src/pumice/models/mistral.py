@@ -64,16 +64,12 @@ def read_config(settings: Settings) -> Config:
 def read_ministral3(settings: Settings) -> Config:
     sizes = {"vocab_size": 131072, "max_position_embeddings": 262144, "num_hidden_layers": 34}
     settings = settings.with_defaults(**_DEFAULTS | sizes, head_dim=128, rms_norm_eps=1e-5)
-    config, rope = (
-        Config.read(settings, windows=read_windows(settings, None)),
-        rope_settings(settings),
-    )
+    config = Config.read(settings, windows=read_windows(settings, None))
+    rope = rope_settings(settings)
     if rope.values.get("llama_4_scaling_beta") == 0:
         return config
-    beta, period = (
-        rope.number("llama_4_scaling_beta"),
-        rope.count("original_max_position_embeddings"),
-    )
+    beta = rope.number("llama_4_scaling_beta")
+    period = rope.count("original_max_position_embeddings")
     queries = _QueryRope(config.rope.frequencies, keys=config.rope, beta=beta, period=period)
     return replace(config, rope=RopePair.of(config.rope, queries))
 

@@ -6,6 +6,7 @@ The models for long texts use LongRoPE, and Phi-4-mini turns only the start of e
 from dataclasses import dataclass
 from typing import Any
 
+from pumice.models.llama import block
 from pumice.nn.attention import Attention
 from pumice.nn.decoder import Block, DecoderConfig, read_windows
 from pumice.nn.layers import MLP
@@ -29,18 +30,19 @@ class Config(DecoderConfig):
     windows: tuple[int | None, ...]
 
     def layer(self, load: Loader, index: int) -> Block:
-        size, inner = self.hidden_size, self.intermediate_size
-        return Block(
-            self.norm(load / "input_layernorm", size),
-            Attention(load / "self_attn", self, window=self.windows[index], joined="qkv_proj"),
-            self.norm(load / "post_attention_layernorm", size),
-            MLP(load / "mlp", size, inner, names=("gate_up_proj", "down_proj")),
-        )
+        window = self.windows[index]
+        attention = Attention(load / "self_attn", self, window=window, joined="qkv_proj")
+        return block(load, self, index, attention)
+
+    def mlp(self, load: Loader, index: int) -> MLP:
+        names = ("gate_up_proj", "down_proj")
+        return MLP(load / "mlp", self.hidden_size, self.intermediate_size, names=names)
 
 
 def read_config(settings: Settings) -> Config:
     settings = settings.with_defaults(**_DEFAULTS)
-    return Config.read(settings, True, _read_rope, windows=read_windows(settings, None))
+    windows = read_windows(settings, None)
+    return Config.read(settings, partial_rope=True, rope=_read_rope, windows=windows)
 
 
 def _read_rope(settings: Settings, head_dim: int, partial: bool) -> Rope:

@@ -22,8 +22,6 @@ class Config(DecoderConfig):
 
 
 def read_config(settings: Settings) -> Config:
-    settings, bias = (
-        settings.with_defaults(**DEFAULTS, head_dim=128),
-        settings.flag("attention_bias"),
-    )
+    settings = settings.with_defaults(**DEFAULTS, head_dim=128)
+    bias = settings.flag("attention_bias")
     return Config.read(settings, attention_bias=bias, windows=later_windows(settings))

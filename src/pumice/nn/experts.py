@@ -45,7 +45,7 @@ class Mixture(NamedTuple):
 
 class Experts:
     def __init__(self, load: Loader, size: int, mixture: Mixture) -> None:
-        self.mixture, (experts, _, inner, _) = mixture, mixture
+        self.mixture, experts, inner = mixture, mixture.experts, mixture.inner
         load.spell("gate.weight", _ROUTER)
         load.spell("experts.gate_up_proj", _GATE_UP, experts)
         load.spell("experts.down_proj", _DOWN, experts)
@@ -57,9 +57,11 @@ class Experts:
     def __call__(self, x: Tensor) -> Tensor:
         experts, top, inner, normalises = self.mixture
         chosen, weights = route(x, self.router, top, normalises=normalises)
-        by = [
-            partial(f, chosen=chosen, experts=experts) for f in (matmul_by_expert, bypass_by_expert)
-        ]
-        gate_up = product(x, self.gate_up, *by)
+        by_expert = partial(
+            product,
+            multiply=partial(matmul_by_expert, chosen=chosen, experts=experts),
+            multiply_outliers=partial(bypass_by_expert, chosen=chosen, experts=experts),
+        )
+        gate_up = by_expert(x, self.gate_up)
         gated = ops.silu(gate_up[:, :inner]) * gate_up[:, inner:]
-        return mix(product(gated, self.down, *by), weights)
+        return mix(by_expert(gated, self.down), weights)
