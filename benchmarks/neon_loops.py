@@ -52,6 +52,42 @@ LOOPS = (
     Loop("rotation", "encode", "pm_rotate_neon", "fmla|fadd|fsub|fmul|rev64|ext", 144),
 )
 
+# The loops of the passes between products, each with the values that one turn takes.
+PARTS = {
+    "read": (Loop("read atoms", "moves", "pm_read_atoms_neon", "ldp|stp", 8), 16),
+    "write": (Loop("write atoms", "moves", "pm_write_atoms_neon", "ldp|stp", 8), 16),
+    "join": (Loop("join two slices' halves", "gather", "gather_span", "saddw\t", 4), 8),
+    "finish": (Loop("scale sums", "gather", "gather_span", "scvtf|fmul|fadd", 5), 4),
+    "gate": (Loop("SwiGLU", "rowwise", "pm_gate_row_neon", "fmla", 10), 4),
+    "squares": (Loop("sum of squares", "rowwise", "sum_of_squares", "fmla", 4), 16),
+    "norm": (Loop("normalise", "rowwise", "pm_normalise_row_neon", "ldr\tq|fmul\tv.*4s", 4), 4),
+    "turn": (Loop("RoPE", "rowwise", "pm_turn_row_neon", "fmul", 4), 8),
+    "balance": (Loop("scale inputs", "stage", "stage_rows", "fmul", 1), 4),
+    "rotate": (LOOPS[-1], 64),
+    "largest": (Loop("largest magnitude", "encode", "pm_magnitude_neon", "bic|cmge", 4), 16),
+    "int8": (Loop("round to int8", "encode", "pm_encode_neon", "fcvtns", 4), 16),
+    "fp16": (Loop("round to fp16", "encode", "pm_encode_neon", "fcvtn\t", 4), 16),
+    "halve": (Loop("split into halves", "stage", "stage_rows", "ld2", 1), 32),
+    "peak": (Loop("scale scores", "walk", "softmax_rows", "fmul|fmax", 3), 4),
+    "exp": (Loop("exponentials", "walk", "softmax_rows", "fmla", 10), 4),
+    "merge": (Loop("add a page's product", "walk", "merge_page", "fmul", 3), 4),
+}
+TO_INT8 = {"balance": 1, "rotate": 1, "largest": 1, "int8": 1, "write": 1 / 4}
+TO_FP16 = {"largest": 1, "fp16": 1, "write": 1 / 2}
+NORMED = {"finish": 1, "squares": 1, "norm": 1}
+# For each value that a pass gives: the bytes that it reads, and how often each loop sees it.
+PASSES = {
+    "w8a8 residual and norm": (8, {"read": 1} | NORMED | TO_INT8),
+    "w8a8 SwiGLU": (8, {"read": 2, "finish": 2, "gate": 1} | TO_INT8),
+    "w8a8 norm and RoPE": (4, {"read": 1, "turn": 1} | NORMED | TO_FP16),
+    "w4a8 residual and norm": (12, {"join": 1, "halve": 1} | NORMED | TO_INT8),
+    "w4a8 SwiGLU": (16, {"join": 2, "finish": 2, "gate": 1, "halve": 1} | TO_INT8),
+    "w4a8 norm and RoPE": (8, {"join": 1, "turn": 1} | NORMED | TO_FP16),
+    "softmax": (4, {"read": 1, "peak": 1, "exp": 1} | TO_FP16),
+    "merging pages": (4, {"read": 1, "merge": 1}),
+}
+BIG_CORES, MHZ = 4, 2400
+
 
 @cache
 def assembly(file: str) -> str:
@@ -62,7 +98,7 @@ def assembly(file: str) -> str:
 
 
 def straight_loops(file: str, function: str) -> Iterator[list[str]]:
-    """The instructions of each loop in a function that has no branch but its last."""
+    """The instructions of each innermost loop in a function, if it takes no branch but its last."""
     pattern = rf"^{function}(\.[\w.]+)?:$.*?\.cfi_endproc"
     for match in re.finditer(pattern, assembly(file), re.MULTILINE | re.DOTALL):
         body: list[str] = []
@@ -75,7 +111,8 @@ def straight_loops(file: str, function: str) -> Iterator[list[str]]:
                 if re.match(r"(b|bl|b\.?[a-z]{2}|[ct]bn?z|ret)\b", line) and line[:3] != "bic":
                     if (target := line.split()[-1]) in starts:
                         yield body[starts[target] :]
-                    starts = {}
+                    if target in starts or line.split()[0] in ("b", "bl", "ret"):
+                        starts = {}
 
 
 def instructions(loop: Loop) -> list[str]:
@@ -98,6 +135,17 @@ def cycles(body: list[str], mca: str, cpu: str) -> float:
     return int(report.split("Total Cycles:")[1].split()[0]) / ITERATIONS
 
 
+def print_passes(mca: str) -> None:
+    each = {}
+    for name, (loop, values) in PARTS.items():
+        each[name] = cycles(instructions(loop), mca, CPUS[-1]) / values
+    print(f"\npredicted for {CPUS[-1]}, and for {BIG_CORES} such cores at {MHZ} MHz")
+    print(f"{'':24}{'cycles a value':>16}{'GB/s read':>12}")
+    for title, (read, loops) in PASSES.items():
+        total = sum(each[name] * times for name, times in loops.items())
+        print(f"{title:24}{total:16.1f}{read / total * BIG_CORES * MHZ / 1000:12.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -115,6 +163,7 @@ def main() -> None:
         found = (cycles(body, mca, cpu) for cpu in CPUS)
         cells = "".join(f"{each:10.1f} {limit / each:5.0%}" for each in found)
         print(f"{loop.title:24}{len(body):12}{limit:7.0f}{cells}")
+    print_passes(mca)
 
 
 if __name__ == "__main__":

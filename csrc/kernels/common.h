@@ -17,6 +17,11 @@ INLINE void prefetch(const char *p, int bytes) {
     for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i);
 }
 
+/* For bytes that are read once, and so needn't push anything out of the larger caches. */
+INLINE void prefetch_once(const char *p, int bytes) {
+    for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(p + i, 0, 0);
+}
+
 INLINE void *row_at(const void *x, int64_t row, int64_t stride) { return (char *)x + row * stride; }
 
 /* In device memory. The host spends a byte on an int4. */

@@ -158,7 +158,7 @@ INLINE void stream_strips(int type, int rows, const char *features, int64_t pitc
         vf sums[STRIP_ROWS][4] = {0};
         const char *x = features, *w = weights + first * bytes;
         rolled_for (int64_t left = runs; left; left--, w += TILE_BYTES, ahead += width * bytes) {
-            prefetch(ahead, width * bytes);
+            prefetch_once(ahead, width * bytes);
             unrolled_for (int step = 0; step < run_steps(type); step++, x += pitch)
                 stream_step(type, rows, width, x, w + step * sizeof(vf), bytes, sums);
         }
@@ -254,6 +254,7 @@ INLINE void multiply_step(int type, int rows, const char *x, const vf *panel, ti
 }
 
 INLINE void multiply_paired(int rows, const char *x, const vf *panel, tile_sums sums) {
+    prefetch(x + TILE_BYTES, DOT_ROWS * feature_bytes(PM_INT8));
     unrolled_for (int word = 0; word < LANES; word++) {
         vf w0[PANEL_VECTORS], w1[PANEL_VECTORS];
         unrolled_for (int i = 0; i < PANEL_VECTORS; i++) {

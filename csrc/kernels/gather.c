@@ -60,7 +60,7 @@ static void add_narrow(int64_t type, const void *x, int64_t count, void *sums) {
 }
 
 /* The int16 values at p, times 2^shift. */
-INLINE vi load_shifted(const void *p, int shift) { return (vi)vload_bf16(p) >> (16 - shift); }
+INLINE vi load_shifted(const void *p, int shift) { return (vi)((vu)vload_i16(p) << shift); }
 
 /* Joins one or two pieces, atom by atom, so that they are read in the order in which they lie. */
 INLINE void join_halves(int count, const pm_piece *pieces, const int16_t *const *totals,

@@ -13,6 +13,7 @@ enum {
     SLAB_BYTES = 8 << 20, /* bounds the scratch when rows are very long */
     BLOCK_COLUMNS = 64,
     STREAM_COLUMNS = 256,
+    LEAST_SHARED = 768 << 10, /* bytes of features times columns: less isn't worth a thread */
 };
 
 INLINE int lay_out(int type, const slab *s, int64_t first, int64_t end) {
@@ -101,24 +102,23 @@ static int stream_columns(const void *context, int64_t first, int64_t end) {
     return 0;
 }
 
-static int multiply_blocks(const void *context, int64_t first, int64_t end) {
+/* The last blocks are narrow, so that the threads end together. */
+static void multiply_block(void *context, int64_t index) {
     const slab *s = context;
     _Alignas(CACHE_LINE) float sums[SLAB_ROWS * BLOCK_COLUMNS];
-    const int64_t down = divide_up(s->rows, s->block_rows);
-    for (int64_t index = first; index < end; index++) {
-        const int64_t row = index % down * s->block_rows, column = index / down * s->block_columns;
-        const pm_block block = {
-            .row = s->row + row,
-            .rows = least(s->block_rows, s->rows - row),
-            .column = column,
-            .columns = least(s->block_columns, s->gemm->columns - column),
-            .sums = sums,
-            .pitch = BLOCK_COLUMNS,
-        };
-        s->loops->multiply(s, &block);
-        s->gemm->sink(s->gemm->context, &block);
-    }
-    return 0;
+    const int64_t down = divide_up(s->rows, s->block_rows), across = index / down;
+    const int64_t narrow = group_of(s->gemm->precision), wide = least(across, s->wide_blocks);
+    const int64_t row = index % down * s->block_rows;
+    const pm_block block = {
+        .row = s->row + row,
+        .rows = least(s->block_rows, s->rows - row),
+        .column = wide * s->block_columns + (across - wide) * narrow,
+        .columns = across < s->wide_blocks ? s->block_columns : narrow,
+        .sums = sums,
+        .pitch = BLOCK_COLUMNS,
+    };
+    s->loops->multiply(s, &block);
+    s->gemm->sink(s->gemm->context, &block);
 }
 
 /* Large blocks repack the least. They shrink only until every thread has several. */
@@ -130,7 +130,9 @@ static int64_t choose_blocks(slab *s) {
     const int64_t across = divide_up(columns, s->block_columns);
     const int64_t down = least(divide_up(wanted, across), divide_up(s->rows, 64));
     s->block_rows = round_up(divide_up(s->rows, down), s->loops->tile_rows);
-    return across * divide_up(s->rows, s->block_rows);
+    s->wide_blocks = most(0, columns / s->block_columns - (pm_threads() - 1));
+    const int64_t left = columns - s->wide_blocks * s->block_columns;
+    return (s->wide_blocks + left / group_of(s->gemm->precision)) * divide_up(s->rows, s->block_rows);
 }
 
 static void multiply_slab(slab *s) {
@@ -144,7 +146,10 @@ static void multiply_slab(slab *s) {
     }
     share(round_up(s->rows, tile_rows), 4 * tile_rows, row_bytes, s->loops->lay_out, s);
     const int64_t blocks = choose_blocks(s);
-    share(blocks, 1, s->block_rows * s->block_columns * row_bytes / 8, multiply_blocks, s);
+    if (s->rows * s->gemm->columns * row_bytes >= LEAST_SHARED)
+        pm_parallel(blocks, multiply_block, s);
+    else
+        for (int64_t index = 0; index < blocks; index++) multiply_block(s, index);
 }
 
 int PM_NAME(pm_gemm_run)(const pm_gemm *gemm) {

@@ -38,7 +38,7 @@ INLINE vf multiply_add_lane(int type, vf a, vlanes b, int lane, vf sums) {
 INLINE vf widen(int type, const char *run, int index) {
     if (type == PM_FLOAT16) return vload_f16(run + index * LANES * 2);
     if (type == PM_BFLOAT16) return vload_bf16(run + index * LANES * 2);
-    if (type == PM_INT16) return (vf)((vi)vload_bf16(run + index * LANES * 2) >> 16);
+    if (type == PM_INT16) return (vf)vload_i16(run + index * LANES * 2);
     const vf words = vload(run + index * LANES * 4);
     return type == PM_TF32 ? (vf)((vu)words >> 13 << 13) : words;
 }

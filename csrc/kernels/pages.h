@@ -125,7 +125,14 @@ INLINE float weigh_scores(running_softmax *state, float *scores, int64_t passed,
                           int64_t stride) {
     const int64_t vectors = divide_up(visible, LANES);
     vf largest = vsplat(state->largest), sum = {0};
-    for (int64_t i = 0; i < vectors; i++) {
+    /* Most scores need neither a cap nor a mask. */
+    const int64_t plain = cap || passed > 0 ? 0 : visible / LANES;
+    for (int64_t i = 0; i < plain * LANES; i += LANES) {
+        const vf v = vload(scores + i) * (vload(scales + i) * factor);
+        vstore(scores + i, v);
+        largest = vmax(largest, v);
+    }
+    for (int64_t i = plain; i < vectors; i++) {
         vf v = vload(scores + i * LANES) * (vload(scales + i * LANES) * factor);
         if (cap) v = vtanh(v * (1 / cap)) * cap;
         if (i * LANES < passed)
@@ -138,7 +145,7 @@ INLINE float weigh_scores(running_softmax *state, float *scores, int64_t passed,
     }
     const float peak = vlargest(largest), correction = exponential(state->largest - peak);
     for (int64_t i = 0; i < vectors; i++) {
-        const vf v = vexp(vload(scores + i * LANES) - peak);
+        const vf v = vexp_bounded(vload(scores + i * LANES) - peak);
         sum += v;
         weights[i * stride] = v * vload(scales + PAGE + i * LANES);
     }

@@ -11,7 +11,7 @@
 INLINE vf sigmoid(vf x) { return 1 / (1 + vexp(-x)); }
 INLINE vf silu(vf x) {
     const vi far = x < -87.0f; /* e^-x overflows, though x e^x may still be a float */
-    if (!vany(far)) return x / (1 + vexp(-x));
+    if (__builtin_expect(!vany(far), true)) return x / (1 + vexp_bounded(-x));
     const vf root = vexp(x * 0.5f);
     return vselect(far, x * root * root, x / (1 + vexp(-x)));
 }

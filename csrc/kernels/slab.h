@@ -29,7 +29,7 @@ struct slab {
     const product_loops *loops;
     int64_t runs; /* in a row */
     int64_t row, rows;
-    int64_t block_rows, block_columns;
+    int64_t block_rows, block_columns, wide_blocks;
     void *features;
     uint32_t *excess; /* for each row: what the loops of dots.c must take off its sums */
 };

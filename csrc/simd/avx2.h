@@ -18,6 +18,7 @@ INLINE vi vround(vf v) { return (vi)_mm256_cvtps_epi32(v); }
 
 INLINE vf vload_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vu vload_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE vi vload_i16(const void *p) { return (vi)_mm256_cvtepi16_epi32(_mm_loadu_si128(p)); }
 
 INLINE void vstore_f16(void *p, vf v) {
     _mm_storeu_si128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

@@ -17,6 +17,7 @@ INLINE vi vround(vf v) { return vcvtnq_s32_f32(v); }
 INLINE vf vload_f16(const void *p) { return vcvt_f32_f16((float16x4_t)vld1_u8(p)); }
 INLINE void vstore_f16(void *p, vf v) { vst1_u8(p, (uint8x8_t)vcvt_f16_f32(v)); }
 INLINE vu vload_u16(const void *p) { return vmovl_u16((uint16x4_t)vld1_u8(p)); }
+INLINE vi vload_i16(const void *p) { return vmovl_s16((int16x4_t)vld1_u8(p)); }
 
 INLINE void vstore_i8(void *p, const vi v[4]) {
     const int16x8_t low = vuzp1q_s16((int16x8_t)v[0], (int16x8_t)v[1]);

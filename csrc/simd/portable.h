@@ -29,6 +29,8 @@ INLINE vu vload_u16(const void *p) {
     return (vu){x[0], x[1], x[2], x[3]};
 }
 
+INLINE vi vload_i16(const void *p) { return (vi)(vload_u16(p) << 16) >> 16; }
+
 /* With its bits in a float's places, a finite half is 2^112 too small. */
 INLINE vf vload_f16(const void *p) {
     const vu half = vload_u16(p), magnitude = (half & 0x7fff) << 13;

@@ -9,7 +9,7 @@
  *   vmax_int16(a, b)         of the two int16 in each lane
  *   vany(mask)               whether a comparison holds in any lane
  *   vround(v)                to the nearest integer, ties to even
- *   vload_f16, vstore_f16, vload_u16      LANES narrow elements
+ *   vload_f16, vstore_f16, vload_u16, vload_i16      LANES narrow elements
  *   vstore_i8(p, v)          four vectors of values that fit an int8
  *   vswap(v, distance)       exchanges lane i with lane i ^ distance
  *   vtranspose(v)            of LANES vectors
@@ -89,8 +89,8 @@ INLINE float vlargest(vf v) {
     return v[0];
 }
 
-/* e^x. Gives 0 below e^-87 and infinity above e^88, so never a subnormal. */
-INLINE vf vexp(vf x) {
+/* e^x, for x up to 88. Gives 0 below e^-87, so never a subnormal. */
+INLINE vf vexp_bounded(vf x) {
     const vf shifted = vfma(x, vsplat(1.44269504f), vsplat(0x1.8p23f + 127));
     const vf n = shifted - (0x1.8p23f + 127);
     /* ln 2 comes in two parts, of which the first times n is exact. */
@@ -98,9 +98,11 @@ INLINE vf vexp(vf x) {
     static const float series[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     vf sum = vsplat(1.0f / 5040);
     unrolled_for (int i = 0; i < 7; i++) sum = vfma(sum, r, vsplat(series[i]));
-    const vf power = vselect(x > 88.0f, vsplat(INFINITY), sum * (vf)((vu)shifted << 23));
-    return vselect(x < -87.0f, (vf){0}, power);
+    return (vf)((vi)(sum * (vf)((vu)shifted << 23)) & ~(x < -87.0f));
 }
+
+/* The same for any x. Gives infinity above e^88. */
+INLINE vf vexp(vf x) { return vselect(x > 88.0f, vsplat(INFINITY), vexp_bounded(x)); }
 
 /* Near zero, 1 - e^-2x would lose its digits, so Taylor's series takes over. */
 INLINE vf vtanh(vf x) {

@@ -17,10 +17,13 @@ from pumice.host.call import Call
 from pumice.host.executor import Executor
 from pumice.host.program import Program, Step, complete
 from pumice.host.sizes import round_up
+from pumice.host.slabs import Slabs
 from pumice.host.types import Array
 
 HOST = -1
 """The window of memory that only the CPU reaches."""
+
+_STREAMED_BYTES = 128 << 10  # from this size on, a weight lies in huge pages
 
 
 @dataclass(eq=False)
@@ -45,6 +48,7 @@ class Backend:
         """Makes each run of a program. It may try one again after a fault."""
         self.pace: Callable[[Iterable[object]], None] = lambda kept: None
         """Told what each new step keeps. The daemon counts that, and lets others have a turn."""
+        self._slabs = Slabs()
         self._host: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._scratch: weakref.WeakValueDictionary[tuple[int, Role, int, Hashable], Buffer]
         self._scratch = weakref.WeakValueDictionary()
@@ -68,8 +72,11 @@ class Backend:
         if self.driver and window != HOST:
             return self.driver.allocate(size, window, role)
         try:
-            block = np.zeros(size + CACHE_LINE, np.uint8)
-        except MemoryError:
+            if role is Role.WEIGHT and size >= _STREAMED_BYTES:
+                block = self._slabs.zeros(size)
+            else:
+                block = np.zeros(size + CACHE_LINE, np.uint8)
+        except (MemoryError, OSError, OverflowError):
             raise OutOfMemoryError(f"no memory for a buffer of {size:,} bytes") from None
         start = -block.ctypes.data % CACHE_LINE
         buffer = Buffer(block[start : start + size], 0, HOST)
