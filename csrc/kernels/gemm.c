@@ -132,7 +132,8 @@ static int64_t choose_blocks(slab *s) {
     s->block_rows = round_up(divide_up(s->rows, down), s->loops->tile_rows);
     s->wide_blocks = most(0, columns / s->block_columns - (pm_threads() - 1));
     const int64_t left = columns - s->wide_blocks * s->block_columns;
-    return (s->wide_blocks + left / group_of(s->gemm->precision)) * divide_up(s->rows, s->block_rows);
+    return (s->wide_blocks + left / group_of(s->gemm->precision)) *
+           divide_up(s->rows, s->block_rows);
 }
 
 static void multiply_slab(slab *s) {

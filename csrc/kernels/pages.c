@@ -19,9 +19,9 @@ static int append_pages(const void *context, int64_t first, int64_t end);
 PM_KERNEL(kv_append, const pm_sequence *const *batch; int64_t layer; const float *k;
           int64_t k_stride; const float *v; int64_t v_stride; int64_t kv_heads; int64_t head_dim;
           const float *q; int64_t q_stride; int64_t group; int64_t skip; int64_t one_run;
-          double scale; float *q_out; const pm_sums *sums; const float *result;
-          const float *q_norm; const float *k_norm; double eps; const float *cos; const float *sin;
-          int64_t rotary; const void *walk;) {
+          double scale; float *q_out; const pm_sums *sums; const float *result; const float *q_norm;
+          const float *k_norm; double eps; const float *cos; const float *sin; int64_t rotary;
+          const void *walk;) {
     if (a->head_dim > LARGEST_HEAD || a->rotary > a->head_dim) return -EINVAL;
     if (a->q_out && (a->one_run || a->skip)) return -EINVAL;
     const int64_t cost = (a->q_out || a->walk ? 32 + 16 * a->group : 16) * a->head_dim;

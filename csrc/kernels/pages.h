@@ -31,10 +31,10 @@ enum { OUTLYING_TERM = 8 };
  */
 typedef struct {
     int32_t has_outliers, has_spoilt;
-    int16_t spoilt[LARGEST_HEAD];  /* PAGE less the first token whose value isn't finite, or 0 */
-    float largest[LARGEST_HEAD];   /* of each dimension's outliers, or 0 if it has none */
-    float worst[LARGEST_HEAD];     /* of their rounding errors */
-    float outliers[][PAGE];        /* [D]: in units of the key's scale, and 0 for other tokens */
+    int16_t spoilt[LARGEST_HEAD]; /* PAGE less the first token whose value isn't finite, or 0 */
+    float largest[LARGEST_HEAD];  /* of each dimension's outliers, or 0 if it has none */
+    float worst[LARGEST_HEAD];    /* of their rounding errors */
+    float outliers[][PAGE];       /* [D]: in units of the key's scale, and 0 for other tokens */
 } page_notes;
 
 /* With D the head's size rounded up to HALF_RUN. */
@@ -52,8 +52,8 @@ enum { START, COUNT };
 /* One sequence of a batch, which is an array of them. One with no tokens ends it. */
 typedef struct {
     int64_t cursor[2];
-    int64_t row; /* the first of the run's rows that is this sequence's */
-    int64_t is_prompt; /* 2 for a short one, whose attention never goes to the NPU */
+    int64_t row;                 /* the first of the run's rows that is this sequence's */
+    int64_t is_prompt;           /* 2 for a short one, whose attention never goes to the NPU */
     const pm_page *const *pages; /* for each PAGE tokens: [layer][KV head] */
     const float *before;         /* the state of its recurrent layers, which is only read */
     float *after;
