@@ -327,6 +327,12 @@ INLINE void multiply(int type, const slab *s, const pm_block *block) {
 DEFINE_LOOPS(PM_INT8)
 DEFINE_LOOPS(PM_INT4)
 
+#if defined(PM_AVX2) && !defined(PM_VNNI)
+#include "kernels/strassen.h"
+const product_loops pm_large_int8_avx2 = {PAIR_ROWS,        0,    32 * BYTE_PARTS * PRODUCTS / 4,
+                                          lay_out_by_seven, NULL, multiply_by_seven};
+#endif
+
 dot_loops PM_NAME(pm_dots) = {
     {DOT_ROWS, MOST_STREAMED, 32 * BYTE_PARTS, LIST_LOOPS(PM_INT8)},
     {DOT_ROWS, MOST_STREAMED, 32, LIST_LOOPS(PM_INT4)},

@@ -89,6 +89,16 @@ static const product_loops *loops_for(int64_t type) {
     return &PM_NAME(pm_dots)[type == PM_INT4];
 }
 
+static const product_loops *best_loops(const pm_gemm *gemm) {
+    const product_loops *usual = loops_for(gemm->precision);
+#ifdef PM_AVX2
+    const bool is_large = gemm->rows >= 64 && gemm->depth >= 256 && gemm->columns >= 256;
+    if (usual == &pm_dots_avx2[0] && is_large && gemm->depth % 64 == 0 && !gemm->source)
+        return &pm_large_int8_avx2;
+#endif
+    return usual;
+}
+
 static int stream_columns(const void *context, int64_t first, int64_t end) {
     const slab *s = context;
     _Alignas(CACHE_LINE) float sums[MOST_STREAMED * STREAM_COLUMNS];
@@ -155,9 +165,8 @@ static void multiply_slab(slab *s) {
 
 int PM_NAME(pm_gemm_run)(const pm_gemm *gemm) {
     if (gemm->rows == 0 || gemm->columns == 0) return 0;
-    uint32_t excess[SLAB_ROWS];
-    slab s = {gemm, loops_for(gemm->precision), gemm->depth / run_of(gemm->precision),
-              .excess = excess};
+    uint32_t excess[2 * SLAB_ROWS];
+    slab s = {gemm, best_loops(gemm), gemm->depth / run_of(gemm->precision), .excess = excess};
     const int64_t row_bytes = most(1, s.runs) * s.loops->run_bytes, tile_rows = s.loops->tile_rows;
     const int64_t most_rows = least(SLAB_ROWS, most(4 * tile_rows, SLAB_BYTES / row_bytes));
     const int64_t step =

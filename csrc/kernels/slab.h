@@ -13,7 +13,7 @@ enum { MOST_STREAMED = 8 };
 typedef struct slab slab;
 
 typedef struct {
-    int64_t tile_rows;   /* the rows that pass over a panel together, a divisor of 12 */
+    int64_t tile_rows;   /* the rows that pass over a panel together, a divisor of 24 */
     int64_t stream_rows; /* the most that stream, up to MOST_STREAMED */
     int64_t run_bytes;   /* of one row's run, once it is laid out */
     /* Lays out some of a slab's rows. Those past its end are zeros. */
@@ -56,3 +56,5 @@ INLINE const char *weights_at(int type, const slab *s, int64_t column, int64_t r
 /* The loops of dots.c, for int8 weights and then for int4 ones. */
 typedef const product_loops dot_loops[2];
 extern dot_loops PM_NAME(pm_dots), pm_dots_avxvnni, pm_dots_avx512vnni;
+/* Those of strassen.h, for an even number of runs and no `source`. */
+extern const product_loops pm_large_int8_avx2;

@@ -59,6 +59,15 @@ def test_the_extremes_of_int8_do_not_saturate(rows, x, w):
     assert (gemm(a, b, Precision.INT8) == 4096 * x * w).all()
 
 
+@pytest.mark.parametrize("shape", [(64, 256, 256), (67, 2112, 288), (277, 320, 256)])
+def test_large_products_of_int8_are_exact(shape, on_any_threads):
+    a, b = operands(*shape, Precision.INT8)
+    a[:9], a[9:20:2], b[:, :20], b[::2, 40:] = -128, 127, -128, 127
+    layout = LAYOUTS[shape[0] % 3]
+    assert np.array_equal(gemm(a, b, Precision.INT8, layout), a.astype(float) @ b.astype(float))
+    on_any_threads(lambda: gemm(a, b, Precision.INT8))
+
+
 @pytest.mark.parametrize("rows", [1, 11])
 def test_no_depth_gives_zeros(rows):
     assert not gemm(*operands(rows, 0, 32, Precision.INT8), Precision.INT8).any()
