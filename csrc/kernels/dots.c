@@ -254,7 +254,6 @@ INLINE void multiply_step(int type, int rows, const char *x, const vf *panel, ti
 }
 
 INLINE void multiply_paired(int rows, const char *x, const vf *panel, tile_sums sums) {
-    prefetch(x + TILE_BYTES, DOT_ROWS * feature_bytes(PM_INT8));
     unrolled_for (int word = 0; word < LANES; word++) {
         vf w0[PANEL_VECTORS], w1[PANEL_VECTORS];
         unrolled_for (int i = 0; i < PANEL_VECTORS; i++) {

@@ -80,8 +80,9 @@ INLINE void sum_panels(int product, const vf *blocks, int64_t steps, vf *panel, 
 }
 
 /* Adds one product of a pair of tiles to the blocks of `out` that it is part of. */
-static void add_product(int product, const char *x, const vf *panel, const vf *own, int64_t steps,
-                        uint32_t *out, int64_t pitch) {
+__attribute__((noinline)) static void add_product(int product, const char *x, const vf *panel,
+                                                  const vf *own, int64_t steps, uint32_t *out,
+                                                  int64_t pitch) {
     tile_sums sums;
     unrolled_for (int row = 0; row < DOT_ROWS; row++)
         unrolled_for (int i = 0; i < PANEL_VECTORS; i++) sums[row][i] = (vf) - (vu)own[i];
