@@ -45,21 +45,6 @@ def _size(code):
     return Precision(code).dtype.itemsize
 
 
-def _pieces(a):
-    """The first column and the width of each."""
-    return _memory(a.pieces, 6 * a.piece_count, np.int64).reshape(-1, 6)[:, 4:].T
-
-
-def _stage(a):
-    first, count = _pieces(a)
-    width = a.width if a.measure else min((first + count).max(), a.width) - first.min()
-    return a.rows * int(width) * _size(a.x_type) * (2 if a.gate else 1)
-
-
-def _gather(a):
-    return a.rows * (int(_pieces(a)[1].sum()) * _size(a.in_type) + 4 * a.width * bool(a.addend))
-
-
 def _check(a):
     """It reads the results that a faint value may have spoilt, a cache line at least."""
     rows, columns = (
@@ -95,16 +80,15 @@ def _convolution(a, inputs, products):
 
 
 # For each kernel: its part of the step, and the bytes that a call reads, or those and its MACs.
+# None stands for the compiler's own count.
 _KERNELS = {
     "fingerprint": (PACKING, lambda a: a.size),
     "measure": (PACKING, lambda a: a.depth * a.columns * _size(a.x_type)),
     "tile": (PACKING, lambda a: a.depth * a.columns * _size(a.x_type)),
     "pack": (PACKING, lambda a: a.depth * a.columns * _size(a.x_type)),
-    "stage": (PACKING, _stage),
-    "gather": (GATHERING, _gather),
+    "stage": (PACKING, None),
+    "gather": (GATHERING, None),
     "check_product": (GATHERING, _check),
-    "take_bands": (PACKING, lambda a: 0),
-    "add_pass": (PACKING, lambda a: 0),
     "causal_softmax": (KERNELS, _visible),
     "causal_softmax_backward": (KERNELS, lambda a: 2 * _visible(a)),
     "rms_norm": (KERNELS, lambda a: 4 * a.rows * a.width * (2 if a.gate else 1)),
@@ -186,7 +170,7 @@ class StepPrice:
         if name not in _DRIVER_CALLS:
             part, count = _KERNELS[name]  # a kernel that has no price here ends the benchmark
             fields = SimpleNamespace(**dict(zip(call.kernel.slots, call.fields, strict=True)))
-            self._add(part, name, count(fields), seconds)
+            self._add(part, name, count(fields) if count else call.traffic.read, seconds)
 
     def _add_program(self, before, events):
         """A program takes its busiest core's modelled time, with a cost for each submit."""

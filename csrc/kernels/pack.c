@@ -8,8 +8,8 @@
 #include "kernels/encode.h"
 #include "kernels/moves.h"
 
-/* A strip of 4,096 rows fits a Cortex-A76's second-level cache. */
-enum { GROUP = 16, RUN = 32, STRIP = 2 * GROUP, VECTORS = STRIP / LANES, ROWS_AHEAD = 16 };
+/* A strip is one group of columns. With 8,192 rows it fills a Cortex-A76's second-level cache. */
+enum { STRIP = 16, RUN = 32, VECTORS = STRIP / LANES, ROWS_AHEAD = 16 };
 
 /* The tiles of B's rows from `first` on. `depth` counts their padding. */
 typedef struct {
@@ -22,7 +22,7 @@ static int pack_all(const void *arguments);
 PM_KERNEL(pack, const void *x; int64_t x_type; int64_t k_stride; int64_t n_stride; int64_t depth;
           int64_t columns; int64_t padded_columns; float *scales; uint8_t *marks;
           const slice *slices; int64_t slice_count;) {
-    if (!is_float(a->x_type) || a->padded_columns % GROUP || a->padded_columns < a->columns)
+    if (!is_float(a->x_type) || a->padded_columns % STRIP || a->padded_columns < a->columns)
         return -EINVAL;
     for (int64_t i = 0; i < a->slice_count; i++)
         if (a->slices[i].depth % RUN || a->slices[i].first % RUN) return -EINVAL;
@@ -36,7 +36,7 @@ typedef struct {
 } plan;
 
 static char *tiles_at(const slice *s, int64_t column) {
-    return s->tiles + 2 * (column / GROUP * GROUP * s->depth + column % GROUP * RUN);
+    return s->tiles + 2 * (column / STRIP * STRIP * s->depth + column % STRIP * RUN);
 }
 
 static float conclude(const pack_args *a, int64_t column, extent found) {
@@ -46,13 +46,13 @@ static float conclude(const pack_args *a, int64_t column, extent found) {
 }
 
 /* For any B, a column at a time. */
-static void by_columns(const plan *p, int64_t first, int64_t count, char *spare) {
+static void by_columns(const plan *p, int64_t first, char *spare) {
     const pack_args *a = p->a;
     float *floats = (float *)spare;
     char *encoded = spare + 4 * p->padded_depth, *copies = encoded + 2 * p->padded_depth;
-    const int64_t live = most(0, least(count, a->columns - first));
+    const int64_t live = most(0, least(STRIP, a->columns - first));
     const strided x = with_dense_rows(offset_by(p->x, first, 0), live, a->depth, copies, p->pitch);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < STRIP; i++) {
         const int64_t depth = i < live ? a->depth : 0;
         if (i < live) {
             const float *values = as_floats(offset_by(x, i, 0).base, x.type, depth, floats);
@@ -61,7 +61,7 @@ static void by_columns(const plan *p, int64_t first, int64_t count, char *spare)
         memset(encoded + 2 * depth, 0, 2 * (p->padded_depth - depth));
         for (const slice *s = a->slices; s < a->slices + a->slice_count; s++)
             for (int64_t k = 0; k < s->depth; k += RUN)
-                memcpy(tiles_at(s, first + i) + 2 * GROUP * k, encoded + 2 * (s->first + k),
+                memcpy(tiles_at(s, first + i) + 2 * STRIP * k, encoded + 2 * (s->first + k),
                        2 * RUN);
     }
 }
@@ -110,9 +110,8 @@ static bool by_rows(const pack_args *a, int64_t first, float *copy) {
                     vstore_f16(&halves[row][i], vload(values + i) * vload(factors + i));
             }
             if (rows < RUN) memset(halves[rows], 0, (RUN - rows) * sizeof *halves);
-            for (int i = 0; i < STRIP; i += GROUP)
-                transpose_run(PM_FLOAT16, (char *)&halves[0][i], sizeof *halves,
-                              tiles_at(s, first + i) + 2 * GROUP * k);
+            char *out = tiles_at(s, first) + 2 * STRIP * k;
+            transpose_run(PM_FLOAT16, (char *)halves, sizeof *halves, out);
         }
     }
     return true;
@@ -125,8 +124,7 @@ static int pack_strips(const void *context, int64_t first, int64_t end) {
     if (!spare) return -ENOMEM;
     for (; first < end; first += STRIP) {
         const bool suits = a->n_stride == size_of(a->x_type) && first + STRIP <= a->columns;
-        if (!suits || !by_rows(a, first, (float *)spare))
-            by_columns(p, first, least(STRIP, end - first), spare);
+        if (!suits || !by_rows(a, first, (float *)spare)) by_columns(p, first, spare);
     }
     return 0;
 }

@@ -79,7 +79,7 @@ def tile_call(
 
 def suits_pack(b: View) -> bool:
     """Whether what `pack_call` holds of the matrix at a time stays in the second-level cache."""
-    return b.shape[0] <= (32768 if b.strides[0] == b.dtype.itemsize else 4096)
+    return b.shape[0] <= (32768 if b.strides[0] == b.dtype.itemsize else 8192)
 
 
 def pack_call(

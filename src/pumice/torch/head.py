@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pumice.errors import PumiceError
-from pumice.torch import operators
+from pumice.torch import heap, operators
 from pumice.torch.deferred import Deferred
 from pumice.torch.embedding import sharing_weights, through_embedding
 from pumice.torch.engine import Fingerprint, Packing, fingerprint
@@ -137,11 +137,14 @@ class _Defer(torch.autograd.Function):
         operators.keep_for_linear(
             ctx, (x, weight, True, product.patch.handle, product.trains), logits
         )
+        ctx.is_tied = weight is not product.weight
         ctx.product = weakref.ref(product)  # which holds x for longer than autograd should
         return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_tied:  # so the embedding will need no gradient of its own
+            heap.note_largest_gradient()
         if isinstance(grad, _Gradient) and not grad.is_read and grad.product is ctx.product():
             x, weight = ctx.saved_tensors
             powers, grad.powers = grad.powers, None  # autograd copies a gradient that others hold

@@ -17,8 +17,11 @@ from torch import Tensor
 from pumice.torch.engine import padded
 from pumice.torch.kernels.tensors import check_shape, dense, floats, run
 
-CHUNK = 4096
-"""Tokens of the vocabulary. It is fixed, so a head can keep each chunk's weights packed."""
+CHUNK = 6144
+"""Tokens of the vocabulary: four of the NPU's deepest slices that keep its MAC array busy.
+
+It is fixed, so a head can keep each chunk's weights packed.
+"""
 
 
 class Head(Protocol):
@@ -130,8 +133,9 @@ def _chunks(weight: Tensor, x: Tensor) -> list[tuple[int, Tensor]]:
     return [(first, weight[first : first + CHUNK]) for first in firsts]
 
 
-def _in_room(powers: Powers, first: int, rows: int, columns: int) -> Tensor:
-    return powers.room[first:].view(-1)[: rows * columns].view(rows, columns)
+def _chunk_in(room: Tensor, x: Tensor, part: Tensor) -> Tensor:
+    """Dense logits at the start of some memory."""
+    return room.view(-1)[: len(x) * len(part)].view(len(x), len(part))
 
 
 def _fields(labels: Tensor, part: Tensor, first: int) -> dict[str, Any]:
@@ -148,8 +152,9 @@ def _scan(
     total = x.new_zeros(rows, dtype=torch.float64)
     weighted = x.new_zeros(rows if weighs else 0, width)
     running = {"picked": picked, "top": top, "total": total, "shrink": shrink}
+    spare = floats(0 if powers else len(x), min(CHUNK, len(weight)))
     for first, part in _chunks(weight, x):
-        chunk = _in_room(powers, first, len(x), len(part)) if powers else floats(len(x), len(part))
+        chunk = _chunk_in(powers.room[first:] if powers else spare, x, part)
         head.logits(x, part, first, chunk)
         run("cross_entropy_scan", logits=chunk, **running, **_fields(labels, part, first))
         if powers:
@@ -158,7 +163,6 @@ def _scan(
             more = dense(head.input_gradient(chunk, part, first))
             check_shape("the head's input gradient", more, *x.shape)
             run("cross_entropy_carry", sums=weighted, shrink=shrink, x=more, rows=rows, width=width)
-        del chunk
     return _Scan(picked, top, total, weighted)
 
 
@@ -167,12 +171,13 @@ def _weight_gradient(
 ) -> Tensor:
     blank = weight.new_empty if len(x) else weight.new_zeros
     d_weight, scaled = powers.room if powers else blank(weight.shape), x * scale
+    spare = floats(len(x), min(CHUNK, len(weight)))
     for index, (first, part) in enumerate(_chunks(weight, x)):
-        d_logits, fields = floats(len(x), len(part)), _fields(kept.labels, part, first)
+        d_logits, fields = _chunk_in(spare, x, part), _fields(kept.labels, part, first)
         if powers:
             d_logits[len(kept.labels) :] = 0
             fields |= {
-                "powers": _in_room(powers, first, *d_logits.shape),
+                "powers": _chunk_in(powers.room[first:], x, part),
                 "top": powers.tops[index],
             }
         else:
@@ -184,5 +189,4 @@ def _weight_gradient(
         head.weight_gradient(d_logits, scaled, out)
         if out is not place:
             place.copy_(out)
-        del d_logits
     return d_weight
