@@ -31,6 +31,9 @@ SYNC_US_PER_MB = 37
 """happyme531/open_rknpu2_lm_infer's time for invalidating fresh results. ork-driver's figures give
 17 for untouched lines."""
 
+DELTA_MACS_PER_US = 87e9 / 3.86e6
+"""oRKLLM/ork-driver measures 3.86 s on a board's big cores for its DeltaNet's 174 GFLOP."""
+
 DEVICE, PACKING, GATHERING = "The NPU", "Packing operands", "Gathering and checking sums"
 KERNELS, PYTORCH, ADAMW = "pumice's other kernels", "PyTorch's operators", "AdamW"
 PARTS = (DEVICE, PACKING, GATHERING, KERNELS, PYTORCH, ADAMW)
@@ -53,6 +56,17 @@ def _check(a):
     )
     lines = len(set(np.flatnonzero(columns) // 16))
     return int(4 * rows.sum() * a.columns + 64 * (a.rows - rows.sum()) * lines)
+
+
+def _in_passes(a):
+    """M, K and N of a product that its check has sent the slow way."""
+    check = int(_memory(a.passes, 5, np.int64)[3])
+    return _memory(check, 3, np.int64).tolist()
+
+
+def _bands(a):
+    rows, depth, columns = _in_passes(a)
+    return 4 * depth * (rows + columns)
 
 
 def _delta(a):
@@ -89,6 +103,8 @@ _KERNELS = {
     "stage": (PACKING, None),
     "gather": (GATHERING, None),
     "check_product": (GATHERING, _check),
+    "take_bands": (GATHERING, _bands),
+    "add_pass": (GATHERING, lambda a: 8 * math.prod(_in_passes(a)[::2])),
     "causal_softmax": (KERNELS, _visible),
     "causal_softmax_backward": (KERNELS, lambda a: 2 * _visible(a)),
     "rms_norm": (KERNELS, lambda a: 4 * a.rows * a.width * (2 if a.gate else 1)),
@@ -158,6 +174,8 @@ class StepPrice:
         self.work = defaultdict(Work)
         self.device_seconds = 0.0
         self.bytes_synced = self.fresh_bytes = 0
+        self.missed = 0
+        """Calls that the timeline had no room for, since a program ran some steps repeatedly."""
 
     def _add(self, part, name, counts, seconds):
         read, macs = counts if isinstance(counts, tuple) else (counts, 0)
@@ -192,6 +210,7 @@ class StepPrice:
             with timeline(device) as events:
                 run_program(*arguments)
             self._add_program(before, events)
+            self.missed += executor._report.event_count - len(events)
 
         def counted_call(call):
             start = time.perf_counter()
@@ -235,11 +254,16 @@ class StepPrice:
                     lines.append(f"| {title} | {counts} | {self.seconds(work):.2f} |")
         total, syncs = sum(self.parts().values()), self.bytes_synced * SYNC_US_PER_MB / 1e12
         fresh = self.seconds(Work(read=self.fresh_bytes))
+        delta = [work for (_, name), work in self.work.items() if name.startswith("delta")]
+        slower = sum(work.macs / DELTA_MACS_PER_US / 1e6 - self.seconds(work) for work in delta)
         lines += [
             f"| **The whole step** | | | **{total:.2f}** |",
+            f"| If DeltaNet runs at ork-driver's rate | | | {slower:+.2f} |",
             f"| If syncing {self.bytes_synced / 1e9:.1f} GB comes on top | | | +{syncs:.2f} |",
             f"| If clearing {self.fresh_bytes / 1e9:.1f} GB of new pages does | | | +{fresh:.2f} |",
         ]
+        if self.missed:
+            lines.append(f"\nThis is too low: {self.missed} repeated calls were not counted.")
         return "\n".join(lines)
 
 

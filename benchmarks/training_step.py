@@ -1,6 +1,6 @@
 """One training step of a model the size of Qwen3.5-0.8B, offloaded and in plain PyTorch.
 
-    python benchmarks/training_step.py [--layers 24] [--tokens 1024] [--device emulator]
+    python benchmarks/training_step.py [--layers 24] [--tokens 1024] [--device emulator] [--profile]
 
 The weights are random. A step is forward, backward and fused AdamW, in float32. Each engine runs in
 a process of its own, on the same number of threads. The emulator's measured time says nothing of a
