@@ -212,6 +212,14 @@ def test_an_embedder_gets_its_pooling_even_if_transformers_cached_it(hub, tmp_pa
     assert open_folder(NAME).recipe.size == 24
 
 
+def test_a_decoder_that_embeds_is_known_even_if_transformers_cached_it(hub, tmp_path):
+    hub.folder = save_embedder(tmp_path / "embedder", "qwen3", "lasttoken")
+    for name in (*SMALL_FILES, "model.safetensors"):
+        with suppress(EntryNotFoundError):
+            hf_hub_download(f"{NAME}-Embedding", name)
+    assert open_folder(f"{NAME}-Embedding").task == "embed"
+
+
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_download_goes_on_after_ctrl_c(hub, run, monkeypatch, is_damaged):
     class Interrupting:

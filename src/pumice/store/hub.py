@@ -203,7 +203,9 @@ def _has_small_files(name: str, snapshot: Path) -> bool:
         listed = {file.path for file in get_cached_repo_tree(name)}
     except CachedRepoTreeNotFoundError:
         # transformers stores no listing. It leaves a mark for each file that it asked for in vain.
-        return all(try_to_load_from_cache(name, file) for file in SMALL_FILES if "/" not in file)
+        # It never asks for the one file that tells Qwen3-Embedding from a language model.
+        wanted = _ALWAYS_FETCHED if "embed" in name.lower() else SMALL_FILES
+        return all(try_to_load_from_cache(name, file) for file in wanted if "/" not in file)
     return all((snapshot / file).is_file() for file in _ALWAYS_FETCHED if file in listed)
 
 
