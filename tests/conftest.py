@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ import pytest
 from support import daemons
 
 import pumice
+from pumice import cli
 
 os.environ.pop("PUMICE_DEVICE", None)
 
@@ -44,6 +46,18 @@ def state_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("XDG_STATE_HOME", str(home))
     return home
+
+
+@pytest.fixture
+def run(capsys):
+    """Like `run_pumice`, but within this process, which is quicker."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.main([*map(str, arguments)])
+        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+    return run
 
 
 def pytest_collection_modifyitems(items):

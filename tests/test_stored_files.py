@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cli import run_pumice
 from support.models import relative_error
 
 import pumice
@@ -13,8 +12,8 @@ import pumice
 V1 = Path(__file__).parent / "stored" / "v1"
 
 
-def test_version_1_traces_replay():
-    result = run_pumice("replay", V1 / "rknpu.npz", V1 / "rocket.npz")
+def test_version_1_traces_replay(run):
+    result = run("replay", V1 / "rknpu.npz", V1 / "rocket.npz")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "2 of 2 cases pass")
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support.boards import COMPATIBLE, container, personal_computer
-from support.cli import assert_refused, run_pumice
+from support.cli import assert_refused
 
 from pumice.board.doctor import examine
 from pumice.driver.abi import Action
@@ -162,12 +162,13 @@ def test_a_pc_is_at_fault_only_if_a_driver_was_asked_for():
     assert [found.status for found in examine(personal_computer(), "rknpu")] == ["error"]
 
 
-def test_the_command():
-    text = run_pumice("doctor", "--device", "emulator")
+def test_the_command(run, monkeypatch):
+    text = run("doctor", "--device", "emulator")
     assert text.returncode == 0 and "rknpu 0.9.8 at /dev/dri/renderD129" in text.stdout
-    result = run_pumice("doctor", "--json", env={"PUMICE_DEVICE": "emulator:rocket"})
+    monkeypatch.setenv("PUMICE_DEVICE", "emulator:rocket")
+    result = run("doctor", "--json")
     findings = {found["topic"]: found for found in json.loads(result.stdout)["findings"]}
     assert findings["driver"]["text"] == "rocket at /dev/accel/accel0"
-    assert_refused(run_pumice("doctor", "--device", "gpu"), "gpu", "rknpu")
+    assert_refused(run("doctor", "--device", "gpu"), "gpu", "rknpu")
     # No machine has its NPU under both drivers.
-    assert 1 in {run_pumice("doctor", "--device", name).returncode for name in ("rknpu", "rocket")}
+    assert 1 in {run("doctor", "--device", name).returncode for name in ("rknpu", "rocket")}

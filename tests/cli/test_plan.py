@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import models
-from support.cli import run_pumice
 from support.scripts import script
 
 import pumice
@@ -104,7 +103,7 @@ def test_no_tile_beats_the_chips_peak(shape, tile, driver):
     assert cost.weight_bytes >= 2 * shape[1] * shape[2]
 
 
-def test_qwen3_is_predicted_from_its_config_alone(plan, qwen):
+def test_qwen3_is_predicted_from_its_config_alone(plan, qwen, run):
     facts = plan(qwen)
     prefill, decode = facts["prefill"], facts["decode"]
     assert facts["fits"] and 1.72e9 < facts["weight_bytes"] < 1.73e9
@@ -124,7 +123,7 @@ def test_qwen3_is_predicted_from_its_config_alone(plan, qwen):
 
     rocket = plan(qwen / "config.json", "--driver", "rocket")
     assert rocket["decode"]["submits"] == 0 < rocket["prefill"]["submits"]
-    printed = run_pumice("plan", qwen).stdout
+    printed = run("plan", qwen).stdout
     assert printed.startswith("Predicted") and "at 130 us a submit" in printed
     assert printed.count("a bound") == 1
 
@@ -142,16 +141,16 @@ def test_qwen3_4b_keeps_its_predicted_speed(plan, qwen, tokens, prefill, overlap
     assert facts["decode"]["tokens_per_second"] >= decode
 
 
-def test_weights_may_pass_a_window_but_the_cache_may_not(plan, qwen):
+def test_weights_may_pass_a_window_but_the_cache_may_not(plan, qwen, run):
     spread = plan(qwen, "--quant", "f16", "--prompt", 1, "--context", 20000)
     assert spread["fits"] and spread["memory_bytes"] > spread["addressable_bytes"]
-    printed = run_pumice("plan", qwen, "--prompt", 1, "--context", 40000).stdout
+    printed = run("plan", qwen, "--prompt", 1, "--context", 40000).stdout
     assert f"the KV cache's address space of 4.00 GiB holds {spread['longest_context']} " in printed
 
     config = json.loads((qwen / "config.json").read_text())
     (qwen / "huge").mkdir()
     (qwen / "huge/config.json").write_text(json.dumps(config | {"intermediate_size": 1 << 18}))
-    assert "no board has over 32 GiB" in run_pumice("plan", qwen / "huge", "--prompt", 1).stdout
+    assert "no board has over 32 GiB" in run("plan", qwen / "huge", "--prompt", 1).stdout
 
 
 @pytest.mark.parametrize("quant", ["w8a8", "f16"])

@@ -48,9 +48,9 @@ def test_a_model_that_runs_but_is_wrong_fails(kl, status, tmp_path, monkeypatch)
     assert cli.main(["report", "--device", "emulator", "-o", str(tmp_path / "report")]) == status
 
 
-def test_another_file_is_not_replaced(tmp_path):
+def test_another_file_is_not_replaced(tmp_path, run):
     (tmp_path / "notes").write_text("mine")
-    assert_refused(run_pumice("report", "-o", tmp_path / "notes"), "is no report")
+    assert_refused(run("report", "-o", tmp_path / "notes"), "is no report")
     assert (tmp_path / "notes").read_text() == "mine"
 
 

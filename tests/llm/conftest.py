@@ -1,11 +1,9 @@
 import shutil
-import subprocess
 
 import pytest
 from support.models import EMULATORS, save_tiny_model
 
 import pumice
-from pumice import cli
 
 
 @pytest.fixture(scope="session")
@@ -18,18 +16,6 @@ def tiny(tmp_path_factory):
 def folder(tiny, tmp_path):
     """A copy to change."""
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-@pytest.fixture
-def run(capsys):
-    """Runs a command within this process."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        status = cli.main([*map(str, arguments)])
-        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture(params=EMULATORS)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from support.cli import assert_refused, run_pumice
+from support.cli import assert_refused
 from support.processes import wait_until
 from support.serving import CHAT, COMPLETIONS, HELLO, PATIENCE, in_process
 
@@ -68,10 +68,10 @@ def test_a_request_that_offers_http2_is_read_whatever_else_is_installed(tiny_lla
         assert client.send(CHAT, {"messages": HELLO, "max_tokens": 1}, headers=headers)[0] == 200
 
 
-def test_a_taken_port_is_refused_before_the_model_is_looked_for():
+def test_a_taken_port_is_refused_before_the_model_is_looked_for(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert_refused(run_pumice("serve", "./absent", "--port", port), port, "in use", "--port")
+        assert_refused(run("serve", "./absent", "--port", port), port, "in use", "--port")
 
 
 def test_an_open_address_without_a_key_draws_a_warning(monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The manual's pages, parsed: their code blocks, shell commands, links and anchors."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +17,15 @@ class Block(NamedTuple):
     lines_before: int
 
 
+@cache  # a page is linked from many others
+def _parsed(text):
+    return MarkdownIt().enable("table").parse(text)
+
+
 class Page:
     def __init__(self, path):
         self.path = path
-        self._text = path.read_text(encoding="utf-8-sig")
-        self._tokens = MarkdownIt().enable("table").parse(self._text)
+        self._tokens = _parsed(path.read_text(encoding="utf-8-sig"))
         self._spans = [span for token in self._tokens for span in token.children or ()]
 
     def blocks(self, *languages):
