@@ -1,8 +1,8 @@
-"""Predicts a frame of three int8 networks on one core: `python benchmarks/convolution.py`.
+"""Predicts a frame of four int8 networks on one core: `python benchmarks/convolution.py`.
 
-Each is a QDQ file that ONNX Runtime's quantiser makes from timm's weights, so this needs the
-`vision` group and the Hub. Other names from tests/support/vision.py may be given. Submits and
-synced bytes are counted on the emulator.
+Each is a QDQ file that ONNX Runtime's quantiser makes, of timm's weights or of a random YOLO. So
+this needs the `vision` group and the Hub. Other names from tests/support/vision.py may be given.
+Submits and synced bytes are counted on the emulator.
 """
 
 import sys
@@ -45,7 +45,7 @@ def row(name: str, driver: str, tested: bool) -> str:
 def main() -> None:
     print("| Network | Route | Target, ms | NPU, ms | CPU, ms | Submits | MB synced |")
     print("|---|---|--:|--:|--:|--:|--:|")
-    for name in sys.argv[1:] or TARGETS_MS:
+    for name in sys.argv[1:] or [*TARGETS_MS, "yolo-qdq"]:
         for driver, tested in (("rknpu", False), ("rknpu", True), ("rocket", False)):
             print(row(name, driver, tested), flush=True)
 

@@ -103,6 +103,14 @@ def test_finishing_gates_floats():
     np.testing.assert_allclose(out, cube(expected.astype(np.float32)), 1e-5, 1e-30)
 
 
+def test_finishing_gives_each_channel_its_slope():
+    x = np.random.default_rng(3).standard_normal((32, 5, 5), np.float32)
+    given, out, slopes = dense_cube(x), dense_cube(0 * x), np.arange(-9, 23, dtype=np.float32)
+    sizes = {"images": 1, "channels": 32, "pixels": 25, "part_count": 1}
+    Call("cube_finish", parts=planes(given), slopes=slopes, out=planes(out), **sizes).run()
+    assert np.array_equal(out, cube(np.where(x < 0, x * slopes[:, None, None], x)))
+
+
 def test_weights_are_picked_and_padded():
     x, places = np.arange(1, 3000, dtype=np.float32), np.arange(2048, dtype=np.int32)[::-1] - 9
     out = np.ones(2048, np.float16)

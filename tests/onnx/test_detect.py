@@ -105,6 +105,13 @@ def _outputs(layout):
     return [matrix.transpose(0, 2, 1) if layout == "yolov8" else matrix]
 
 
+def test_scores_that_int8_has_rounded_away_are_an_error():
+    rows = np.hstack([CELLS[:, :2] * CELLS[:, 2:], CELLS[:, [2, 2]], np.full((len(CELLS), 3), 0.1)])
+    assert layout_of([rows.T[None]], SIZE, None) == "yolov8"
+    with pytest.raises(ModelError, match="rounds its scores"):
+        layout_of([np.rint(rows.T[None] / 0.37) * 0.37], SIZE, None)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_is_told_apart_and_read(layout):
     outputs = _outputs(layout)

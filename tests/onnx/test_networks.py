@@ -15,7 +15,7 @@ from pumice.onnx import InferenceSession
 
 pytestmark = pytest.mark.slow
 
-SHORT = pytest.mark.xfail(reason="it reaches 0.9963, with the NPU's 16-bit scale for each channel")
+SHORT = pytest.mark.xfail(reason="it reaches 0.9966, with the NPU's 16-bit scale for each channel")
 CATS = range(281, 286)  # ImageNet's classes
 TEXTS = [
     "The night ferry left the harbour an hour late, and nobody on the upper deck seemed to mind.",

@@ -373,7 +373,8 @@ def test_rknpu_adds_a_residual_behind_a_product_by_default(cores):
         result, submits = recorded(device, block, x)
     assert np.array_equal(result, interpreted(block, x)[0])
     kinds = ["".join("c" if view(task).conv else "a" for task in each.tasks) for each in submits]
-    assert kinds[-1].endswith("caca") and all(job[0] == "c" for job in kinds)
+    assert all(job[0] == "c" and "aa" not in job for job in kinds)
+    assert sum("a" in job for job in kinds) == cores
 
 
 def test_a_face_networks_norms_and_slopes_stay_in_it(board):

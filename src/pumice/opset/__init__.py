@@ -10,6 +10,7 @@ from pumice.opset import (  # noqa: F401
     bypass,
     convolution,
     curves,
+    expansions,
     experts,
     fusions,
     handover,

@@ -24,21 +24,20 @@ from pumice.compiler.conv.layers import (
     Repeat,
     Stage,
 )
-from pumice.compiler.conv.network import BEGINNINGS, EXPANSIONS, Finder
+from pumice.compiler.conv.network import BEGINNINGS, Finder
 from pumice.compiler.conv.route import as_addition, as_convolution, pool_objection, route, sweeps
 from pumice.compiler.conv.tiling import BLOCK
-from pumice.compiler.place import ONLY_MOVES, by_cost
-from pumice.compiler.target import Target
+from pumice.compiler.place import by_cost
 from pumice.graph.arrays import basic_index
-from pumice.graph.node import Tensor, constant_value, is_constant, lift, make_node
+from pumice.graph.node import Tensor, constant_value, is_constant
 from pumice.graph.op import Refusal
 from pumice.host.types import FLOATS, Array
 from pumice.opset.activations import Relu, Sigmoid, Silu
 from pumice.opset.arithmetic import Add, Mul
-from pumice.opset.convolution import Conv2d, ConvTranspose2d, conv2d
+from pumice.opset.convolution import Conv2d, ConvTranspose2d
 from pumice.opset.curves import Ramped
 from pumice.opset.logic import Compare, Where
-from pumice.opset.moves import Concat, concat, take
+from pumice.opset.moves import Concat
 from pumice.opset.pooling import AvgPool2d, MaxPool2d
 from pumice.opset.quantized import Dequantize, Quantize, Recode
 from pumice.opset.resizing import Upsample
@@ -53,14 +52,14 @@ _CURVES: dict[type, Curve] = {
 }
 
 
-def _image(x: Tensor) -> Image:
+def image_of(x: Tensor) -> Image:
     """The codes behind x, if it has been dequantised."""
     if isinstance(x.op, Dequantize) and len(x.op.scales) == 1:
         return Image(x.inputs["x"], Codes(x.op.scales[0], x.op.zero_point))
     return Image(x)
 
 
-def _codes(node: Tensor | None) -> Codes | None:
+def codes_of(node: Tensor | None) -> Codes | None:
     is_rounding = node is not None and isinstance(node.op, Quantize)
     return Codes(**node.op.settings) if node is not None and is_rounding else None
 
@@ -71,7 +70,7 @@ def _curve(node: Tensor | None) -> Curve | None:
     return node.op.ramp if isinstance(node.op, Ramped) else _CURVES.get(type(node.op))
 
 
-def _known(x: Tensor) -> Array | Tensor:
+def values_of(x: Tensor) -> Array | Tensor:
     """Its values, if they are constant."""
     is_coded = isinstance(x.op, Dequantize) and is_constant(x.inputs["x"])
     return constant_value(x) if is_coded or is_constant(x) else x
@@ -82,7 +81,7 @@ def _other(node: Tensor | None, x: Tensor, finder: Finder) -> Image | None:
     if node is None or type(node.op) not in (Add, Mul) or node.dtype not in FLOATS:
         return None
     a, b = node.inputs.values()
-    other = _image(b if a is x else a)
+    other = image_of(b if a is x else a)
     fits = a.shape == b.shape and a.dtype == b.dtype
     return other if fits and (other.codes or finder.target.may_round) else None
 
@@ -122,9 +121,9 @@ def _with_slopes(layer: Layer, finder: Finder) -> Layer:
 def _with_residual(layer: Layer, finder: Finder) -> Layer:
     """Also through a rounding to int8, if the NPU may do it all in one task."""
     through, user = layer, finder.user(layer.result)
-    if user is not None and (middle := _codes(user)) and finder.target.allows("conv.int8.fused"):
+    if user is not None and (middle := codes_of(user)) and finder.target.allows("conv.int8.fused"):
         back = finder.user(user)
-        if back is not None and _image(back).codes == middle and layer.x.codes and layer.kernels:
+        if back is not None and image_of(back).codes == middle and layer.x.codes and layer.kernels:
             through = _grown(_grown(layer, user), back, middle=middle)
             user = finder.user(back)
     other = _other(user, through.result, finder)
@@ -151,7 +150,9 @@ def _completed(layer: Layer, finder: Finder, *, may_add: bool = True) -> Layer:
         layer = _grown(layer, user, limits=curve)
         user = finder.user(user)
     return (
-        _grown(layer, user, codes=codes) if user is not None and (codes := _codes(user)) else layer
+        _grown(layer, user, codes=codes)
+        if user is not None and (codes := codes_of(user))
+        else layer
     )
 
 
@@ -186,18 +187,18 @@ def _accepted(begun: Layer, finder: Finder) -> Layer:
 
 
 def _convolution(node: Tensor, finder: Finder) -> Stage | None:
-    if isinstance(node.op, ConvTranspose2d):  # which `_shuffled` has left as it was
+    if isinstance(node.op, ConvTranspose2d):  # which `expansions.py` has left as it was
         raise Refusal(_UNASKED)
     if not isinstance(op := node.op, Conv2d):
         return None
     x, weight = node.inputs["x"], node.inputs["weight"]
     if not x.size:
         return None
-    bias = _known(node.inputs["bias"]) if "bias" in node.inputs else None
+    bias = values_of(node.inputs["bias"]) if "bias" in node.inputs else None
     kernels = Kernels(
         weight, op.window(weight), op.groups, bias=bias, macs=weight.size // len(weight)
     )
-    image = _image(x)
+    image = image_of(x)
     if image.codes and isinstance(weight.op, Dequantize) and is_constant(weight.inputs["x"]):
         coded = kernels._replace(values=constant_value(weight.inputs["x"]), **weight.op.settings)
         try:
@@ -206,14 +207,14 @@ def _convolution(node: Tensor, finder: Finder) -> Stage | None:
             if not finder.target.may_round:
                 raise
     image = Image(x, Codes() if x.dtype == np.int8 else None)
-    return _accepted(Layer((node,), image, kernels._replace(values=_known(weight))), finder)
+    return _accepted(Layer((node,), image, kernels._replace(values=values_of(weight))), finder)
 
 
 def _average(node: Tensor, finder: Finder) -> Stage | None:
     """As a depthwise convolution, since the pooling unit can't requantise or run under rocket."""
     if not isinstance(op := node.op, AvgPool2d):
         return None
-    image, shape = _image(node.inputs["x"]), (node.shape[1], 1, *op.kernel)
+    image, shape = image_of(node.inputs["x"]), (node.shape[1], 1, *op.kernel)
     if not finder.is_asked and (not finder.holds(image.tensor) or node.dtype == np.int8):
         raise Refusal("its image isn't on the NPU, or its ties would round otherwise there")
     divisors = op.divisors(image.tensor.shape[2:])
@@ -230,7 +231,7 @@ def _average(node: Tensor, finder: Finder) -> Stage | None:
 def _moved(node: Tensor, finder: Finder) -> tuple[tuple[Tensor, ...], Image] | None:
     """The members and the operand of an op that only picks values, and so can pick codes."""
     x, user = node.inputs["x"], finder.user(node)
-    if user is not None and (image := _image(x)).codes and _codes(user) == image.codes:
+    if user is not None and (image := image_of(x)).codes and codes_of(user) == image.codes:
         return (node, user), image
     can_hold = x.dtype == np.int8 or (x.dtype in FLOATS and finder.target.may_round)
     return ((node,), Image(x)) if can_hold else None
@@ -279,7 +280,7 @@ def _concat(node: Tensor, finder: Finder) -> Stage | None:
     if not isinstance(node.op, Concat) or node.op.axis % 4 != 1:
         return None
     members, user = (node,), finder.user(node)
-    images, codes = tuple(map(_image, node.inputs.values())), _codes(user)
+    images, codes = tuple(map(image_of, node.inputs.values())), codes_of(user)
     if any(x.tensor.shape[1] % BLOCK for x in images[:-1]) or not all(
         x.tensor.size for x in images
     ):
@@ -298,14 +299,14 @@ def _elements(node: Tensor, finder: Finder) -> Stage | None:
     x = next(iter(node.inputs.values()), None)
     if x is None or x.shape != node.shape:
         return None
-    image, other, curve = _image(x), _other(node, x, finder), _curve(node)
+    image, other, curve = image_of(x), _other(node, x, finder), _curve(node)
     is_held = finder.holds(image.tensor) or (other and finder.holds(other.tensor))
-    if not (other or curve or _codes(node)) or not is_held:
+    if not (other or curve or codes_of(node)) or not is_held:
         return None
     if not (image.codes or finder.target.may_round):
         return None
     layer = Layer((node,), image, None, curve or LINE, None, other, isinstance(node.op, Mul))
-    layer = replace(layer, codes=_codes(node)) if _codes(node) else _completed(layer, finder)
+    layer = replace(layer, codes=codes_of(node)) if codes_of(node) else _completed(layer, finder)
     return _if_allowed(layer, finder)
 
 
@@ -337,74 +338,3 @@ def _if_allowed(layer: Layer, finder: Finder) -> Layer | None:
 
 BEGINNINGS += [_convolution, _average, _max_pool, _upsample, _split, _concat, _elements]
 BEGINNINGS += [_affine, _recode]
-
-
-def _gathered(x: Tensor, places: Array) -> Tensor:
-    """x's elements at some places of its flattened form. The place after the last holds zero."""
-    if isinstance(values := _known(x), np.ndarray):
-        return lift(np.append(values, values.dtype.type(0))[places])
-    flat = replace(concat([x.reshape(-1), np.zeros(1, x.dtype)]), placement=ONLY_MOVES)
-    picked: Tensor = replace(take(flat, places.ravel()), placement=ONLY_MOVES)
-    return picked.reshape(places.shape)
-
-
-def _shuffled(node: Tensor, target: Target) -> Tensor | None:
-    """A transposed convolution as a direct one, with kernels for each phase of the stride.
-
-    Output s * q + r - pad takes tap k of input q - j, where k * dilation = s * j + r. The CPU then
-    interleaves the phases.
-    """
-    if not isinstance(op := node.op, ConvTranspose2d) or (
-        node.dtype in FLOATS and not target.may_round
-    ):
-        return None
-    x, weight = node.inputs["x"], node.inputs["weight"]
-    if not x.size:
-        return None
-    (down, across), window = op.stride, op.window(weight)
-    taps, pads, kept = [], [], []
-    for axis, stride in enumerate(op.stride):
-        count = (window.extent(axis) - 1) // stride + 1
-        reach = stride * np.arange(count)[::-1] + np.arange(stride)[:, None]
-        is_tap = (reach % op.dilation[axis] == 0) & (reach < window.extent(axis))
-        taps.append(np.where(is_tap, reach // op.dilation[axis], window.kernel[axis]))
-        start, end = op.pads[axis], op.pads[axis] + node.shape[2 + axis]
-        first = min(start // stride, count - 1)
-        pads.append((count - 1 - first, max(-(-end // stride) - x.shape[2 + axis], 0)))
-        kept.append(slice(start - first * stride, end - first * stride))
-    numbers = np.arange(weight.size).reshape(op.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    numbers = np.pad(numbers, [(0, 0)] * 3 + [(0, 1)] * 2, constant_values=weight.size)
-    places = numbers[:, :, :, taps[0]][..., taps[1]].transpose(0, 1, 3, 5, 2, 4, 6)
-    kernels = _gathered(weight, places.reshape(-1, *places.shape[4:]))
-    bias = node.inputs.get("bias")
-    bias = None if bias is None else _gathered(bias, np.arange(len(bias)).repeat(down * across))
-    padding = pads[0][0], pads[1][0], pads[0][1], pads[1][1]
-    phases = conv2d(x, kernels, bias, padding=padding, groups=op.groups)
-    height, width = phases.shape[2:]
-    phases = phases.reshape(len(x), -1, down, across, height, width).transpose(0, 1, 4, 2, 5, 3)
-    result: Tensor = phases.reshape(len(x), -1, height * down, width * across)[
-        :, :, kept[0], kept[1]
-    ]
-    return result
-
-
-def _unshaped(x: Tensor) -> Tensor:
-    while x.op.keeps_order:
-        x = x.inputs["x"]
-    return x
-
-
-def _reshaped_codes(node: Tensor, target: Target) -> Tensor | None:
-    """Reshapes the codes instead of their values, and skips roundings that give the same codes."""
-    values = _unshaped(node)
-    if values is node or not (image := _image(values)).codes:
-        return None
-    while _codes(image.tensor) == image.codes:
-        if (earlier := _image(_unshaped(image.tensor.inputs["x"]))).codes != image.codes:
-            break
-        image = earlier
-    codes = image.tensor if image.tensor.shape == node.shape else image.tensor.reshape(node.shape)
-    return make_node(values.op, codes)
-
-
-EXPANSIONS += [_shuffled, _reshaped_codes]

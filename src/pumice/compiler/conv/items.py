@@ -16,6 +16,7 @@ from pumice.compiler.target import Target
 from pumice.compiler.tasks import conv, output
 from pumice.compiler.tasks.conv import Tile
 from pumice.graph.node import Tensor
+from pumice.host.sizes import ceil_div, cut, round_up
 from pumice.host.types import ATOM, Array, Precision
 from pumice.isa.fields import Field
 from pumice.isa.geometry import Workload, image_workload
@@ -25,6 +26,7 @@ from pumice.isa.windows import Sweep
 _FEATURES, _WEIGHTS = CNA.FEATURE_DATA_ADDR.feature_base_addr, CNA.DCOMP_ADDR0.decompress_addr0
 _SOURCE, _OPERAND = RDMA.SRC_BASE_ADDR.src_base_addr, RDMA.EW_BASE_ADDR.ew_base_addr
 _VECTORS, _OUTPUT = RDMA.BS_BASE_ADDR.bs_base_addr, DPU.DST_BASE_ADDR.dst_base_addr
+_SHARE_UNIT = 64  # atoms, so that a share makes tasks of the full width
 _ZEROS = np.zeros((BLOCK, BLOCK), np.int8)
 
 
@@ -104,16 +106,20 @@ def convolution(layer: Layer, way: Route, operands: Operands, target: Target) ->
             yield Item(task, spots | {_OUTPUT: (out, place)}, time)
 
 
-def addition(added: Added, a: Cube, b: Cube, out: Cube, target: Target) -> Iterator[Item]:
-    """Tasks of the output stage alone, which take each image as one run of atoms."""
-    runs = list(output.runs(INT8, out.pitch * out.written // ATOM))
+def addition(
+    added: Added, a: Cube, b: Cube, out: Cube, cores: int, target: Target
+) -> Iterator[Item]:
+    """Tasks of the output stage alone, which take a share of an image as one run of atoms."""
+    atoms = range(out.pitch * out.written // ATOM)
+    shares = cut(atoms, round_up(ceil_div(len(atoms), cores), _SHARE_UNIT))
+    runs = [(c, s.start + at // ATOM) for s in shares for c, at in output.runs(INT8, len(s))]
     for image, (c, start) in product(range(out.shape[0]), runs):
-        task, place = output.standalone(c), (image, 0, start // ATOM)
+        task, place = output.standalone(c), (image, 0, start)
         output.set_operand(task, c, output.Operation.ADD, added.gains, added.out_zero_point)
         output.set_zero_points(task, *added.zero_points)
         work = Workload(INT8, 0, 2 * c.nbytes, 0, c.nbytes, outputs=c.nbytes)
         spots: dict[Field, Spot] = {_SOURCE: (a, place), _OPERAND: (b, place)}
-        yield Item(task, spots | {_OUTPUT: (out, place)}, target.profile.image_task(work, 1))
+        yield Item(task, spots | {_OUTPUT: (out, place)}, target.profile.image_task(work, cores))
 
 
 def leader(target: Target) -> Item:

@@ -130,7 +130,7 @@ BEGINNINGS: list[Callable[[Tensor, Finder], Stage | None]] = []
 """Each gives the stage that begins at a node, if any. They are in `opset/stages.py`."""
 
 EXPANSIONS: list[Callable[[Tensor, Target], Tensor | None]] = []
-"""Each may give a node in terms of ops that stages have."""
+"""Each may give a node in terms of ops that stages have. They are in `opset/expansions.py`."""
 
 
 def networked(

@@ -185,8 +185,13 @@ class Plan:
         return out
 
     def _add(self, added: Added, a: Cube, b: Cube) -> Cube:
-        out = Cube(a.precision, a.shape, by_npu=True)
-        self._tasks(list(items.addition(added, a, b, out, self._target)))
+        out, target = Cube(a.precision, a.shape, by_npu=True), self._target
+        tasks, cores = list(items.addition(added, a, b, out, 1, target)), len(target.cores)
+        saved = sum(item.microseconds for item in tasks) * (1 - 1 / cores)
+        if saved > target.profile.submit_us * (1 + bool(self._waiting)):
+            self._tasks(list(items.addition(added, a, b, out, cores, target)), cores)
+        else:
+            self._tasks(tasks)
         self.families.update(ADDITION_FAMILIES)
         return out
 

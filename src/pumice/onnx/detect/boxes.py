@@ -18,6 +18,7 @@ Size = tuple[int, int]
 _STRIDES = (8, 16, 32)
 _YOLOV7_ANCHORS = [12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401]
 _MOST_CANDIDATES = 3000
+_FEWEST_LEVELS = 8  # that show an output to be in steps, and not just sparse
 
 
 class Found(NamedTuple):
@@ -123,6 +124,17 @@ def _possible_layouts(outputs: Sequence[Array], size: Size) -> list[str]:
     return ["yolov10"] if is_final else ["yolov5", "yolov8"]
 
 
+def _require_fine_steps(values: Array) -> None:
+    """An int8 output that holds both boxes and scores has steps of pixels, and no score is left."""
+    levels = np.unique(values)
+    step = np.diff(levels).min() if len(levels) >= _FEWEST_LEVELS else 0
+    if step > 1 / 4 and step % 1:  # boxes in whole pixels show no rounding
+        raise ModelError(
+            f"the model rounds its scores, with its boxes, to steps of {step:.2g}, so it can find "
+            "nothing: quantise it again, and leave the nodes after its last convolutions in floats"
+        )
+
+
 def layout_of(outputs: Sequence[Array], size: Size, given: str | None) -> str:
     """The layout that the outputs for some image must have, or else the one given, if they fit."""
     shapes = ", ".join(str(list(x.shape)) for x in outputs)
@@ -136,6 +148,7 @@ def layout_of(outputs: Sequence[Array], size: Size, given: str | None) -> str:
         boxes, scores, _ = LAYOUTS[layout](outputs, size, -np.inf)
     except (ValueError, IndexError):
         raise ModelError(f"outputs of the shapes {shapes} don't fit the layout {layout}") from None
+    _require_fine_steps(outputs[-1])
     if not scores.size or not (np.abs(scores - 0.5) < 0.51).all():
         raise ModelError(f"in the layout {layout}, the model's scores are not from 0 to 1")
     if 0 < boxes.max() < 2:
