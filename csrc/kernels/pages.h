@@ -98,7 +98,8 @@ INLINE bool may_have_outliers(float key, float query, float factor) {
 void mend_scores(const pm_page *page, int64_t token, int64_t count, const float *q, float q_scale,
                  int64_t head_dim, float factor, float *scores);
 
-/* Writes up to HEAD_ROWS rows of one head's queries for the NPU, by `begin_walk`'s arguments. */
+/* Writes up to HEAD_ROWS rows of one head's queries for the NPU, by `begin_walk`'s arguments, and
+ * starts their softmax. */
 void stage_queries(const void *walk, int64_t head, int64_t row, int64_t rows);
 
 /* Puts NaN where one of the page's first `visible` tokens has a value that isn't finite. */

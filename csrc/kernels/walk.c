@@ -54,8 +54,13 @@ void stage_queries(const void *arguments, int64_t head, int64_t row, int64_t row
     const int64_t width = w->head_dim, depth = round_up(width, HALF_RUN);
     for (int64_t i = 0; i < rows; i++) {
         const float *q = query_of(w, head, row + i);
-        const float scale = scale_for(SCALE, magnitude(SCALE, q, width));
-        w->q_scales[head * w->rows + row + i] = scale;
+        const int64_t at = head * w->rows + row + i;
+        const float top = magnitude(QUANTIZE, q, width);
+        const float scale = scale_for(SCALE, isinf(top) ? magnitude(SCALE, q, width) : top);
+        running_softmax *state = (running_softmax *)w->states + at;
+        *state = NO_SCORES;
+        if (isinf(top)) state->sum = NAN; /* a board makes finite scores of such a query */
+        w->q_scales[at] = scale;
         encode(SCALE, q, width, scale, halves[i]);
         memset(halves[i] + width, 0, 2 * (depth - width));
     }
@@ -90,7 +95,6 @@ static factors softmax_row(const walk *w, const pm_page *page, int64_t head, int
     const itinerary *way = w->itinerary;
     const int64_t number = way->pages[way->stops.at], at = head * w->rows + row;
     running_softmax *state = (running_softmax *)w->states + at;
-    if (number == 0) *state = NO_SCORES;
     const int64_t tokens = visible_tokens(way->cursor, 0, w->causal, row);
     const int64_t visible = most(0, least(PAGE, tokens - number * PAGE)),
                   count = round_up(visible, LANES);
@@ -104,8 +108,6 @@ static factors softmax_row(const walk *w, const pm_page *page, int64_t head, int
                                           w->q_scales[at] * w->scale, w->cap, (vf *)scores, 1);
     const float weight_scale = scale_for(SCALE, magnitude(SCALE, scores, count));
     encode(SCALE, scores, count, weight_scale, out);
-    /* A board makes finite scores of a query that isn't finite. */
-    if (number == 0 && isinf(magnitude(QUANTIZE, q, w->head_dim))) state->sum = NAN;
     return (factors){correction, weight_scale};
 }
 
