@@ -146,11 +146,14 @@ def test_weights_may_pass_a_window_but_the_cache_may_not(plan, qwen, run):
     assert spread["fits"] and spread["memory_bytes"] > spread["addressable_bytes"]
     printed = run("plan", qwen, "--prompt", 1, "--context", 40000).stdout
     assert f"the KV cache's address space of 4.00 GiB holds {spread['longest_context']} " in printed
+    assert "a bound" not in printed
 
     config = json.loads((qwen / "config.json").read_text())
     (qwen / "huge").mkdir()
     (qwen / "huge/config.json").write_text(json.dumps(config | {"intermediate_size": 1 << 18}))
     assert "no board has over 32 GiB" in run("plan", qwen / "huge", "--prompt", 1).stdout
+    models.edit_json(qwen / "config.json", hidden_size=1 << 15, num_hidden_layers=1)
+    assert "a matrix needs 4.6 GiB in one piece" in run("plan", qwen, "--prompt", 1).stderr
 
 
 @pytest.mark.parametrize("quant", ["w8a8", "f16"])

@@ -18,7 +18,7 @@ import pumice
 from pumice import ops
 from pumice.compiler import order, timeline
 from pumice.compiler.lower import itinerary
-from pumice.compiler.pages import PAGE, Entry, Geometry
+from pumice.compiler.pages import PAGE, Entry, Geometry, within
 from pumice.compiler.timing import Profile
 from pumice.host.call import Call, Traffic
 from pumice.host.executor import Executor
@@ -109,6 +109,24 @@ def test_independent_nodes_overlap_and_a_missing_wait_shows(monkeypatch):
         assert late.overlapped["stage"] == late.overlapped["gather"] == 3
         late.slack = 1
         assert not np.array_equal(branches(npu)(x[::-1])[::-1], expected)
+
+
+@pytest.mark.parametrize("zone", [0, 1])
+def test_products_overlap_only_within_a_zone(zone, monkeypatch):
+    with pumice.open("emulator") as npu:
+        first, second = (npu.pack(random((64, 64), seed=seed), quant="w8a8") for seed in (1, 2))
+        second._resident.move(zone)
+        late = Late(monkeypatch)
+        npu.compile(lambda x: (x @ first, x @ second))(random((40, 64)))
+        assert late.overlapped["stage"] == 1 - zone
+
+
+def test_a_chunk_takes_its_part_of_each_sequence():
+    batch = [Entry(10, 100, [0]), Entry(250, 40, [1, 2], before=2, after=3), Entry(0, 5, [3])]
+    assert within(batch, range(128)) == [batch[0], batch[1]._replace(rows=28)]
+    rest = Entry(278, 12, [1, 2], before=3, after=3)  # from the state that the first chunk left
+    assert within(batch, range(128, 256)) == [rest, batch[2]]
+    assert within(batch[:1], range(128, 256)) == []
 
 
 @pytest.mark.parametrize("name", ["emulator", slow("emulator:rocket")])

@@ -90,8 +90,10 @@ class PageWalk:
         rows, shape = queries.heads * queries.rows, (SLOTS, pool.heads)
         self._pieces = {x: np.zeros((*shape, len(Piece._fields)), np.int64) for x in _Slot._fields}
         self._shared: dict[str, Any] = self._pieces | {"pages": np.zeros(shape, np.int64)}
-        for name, floats in {"q_scales": 1, "states": 2, "factors": 2 * SLOTS}.items():
-            self._shared[name] = pool.allocate(4 * floats * rows, HOST, Role.INPUT).data
+        sizes = {"q_scales": 4, "states": 8, "factors": 8 * SLOTS}
+        self._buffers = {x: pool.allocate(n * rows, HOST, Role.INPUT) for x, n in sizes.items()}
+        """Memory is counted only while its buffer lives."""
+        self._shared |= {name: buffer.data for name, buffer in self._buffers.items()}
         self._shared["queries"] = np.array(self._described(self._staged), np.int64)
         self._common = list(self._common_bodies())
 

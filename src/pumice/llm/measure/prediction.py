@@ -51,7 +51,7 @@ class Speed:
     submits: int
     host_bytes_read_per_token: int | None
     host_bytes_written_per_token: int | None
-    """These two are for a sequence by itself. They are None if no board holds the model."""
+    """These two are for a sequence by itself. They are None if it fits on no board."""
     tokens_per_second_with_overlap: float | None = None
     """A bound, for a prompt."""
 
@@ -146,7 +146,7 @@ def predict(
     cache = cache_bytes(max(prompt, context + 1))
     room = max(0, min(addressable - _SCRATCH_BYTES, MOST_MEMORY - fixed))
     read, decoded = None, None
-    if fixed <= MOST_MEMORY:  # a larger model's steps could take hours to list
+    if cache <= room:  # the steps of what no board holds could take hours to list
         read = Played().plus(_played(sketch, runs), 1 / prompt)
         decoded = sketch.played_head().plus(sketch.played_body(1, range(context, context + 1)))
     return Prediction(

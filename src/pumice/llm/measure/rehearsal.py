@@ -17,8 +17,10 @@ from pumice.compiler.pages import PAGE, Entry, PagePool
 from pumice.compiler.target import Target
 from pumice.compiler.timeline import Played, play
 from pumice.compiler.view import View
+from pumice.driver.abi import WINDOW
 from pumice.driver.base import Buffer, Job, Role, Span
 from pumice.driver.kernel import Driver
+from pumice.errors import OutOfMemoryError
 from pumice.graph.leaves import PackedWeight
 from pumice.graph.node import Tensor
 from pumice.host.call import Call, Traffic
@@ -52,6 +54,10 @@ class Stage(Backend):
         super().__init__(target, cast(Driver, _NoDriver(target)))
 
     def allocate(self, size: int, window: int, role: Role) -> Buffer:
+        if size >= WINDOW:
+            raise OutOfMemoryError(
+                f"a matrix needs {size / 2**30:.1f} GiB in one piece, but a job addresses 4 GiB"
+            )
         return Buffer(np.broadcast_to(_BYTE, size), 0, window)
 
 
