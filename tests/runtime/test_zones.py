@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 import numpy as np
 import pytest
+from support.families import save_family
 from support.faults import arm, assert_all_freed, events
 from support.marks import slow
 from support.models import random_ids, save_tiny_model
@@ -266,3 +267,17 @@ def test_a_recording_follows_weights_into_other_windows(driver, tmp_path):
     with np.load(tmp_path / "case.npz") as trace:
         expected = np.concatenate([product(a, values[i]).ravel() for i in (0, -1)])
         assert trace["expected"].sum() == expected.sum()
+
+
+@pytest.mark.parametrize("driver", ["rknpu", slow("rocket")])
+def test_experts_in_several_windows_give_the_logits_that_they_give_in_one(driver, tmp_path):
+    """Their tasks are rewritten at each run, so they must follow a weight that has moved."""
+    sizes = {"hidden_size": 384, "moe_intermediate_size": 192, "num_experts": 8}
+    folder = save_family(tmp_path, "qwen3-moe", **sizes, num_hidden_layers=6, mlp_only_layers=[])
+    found = []
+    for mib in (600, 7):
+        with shrunk(driver, mib, strict=mib == 7) as device:
+            model = pumice.llm.load(folder, "w8a8", device)
+            found.append(model.logits(random_ids(3)))
+            assert (len(set(zones_of(device))) > 1) == (mib == 7)
+    assert np.array_equal(*found)
