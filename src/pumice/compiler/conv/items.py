@@ -126,7 +126,7 @@ def leader(target: Target) -> Item:
     """A tiny product of zeros. An int8 task without a product is safe only behind one."""
     pair, zeros = (Sweep(4, 4), Sweep(1, 1)), Block(_ZEROS.nbytes, _ZEROS, make=lambda: _ZEROS)
     shape, out = (BLOCK, BLOCK, False), Cube(Precision.INT32, (1, BLOCK, 4, 1), by_npu=True)
-    task = conv.conv_task(Tile(INT8, out.precision, *pair, *shape, out.pitch, out.pitch))
+    task = conv.conv_task(Tile(INT8, out.precision, pair[0], pair[1], *shape, out.pitch, out.pitch))
     spots: dict[Field, Spot] = {_FEATURES: (zeros, (0,)), _WEIGHTS: (zeros, (0,))}
     time = target.profile.task(image_workload(INT8, out.precision, pair, *shape), 1)
     return Item(task, spots | {_OUTPUT: (out, ())}, time)
@@ -134,7 +134,7 @@ def leader(target: Target) -> Item:
 
 def pooling(pair: Sweeps, x: Cube, out: Cube, target: Target) -> Iterator[Item]:
     sizes = out.written, out.written, True
-    tile = Tile(x.precision, x.precision, *pair, *sizes, x.pitch, out.pitch)
+    tile = Tile(x.precision, x.precision, pair[0], pair[1], *sizes, x.pitch, out.pitch)
     time = target.profile.task(image_workload(x.precision, x.precision, pair, *sizes), 1)
     for image in range(x.shape[0]):
         spots: dict[Field, Spot] = {
