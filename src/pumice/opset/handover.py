@@ -3,7 +3,7 @@
 Usually the CPU collects a product's sums into a float32 tensor, and later reads that tensor to
 stage it for the next product, or to append it to a KV cache. After a handover one pass does both, a
 few rows at a time. Those rows stay in the CPU's cache, so each sum is read from memory once. The
-results have the same bits.
+results have the same bits, unless K takes several waves: their sums are then rounded only once.
 """
 
 from collections import Counter
