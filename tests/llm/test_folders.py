@@ -124,6 +124,7 @@ def test_integer_tensors(folder):
     ("files", "word"),
     [
         (["config.json", "pytorch_model.bin"], ".bin"),
+        (["config.json", "model.onnx"], "pumice.onnx"),
         (["config.json", "model-Q8_0.gguf"], "GGUF"),
         (["model-Q8_0.gguf"], "GGUF"),
         (["adapter_config.json", "adapter_model.safetensors"], "adapter"),

@@ -210,6 +210,12 @@ def refusal_of_other_formats(model: str, files: Collection[str]) -> ModelError:
         best = next((name for name in ggufs if "q8_0" in name.lower()), ggufs[0])
         example = f"{model}/{best}" if Path(model).is_dir() else f"{model}:{best}"
         return ModelError(f"{model} has GGUF files. Name the one to run, such as {example}.")
+    suffixes = {PurePosixPath(name).suffix for name in files}
+    if ".onnx" in suffixes and suffixes.isdisjoint((".safetensors", ".bin")):
+        return ModelError(
+            f"{model} has ONNX files; {supported}. Give the model that they were exported from, "
+            "or run one of the files with pumice.onnx."
+        )
     if "config.json" not in files:
         return ModelError(f"{model} has no config.json; {supported}.")
     if any(name.endswith(".safetensors") for name in files):
