@@ -92,6 +92,18 @@ def test_a_template_that_takes_no_empty_answer_takes_a_user_after_a_result():
     assert text.endswith("<|tool|>Here<|assistant|> <|user|>And?")
 
 
+def test_granite_3_is_told_how_to_call_beside_a_system_message_too():
+    chat = chat_of(
+        "{% if tools and messages[0].role != 'system' %}<|tool_call|> followed by a JSON list"
+        "{% endif %}{{ tools | tojson }}"
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    )
+    for messages in ([user("Where?")], [system("Be brief."), user("Where?")]):
+        text, _ = prompt(chat, messages)
+        assert text.count("<|tool_call|> followed by") == text.count('"name": "find"') == 1
+    assert "<|tool_call|>" not in prompt(chat, messages, None)[0]
+
+
 def test_phi_gets_its_tools_in_the_system_message_and_its_calls_as_a_list():
     template = (
         "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"

@@ -40,8 +40,11 @@ PHI = Form(markers.BARRED_CALL, "list", markers.END_BARRED_CALL)
 
 class Calling(NamedTuple):
     form: Form
-    place: Literal["variable", "system field", "system text"]
-    """Where the tools go. In the system message's text they come with pumice's own instructions."""
+    place: Literal["variable", "variable with reminder", "system field", "system text"]
+    """Where the tools go. In the system message's text they come with pumice's own instructions.
+
+    Granite 3's templates need a reminder: they say how to call only in their own system message.
+    """
     shows_calls: bool
     """Whether the template writes the calls of earlier turns."""
 
@@ -74,6 +77,7 @@ _FUNCTION = {"name": _SAMPLE.name, "description": "Any", "parameters": _SCHEMA}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _QUESTION = {"role": "user", "content": "Question"}
 _CHAT = [_QUESTION, {"role": "assistant", "content": "Answer"}]
+_RULED = [{"role": "system", "content": "Rules"}, *_CHAT]
 _CALLED: list[Json] = [
     _QUESTION,
     {"role": "assistant", "tool_calls": [{"function": _SAMPLE._asdict()}]},
@@ -92,11 +96,14 @@ def find_calling(render: Render) -> Calling:
     turn = called[instructed.find("Answer") :]
     for text in (turn, instructed):
         for sign, form in _SIGNS.items():
-            if re.search(sign, text):
-                return Calling(form, "variable", bool(called))
+            if not re.search(sign, text):
+                continue
+            if form is GRANITE and not called and form.opener not in render(_RULED, _TOOLS):
+                return Calling(form, "variable with reminder", False)
+            return Calling(form, "variable", bool(called))
     if _SAMPLE in Parser({_SAMPLE.name: _SCHEMA}).feed(turn):
         return Calling(LLAMA._replace(key="arguments"), "variable", True)
-    usual = set(_MARKUP.findall(render([{"role": "system", "content": "Rules"}, *_CHAT], None)))
+    usual = set(_MARKUP.findall(render(_RULED, None)))
     others = {each for each in _MARKUP.findall(turn + instructed) if not _FRAME.search(each)}
     # A template that shows no form at all gets the benefit of the doubt.
     return Calling(HERMES, "system text" if others - usual else "variable", bool(called))

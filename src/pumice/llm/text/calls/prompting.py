@@ -21,6 +21,7 @@ If one of them helps with the user's request, call it by answering in this form:
 </tool_call>
 You then get its result, with which you answer the user. If no tool helps, answer as usual."""
 
+_REMINDER = "When you need a tool, respond with <|tool_call|> followed by a JSON list of calls."
 _PHI_SYSTEM = "You are a helpful assistant with some tools."  # as in Phi-4-mini's model card
 
 
@@ -34,7 +35,10 @@ def spelt_out(
         messages = [_with_calls_as_text(message, calling.form) for message in messages]
         if is_generic:
             messages = _with_results_as_text(messages)
-    if not tools or calling.place == "variable":
+    if tools and calling.place == "variable with reminder" and messages[0].role == "system":
+        reminded = replace(messages[0], content=_paragraphs(messages[0].content, _REMINDER))
+        return [reminded, *messages[1:]], tools
+    if not tools or calling.place.startswith("variable"):
         return messages, tools
     first, *rest = messages if messages[0].role == "system" else [Message("system"), *messages]
     functions = [tool.get("function", tool) for tool in tools]
