@@ -225,6 +225,16 @@ def test_weights_that_train_take_no_room_on_the_device(emulator):
     assert emulator.stats.bytes_allocated >= for_one + 6 * 64 * 64 * 2
 
 
+def test_layers_that_train_keep_the_programs_of_several_lengths(emulator, monkeypatch):
+    monkeypatch.setattr("pumice.runtime.context._PROGRAMS", 1)
+    model, programs = offload(network(), emulator), []
+    for _ in range(2):
+        for rows in (16, 32, 48):
+            model(torch.randn(rows, 37)).sum().backward()
+        programs.append(list(emulator._context._programs.values()))
+    assert len(programs[0]) == 3 * 5 and programs[0] == programs[1]
+
+
 @pytest.mark.parametrize("driver", ["rknpu", "rocket"])
 def test_weights_beyond_the_window_are_streamed(driver):
     machine = Machine(driver, window_size=(24 if driver == "rknpu" else 8) << 20)

@@ -160,6 +160,11 @@ def pool_on(device: Device, geometry: Geometry) -> Pool:
     return Pool(device._context, geometry)
 
 
+def keep_more_programs(device: Device, user: object) -> None:
+    """While `user` lives, the device keeps as many more programs as it does for a weight."""
+    device._context.tie(user, Device)  # which no program holds, so none goes with it
+
+
 def free_dropped(device: Device) -> None:
     """Frees what nothing refers to any more, which otherwise waits for the device's next call."""
     gc.collect()

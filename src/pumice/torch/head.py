@@ -137,14 +137,11 @@ class _Defer(torch.autograd.Function):
         operators.keep_for_linear(
             ctx, (x, weight, True, product.patch.handle, product.trains), logits
         )
-        ctx.is_tied = weight is not product.weight
         ctx.product = weakref.ref(product)  # which holds x for longer than autograd should
         return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.is_tied:  # so the embedding will need no gradient of its own
-            heap.note_largest_gradient()
         if isinstance(grad, _Gradient) and not grad.is_read and grad.product is ctx.product():
             x, weight = ctx.saved_tensors
             powers, grad.powers = grad.powers, None  # autograd copies a gradient that others hold
@@ -183,6 +180,8 @@ class _Loss(torch.autograd.Function):
     ) -> Tensor:
         x, weight = product.x, product.weight
         wanted = wants_d_x, product.trains
+        if product.trains:  # its gradient comes on top of all the activations
+            heap.note_gradient(4 * weight.numel())
         total, kept, ctx.powers = head_cross_entropy(x, weight, labels, product, ignored, *wanted)
         ctx.anchor, ctx.product = anchor, product
         ctx.save_for_backward(*kept)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from pumice.runtime.device import keep_more_programs
 from pumice.torch import operators
 from pumice.torch.engine import Engine, Fingerprint, Packing, fingerprint, padded
 from pumice.torch.fallback import has_old_backward_hook, hooks
@@ -62,6 +63,8 @@ class LinearPatch(Patch):
 
     def stream(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         """The product with the weight's present values, of which the device keeps nothing."""
+        if not self.has_trained:
+            keep_more_programs(self.engine.device, self)
         self.has_trained = True
         y = self.engine.product(padded(x), weight.T if transposed else weight)
         return y.resize_(len(x), y.shape[1])
@@ -122,8 +125,9 @@ def side_by_side(layers: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor]:
         return [layer(x) for layer in layers]
     for patch, weight in zip(patches, weights, strict=True):
         patch.npu_macs += math.prod(x.shape[:-1]) * weight.numel()
-        patch.has_trained = True
     y: Tensor = patches[0].project(x, torch.cat(weights), None, dtype)
+    for patch in patches[1:]:
+        patch.has_trained = True
     return y.split_with_sizes([len(weight) for weight in weights], -1)
 
 
