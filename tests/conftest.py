@@ -10,7 +10,6 @@ import pytest
 from support import daemons
 
 import pumice
-from pumice import cli
 
 os.environ.pop("PUMICE_DEVICE", None)
 
@@ -51,6 +50,7 @@ def state_home(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def run(capsys):
     """Like `run_pumice`, but within this process, which is quicker."""
+    from pumice import cli  # the tests on ARM have no Typer
 
     def run(*arguments):
         capsys.readouterr()
