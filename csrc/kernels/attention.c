@@ -12,7 +12,7 @@ enum {
     CHUNK = 128,
     FEW_ROWS = 16,
     PROMPT_ROWS = 8, /* a prompt that is padded to so many always goes by blocks */
-    ROW_STEP = 12, /* whole tiles on every instruction set */
+    ROW_STEP = 12,   /* whole tiles on every instruction set */
     BLOCK_ROWS = 96,
     BLOCK_VALUES = BLOCK_ROWS * 128,
 };
@@ -24,7 +24,8 @@ static int attend(const void *arguments, const pm_sequence *sequence);
 PM_KERNEL(attention, const pm_sequence *const *batch; int64_t layer; int64_t skips_prompt;
           int64_t skip; int64_t causal; const float *q; int64_t q_stride; int64_t rows;
           int64_t heads; int64_t kv_heads; int64_t head_dim; double scale; float *out;
-          int64_t window; double cap;) {
+          int64_t window; double cap; const float *bias; int64_t bias_row_stride;
+          int64_t bias_head_stride;) {
     if (a->head_dim < 1 || a->head_dim > LARGEST_HEAD || a->kv_heads < 1 || a->heads % a->kv_heads)
         return -EINVAL;
     const pm_sequence *s = *a->batch;
@@ -124,9 +125,12 @@ static void attend_chunk(const plan *p, block *b, int64_t first) {
         if (page->notes->has_outliers)
             mend_scores(page, token, visible, query_of(p, b->head, b->row + row), 0, p->a->head_dim,
                         p->a->scale, scores[row]);
+        const float *bias =
+            bias_at(p->a->bias, row_of(p, b->row + row), p->a->bias_row_stride,
+                    b->head * p->group + (b->row + row) % p->group, p->a->bias_head_stride, first);
         const float correction = weigh_scores(
             &b->states[row], scores[row], passed_tokens(b->visible[row], p->a->window) - first,
-            visible, round_up(tokens, HALF_RUN), page->scales + token, p->a->scale, p->a->cap,
+            visible, round_up(tokens, HALF_RUN), page->scales + token, p->a->scale, p->a->cap, bias,
             tile_row(weights, row, CHUNK), TILE_ROWS);
         float *sums = b->sums + row * p->depth;
         for (int64_t i = 0; correction != 1 && i < p->depth; i += LANES)

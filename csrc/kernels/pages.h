@@ -109,6 +109,12 @@ INLINE void spoil_sums(const pm_page *page, int64_t visible, int64_t head_dim, f
         if (page->notes->spoilt[dim] > PAGE - least(visible, PAGE)) sums[dim] = NAN;
 }
 
+/* What to add to one head's scores of a query, from `token` on. A stride may be 0. */
+INLINE const float *bias_at(const float *bias, int64_t row, int64_t row_stride, int64_t head,
+                            int64_t head_stride, int64_t token) {
+    return bias ? row_at(row_at(bias + token, row, row_stride), head, head_stride) : NULL;
+}
+
 /* Of one row's scores so far: their largest, and the sum of e^(score - largest). */
 typedef struct {
     float largest, sum;
@@ -120,14 +126,15 @@ INLINE float exponential(float x) { return vexp(vsplat(x))[0]; }
 
 /* Turns `visible` raw scores into weights for the stored values, and zeroes the rest up to `count`.
  * The first `passed` get no weight either. `scales` points at the first token's key scale. A `cap`
- * other than 0 bounds the scores softly. Returns the factor that earlier sums need. */
+ * other than 0 bounds the scores softly, and then any `bias` is added to them. Returns the factor
+ * that earlier sums need. */
 INLINE float weigh_scores(running_softmax *state, float *scores, int64_t passed, int64_t visible,
-                          int64_t count, const float *scales, float factor, float cap, vf *weights,
-                          int64_t stride) {
+                          int64_t count, const float *scales, float factor, float cap,
+                          const float *bias, vf *weights, int64_t stride) {
     const int64_t vectors = divide_up(visible, LANES);
     vf largest = vsplat(state->largest), sum = {0};
     /* Most scores need neither a cap nor a mask. */
-    const int64_t plain = cap || passed > 0 ? 0 : visible / LANES;
+    const int64_t plain = cap || bias || passed > 0 ? 0 : visible / LANES;
     for (int64_t i = 0; i < plain * LANES; i += LANES) {
         const vf v = vload(scores + i) * (vload(scales + i) * factor);
         vstore(scores + i, v);
@@ -136,6 +143,7 @@ INLINE float weigh_scores(running_softmax *state, float *scores, int64_t passed,
     for (int64_t i = plain; i < vectors; i++) {
         vf v = vload(scores + i * LANES) * (vload(scales + i * LANES) * factor);
         if (cap) v = vtanh(v * (1 / cap)) * cap;
+        if (bias) v += vget(bias + i * LANES, least(LANES, visible - i * LANES));
         if (i * LANES < passed)
             v = vselect(vlane_numbers() < (int)least(LANES, passed - i * LANES), vsplat(-INFINITY),
                         v);

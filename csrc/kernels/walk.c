@@ -33,8 +33,8 @@ PM_KERNEL(begin_walk, const void **current; const void *itinerary; int64_t stage
           int64_t q_stride; float *out; int64_t out_stride; int64_t rows; int64_t kv_heads;
           int64_t group; int64_t head_dim; int64_t causal; int64_t window; double scale; double cap;
           float *q_scales; void *states; const pm_piece *queries; const pm_piece *scores;
-          const pm_piece *weights; const pm_piece *products; const pm_page **pages;
-          void *factors;) {
+          const pm_piece *weights; const pm_piece *products; const pm_page **pages; void *factors;
+          const float *bias; int64_t bias_row_stride; int64_t bias_head_stride;) {
     if (a->head_dim > LARGEST_HEAD) return -EINVAL;
     *a->current = a;
     const int64_t live = ((const itinerary *)a->itinerary)->cursor[COUNT];
@@ -104,8 +104,11 @@ static factors softmax_row(const walk *w, const pm_page *page, int64_t head, int
     if (page->notes->has_outliers)
         mend_scores(page, 0, count, q, w->q_scales[at], w->head_dim, w->scale, scores);
     const int64_t passed = passed_tokens(tokens, w->window) - number * PAGE;
-    const float correction = weigh_scores(state, scores, passed, visible, count, page->scales,
-                                          w->q_scales[at] * w->scale, w->cap, (vf *)scores, 1);
+    const float *bias =
+        bias_at(w->bias, row, w->bias_row_stride, head, w->bias_head_stride, number * PAGE);
+    const float correction =
+        weigh_scores(state, scores, passed, visible, count, page->scales,
+                     w->q_scales[at] * w->scale, w->cap, bias, (vf *)scores, 1);
     const float weight_scale = scale_for(SCALE, magnitude(SCALE, scores, count));
     encode(SCALE, scores, count, weight_scale, out);
     return (factors){correction, weight_scale};

@@ -91,12 +91,9 @@ IMAGE = "(float[1, 4, H, 9] x) => (float[] y)"
             (
                 f"q = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(q, x) d = Div(s, three) "
                 f"m = Add(d, {mask}) p = Softmax(m) y = MatMul(p, q)",
-                expected,
+                ["attention"],
             )
-            for mask, expected in [
-                ("later", ["attention"]),
-                ("earlier", ["mul", "matmul", "add", "softmax", "matmul"]),
-            ]
+            for mask in ("later", "earlier", "row")
         ),
         *(
             (
@@ -114,6 +111,19 @@ IMAGE = "(float[1, 4, H, 9] x) => (float[] y)"
 def test_what_exporters_spell_out_is_recognised_and_nothing_else(cpu, nodes, expected):
     source = model(f"{IMAGE} {{ {nodes} }}", **WEIGHTS)
     assert _agrees(cpu, source, 2e-3 if "MatMul" in nodes else 1e-5) == expected
+
+
+@pytest.mark.parametrize("shape", ["2, 1, 1, 9", "1, 1, 9, 9", "3, 9, 9", "2, 3, 9, 1"])
+def test_attention_takes_a_mask_that_comes_at_run_time(cpu, shape):
+    source = model(
+        f"(float[2, 3, 9, 8] x, float[{shape}] given) => (float[] y) {{ "
+        "hidden = Less(given, zero) mask = Where(hidden, lowest, given) "
+        "k = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(x, k) d = Div(s, three) "
+        "m = Add(mask, d) p = Softmax(m) y = MatMul(p, x) }",
+        **WEIGHTS,
+        lowest=float(np.finfo(np.float32).min),
+    )
+    assert _agrees(cpu, source, 2e-3)[-1] == "attention"
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ from numpy.polynomial.polynomial import polyadd, polymul
 from pumice.graph.node import Tensor, constant_value, is_constant, make_node
 from pumice.graph.op import Access
 from pumice.graph.window import Pads
-from pumice.host.types import FLOATS, Array
+from pumice.host.types import FLOATS, Array, Shape
 from pumice.onnx.fold import constant, folded, is_known, known, scalar
 from pumice.opset.activations import Relu, Sigmoid, Tanh, gelu, gelu_tanh, silu
 from pumice.opset.arithmetic import Add, Divide, Mul, Subtract
-from pumice.opset.attention import attention
+from pumice.opset.attention import Attention
 from pumice.opset.convolution import Conv2d
 from pumice.opset.curves import Clip, HardSigmoid, HardSwish
 from pumice.opset.moves import Concat
@@ -28,7 +28,7 @@ from pumice.opset.product import Matmul
 from pumice.opset.quantized import Dequantize, Recode
 from pumice.opset.reductions import RowSum
 from pumice.opset.scalars import Apply
-from pumice.opset.views import Broadcast
+from pumice.opset.views import Broadcast, broadcast
 
 IsShared = Callable[[Tensor], bool]
 """Whether the model reads a tensor more than once."""
@@ -185,16 +185,35 @@ def _is_causal(mask: Array, queries: int, keys: int) -> bool:
     return queries <= keys and bool(np.where(seen, mask == 0, mask <= _HIDDEN).all())
 
 
+def _masked(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Attention's scores, and any mask that is added to them."""
+    operands = list(x.inputs.values()) if _is(x, Add) else []
+    for scores, mask in (operands, operands[::-1]) if operands else ():
+        if _is(_scaled(scores)[1], Matmul) and scores.shape == x.shape:
+            return scores, mask
+    return x, None
+
+
+def _as_bias(mask: Tensor, shape: Shape) -> Tensor:
+    """[queries, heads, keys], where every matrix of the batch is a head. Sizes of 1 stay so."""
+    *batch, queries, _ = (1,) * (len(shape) - mask.ndim) + mask.shape
+    batch = batch if math.prod(batch) == 1 else list(shape[:-2])
+    spread = broadcast(mask, (*batch, queries, shape[-1]))
+    return spread.reshape(-1, queries, shape[-1]).swapaxes(0, 1)
+
+
 def _attention(y: Tensor, is_shared: IsShared) -> Any:
-    """Without a mask, or with one that is known to hide nothing, or just the later tokens."""
+    """A mask that is known to hide nothing, or just the later tokens, isn't read at run time."""
     if not _is(y, Matmul) or y.ndim < 3 or not _is(odds := y.inputs["a"], Softmax):
         return None
-    scores, mask = _with_constant(odds.inputs["x"], Add) or (odds.inputs["x"], constant(0))
+    scores, mask = _masked(odds.inputs["x"])
     gain, scores = _scaled(scores)
-    if not _is(scores, Matmul) or is_shared(odds) or not y.size:
+    if not _is(scores, Matmul) or is_shared(odds) or not y.size or not scores.size:
         return None
-    if (causal := bool(known(mask).any())) and not _is_causal(known(mask), *scores.shape[-2:]):
-        return None
+    causal, bias = False, [] if mask is None else [_as_bias(mask, scores.shape)]
+    if mask is not None and is_known(mask):
+        causal = bool(known(mask).any()) and _is_causal(known(mask), *scores.shape[-2:])
+        bias = [] if causal or not known(mask).any() else bias
     (q_gain, q), (k_gain, k), v = *map(_scaled, scores.inputs.values()), y.inputs["b"]
     k, scale = k.swapaxes(-1, -2), gain * q_gain * k_gain
     if q.shape != y.shape or k.shape != v.shape or k.shape[:-2] != q.shape[:-2]:
@@ -202,7 +221,8 @@ def _attention(y: Tensor, is_shared: IsShared) -> Any:
     if q.shape[-1] > _WIDEST_HEAD or not math.isfinite(scale):
         return None
     q, k, v = (x.reshape(-1, *x.shape[-2:]).swapaxes(0, 1) for x in (q, k, v))
-    return attention(q, k, v, causal=causal, scale=scale).swapaxes(0, 1).reshape(y.shape)
+    mixed = make_node(Attention(causal, scale, None, 1, None), q, k, v, *bias)
+    return mixed.swapaxes(0, 1).reshape(y.shape)
 
 
 def recognised(y: Tensor, is_shared: IsShared) -> Tensor:

@@ -106,7 +106,11 @@ class Remembering(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Remembering):
-    """`scale` includes those of an int8 q and k. A `window` or `cap` of 0 is none."""
+    """`scale` includes those of an int8 q and k. A `window` or `cap` of 0 is none.
+
+    A fourth operand, `bias` [queries, heads, tokens], is added to the scores. Its first two sizes
+    may be 1.
+    """
 
     causal: bool
     scale: float
@@ -121,9 +125,16 @@ class Attention(Remembering):
         (lambda q, k, v: attention(q, k, v), "float32[5, 4, 24]", *2 * ["float32[300, 2, 24]"]),
         (lambda q, k: attention(q, k, -k, causal=False, bound=6), *2 * ["float16[9, 2, 16]"]),
         (lambda q, k: attention(q, k, -k, window=4, soft_cap=0.5), *2 * ["float32[9, 2, 16]"]),
+        (
+            lambda q, k, bias: make_node(Attention(False, 0.3, None, 1, None), q, k, -k, bias),
+            *("float32[133, 4, 8]", "float32[261, 2, 8]", "float16[133, 4, 261]"),
+        ),
     )
 
-    def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Type:
+    def operand_names(self, count: int) -> tuple[str, ...]:
+        return (*self.operands, "bias") if count == 4 else super().operand_names(count)
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Type:
         shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
         if self.bound is None or any(x.dtype != np.int8 for x in (q, k, v)):
             q, k, v = (checks.floats(self.name, x) for x in (q, k, v))
@@ -156,9 +167,18 @@ class Attention(Remembering):
                 raise ValueError(
                     f"attention: this cache takes k and v of shape {held}, not {k.shape}"
                 )
+        if bias is not None:
+            self._check_bias(checks.floats(self.name, bias), (*q.shape[:2], len(k)))
         return Type(q.shape, np.float32)
 
-    def reference(self, q: Array, k: Array, v: Array) -> Array:
+    def _check_bias(self, bias: Tensor, scores: tuple[int, ...]) -> None:
+        if self.cache is not None or self.bound is not None or self.window:
+            raise ValueError("attention takes no bias beside a cache, a bound or a window")
+        pairs = zip(bias.shape[:2], scores, strict=False)
+        if bias.shape[2:] != scores[2:] or any(size not in (1, full) for size, full in pairs):
+            raise ValueError(f"attention: a bias of {bias.shape} doesn't fit scores of {scores}")
+
+    def reference(self, q: Array, k: Array, v: Array, *bias: Array) -> Array:
         """As if the cache were empty."""
         q, k, v = (x.astype(np.float32, copy=False) for x in (q, k, v))
         seen = np.tri(len(q), len(k), len(k) - len(q) if self.causal else len(k), bool)
@@ -169,6 +189,7 @@ class Attention(Remembering):
             shared = head * k.shape[1] // q.shape[1]
             scores = q[:, head] @ k[:, shared].T * self.scale
             scores = np.tanh(scores / self.cap) * self.cap if self.cap else scores
+            scores = scores + sum(each[:, head % each.shape[1]] for each in bias)
             scores = np.where(seen, scores, -np.inf)
             odds = np.exp(scores - scores.max(axis=1, keepdims=True))
             out[:, head] = odds @ v[:, shared] / odds.sum(axis=1, keepdims=True) * self.v_scale

@@ -90,6 +90,10 @@ class _Lowering:
         self.fields |= {"kv_heads": kv_heads, "head_dim": head_dim, "skip": tokens - rows}
         self.fields["scale"] = self.settings["scale"]
         self.operands = {name: self._rows(name) for name in "qkv"}
+        self.bias: View | None = None
+        if "bias" in node.inputs:
+            bias = builder.dense(builder.views[node.inputs["bias"]], np.float32)
+            self.bias = bias.broadcast((rows, self.heads, tokens))
         self.is_fused = "fused" in self.settings
         self.q = self.operands["q"]
         """The finished queries."""
@@ -100,6 +104,12 @@ class _Lowering:
         x, scale = self.node.inputs[name], self.settings["v_scale"] if name == "v" else 1
         floats = _as_floats(self.builder, self.builder.views[x], scale)
         return self.builder.rows(floats, x.shape[1] * x.shape[2])
+
+    def _bias_from(self, row: int) -> dict[str, Any]:
+        if not self.bias:
+            return {}
+        down, across, _ = self.bias.strides
+        return {"bias": self.bias.at(row), "bias_row_stride": down, "bias_head_stride": across}
 
     def run(self) -> View:
         builder, node = self.builder, self.node
@@ -113,6 +123,7 @@ class _Lowering:
                 "attention",
                 **self.fields,
                 **{name: self.settings[name] for name in ("causal", "window", "cap")},
+                **self._bias_from(0),
                 q=self.q.address,
                 q_stride=self.q.strides[0],
                 skips_prompt=node.on_npu,
@@ -159,7 +170,8 @@ class _Lowering:
         for block in _blocks(self.node):
             itinerary = self.chunk.itineraries.setdefault(block, Itinerary(walk.stops))
             q, own = (x.index(slice(block.rows.start, block.rows.stop)) for x in (self.q, out))
-            begun = walk.begin(builder, q, own, itinerary, stages=not at_once)
+            bias = self._bias_from(block.rows.start)
+            begun = walk.begin(builder, q, own, itinerary, stages=not at_once, **bias)
             if at_once:
                 self._append(begun.address, walk.staged_bytes)
             walk.visit(builder, self.layer, itinerary)

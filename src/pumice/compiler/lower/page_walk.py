@@ -138,7 +138,14 @@ class PageWalk:
         return sum(stack.live.size for stack in self._staged)
 
     def begin(
-        self, builder: Builder, q: View, out: View, itinerary: Itinerary, *, stages: bool
+        self,
+        builder: Builder,
+        q: View,
+        out: View,
+        itinerary: Itinerary,
+        *,
+        stages: bool,
+        **bias: Any,
     ) -> Call:
         """Adds the step that makes a block the current one. q and `out` are [rows, heads * D]."""
         rows, _, causal, scale, window, cap = self._queries
@@ -160,6 +167,7 @@ class PageWalk:
             scale=scale,
             cap=cap,
             **self._shared,
+            **bias,
         )
         call.traffic = Traffic(4 * q.size, self.staged_bytes) if stages else None
         return call
