@@ -157,7 +157,7 @@ def lower_bounds():
         metadata = message_from_bytes(archive.read(f"{NAME}.dist-info/METADATA"))
     pins = []
     for each in map(Requirement, metadata.get_all("Requires-Dist")):
-        if not each.marker:
+        if not each.marker or not each.marker.evaluate({"extra": "torch"}):
             [least] = [bound.version for bound in each.specifier if bound.operator == ">="]
             pins.append(f"{each.name}=={least}")
     return pins
@@ -195,7 +195,9 @@ def test_git_url(tmp_path, model):
 
 
 def test_oldest_dependencies(tmp_path, model):
-    check_main_job(new_environment(tmp_path, WHEEL, *lower_bounds()), model)
+    install = new_environment(tmp_path, WHEEL, *lower_bounds())
+    check_main_job(install, model)
+    check_extras(install, model)
 
 
 @pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13"])
