@@ -9,7 +9,6 @@ import typer
 from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
-from pumice.store.decoding import read_user_text
 
 TextsArgument = Annotated[
     list[str] | None,
@@ -28,6 +27,8 @@ TruncateOption = Annotated[
 
 def read_texts(texts: list[str] | None, file: Path | None) -> list[str]:
     """Blank lines, and the spaces around a line, are left out."""
+    from pumice.store.decoding import read_user_text
+
     if texts and file:
         raise ValueError("Give the texts as arguments or in --file, not both.")
     if texts:

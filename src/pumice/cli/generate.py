@@ -10,9 +10,7 @@ import typer
 
 from pumice.cli import models
 from pumice.cli.common import DeviceOption, JsonOption, note, print_json
-from pumice.cli.piped import PipedText
 from pumice.cli.progress import ProgressBar
-from pumice.store.decoding import read_user_text
 
 
 @contextmanager
@@ -61,6 +59,8 @@ def command(
     The prompt goes through the model's chat template, if it has one. Text that is piped in goes
     before it. A prompt that starts with - goes last, after --.
     """
+    from pumice.cli.piped import PipedText
+
     if raw and (system is not None or think is not None):
         raise ValueError("--system and --think need the chat template, which --raw turns off.")
     options = models.answer_options(
@@ -100,6 +100,8 @@ def command(
 
 
 def _read_prompt(prompt: str) -> str:
+    from pumice.store.decoding import read_user_text
+
     if prompt == "-":
         # As with the shell's $(...), the newline that ends the input is no part of the text.
         text = read_user_text(sys.stdin.buffer, "The prompt on stdin").rstrip("\n")

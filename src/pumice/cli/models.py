@@ -11,7 +11,6 @@ import typer
 
 from pumice.cli.common import note
 from pumice.cli.progress import ProgressBar
-from pumice.store.decoding import decode_text, read_user_text
 
 if TYPE_CHECKING:
     from pumice.llm import Generation, Model
@@ -99,6 +98,8 @@ ThinkOption = Annotated[
 
 def typed_text(text: str) -> str:
     """Text from the command line or the keyboard. What the locale can't decode must be UTF-8."""
+    from pumice.store.decoding import decode_text
+
     if "\0" in text or any("\udc80" <= character <= "\udcff" for character in text):
         return decode_text(os.fsencode(text), "What you typed")
     return text
@@ -125,6 +126,7 @@ def thinking(model: "Model", think: bool | None) -> dict[str, Any]:
 
 def _read_schema(given: str) -> Any:
     from pumice.llm.schemas import enforceable
+    from pumice.store.decoding import read_user_text
 
     if given.lstrip().startswith("{"):
         source, text = "--schema", typed_text(given)

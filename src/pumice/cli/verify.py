@@ -11,7 +11,6 @@ import typer
 from pumice.cli import models, onnx_files, subjects
 from pumice.cli.common import DeviceOption, JsonOption, print_json
 from pumice.cli.progress import ProgressBar
-from pumice.store.decoding import read_user_text
 
 if TYPE_CHECKING:
     from pumice.llm import Model
@@ -52,6 +51,7 @@ def command(
         return onnx_files.verify([name, *([str(text_file)] if text_file else [])], device, as_json)
     from pumice.llm.measure import quality
     from pumice.llm.packs.pack import Pack
+    from pumice.store.decoding import read_user_text
     from pumice.store.hub import find_pack
 
     path = text_file or Path(quality.__file__).with_name("sample.txt")
