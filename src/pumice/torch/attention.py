@@ -78,7 +78,7 @@ def attend(
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
         attn_mask = attn_mask.expand(-1, -1, query.shape[2], key.shape[2])
     blocks = []
-    for index, queries in enumerate(query.split(_BLOCK, 2)):
+    for index, queries in enumerate(torch.split(query, _BLOCK, 2)):
         start, q = index * _BLOCK, queries.float() * scale
         seen = slice(start + q.shape[2] if is_causal else None)
         k, v = key[:, :, seen], value[:, :, seen]
