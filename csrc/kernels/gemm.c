@@ -13,6 +13,7 @@ enum {
     SLAB_BYTES = 8 << 20, /* bounds the scratch when rows are very long */
     BLOCK_COLUMNS = 64,
     STREAM_COLUMNS = 256,
+    STREAM_BYTES = 8 << 20,   /* the most weights in one portion */
     LEAST_SHARED = 768 << 10, /* bytes of features times columns: less isn't worth a thread */
 };
 
@@ -152,7 +153,11 @@ static void multiply_slab(slab *s) {
     if (streams(s)) {
         s->loops->lay_out(s, 0, s->rows);
         const int64_t cost = s->runs * run_bytes(type) * divide_up(s->rows, 2);
-        share(s->gemm->columns, group_of(type), cost, stream_columns, s);
+        /* A portion's first weights come without a prefetch, so each thread gets few. */
+        const int64_t even = divide_up(s->gemm->columns, pm_threads());
+        const int64_t step =
+            least(even, divide_up(STREAM_BYTES, most(1, s->runs) * run_bytes(type)));
+        share(s->gemm->columns, round_up(step, group_of(type)), cost, stream_columns, s);
         return;
     }
     share(round_up(s->rows, tile_rows), 4 * tile_rows, row_bytes, s->loops->lay_out, s);
