@@ -174,7 +174,7 @@ def planned(
     policy = "auto" if policy == AUTO_FP16 else policy
     outputs = networked(outputs, target, policy, lambda: pace(()))
     outputs = placed(outputs, target, policy, pace)
-    return fused(outputs, target), target
+    return fused(outputs, target, lambda: pace(())), target
 
 
 def compile_graph(

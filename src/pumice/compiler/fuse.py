@@ -45,11 +45,12 @@ def _may_fuse(node: Tensor, anywhere: bool) -> bool:
 
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, outputs: Sequence[Tensor], pause: Callable[[], None]) -> None:
         nodes = ordered(outputs)
         self._uses = count_uses(nodes, outputs)
         self.new: dict[Tensor, Tensor] = {}
         for node in nodes:
+            pause()
             matches = ((f, found) for f in FUSIONS for found in self._matches(f.pattern, node))
             for fusion, found in matches:
                 if (fused := fusion.fuse(**found)) is not None:
@@ -78,9 +79,11 @@ class _Fuser:
                 yield from self._matches(pattern, x)
 
 
-def fused(outputs: Sequence[Tensor], target: Target) -> list[Tensor]:
-    """The outputs of a placed graph, with its fusions made."""
-    made = substituted(outputs, _Fuser(outputs).new)
+def fused(outputs: Sequence[Tensor], target: Target, pause: Callable[[], None]) -> list[Tensor]:
+    """The outputs of a placed graph, with its fusions made. `pause` lets others have a turn."""
+    made = substituted(outputs, _Fuser(outputs, pause).new)
     for later in LATER_PASSES:
+        pause()
         made = later(made, target)
+    pause()
     return made
