@@ -75,13 +75,13 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
     folder = save_tiny_model(tmp_path, "qwen3_5_text", **HYBRID)
     with pumice.open("emulator") as npu:
         runner, ids = engine_of(load(folder, device=npu)), random_ids(9)
-        pool, executor = runner.runner.pool._held, npu._context.backend.executor
+        pool = runner.runner.pool._held
 
-        def in_place(*arguments, run=executor.run):
-            if pool.batch[0].rows == 1 and arguments[1:]:
-                words = pool._laid_out[0]
+        def in_place(batch, lay_out=pool.lay_out):
+            words, *tables = lay_out(batch)
+            if batch[0].rows == 1:
                 words[6] = words[5]
-            run(*arguments)
+            return [words, *tables]
 
         def decoded(faults):
             runner.forget()
@@ -91,7 +91,7 @@ def test_the_second_try_would_show_if_it_changed_a_state_twice(tmp_path, monkeyp
 
         expected = decoded(0)
         assert np.array_equal(decoded(1), expected)
-        monkeypatch.setattr(executor, "run", in_place)
+        monkeypatch.setattr(pool, "lay_out", in_place)
         assert np.array_equal(decoded(0), expected) and not np.array_equal(decoded(1), expected)
 
 

@@ -8,9 +8,8 @@ HANGING_DEPTHS = (2016, 3008, 4000)
 _OTHER_DEPTHS = {
     # mtx512/rk3588-npu's tests have 384 and 768, and happyme531/rknpu2_matmul_open has 1280.
     Precision.FLOAT16: (384, 768, 1280),
-    # mtx512's tests have 544, and ork-driver timed 1792. Mesa's tests on a board have the last two
-    # layers of MobileNetV2, with 320 and 1280.
-    Precision.INT8: (320, 544, 1280, 1792),
+    # mtx512's tests have 544, and ork-driver timed 1792.
+    Precision.INT8: (544, 1792),
     # rknpu2_matmul_open timed these.
     Precision.INT4: (1088, 1472, 1888),
 }
