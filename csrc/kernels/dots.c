@@ -22,7 +22,9 @@ enum {
     PANEL_VECTORS = PANEL / LANES,
     PANEL_BYTES = 16 << 10, /* they stay in the first-level cache while features pass by */
     STRIP_ROWS = DOT_ROWS < 4 ? DOT_ROWS : 4,
-    AHEAD = 8 * TILE_BYTES,
+    STRIP_RUNS = 4, /* few enough that no narrow sum overflows before it is finished */
+    STRIP_AHEAD = 24 * TILE_BYTES,
+    PANEL_AHEAD = 8 * TILE_BYTES,
 };
 
 typedef int16_t vhalves __attribute__((vector_size(sizeof(vf))));
@@ -122,10 +124,10 @@ INLINE int lay_out(int type, const slab *s, int64_t first, int64_t end) {
     return 0;
 }
 
-/* Few rows. Each lane of a vector of weights has a sum of its own until its group is done. */
-
-/* Few enough that no sum of `dot` overflows before it is finished. */
-INLINE int strip_runs(int type) { return is_narrow(type) ? 4 : 16; }
+/* Few rows. Each lane of a vector of weights has a sum of its own until its group is done.
+ *
+ * Memory is the limit here, and a core reads fastest from several places at once, each in the order
+ * of its addresses. So a strip takes its runs from different quarters of the group. */
 
 typedef vu lane_sums[TILE_BYTES / sizeof(vf)];
 
@@ -144,23 +146,22 @@ INLINE void stream_step(int type, int rows, int width, const char *x, const char
     }
 }
 
-/* Adds a few runs of a whole group to the sums of `rows` rows, a strip of columns at a time.
- * Meanwhile it prefetches as many later weights, in the order of their addresses. */
+/* Adds a few runs of a whole group, which lie `gap` runs apart, to the sums of `rows` rows. It goes
+ * through the columns a strip at a time. */
 INLINE void stream_strips(int type, int rows, const char *features, int64_t pitch,
-                          const char *weights, int64_t runs, lane_sums *totals) {
-    /* A strip has no more sums than a tile, and fewer if narrow ones need a constant beside them.
-     */
+                          const char *weights, int64_t runs, int64_t gap, lane_sums *totals) {
+    /* A strip has no more sums than a tile, and fewer if narrow ones need a constant too. */
     const int width = 4 * rows + is_narrow(type) <= DOT_ROWS * PANEL_VECTORS ? 4 : 2;
     const int bytes = run_steps(type) * sizeof(vf), count = TILE_BYTES / bytes;
-    const char *ahead = weights + most(AHEAD, strip_runs(type) * TILE_BYTES);
     if (runs < 1) __builtin_unreachable(); /* spares each strip a test */
     rolled_for (int first = 0; first < count; first += width) {
         vf sums[STRIP_ROWS][4] = {0};
         const char *x = features, *w = weights + first * bytes;
-        rolled_for (int64_t left = runs; left; left--, w += TILE_BYTES, ahead += width * bytes) {
-            prefetch_once(ahead, width * bytes);
-            unrolled_for (int step = 0; step < run_steps(type); step++, x += pitch)
-                stream_step(type, rows, width, x, w + step * sizeof(vf), bytes, sums);
+        rolled_for (int64_t left = runs; left; left--, w += gap * TILE_BYTES) {
+            prefetch_once(w + STRIP_AHEAD, width * bytes);
+            unrolled_for (int step = 0; step < run_steps(type); step++)
+                stream_step(type, rows, width, x + step * pitch, w + step * sizeof(vf), bytes, sums);
+            x += gap * run_steps(type) * pitch;
         }
         unrolled_for (int row = 0; row < rows; row++)
             unrolled_for (int i = 0; i < width; i++)
@@ -170,18 +171,18 @@ INLINE void stream_strips(int type, int rows, const char *features, int64_t pitc
 
 INLINE void stream(int type, const slab *s, int64_t column, uint32_t *sums, int64_t pitch) {
     const int64_t rows = s->rows, step_pitch = rows * feature_bytes(type);
-    const int64_t most_runs = strip_runs(type);
+    const int64_t gap = divide_up(s->runs, STRIP_RUNS);
     lane_sums totals[MOST_STREAMED];
     memset(totals, 0, rows * sizeof *totals);
-    for (int64_t run = 0; run < s->runs; run += most_runs) {
-        const int64_t runs = least(most_runs, s->runs - run);
+    for (int64_t run = 0; run < gap; run++) {
+        const int64_t runs = divide_up(s->runs - run, gap);
         const char *weights = weights_at(type, s, column, run);
         const char *features = row_at(s->features, run * run_steps(type), step_pitch);
         for (int64_t row = 0; row < rows; row += STRIP_ROWS) {
             const char *x = features + row * feature_bytes(type);
             unrolled_for (int each = 1; each <= STRIP_ROWS; each++)
                 if (each == least(STRIP_ROWS, rows - row))
-                    stream_strips(type, each, x, step_pitch, weights, runs, totals + row);
+                    stream_strips(type, each, x, step_pitch, weights, runs, gap, totals + row);
         }
     }
     const int bytes = step_bytes(type); /* of a column's sums */
@@ -211,7 +212,7 @@ INLINE void pack_panel(int type, const char *weights, int64_t runs, vf *panel, v
     const int bytes = run_bytes(type);
     unrolled_for (int vector = 0; vector < PANEL_VECTORS; vector++) own[vector] = (vf){0};
     for (; runs > 0; runs--, weights += TILE_BYTES, panel += run_steps(type) * step_vectors(type)) {
-        prefetch(weights + AHEAD, PANEL * bytes);
+        prefetch(weights + PANEL_AHEAD, PANEL * bytes);
         unrolled_for (int at = 0; at < bytes; at += ATOM) {
             vf *step = panel + at / step_bytes(type) * step_vectors(type);
             unrolled_for (int vector = 0; vector < PANEL_VECTORS; vector++) {
