@@ -13,8 +13,9 @@ from pumice.llm.measure.quality import reference_logits
 
 LICENCE = Path(__file__).parents[2] / "LICENSE"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-LAYER_WEIGHTS = 30 * 576 * (576 + 192 + 192 + 576 + 3 * 1536)
-HEAD_WEIGHTS = 576 * 49152
+# Of a prompt, only the last token goes through the last layer's MLP and the head.
+LAYER_WEIGHTS = 576 * (30 * (576 + 192 + 192 + 576) + 29 * 3 * 1536)
+HEAD_WEIGHTS = 576 * (3 * 1536 + 49152)
 # The MACs of one query against one token, in all layers.
 ATTENTION = 30 * 2 * 576
 

@@ -38,8 +38,10 @@ class _Block(Block):
     after_mixer: RMSNorm
     after_mlp: RMSNorm
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, memory: Any) -> Tensor:
-        x = x + self.after_mixer(self.mixer(self.mixer_norm(x), cos, sin, memory))
+    def mix(self, x: Tensor, cos: Tensor, sin: Tensor, memory: Any) -> Tensor:
+        return x + self.after_mixer(self.mixer(self.mixer_norm(x), cos, sin, memory))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return x + self.after_mlp(self.mlp(self.mlp_norm(x)))
 
 

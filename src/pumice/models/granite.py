@@ -30,8 +30,10 @@ _DEFAULTS = {
 class _Block(Block):
     residual_scale: float
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, memory: Any) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x), cos, sin, memory) * self.residual_scale
+    def mix(self, x: Tensor, cos: Tensor, sin: Tensor, memory: Any) -> Tensor:
+        return x + self.mixer(self.mixer_norm(x), cos, sin, memory) * self.residual_scale
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return x + self.mlp(self.mlp_norm(x)) * self.residual_scale
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pumice.nn.attention import Attention
-from pumice.nn.decoder import Block, DecoderConfig, Layer
+from pumice.nn.decoder import Block, DecoderConfig, Mixer
 from pumice.nn.layers import MLP
 from pumice.nn.loader import Loader
 from pumice.store.gguf.dialect import Dialect, Undo
@@ -29,7 +29,7 @@ class Config(DecoderConfig):
         return MLP(load / "mlp", self.hidden_size, self.intermediate_size, self.mlp_bias)
 
 
-def block(load: Loader, config: DecoderConfig, index: int, mixer: Layer) -> Block:
+def block(load: Loader, config: DecoderConfig, index: int, mixer: Mixer) -> Block:
     """Llama's norms around any mixer and the config's MLP."""
     size = config.hidden_size
     return Block(

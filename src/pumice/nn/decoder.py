@@ -46,8 +46,11 @@ class Recurrent(NamedTuple):
     size: int
 
 
-class Layer(Protocol):
-    """A layer declares what it remembers between calls, and is called with the memory for it."""
+class Mixer(Protocol):
+    """It passes information between tokens, as attention does.
+
+    It declares what it remembers between calls, and is called with the memory for that.
+    """
 
     @property
     def state(self) -> KeysAndValues | Recurrent: ...
@@ -57,10 +60,10 @@ class Layer(Protocol):
 
 @dataclass(frozen=True)
 class Block:
-    """The usual layer. Its `mixer`, such as attention, passes information between tokens."""
+    """A layer, in two halves. In the second, each token's row is by itself."""
 
     mixer_norm: RMSNorm
-    mixer: Layer
+    mixer: Mixer
     mlp_norm: RMSNorm
     mlp: Callable[[Tensor], Tensor]
 
@@ -68,8 +71,10 @@ class Block:
     def state(self) -> KeysAndValues | Recurrent:
         return self.mixer.state
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, memory: Any) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x), cos, sin, memory)
+    def mix(self, x: Tensor, cos: Tensor, sin: Tensor, memory: Any) -> Tensor:
+        return x + self.mixer(self.mixer_norm(x), cos, sin, memory)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -130,7 +135,7 @@ class DecoderConfig(ABC):
         )
 
     @abstractmethod
-    def layer(self, load: Loader, index: int) -> Layer: ...
+    def layer(self, load: Loader, index: int) -> Block: ...
 
     def norm(self, load: Loader, size: int) -> RMSNorm:
         return RMSNorm(load, size, self.norm_eps)
@@ -227,7 +232,7 @@ class Decoder:
 
     def through(
         self,
-        layers: Sequence[Layer],
+        layers: Sequence[Block],
         memories: Sequence[tuple[CacheLayer | None, int]],
         x: Tensor,
         cos: Tensor,
@@ -236,6 +241,8 @@ class Decoder:
         has_npu: bool,
     ) -> Tensor:
         """Applies layers, each with its cache and the offset of any recurrent state in that.
+
+        The second half of the model's last layer is left to `head`.
 
         With an NPU, many rows go as two chunks, so that the CPU has one while the NPU has the
         other. A mixture's rows stay together, or each chunk would stream its experts anew.
@@ -251,9 +258,12 @@ class Decoder:
             for i, part in enumerate(parts):
                 own = cache and replace(cache, rows_before=part.start, rows_after=rows - part.stop)
                 memory = (own, offset) if isinstance(layer.state, Recurrent) else own
-                chunks[i] = layer(chunks[i], cosines[i], sines[i], memory)
+                chunks[i] = layer.mix(chunks[i], cosines[i], sines[i], memory)
+                if layer is not self.layers[-1]:
+                    chunks[i] = layer.feed_forward(chunks[i])
         return concat(chunks) if is_cut else chunks[0]
 
     def head(self, x: Tensor) -> Tensor:
-        x = self.norm(x)
+        """All that follows the last mixer. Only the rows whose result is wanted need it."""
+        x = self.norm(self.layers[-1].feed_forward(x))
         return self.config.logits(self.lm_head(x)) if self.lm_head else x

@@ -19,7 +19,7 @@ from pumice.graph.node import Tensor, tracing
 from pumice.graph.op import Work
 from pumice.graph.rewrite import ordered
 from pumice.llm.measure.rehearsal import Rehearsal, Stage
-from pumice.nn.decoder import DecoderConfig, Layer
+from pumice.nn.decoder import Block, DecoderConfig
 from pumice.nn.loader import Loader
 from pumice.opset.attention import CacheLayer, Remembering
 
@@ -40,7 +40,7 @@ class Sketch:
         self.network = config.network(Loader(pack=partial(self._weight, formats)))
         self._pool = PagePool(self._stage, self.network.geometry._replace(layers=1))
         self.has_floats = False
-        kinds: dict[object, list[Layer]] = {}
+        kinds: dict[object, list[Block]] = {}
         for layer in self.network.layers:
             nodes = ordered([self._trace([layer], 1)])
             used = [x.op.format for x in nodes if isinstance(x.op, PackedWeight)]
@@ -61,7 +61,7 @@ class Sketch:
         self.weight_bytes += _FLOAT.itemsize * shape[0] * bool(format.rotation)  # input scales
         return planned_weight(self.target, shape, format, _FLOAT, experts, self._stage)
 
-    def _trace(self, layers: list[Layer], rows: int) -> Tensor:
+    def _trace(self, layers: list[Block], rows: int) -> Tensor:
         """Without layers, it is the head."""
         x = _rows(rows, self.config.hidden_size)
         angles = _rows(rows, len(self.config.rope.frequencies))
