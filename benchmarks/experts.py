@@ -69,7 +69,7 @@ def compile_seconds(device: pumice.Device, quant: str, sizes: Sequence[int]) -> 
     )
     pool, seconds = pool_on(device, network.geometry), {}
     pool.grow(1)
-    body = device.compile(lambda x, cos, sin: network.body(x, cos, sin, pool))
+    body = device.compile(lambda x, cos, sin: network.head(network.body(x, cos, sin, pool)))
     for rows in sizes:
         inputs = np.zeros((rows, config.hidden_size), np.float32), *config.rope.cos_sin(0, rows)
         start = time.process_time()
