@@ -56,7 +56,8 @@ def test_answers_fit_random_schemas(count, model):
 @pytest.mark.slow
 def test_a_real_models_answers_fit_200_random_schemas():
     with load(models.SMOLLM2, device="cpu") as model:
-        assert_random_schemas_hold(model, 200)
+        # Sampled so freely, it often rambles inside a string, and a cut answer can't be judged.
+        assert_random_schemas_hold(model, 200, logit_bias={model.encode('"')[-1]: 4})
 
 
 def json_grammar(schema, tokenizer):
