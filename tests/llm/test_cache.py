@@ -202,13 +202,18 @@ def test_a_save_that_stopped_between_two_shards_is_refused(tmp_path, monkeypatch
     for each in (folder, shutil.copytree(folder, tmp_path / "with its times")):
         with pytest.raises(ModelError, match=r"parts of two models.*touch"):
             open_folder(each)
+    time.sleep(0.02)  # a file's time moves in ticks
+    models.edit_json(folder / "config.json", max_position_embeddings=64)
+    with pytest.raises(ModelError, match="parts of two models"):
+        open_folder(folder)
     theirs.save_pretrained(folder, max_shard_size="100KB")
     open_folder(folder)
 
 
 def test_a_copy_that_takes_the_files_in_any_order_is_no_stopped_save(tmp_path, monkeypatch):
     monkeypatch.setattr(saves, "_PAUSE_SECONDS", 0)
-    for order in itertools.permutations(["config.json", "index", "first", "second"]):
+    names = "config.json", "generation_config.json", "index", "first", "second"
+    for order in itertools.permutations(names):
         (folder := tmp_path / "-".join(order)).mkdir()
         for name in order:
             (folder / name).touch()

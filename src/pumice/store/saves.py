@@ -1,8 +1,9 @@
 """Notices a folder in which a save has replaced only some of an older model's shards.
 
-transformers' `save_pretrained` writes over config.json, then replaces the shards in the order of
-their names, and writes the index last. It leaves the old index and the old shards until their turn.
-So a save that is stopped leaves files that are all sound, and only their times show the mixture.
+transformers' `save_pretrained` writes over config.json and any generation_config.json, then
+replaces the shards in the order of their names, and writes the index last. It leaves the old index
+and the old shards until their turn. So a save that is stopped leaves files that are all sound, and
+only their times show the mixture.
 """
 
 import ctypes
@@ -41,6 +42,8 @@ def await_save(index: Path, shards: Collection[Path]) -> None:
 
 def _is_left_by_a_save(config: Path, indexed: float, written: list[float]) -> bool:
     """Whether the config was written over after the index, and then just the first shards were."""
+    if config.exists() and config.stat().st_mtime > max(written):  # it has been edited since
+        config = config.with_name("generation_config.json")
     if not config.exists() or (begun := config.stat().st_mtime) <= indexed:
         return False
     count = sum(each >= begun for each in written)
