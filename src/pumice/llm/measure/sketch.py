@@ -77,9 +77,11 @@ class Sketch:
 
     def _all_layers(self, rows: int, cost: Callable[[Tensor], _Cost], total: _Cost) -> _Cost:
         for kind, layers in enumerate(self._kinds):
-            # A layer costs less after another, whose sums it can take.
-            one, two = (cost(self._graph(kind, count, rows)) for count in (1, 2))
-            total = total.plus(one).plus(two.plus(one, -1), len(layers) - 1)
+            one = cost(self._graph(kind, 1, rows))
+            total = total.plus(one)
+            if len(layers) > 1:  # a layer costs less after another, whose sums it can take
+                two = cost(self._graph(kind, 2, rows))
+                total = total.plus(two.plus(one, -1), len(layers) - 1)
         return total
 
     def _priced(self, output: Tensor, tokens: range, own: bool, shared: bool) -> Work:
