@@ -160,7 +160,8 @@ INLINE void stream_strips(int type, int rows, const char *features, int64_t pitc
         rolled_for (int64_t left = runs; left; left--, w += gap * TILE_BYTES) {
             prefetch_once(w + STRIP_AHEAD, width * bytes);
             unrolled_for (int step = 0; step < run_steps(type); step++)
-                stream_step(type, rows, width, x + step * pitch, w + step * sizeof(vf), bytes, sums);
+                stream_step(type, rows, width, x + step * pitch, w + step * sizeof(vf), bytes,
+                            sums);
             x += gap * run_steps(type) * pitch;
         }
         unrolled_for (int row = 0; row < rows; row++)

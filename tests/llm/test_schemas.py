@@ -56,7 +56,7 @@ def test_answers_fit_random_schemas(count, model):
 @pytest.mark.slow
 def test_a_real_models_answers_fit_200_random_schemas():
     with load(models.SMOLLM2, device="cpu") as model:
-        # Sampled so freely, it often rambles inside a string, and a cut answer can't be judged.
+        # The bias ends strings in which the model rambles: only a whole answer can be judged.
         assert_random_schemas_hold(model, 200, logit_bias={model.encode('"')[-1]: 4})
 
 

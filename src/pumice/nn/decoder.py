@@ -60,7 +60,7 @@ class Mixer(Protocol):
 
 @dataclass(frozen=True)
 class Block:
-    """A layer, in two halves. In the second, each token's row is by itself."""
+    """A layer. `mix` passes information between tokens, and `feed_forward` takes each alone."""
 
     mixer_norm: RMSNorm
     mixer: Mixer
